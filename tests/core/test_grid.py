@@ -1,4 +1,8 @@
+import json
+from pathlib import Path
+
 import pytest
+from expansion import released_grid
 
 from bnaudit import recipe as axes
 from bnaudit.formats import FORMATS
@@ -10,6 +14,12 @@ from bnaudit.results import Plan
 
 def recipes(**choices):
     return [recipe for point in grid(Plan(**choices)) for recipe in point.recipes]
+
+
+@pytest.mark.parametrize("choices", released_grid.PLANS, ids=str)
+def test_the_released_cases_keep_their_recipes_and_seeds(choices):
+    released = json.loads(Path(released_grid.__file__).with_name("grid_v1.json").read_text())
+    assert released_grid.digest_of(choices) == released[str(choices)]
 
 
 @pytest.mark.parametrize("dtype", FORMATS)

@@ -6,6 +6,7 @@ import pytest
 
 import bnaudit
 from bnaudit import store
+from bnaudit.engine.request import cases_digest, points_of
 from bnaudit.inputs import expand
 from bnaudit.inputs.expansion import digest
 
@@ -40,6 +41,11 @@ def test_a_released_run_opens_whole(tmp_path):
 
 def test_a_released_run_still_gives_its_inputs():
     assert all(digest(expand(m.recipe)) == m.digest for m in bnaudit.load(SAMPLE).measurements)
+
+
+def test_a_released_run_that_took_its_cases_from_another_can_be_resumed():
+    run = store.read_run(SAMPLE)
+    assert cases_digest(points_of(run, run.plan)) == "2e2a2004d3cffa24"
 
 
 def test_line_endings_and_a_bom_do_not_matter(copy):
