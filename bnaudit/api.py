@@ -8,8 +8,8 @@ from bnaudit import store
 from bnaudit.engine import sweeping
 from bnaudit.engine.request import Request
 from bnaudit.errors import DEFAULT_TIMEOUT
-from bnaudit.explore import Run
 from bnaudit.report import write_report
+from bnaudit.report.interactive import Run
 
 Place = str | os.PathLike[str]
 

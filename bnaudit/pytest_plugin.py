@@ -9,7 +9,7 @@ import pytest
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
-    from bnaudit.gate.auditor import Auditor
+    from bnaudit.gate.plugin.fixture import Auditor
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,9 +31,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     if session.config.option.bnaudit:
-        from bnaudit.gate import configured
+        from bnaudit.gate.plugin import collection
 
-        configured.enable(session.config)
+        collection.enable(session.config)
 
 
 @pytest.fixture
@@ -42,8 +42,8 @@ def bn_audit(request: pytest.FixtureRequest) -> "Auditor":
 
     `pytest --bnaudit-update` writes the baseline.
     """
-    from bnaudit.gate.auditor import Auditor
-    from bnaudit.gate.recording import results_of
+    from bnaudit.gate.plugin.fixture import Auditor
+    from bnaudit.gate.plugin.summary import results_of
 
     return Auditor(request.node, results_of(request.node))
 
@@ -62,7 +62,7 @@ class _Summary:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if (self._reports or self._is_asked_for) and not session.config.option.collectonly:
-            from bnaudit.gate.recording import conclude
+            from bnaudit.gate.plugin.summary import conclude
 
             self._lines = conclude(session, self._reports, self._page)
 

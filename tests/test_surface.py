@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import surface
 
+from bnaudit.gate.plugin.fixture import Auditor
+
 RELEASED = Path(__file__).with_name("released")
 
 
@@ -19,9 +21,9 @@ def test_the_released_surface_is_still_there(part, tmp_path, monkeypatch):
     assert sorted(released - set(surface.PARTS[part]())) == []
 
 
-def test_the_fixture_keeps_its_arguments(bn_audit):
-    parameters = inspect.signature(bn_audit).parameters
-    assert list(parameters)[:2] == ["kernel", "dtype"]
+def test_the_fixture_keeps_its_arguments():
+    parameters = inspect.signature(Auditor.__call__).parameters
+    assert list(parameters)[:3] == ["self", "kernel", "dtype"]
     assert parameters.keys() >= {"name", "params", "range", "layout", "shape", "output", "threads"}
     assert parameters.keys() >= {"factor", "noise"}
 

@@ -54,7 +54,7 @@ def _application() -> typer.Typer:
 
 
 def _complain(message: object, status: int) -> int:
-    from bnaudit.report.wording import printable
+    from bnaudit.wording import printable
 
     print(f"bnaudit: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
     return status

@@ -16,9 +16,9 @@ from bnaudit.engine.strictness import Strictness
 from bnaudit.errors import EXIT_GATE_FAILED, NothingMeasuredError
 from bnaudit.recipe import RANGES
 from bnaudit.report import write_report
-from bnaudit.report.losses import Loss
-from bnaudit.report.wording import counted, gist
+from bnaudit.report.cells import Loss
 from bnaudit.results import Finding, Result, RunData, Tally
+from bnaudit.wording import counted, gist
 
 _MOST_ROWS = 12
 _MOST_FINDINGS = 4

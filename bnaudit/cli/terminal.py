@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from bnaudit.report.wording import printable
+from bnaudit.wording import printable
 
 VERDICT_STYLES = {"sound": "green", "lossy": "yellow", "wrong": "bold red", "crashed": "bold magenta"}
 

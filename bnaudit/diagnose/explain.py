@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bnaudit.diagnose import arithmetic, fits, narrow_formats, structure
+from bnaudit.diagnose import arithmetic, fits, precision, structure
 from bnaudit.diagnose.causes import Explanation
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.simplify import simplified
@@ -79,7 +79,7 @@ _DIRECT: tuple[Experiment, ...] = (
     structure.by_unwritten_tail,
     structure.by_gradient,
     arithmetic.by_length,
-    narrow_formats.by_precision,
+    precision.by_precision,
 )
 
 
@@ -100,7 +100,7 @@ def _affordable(lab: Lab, symptom: Symptom) -> Symptom:
 
 def explain(lab: Lab, symptom: Symptom) -> Explanation:
     symptom = symptom if symptom.fault else _affordable(lab, symptom)
-    by_range = narrow_formats.by_overflowing_sum, narrow_formats.by_magnitude
+    by_range = precision.by_overflowing_sum, precision.by_magnitude
     found = _first(
         lab, symptom, (structure.by_fault, _by_longer_channel, *_DIRECT, _by_milder_input, *by_range)
     )

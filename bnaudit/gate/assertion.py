@@ -6,14 +6,14 @@ from dataclasses import replace
 from bnaudit.engine.stages import Gathering
 from bnaudit.engine.strictness import Strictness
 from bnaudit.executor import open_executor
-from bnaudit.gate.comparison import replay_command, selector_for
-from bnaudit.gate.entry import Entry
+from bnaudit.gate.compare.comparison import replay_command, selector_for
+from bnaudit.gate.gated_path import is_glob, named
 from bnaudit.gate.options import applies, plan_for
-from bnaudit.gate.subject import is_glob, named
 from bnaudit.inputs.grid import grid
-from bnaudit.report.wording import printable
 from bnaudit.results import LIMIT, Measurement, RunData
+from bnaudit.results.case_errors import Entry
 from bnaudit.results.measurement import MEASURED_VERDICTS
+from bnaudit.wording import printable
 
 
 def assert_accurate(

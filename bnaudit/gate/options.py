@@ -5,7 +5,7 @@ from typing import Any
 
 from bnaudit.engine.request import Request
 from bnaudit.errors import InputError
-from bnaudit.gate.baseline import LARGEST_CASE
+from bnaudit.gate.baseline.file import LARGEST_CASE
 from bnaudit.paths.base import KernelPath
 from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import PathInfo, Plan

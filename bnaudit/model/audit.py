@@ -12,20 +12,20 @@ from torch import nn
 
 from bnaudit.errors import InputError
 from bnaudit.executor.environment import this_machine
-from bnaudit.model.advice import name_list
-from bnaudit.model.batches import Batch
 from bnaudit.model.casting import HALVES, float_tensors, unwrapped
-from bnaudit.model.feeding import Feed, check_exists, open_feed
-from bnaudit.model.isolation import own_settings
-from bnaudit.model.kernels import Kernel, choose_paths, open_kernels
-from bnaudit.model.passes import ModePass
+from bnaudit.model.data.batches import Batch
+from bnaudit.model.data.sources import Feed, check_exists, open_feed
+from bnaudit.model.layers.kernels import Kernel, choose_paths, open_kernels
+from bnaudit.model.loading import Subject, load_subject
+from bnaudit.model.mode_audit import ModePass
+from bnaudit.model.policies.advice import name_list
 from bnaudit.model.progress import Bar, progress_bar
 from bnaudit.model.records import Assessment, Unaudited
 from bnaudit.model.request import Request, parse_formats, parse_operators, parse_policies, parse_shape
 from bnaudit.model.result import Data, ModelAudit
-from bnaudit.model.specs import Subject, load_subject
-from bnaudit.model.unaudited import NEVER_CALLED
-from bnaudit.report.wording import counted
+from bnaudit.model.running.isolation import own_settings
+from bnaudit.model.tracing.unaudited import NEVER_CALLED
+from bnaudit.wording import counted
 
 
 def audit_model(

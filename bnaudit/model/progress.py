@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from bnaudit.report.wording import printable
+from bnaudit.wording import printable
 
 
 class Bar:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import parse_format
-from bnaudit.model.advice import Bounds
+from bnaudit.model.policies.advice import Bounds
 from bnaudit.model.records import Advice, Assessment, Layer, Unaudited
 from bnaudit.model.request import Request
-from bnaudit.report.wording import counted
 from bnaudit.store import REPORT, write_atomically, writing
+from bnaudit.wording import counted
 
 if TYPE_CHECKING:
     import pandas
@@ -108,7 +108,7 @@ class ModelAudit:
         self, kind: str = "error", dtype: object = None, mode: str = "eval", ax: "Axes | None" = None
     ) -> "Axes":
         """One of the report's pictures: "error", "offset", "variance", "stall" or "drift"."""
-        from bnaudit.model.plots import PLOTS
+        from bnaudit.model.report.plots import PLOTS
 
         if kind not in PLOTS:
             raise unknown("plot", kind, PLOTS)
@@ -122,7 +122,7 @@ class ModelAudit:
 
     def to_html(self, file: str | os.PathLike[str]) -> None:
         """Write the report."""
-        from bnaudit.model.page import write_model_report
+        from bnaudit.model.report.page import write_model_report
 
         write_model_report(self, Path(file))
 

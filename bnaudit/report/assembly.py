@@ -5,12 +5,12 @@ from functools import partial
 
 from bnaudit.recipe import COUNTED_RANGES, RANGES
 from bnaudit.report import charts, overview, trend
-from bnaudit.report.comparisons import CHOICES, compare, more_accurate
+from bnaudit.report.cells import EVERY_OUTPUT, Loss, outputs_in
+from bnaudit.report.choices import CHOICES, compare, more_accurate
 from bnaudit.report.detail import Detail
-from bnaudit.report.losses import EVERY_OUTPUT, Loss, outputs_in
 from bnaudit.report.maps import HeatMap, magnitude_map, offset_maps
 from bnaudit.report.page import render
-from bnaudit.report.pooling import BIN_LABELS, PERCENTILES
+from bnaudit.report.statistics import BIN_LABELS, PERCENTILES
 from bnaudit.results import RunData
 from bnaudit.results.measurement import FAULTS
 

@@ -11,7 +11,6 @@ from bnaudit.report.figures import SIZE, embed, embed_layers, new_figure, styled
 from bnaudit.report.maps import growth, worst_growth
 from bnaudit.report.speed import Race, races
 from bnaudit.report.trend import mean_bits
-from bnaudit.report.wording import parameters
 from bnaudit.results import OUTPUTS, RunData, Target
 
 # In inches. Margins are set by hand, since finding them draws each figure twice.
@@ -47,7 +46,7 @@ def rival_growth_charts(run: RunData) -> dict[str, Markup]:
         curves = {target.path: curve for target, curve in worst_growth(own).items()}
         if len(curves) > 1:
             draw = partial(plots.rival_growth, curves=curves, order=[path.name for path in run.paths])
-            caption = " with ".join(filter(None, (dtype, parameters(next(iter(own))))))
+            caption = " with ".join(filter(None, (dtype, next(iter(own)).describe_params())))
             drawn[caption] = _legend_below(draw, f"Bits lost against n in {dtype}", list(curves), more=3)
     return drawn
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bnaudit.recipe import RANGES
-from bnaudit.report.losses import Loss, outputs_in
+from bnaudit.report.cells import Loss, outputs_in
 from bnaudit.report.maps import on_grid
-from bnaudit.report.pooling import Pooled, pool
-from bnaudit.report.wording import gist
+from bnaudit.report.statistics import Pooled, pool
 from bnaudit.results import Measurement, Result
 from bnaudit.results.summary import grouped
+from bnaudit.wording import gist
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
 from bnaudit.report.palette import LIGHT, SERIES
-from bnaudit.report.wording import printable
+from bnaudit.wording import printable
 
 SIZE = (5.0, 3.3)  # inches; text stays legible when this is shrunk to a phone's width
 

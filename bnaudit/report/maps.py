@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from bnaudit.report.losses import EVERY_OUTPUT, Loss, outputs_in
-from bnaudit.report.wording import compact, number
+from bnaudit.report.cells import EVERY_OUTPUT, Loss, outputs_in
 from bnaudit.results import Measurement, RunData, Target
 from bnaudit.results.summary import grouped
+from bnaudit.wording import compact, number
 
 
 @dataclass(frozen=True)

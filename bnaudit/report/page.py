@@ -8,13 +8,13 @@ from pathlib import Path
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from bnaudit import __version__, store
-from bnaudit.report import palette, wording
-from bnaudit.results import LIMIT, bits_lost
+from bnaudit import __version__, store, wording
+from bnaudit.report import palette
+from bnaudit.results import LIMIT, LIMIT_BITS, bits_lost
 
 _FILTERS = (
     *(wording.number, wording.compact, wording.percent, wording.ulps, wording.digits, wording.duration),
-    *(wording.power_of_two, wording.raised, wording.moment, wording.counted, wording.parameters),
+    *(wording.power_of_two, wording.raised, wording.moment, wording.counted),
     *(wording.gist, wording.abridged, palette.heat, bits_lost),
 )
 
@@ -34,9 +34,9 @@ def _environment(package: str) -> Environment:
         version=__version__,
         COLOURS=palette.COLOURS,
         HEAT_EDGES=palette.HEAT_EDGES,
-        GLYPHS=wording.GLYPHS,
+        GLYPHS=palette.GLYPHS,
         LIMIT=LIMIT,
-        LIMIT_BITS=wording.LIMIT_BITS,
+        LIMIT_BITS=LIMIT_BITS,
     )
     return environment
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from bnaudit.recipe import COUNTED_RANGES
-from bnaudit.report.losses import Loss
+from bnaudit.report.cells import Loss
 from bnaudit.results import LIMIT, Measurement
 from bnaudit.results.summary import grouped
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 
-from bnaudit.report.wording import LIMIT_BITS
+from bnaudit.results import LIMIT_BITS
 
 # Light values are unique, since a plot's colours are traced back to their names by value.
 COLOURS = {
@@ -37,6 +37,7 @@ COLOURS = {
 }
 LIGHT = {name: light for name, (light, _) in COLOURS.items()}
 SERIES = tuple(colour for name, colour in LIGHT.items() if name.startswith("series"))
+GLYPHS = {"sound": "✓", "lossy": "▲", "wrong": "✕", "crashed": "‼", "unsupported": "–", "unavailable": "–"}
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "h", "*")
 HEAT_EDGES = (LIMIT_BITS, 8, 12, 16, 20)  # the most bits lost at each level but the last
 

@@ -13,13 +13,13 @@ from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from bnaudit.report.losses import TOP_BITS, Loss
+from bnaudit.report.cells import TOP_BITS, Loss
 from bnaudit.report.maps import HeatMap
 from bnaudit.report.palette import LIGHT, MARKERS, SERIES
-from bnaudit.report.pooling import BIN_LABELS, Pooled
 from bnaudit.report.speed import Race
-from bnaudit.report.wording import LIMIT_BITS, compact, counted, number, printable
-from bnaudit.results import OUTPUTS
+from bnaudit.report.statistics import BIN_LABELS, Pooled
+from bnaudit.results import LIMIT_BITS, OUTPUTS
+from bnaudit.wording import compact, counted, number, printable
 
 
 def title(ax: Axes, text: str) -> None:

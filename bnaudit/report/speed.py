@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bnaudit.report.losses import Loss
-from bnaudit.report.wording import parameters
+from bnaudit.report.cells import Loss
 from bnaudit.results import Measurement, RunData, Target
 from bnaudit.results.summary import grouped
 
@@ -81,7 +80,7 @@ def races(run: RunData) -> list[Race]:
 def _contender(run: RunData, target: Target, layout: str, measurements: Sequence[Measurement]) -> Contender:
     info = run.path_info(target.path)
     name = f"{target.path}, {layout}" if len(info.layouts) > 1 else target.path
-    cast = parameters(target).startswith("cast")
+    cast = target.chosen_params == "cast"
     return Contender(target, f"{name}, cast" if cast else name, info.fused, _timings(measurements))
 
 

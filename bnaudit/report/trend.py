@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from bnaudit.report.losses import Loss
+from bnaudit.report.cells import Loss
 from bnaudit.report.pairing import Pairing, counted_cases, pair_up
 from bnaudit.results import Finding, Measurement, Result, RunData, Target
 

@@ -3,6 +3,7 @@
 from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
 from bnaudit.results.measurement import (
     LIMIT,
+    LIMIT_BITS,
     OUTPUTS,
     ULP_BIN_EDGES,
     Measurement,
@@ -16,6 +17,7 @@ from bnaudit.results.summary import Result, Tally
 
 __all__ = [
     "LIMIT",
+    "LIMIT_BITS",
     "OUTPUTS",
     "ULP_BIN_EDGES",
     "Finding",

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from bnaudit.recipe import Recipe
 
 LIMIT = 32.0
+LIMIT_BITS = math.log2(LIMIT)
 WRONG_SHARE = 0.01  # over the limit and off by this share of the output's size is `wrong`, not just `lossy`
 MEASURE_VERSION = 1
 
@@ -51,9 +52,16 @@ class Target(NamedTuple):
     dtype: str
     params: str
 
+    @property
+    def chosen_params(self) -> str:
+        """`params`, or nothing for fp32 and fp64 data, where there is no choice."""
+        return "" if self.dtype in ("fp32", "fp64") else self.params
+
+    def describe_params(self) -> str:
+        return self.chosen_params and f"{self.chosen_params} parameters"
+
     def __str__(self) -> str:
-        cast = self.params == "cast" and self.dtype not in ("fp32", "fp64")
-        return f"{self.path} {self.dtype}{' (cast parameters)' if cast else ''}"
+        return f"{self.path} {self.dtype}{' (cast parameters)' if self.chosen_params == 'cast' else ''}"
 
 
 @dataclass(frozen=True)

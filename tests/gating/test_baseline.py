@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from bnaudit.errors import InputError
-from bnaudit.gate.baseline import DamagedBaselineError, file_name, read_baseline, write_baseline
-from bnaudit.gate.cases import gate_cases
-from bnaudit.gate.entry import Entry, Figure
+from bnaudit.gate.baseline.cases import gate_cases
+from bnaudit.gate.baseline.file import DamagedBaselineError, file_name, read_baseline, write_baseline
 from bnaudit.gate.options import plan_for
 from bnaudit.recipe import COUNTED_RANGES, GRADIENTS, LAYOUTS, TENSOR_STRIDES, VALUES, WEIGHTS
 from bnaudit.results import PathInfo
+from bnaudit.results.case_errors import Entry, Figure
 
 SAMPLE = Path(__file__).with_name("baseline_v1.json")
 

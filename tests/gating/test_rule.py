@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bnaudit.errors import InputError
-from bnaudit.gate.entry import Entry, Figure, coarse
-from bnaudit.gate.rule import Rule
 from bnaudit.recipe import Recipe
+from bnaudit.results.case_errors import Entry, Figure, coarse
+from bnaudit.results.regression import Rule
 
 CASE, ONE_VALUE = Recipe(), Recipe(shape=(1, 2))
 

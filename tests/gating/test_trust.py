@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from bnaudit.gate.baseline import read_baseline, write_baseline
+from bnaudit.gate.baseline.file import read_baseline, write_baseline
 
 pytestmark = pytest.mark.slow
 

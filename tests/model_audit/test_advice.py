@@ -9,7 +9,7 @@ from model_audit.networks import inputs
 from torch import nn
 
 import bnaudit
-from bnaudit.model import advice
+from bnaudit.model.policies import advice
 from bnaudit.model.records import PolicyResult
 
 QUICK = {"paths": "torch.cpu.contiguous"}

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import bnaudit
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.model.capture import Capture
-from bnaudit.model.whereabouts import Whereabouts
+from bnaudit.model.tracing.capture import Capture
+from bnaudit.model.tracing.modules import Whereabouts
 from bnaudit.paths import registered
 
 QUICK = {"paths": "torch.cpu.contiguous"}

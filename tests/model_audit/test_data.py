@@ -12,8 +12,8 @@ from torch import nn
 
 import bnaudit
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.model import images, tensor_files
-from bnaudit.model.batches import as_batch
+from bnaudit.model.data import images, sample_files
+from bnaudit.model.data.batches import as_batch
 
 QUICK = {"paths": "torch.cpu.contiguous"}
 
@@ -119,7 +119,7 @@ def write(file, x, labels):
 def test_tensor_files_give_their_values(tmp_path, name):
     write(tmp_path / name, inputs(), torch.arange(8))
     batches = list(
-        tensor_files.file_batches(*tensor_files.inputs_and_labels(tmp_path / name), size=3, samples=7)
+        sample_files.file_batches(*sample_files.inputs_and_labels(tmp_path / name), size=3, samples=7)
     )
     assert torch.equal(torch.cat([batch.args[0] for batch in batches]).float(), inputs()[:7])
     assert batches[-1].labels == (None if name == "a.npy" else torch.tensor([6]))
@@ -141,12 +141,12 @@ def test_pickled_objects_are_not_loaded(tmp_path, suffix):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("suffix", tensor_files.SUFFIXES)
+@pytest.mark.parametrize("suffix", sample_files.SUFFIXES)
 @pytest.mark.parametrize("content", [b"", b"PK\x03\x04 cut short"])
 def test_a_damaged_file_is_named(tmp_path, suffix, content):
     (tmp_path / f"data{suffix}").write_bytes(content)
     with pytest.raises(InputError, match=f"data{suffix}"):
-        tensor_files.inputs_and_labels(tmp_path / f"data{suffix}")
+        sample_files.inputs_and_labels(tmp_path / f"data{suffix}")
 
 
 def test_a_pair_is_input_and_labels_unless_the_model_needs_both():

@@ -7,7 +7,7 @@ import torch
 
 import bnaudit
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.model.specs import load_subject
+from bnaudit.model.loading import load_subject
 
 pytestmark = pytest.mark.cuda_build
 QUICK = {"paths": "torch.cpu.contiguous"}

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 import bnaudit
 from bnaudit.errors import InputError
-from bnaudit.model.arithmetic import Arithmetic
-from bnaudit.model.operators import LowPrecisionOperators
+from bnaudit.model.policies.operators import LowPrecisionOperators
+from bnaudit.model.running.arithmetic import Arithmetic
 
 QUICK = {"paths": "torch.cpu.contiguous"}
 

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from reporting.made_up import AWKWARD, crashed, error, finding, full_run, measured, parsed, run_of
 
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.explore import Run
 from bnaudit.recipe import Recipe, Strides
+from bnaudit.report.interactive import Run
 
 RUN = Run(full_run())
 SERIAL = RUN.select("kernel.serial", params="fp32")

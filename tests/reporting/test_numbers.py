@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 from reporting.made_up import crashed, error, measured, run_of, swept, timed
 
-from bnaudit.report import wording
-from bnaudit.report.comparisons import CHOICES, compare
-from bnaudit.report.losses import Loss
+from bnaudit import wording
+from bnaudit.report.cells import Loss
+from bnaudit.report.choices import CHOICES, compare
 from bnaudit.report.maps import growth, magnitude_map
 from bnaudit.report.pairing import pair_up
 from bnaudit.report.palette import COLOURS, LIGHT
-from bnaudit.report.pooling import BIN_LABELS, Pooled
 from bnaudit.report.speed import races
+from bnaudit.report.statistics import BIN_LABELS, Pooled
 from bnaudit.report.trend import history, mean_bits
 from bnaudit.results import PathInfo, Target
 

@@ -7,7 +7,7 @@ from bnaudit.cli import options
 from bnaudit.errors import EXIT_GATE_FAILED, InputError, NothingMeasuredError, choose
 
 if TYPE_CHECKING:
-    from bnaudit.gate.runs import RunComparison
+    from bnaudit.gate.compare.runs import RunComparison
 
 STDOUT = Path("-")
 
@@ -44,11 +44,11 @@ def command(
     """Show what got worse and what got better between two stored runs. Exit 1 if anything is worse."""
     from bnaudit import store
     from bnaudit.cli import terminal
-    from bnaudit.gate import documents
-    from bnaudit.gate.rule import Rule
-    from bnaudit.gate.runs import ADVICE, compare_runs
+    from bnaudit.gate.compare import documents
+    from bnaudit.gate.compare.runs import ADVICE, compare_runs
     from bnaudit.recipe import COUNTED_RANGES, RANGES
     from bnaudit.report.page import is_foreign
+    from bnaudit.results.regression import Rule
 
     rule, counting = Rule.chosen(factor, noise, outputs), choose("range", ranges or COUNTED_RANGES, RANGES)
     if as_json and markdown == STDOUT:
@@ -78,7 +78,7 @@ def command(
 
 
 def _summary(result: "RunComparison") -> dict[str, Any]:
-    from bnaudit.gate.documents import KINDS
+    from bnaudit.gate.compare.documents import KINDS
 
     kept = ("path", "dtype", "compared", "known_losses", "old_ratio", "new_ratio", "environment", "notes")
     results = [
@@ -100,9 +100,9 @@ def _summary(result: "RunComparison") -> dict[str, Any]:
 
 def _print(result: "RunComparison") -> None:
     from bnaudit.cli import terminal
-    from bnaudit.gate import documents, text
-    from bnaudit.gate.rule import BETTER, NOT_COMPARABLE
-    from bnaudit.gate.runs import ADVICE
+    from bnaudit.gate.compare import documents, text
+    from bnaudit.gate.compare.runs import ADVICE
+    from bnaudit.results.regression import BETTER, NOT_COMPARABLE
     from bnaudit.results.summary import grouped
 
     for c in result.comparisons:

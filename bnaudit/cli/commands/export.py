@@ -40,7 +40,7 @@ def command(
     from bnaudit.dumps.exporting import export
     from bnaudit.engine.capacity import workers_for
     from bnaudit.engine.request import Request
-    from bnaudit.report.wording import counted
+    from bnaudit.wording import counted
 
     plan = Request(dtype or "fp32", None, None, params, range, layout, shape, preset, seed).plan()
     if plan.layouts not in (("contiguous",), ("channels_last",)):

@@ -76,8 +76,8 @@ def command(
     from bnaudit.cli import terminal
     from bnaudit.model.audit import audit_model
     from bnaudit.model.result import check_folder
-    from bnaudit.report.wording import counted
     from bnaudit.store import REPORT
+    from bnaudit.wording import counted
 
     check_folder(out.expanduser() if out else Path("bnaudit-runs", "model"), overwrite)
     with redirect_stdout(sys.stderr):  # a model may print
@@ -133,8 +133,8 @@ def _print_list(lines: list[str], *, stderr: bool = False) -> None:
 
 def _print_result(result: "Assessment") -> None:
     from bnaudit.cli import terminal
-    from bnaudit.model.kernel_totals import kernel_columns
-    from bnaudit.report.wording import counted, number, percent
+    from bnaudit.model.layers.kernel_totals import kernel_columns
+    from bnaudit.wording import counted, number, percent
 
     terminal.say()
     layers = counted(len(result.layers), "layer")
@@ -178,7 +178,7 @@ def _print_result(result: "Assessment") -> None:
 
 def _print_caveats(audit: "ModelAudit", stderr: bool) -> None:
     from bnaudit.cli import terminal
-    from bnaudit.report.wording import counted
+    from bnaudit.wording import counted
 
     terminal.say(stderr=stderr)
     unaudited = [f"{entry.name} ({entry.kind}): {entry.reason}" for entry in audit.unaudited]

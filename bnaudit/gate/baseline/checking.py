@@ -1,0 +1,141 @@
+"""One gate in one dtype: replay its baseline, or write it."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bnaudit.errors import InputError
+from bnaudit.gate.baseline.cases import gate_cases
+from bnaudit.gate.baseline.file import OPTIONS, Baseline, DamagedBaselineError, read_baseline, write_baseline
+from bnaudit.gate.compare.comparison import Comparison, differences, paired, selector_for
+from bnaudit.gate.gated_path import Subject
+from bnaudit.recipe import Recipe
+from bnaudit.results import Plan
+from bnaudit.results.case_errors import CRASHED, MEASURED, Entry
+from bnaudit.results.regression import Rule
+from bnaudit.wording import counted
+
+
+@dataclass(frozen=True)
+class Gate:
+    plan: Plan  # of one dtype
+    rule: Rule
+    file: Path
+    shown: str  # the file, as messages name it
+    where: str
+    rerun: str
+
+    @property
+    def update_command(self) -> str:
+        return f"{self.rerun} --bnaudit-update"
+
+
+def run_gate(gate: Gate, subject: Subject, *, update: bool, require: bool, only: str = "") -> Comparison:
+    """`only` is the digest of the one case to replay."""
+    info, dtype = subject.info, gate.plan.dtypes[0]
+    blank = Comparison(
+        *(info.name, dtype, gate.where, str(gate.rule)),
+        baseline=gate.shown,
+        selector=selector_for(info.name, info.source),
+        rerun=gate.rerun,
+    )
+    if dtype in info.unavailable:
+        reason = f"unavailable: {info.unavailable[dtype]}"
+        return (
+            replace(blank, problem=f"required, but {reason}") if require else replace(blank, skipped=reason)
+        )
+    try:
+        if update:
+            return _update(gate, subject, blank)
+        if not os.path.lexists(gate.file):
+            raise InputError(f"no baseline at {gate.shown}; write it with: {gate.update_command}")
+        return _check(gate, subject, read_baseline(gate.file, gate.shown), blank, only)
+    except DamagedBaselineError as error:
+        remedy = f"restore it from version control, or write it anew with: {gate.update_command}"
+        return replace(blank, problem=f"{error}; {remedy}")
+    except InputError as error:
+        return replace(blank, problem=str(error))
+
+
+def _changed_options(old: Plan, new: Plan) -> str:
+    pairs = ((name, getattr(old, name), getattr(new, name)) for name in OPTIONS)
+    return ", ".join(
+        f"{name} was {before}, and is {after}" for name, before, after in pairs if before != after
+    )
+
+
+def _compared(
+    gate: Gate, subject: Subject, old: Baseline, entries: dict[Recipe, Entry], blank: Comparison
+) -> Comparison:
+    pairs = [(was, entries[was.recipe], gate.plan.threads) for was in old.entries if was.recipe in entries]
+    now = {**subject.environment, "path": subject.info.name}
+    environment = differences({**old.environment, "path": old.path}, now) if subject.environment else {}
+    return paired(pairs, gate.rule, replace(blank, environment=environment))
+
+
+def _check(gate: Gate, subject: Subject, old: Baseline, blank: Comparison, only: str) -> Comparison:
+    if old.plan.dtypes != gate.plan.dtypes:
+        raise DamagedBaselineError(f"{gate.shown} holds {old.plan.dtypes[0]} cases")
+    if changed := _changed_options(old.plan, gate.plan):
+        raise InputError(
+            f"{gate.shown} is for other options ({changed}); write it anew with: {gate.update_command}"
+        )
+    recipes = [entry.recipe for entry in old.entries if not only or entry.digest == only]
+    entries = subject.entries(recipes, old.plan.threads)
+    comparison = _compared(gate, subject, old, entries, blank)
+    if only:
+        return replace(
+            comparison, skipped=f"--bnaudit-case ran {len(recipes)} of its {len(old.entries)} cases"
+        )
+    if len(entries) < len(recipes):
+        unrun = counted(len(recipes) - len(entries), "case")
+        return replace(comparison, problem=f"{unrun} did not run, after repeated crashes")
+    if not comparison.compared and not comparison.fails:
+        return replace(comparison, problem="nothing was compared")
+    stored = {recipe.layout for recipe in recipes}
+    if added := [name for name in gate.plan.layouts if name in subject.info.layouts and name not in stored]:
+        note = f"it takes {' and '.join(added)} tensors, which the baseline lacks; add them with: "
+        return replace(comparison, notes=(note + gate.update_command,))
+    return comparison
+
+
+def _update(gate: Gate, subject: Subject, blank: Comparison) -> Comparison:
+    recipes = gate_cases(subject.info, gate.plan)
+    old, notes = None, []
+    try:
+        old = read_baseline(gate.file, gate.shown) if gate.file.exists() else None
+    except DamagedBaselineError as error:
+        notes.append(f"not compared with the old baseline, since {error}")
+    # The old cases run too, or a change in the choice of cases could hide a loss.
+    kept = set(recipes)
+    dropped = [entry.recipe for entry in old.entries if entry.recipe not in kept] if old else []
+    entries = subject.entries([*recipes, *dropped], gate.plan.threads)
+    fresh = [entries[recipe] for recipe in recipes if recipe in entries]
+    if len(fresh) < len(recipes) or not any(gate.rule.compares(entry, entry) for entry in fresh):
+        raise InputError(f"{_why_incomplete(subject, gate.plan, fresh)}, so no baseline was written")
+    write_baseline(gate.file, Baseline(subject.info.name, gate.plan, subject.environment, tuple(fresh)))
+    if dropped:
+        notes.append(f"the baseline no longer holds {len(dropped):,} of its old cases")
+    if crashed := [entry for entry in fresh if entry.state == CRASHED]:
+        notes.append(f"it crashes on {counted(len(crashed), 'case')}: {crashed[0].reason}")
+    # Any growth is listed: growth within the factor would otherwise pile up, unseen, over several updates.
+    exacting = replace(gate, rule=replace(gate.rule, factor=1))
+    return replace(
+        _compared(exacting, subject, old, entries, blank) if old else blank,
+        known_losses=sum(gate.rule.is_loss(entry) for entry in fresh),
+        new_ratio=gate.rule.worst_ratio(fresh),
+        written=len(fresh),
+        notes=tuple(notes),
+    )
+
+
+def _why_incomplete(subject: Subject, plan: Plan, fresh: list[Entry]) -> str:
+    crashed = [entry for entry in fresh if entry.state == CRASHED]
+    if crashed:
+        return f"it keeps crashing ({crashed[0].reason})"
+    if any(entry.state == MEASURED for entry in fresh):
+        return "it computes none of the chosen outputs"
+    if fresh:
+        return f"it declined every case ({fresh[0].reason})"
+    dtype = plan.dtypes[0]
+    return subject.info.why_not(dtype, plan.params[0]) or "it takes none of the chosen cases"

@@ -1,0 +1,150 @@
+"""What came of comparing one path, in one dtype, with its past."""
+
+import json
+import math
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from bnaudit.recipe import Recipe
+from bnaudit.results.case_errors import Entry
+from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE, Change, Rule
+from bnaudit.results.summary import grouped
+from bnaudit.wording import counted
+
+SAME, SKIPPED, UPDATED, FAILED = "same", "skipped", "updated", "failed"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    path: str
+    dtype: str
+    where: str = ""  # the test, if any
+    rule: str = ""  # in words
+    compared: int = 0  # cases with figures on both sides
+    known_losses: int = 0  # cases that lose accuracy, and are no worse
+    old_ratio: float | None = None  # the worst
+    new_ratio: float | None = None
+    changes: tuple[Change, ...] = ()
+    environment: dict[str, list[str]] = field(default_factory=dict)  # old and new, for what differs
+    problem: str = ""  # why it fails, whatever the changes
+    skipped: str = ""  # why there was nothing to do
+    notes: tuple[str, ...] = ()
+    baseline: str = ""
+    written: int = 0  # cases in the baseline that an update wrote
+    selector: str = ""  # the arguments that name the path to `bnaudit replay`; empty for a closure
+    rerun: str = ""  # the pytest command that runs this gate alone
+
+    @cached_property
+    def _by_kind(self) -> dict[str, list[list[Change]]]:
+        ranked = sorted(self.changes, key=lambda c: (c.growth is not None, -_size(c), c.recipe.elements))
+        return {
+            kind: list(grouped(changes, lambda c: (c.recipe, c.threads)).values())
+            for kind, changes in grouped(ranked, lambda c: c.kind).items()
+        }
+
+    def cases(self, kind: str) -> list[list[Change]]:
+        """The changes of one kind, case by case: faults first, and then the largest."""
+        return self._by_kind.get(kind, [])
+
+    @property
+    def status(self) -> str:
+        if self.written:
+            return UPDATED
+        for kind in (WORSE, NOT_COMPARABLE):
+            if self.cases(kind):
+                return kind
+        if self.problem:
+            return FAILED
+        return SKIPPED if self.skipped else BETTER if self.cases(BETTER) else SAME
+
+    @property
+    def fails(self) -> bool:
+        return self.status in (WORSE, NOT_COMPARABLE, FAILED)
+
+    @property
+    def title(self) -> str:
+        return f"{self.path} {self.dtype}".strip()
+
+    @property
+    def tally(self) -> str:
+        """The outcome in one line."""
+        kinds = (kind for kind in (WORSE, BETTER, NOT_COMPARABLE) if self.cases(kind))
+        parts = [f"{len(self.cases(kind)):,} {kind}" for kind in kinds]
+        if self.written:
+            parts.insert(0, f"{counted(self.written, 'case')} written to {self.baseline}")
+        elif self.compared:
+            parts.insert(0, f"{counted(self.compared, 'case')} compared")
+        if self.known_losses:
+            parts.append(f"{self.known_losses:,} with a known loss")
+        return "; ".join(filter(None, (", ".join(parts), self.problem, self.skipped)))
+
+    def replay(self, change: Change) -> str:
+        if not self.selector:
+            return self.replay_in_pytest(change)
+        return replay_command(self.selector, change.recipe, change.threads)
+
+    def replay_in_pytest(self, change: Change) -> str:
+        return (
+            f"{self.rerun} --bnaudit-case={shlex.quote(change.digest)}"
+            if self.rerun and change.digest
+            else self.rerun
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        changes = [{**vars(change), "recipe": change.recipe.to_json()} for change in self.changes]
+        return {**asdict(replace(self, changes=())), "changes": changes}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Comparison":
+        changes = (Change(**{**c, "recipe": Recipe.from_json(c["recipe"])}) for c in stored["changes"])
+        return cls(**{**stored, "changes": tuple(changes), "notes": tuple(stored["notes"])})
+
+
+def _size(change: Change) -> float:
+    """How far the ratio moved, either way, to the nearest power of two: among equals, small cases lead."""
+    return abs(round(math.log2(change.growth))) if change.growth else 0
+
+
+def selector_for(path: str, source: str) -> str:
+    if not path.startswith("kernel."):
+        return f"--path {shlex.quote(path)}"
+    return f"--kernel {shlex.quote(source)}" if source else ""
+
+
+def replay_command(selector: str, recipe: Recipe, threads: int) -> str:
+    case = shlex.quote(json.dumps(recipe.to_json(), separators=(",", ":")))
+    return f"bnaudit replay --case {case} {selector}{f' --threads {threads}' if threads != 1 else ''}"
+
+
+def differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, list[str]]:
+    pairs = {key: [old.get(key, "none"), new.get(key, "none")] for key in sorted({*old, *new})}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def merged(environments: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Several machines' environments as one."""
+    facts: dict[str, set[str]] = {}
+    for environment in environments:
+        for key, value in environment.items():
+            facts.setdefault(key, set()).add(value)
+    return {key: " / ".join(sorted(values)) for key, values in facts.items()}
+
+
+def paired(pairs: Sequence[tuple[Entry, Entry, int]], rule: Rule, blank: Comparison) -> Comparison:
+    """Fill in `blank` from each case's old entry, new entry and thread count."""
+    changes = [rule.changes(*pair) for pair in pairs]
+    unharmed = (
+        new for (_, new, _), found in zip(pairs, changes, strict=True) if all(c.kind == BETTER for c in found)
+    )
+    return replace(
+        blank,
+        rule=str(rule),
+        compared=sum(rule.compares(old, new) for old, new, _ in pairs),
+        known_losses=sum(rule.is_loss(entry) for entry in unharmed),
+        old_ratio=rule.worst_ratio(old for old, _, _ in pairs),
+        new_ratio=rule.worst_ratio(new for _, new, _ in pairs),
+        changes=(*blank.changes, *(change for found in changes for change in found)),
+    )

@@ -1,0 +1,136 @@
+"""Comparisons as HTML and as Markdown."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from bnaudit.gate.compare import text
+from bnaudit.gate.compare.comparison import SKIPPED, Comparison
+from bnaudit.report.page import render, write_page
+from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE
+from bnaudit.store import write_atomically, writing
+from bnaudit.wording import counted, printable
+
+KINDS = (WORSE, NOT_COMPARABLE, BETTER)
+COLUMNS = ("Path", "Result", "Compared", *(kind.capitalize() for kind in KINDS), "Worst ratio")
+ROWS_IN_HTML = 200  # cases of each kind, for each path and dtype
+ROWS_IN_MARKDOWN = 5
+LONGEST_COMMENT = 60_000  # GitHub refuses comments past 65,536 characters
+_MARKDOWN_MARK = "<!-- bnaudit compare -->"
+_MARKDOWN_SPECIALS = re.compile(r"([\\`*_\[\]<>|~&$#!@:])")
+
+
+def verdict(comparisons: Sequence[Comparison], problems: Sequence[str] = ()) -> str:
+    """One sentence for the top of a page."""
+    worse, unmatched, better = (sum(len(c.cases(kind)) for c in comparisons) for kind in KINDS)
+    compared, written = sum(c.compared for c in comparisons), sum(bool(c.written) for c in comparisons)
+    counts = f"{worse:,} worse, {better:,} better, {unmatched:,} not comparable"
+    tally = f"{counted(compared, 'case')} compared: {counts}."
+    if problems or any(c.fails for c in comparisons):
+        return f"Failed. {tally}"
+    if written:
+        return f"Wrote {counted(written, 'baseline')}. {tally}"
+    skipped = sum(c.status == SKIPPED for c in comparisons)
+    return (
+        f"Passed{f', with {skipped} skipped' if skipped else ''}. {tally}"
+        if compared
+        else "Nothing was compared."
+    )
+
+
+def row(comparison: Comparison) -> tuple[str, ...]:
+    """The cells under COLUMNS."""
+    counts = (comparison.compared, *(len(comparison.cases(kind)) for kind in KINDS))
+    return comparison.title, comparison.status, *(f"{n:,}" for n in counts), text.worst_ratios(comparison)
+
+
+def _ranked(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    return sorted(comparisons, key=lambda c: (not c.cases(WORSE), not c.fails))
+
+
+def write_html(
+    file: Path, comparisons: Sequence[Comparison], title: str, problems: Sequence[str] = ()
+) -> None:
+    page = render(
+        "gate.html",
+        package="bnaudit.gate.compare",
+        title=title,
+        verdict=verdict(comparisons, problems),
+        problems=problems,
+        comparisons=_ranked(comparisons),
+        rules=list(dict.fromkeys(c.rule for c in comparisons if c.rule)),
+        kinds=KINDS,
+        most=ROWS_IN_HTML,
+        spread=text.spread,
+    )
+    write_page(file, page)
+
+
+def _plain(content: object) -> str:
+    """Text that no Markdown reader takes for markup, a link or a mention."""
+    escaped = _MARKDOWN_SPECIALS.sub(r"\\\1", " ".join(printable(str(content)).split()))
+    return escaped.replace("@", "@&#8203;")
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    lines = [header, ["---"] * len(header), *([_plain(cell) for cell in cells] for cells in rows)]
+    return [*(f"| {' | '.join(line)} |" for line in lines), ""]
+
+
+def _fenced(command: str) -> list[str]:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", command)), default=0))
+    return [f"{fence}sh", printable(command), fence, ""]
+
+
+def _section(comparison: Comparison) -> list[str]:
+    lines = [f"### {_plain(comparison.title)}", "", _plain(comparison.tally), ""]
+    if comparison.environment:
+        lines += [_plain(f"The environment changed: {text.environment_change(comparison)}"), ""]
+    lines += [line for note in comparison.notes for line in (_plain(f"Note: {note}"), "")]
+    for kind in KINDS:
+        cases = comparison.cases(kind)
+        shown = [change for changes in cases[:ROWS_IN_MARKDOWN] for change in changes]
+        if shown:
+            some = (
+                f", the first {ROWS_IN_MARKDOWN} of {len(cases):,} cases"
+                if len(cases) > ROWS_IN_MARKDOWN
+                else ""
+            )
+            lines += [f"**{kind.capitalize()}**{some}", ""]
+            rows = [(c.output or "the call", c.old, c.new, c.recipe.describe()) for c in shown]
+            lines += _table(("Output", "Old", "New", "Input"), rows)
+        if shown and kind == WORSE and comparison.replay(shown[0]):
+            lines += _fenced(comparison.replay(shown[0]))
+    return lines
+
+
+def markdown(comparisons: Sequence[Comparison], title: str, problems: Sequence[str] = ()) -> str:
+    ranked = _ranked(comparisons)
+    lines = [_MARKDOWN_MARK, f"## {_plain(title)}", "", f"**{verdict(comparisons, problems)}**", ""]
+    lines += [line for problem in problems for line in (_plain(f"Failed because {problem}."), "")]
+    lines += _table(COLUMNS, [row(c) for c in ranked])
+    lines += [line for rule in dict.fromkeys(c.rule for c in ranked if c.rule) for line in (_plain(rule), "")]
+    detailed = [c for c in ranked if c.changes or c.notes or c.problem or c.skipped]
+    for done, comparison in enumerate(detailed):
+        section = _section(comparison)
+        if sum(len(line) + 1 for line in (*lines, *section)) > LONGEST_COMMENT:
+            lines += [f"The details of {len(detailed) - done} more do not fit here; `--html` has them.", ""]
+            break
+        lines += section
+    return "\n".join(lines)
+
+
+def is_foreign_markdown(file: Path) -> bool:
+    """Whether writing there would lose something that bnaudit did not write."""
+    if not file.is_file():
+        return file.exists()
+    with writing(file), file.open("rb") as stream:
+        return stream.read(len(_MARKDOWN_MARK)) not in (b"", _MARKDOWN_MARK.encode())
+
+
+def write_markdown(
+    file: Path, comparisons: Sequence[Comparison], title: str, problems: Sequence[str]
+) -> None:
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, markdown(comparisons, title, problems))

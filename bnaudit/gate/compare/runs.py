@@ -1,0 +1,186 @@
+"""Two stored runs under the gate's rule."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bnaudit.gate.compare.comparison import Comparison, differences, merged, paired, selector_for
+from bnaudit.results import Measurement, PathInfo, RunData
+from bnaudit.results.case_errors import Entry
+from bnaudit.results.regression import NOT_COMPARABLE, WORSE, Change, Rule
+from bnaudit.results.summary import grouped
+from bnaudit.wording import counted
+
+ADVICE = "measure the new side with `bnaudit sweep --like OLD`, which replays the old run's cases"
+
+
+@dataclass(frozen=True)
+class RunComparison:
+    comparisons: tuple[Comparison, ...]
+    problems: tuple[str, ...]  # of the runs as a whole
+
+    @property
+    def compared(self) -> int:
+        return sum(comparison.compared for comparison in self.comparisons)
+
+    @property
+    def worse(self) -> int:
+        return sum(len(comparison.cases(WORSE)) for comparison in self.comparisons)
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.problems) or any(comparison.fails for comparison in self.comparisons)
+
+
+def compare_runs(
+    old: RunData, new: RunData, rule: Rule, ranges: Sequence[str], require: bool = False
+) -> RunComparison:
+    """Only cases in `ranges` count. With `require`, whatever the new run left out is a failure."""
+    partners = _partners(old, new)
+    before, after = (
+        grouped((m for group in run.by_target.values() for m in group), lambda m: (m.path, m.recipe.dtype))
+        for run in (old, new)
+    )
+    comparisons = []
+    for (name, dtype), measurements in before.items():
+        partner = partners.get(name)
+        if not any(m.verdict != "unsupported" and m.recipe.range in ranges for m in measurements):
+            continue
+        if partner is None or dtype not in new.plan.dtypes:
+            comparison = Comparison(name, dtype, skipped="the new run left it out")
+        elif dtype in partner.unavailable:
+            comparison = Comparison(
+                name, dtype, skipped=f"unavailable in the new run: {partner.unavailable[dtype]}"
+            )
+        else:
+            sides = _Sides(old, new, partner, measurements, after.get((partner.name, dtype), []))
+            comparison = sides.compare(rule, ranges, require)
+        if require and comparison.skipped:
+            comparison = replace(comparison, problem=f"required, but {comparison.skipped}", skipped="")
+        comparisons.append(comparison)
+    known = {(partners[name].name, dtype) for name, dtype in before if name in partners}
+    comparisons += [
+        Comparison(name, dtype, skipped="the old run did not measure it")
+        for name, dtype in after
+        if (name, dtype) not in known
+    ]
+    problems = (
+        f"the {side} run is {'one shard; merge them' if run.complete else 'incomplete; resume it'} first"
+        for side, run in (("old", old), ("new", new))
+        if not run.whole
+    )
+    return RunComparison(tuple(comparisons), tuple(problems))
+
+
+def _partners(old: RunData, new: RunData) -> dict[str, PathInfo]:
+    """Paths pair by name. If each run has just one other kernel, the new one has replaced the old."""
+    partners = {path.name: path for path in new.paths if any(path.name == p.name for p in old.paths)}
+    gone, come = (
+        [path for path in run.paths if path.name not in partners and path.name.startswith("kernel.")]
+        for run in (old, new)
+    )
+    return partners | ({gone[0].name: come[0]} if len(gone) == len(come) == 1 else {})
+
+
+@dataclass(frozen=True)
+class _Sides:
+    """One path's measurements in one dtype, in each run."""
+
+    old: RunData
+    new: RunData
+    path: PathInfo  # as the new run has it
+    before: list[Measurement]
+    after: list[Measurement]
+
+    def compare(self, rule: Rule, ranges: Sequence[str], require: bool) -> Comparison:
+        candidates = grouped(self.after, lambda m: m.recipe)
+        pairs: list[tuple[Entry, Entry, int]] = []
+        outside: list[tuple[Entry, Entry, int]] = []
+        unmatched, left_out, found = [], 0, 0
+        # The grid's go last, so that they stand for a case that the search came upon too.
+        ordered = sorted(self.before, key=lambda m: m.stage == "grid")
+        for was in {(m.recipe, m.threads, m.digest): m for m in ordered}.values():
+            counts, now = was.recipe.range in ranges, self._partner(was, candidates.get(was.recipe, []))
+            if now:
+                (pairs if counts else outside).append((Entry.of(was), now, was.threads))
+            elif not counts:
+                continue
+            elif not self._is_planned(was):
+                left_out += 1
+            elif was.stage != "grid":
+                found += 1
+            else:
+                unmatched.append(self._unmatched(was, candidates.get(was.recipe, [])))
+        blank = Comparison(
+            *(self.path.name, self.before[0].recipe.dtype),
+            changes=tuple(unmatched),
+            environment=self._environment(),
+            selector=selector_for(self.path.name, self.path.source),
+        )
+        comparison = paired(pairs, rule, blank)
+        beyond = len(paired(outside, rule, Comparison("", "")).cases(WORSE))
+        notes = (
+            (left_out, f"the new run's options left out {counted(left_out, 'case')}"),
+            (
+                found,
+                f"{counted(found, 'case')} from the old run's search had no partner; --like replays them",
+            ),
+            (beyond, f"{counted(beyond, 'case')} got worse in ranges that do not count; see --range"),
+            (
+                self._only_new_fails(rule, ranges, pairs),
+                "it was sound, and loses accuracy on cases that only the new run tried",
+            ),
+        )
+        comparison = replace(comparison, notes=tuple(note for shown, note in notes if shown))
+        if not comparison.compared and not comparison.changes:
+            if left_out and not pairs:
+                return replace(comparison, skipped="the new run left it out", notes=())
+            return replace(comparison, problem="nothing was compared")
+        return (
+            replace(comparison, problem="required cases were left out")
+            if require and left_out
+            else comparison
+        )
+
+    def _partner(self, was: Measurement, candidates: list[Measurement]) -> Entry | None:
+        alike = [m for m in candidates if m.threads == was.threads]
+        # The grid's recipes stand for fixed inputs, so there another digest is a finding in itself.
+        fitting = [m for m in alike if m.digest == was.digest or "" in (m.digest, was.digest)]
+        fitting = fitting or [m for m in alike if m.stage == was.stage == "grid"]
+        if fitting:
+            return Entry.of(max(fitting, key=lambda m: m.stage == "grid"))
+        if self._is_planned(was) and not self.path.accepts(was.recipe):
+            return Entry.undeclared(self.path, was.recipe)
+        return None
+
+    def _is_planned(self, was: Measurement) -> bool:
+        plan, recipe = self.new.plan, was.recipe
+        has_params = recipe.params in plan.params_for(recipe.dtype)
+        return has_params and recipe.range in plan.ranges and recipe.layout in plan.layouts
+
+    def _unmatched(self, was: Measurement, candidates: list[Measurement]) -> Change:
+        if candidates:
+            before, after = counted(was.threads, "thread"), counted(candidates[0].threads, "thread")
+        else:
+            before, after = str(Entry.of(was)), "not in the new run"
+        return Change(was.recipe, NOT_COMPARABLE, "", before, after, digest=was.digest, threads=was.threads)
+
+    def _only_new_fails(
+        self, rule: Rule, ranges: Sequence[str], pairs: list[tuple[Entry, Entry, int]]
+    ) -> bool:
+        def loses(measurements: list[Measurement]) -> bool:
+            return any(m.recipe.range in ranges and m.exceeds(rule.noise, rule.outputs) for m in measurements)
+
+        return (
+            loses(self.after) and not loses(self.before) and not any(rule.is_loss(now) for _, now, _ in pairs)
+        )
+
+    def _environment(self) -> dict[str, list[str]]:
+        facts = []
+        for run, measurements in ((self.old, self.before), (self.new, self.after)):
+            keys = {m.environment for m in measurements} & run.environments.keys()
+            if not keys:
+                return {}
+            path = run.path_info(measurements[0].path)
+            own = {"path": path.name, "kernel file digest": path.source_digest or "none"}
+            facts.append(merged(run.environments[key] for key in keys) | own)
+        return differences(*facts)

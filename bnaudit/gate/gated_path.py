@@ -1,0 +1,51 @@
+"""The kernel or path that a gate is about, ready to run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from bnaudit.executor import Call, Job, Supervisor, open_executor
+from bnaudit.gate.compare.comparison import merged
+from bnaudit.paths import matching
+from bnaudit.paths.base import KernelPath
+from bnaudit.paths.user import absolute_source, path_of
+from bnaudit.recipe import Recipe
+from bnaudit.results import PathInfo
+from bnaudit.results.case_errors import Entry
+from bnaudit.results.run import Environment
+
+
+def is_glob(kernel: object) -> bool:
+    return isinstance(kernel, str) and ":" not in kernel and not set(kernel).isdisjoint("*?[")
+
+
+def named(kernel: Any) -> Sequence[str | KernelPath]:
+    """What to give the executor for a callable, a path's name or glob, FILE.py:NAME or MODULE:NAME."""
+    if not isinstance(kernel, str):
+        return [path_of(kernel)]
+    return [absolute_source(kernel)] if ":" in kernel else matching([kernel])
+
+
+@dataclass(frozen=True)
+class Subject:
+    info: PathInfo
+    executor: Supervisor
+
+    def entries(self, recipes: Sequence[Recipe], threads: int) -> dict[Recipe, Entry]:
+        """A recipe is absent if the path kept killing its workers before its turn."""
+        calls = tuple(Call(self.info.name, recipe) for recipe in recipes if self.info.accepts(recipe))
+        entries = {m.recipe: Entry.of(m) for m in self.executor.measure(Job(calls, threads))}
+        return entries | {r: Entry.undeclared(self.info, r) for r in recipes if not self.info.accepts(r)}
+
+    @property
+    def environment(self) -> Environment:
+        facts = merged(self.executor.environments.values())
+        facts.pop("cores", None)  # the thread count is pinned, so it would only clutter diffs
+        return facts
+
+
+@contextmanager
+def opened(path: str | KernelPath, dtypes: Sequence[str]) -> Iterator[Subject]:
+    with open_executor([path]) as executor:
+        yield Subject(executor.describe(dtypes)[0], executor)

@@ -1,0 +1,1 @@
+"""The pytest side of the gate. bnaudit.pytest_plugin loads it when a gate is used."""

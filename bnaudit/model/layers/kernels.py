@@ -1,0 +1,182 @@
+"""Judging every path, in every layout, on one captured call's tensors."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnaudit.arrays import Array
+from bnaudit.case import Case
+from bnaudit.errors import InputError, listed
+from bnaudit.executor import Call as PathCall
+from bnaudit.executor import Executor, Job, open_executor
+from bnaudit.executor.measuring import measure_values
+from bnaudit.formats import FP16, Format
+from bnaudit.inputs.memory import element_strides
+from bnaudit.model.casting import torch_dtype
+from bnaudit.model.records import KernelError
+from bnaudit.model.tracing.capture import Call
+from bnaudit.paths import matching, resolve
+from bnaudit.paths.base import KernelPath
+from bnaudit.paths.torch_bridge import to_numpy
+from bnaudit.paths.user import path_of
+from bnaudit.recipe import LAYOUTS, PARAMS, Recipe, Strides
+from bnaudit.results import Measurement
+from bnaudit.results.measurement import FAULTS
+from bnaudit.wording import gist
+
+CAPTURED = "captured"  # the layout that has the model's own strides, where they are neither usual kind
+_STRIDES = {"contiguous": "contiguous", "channels_last": "channels_last", "strided": "cropped"}
+
+Kernel = str | Callable[..., Any]
+
+
+def layout_of(call: Call) -> str:
+    strides = {tensor.stride() for tensor in (call.x, call.dy) if tensor is not None}
+    shape = tuple(call.x.shape)
+    return next((name for name in LAYOUTS[:2] if strides == {element_strides(name, shape)[0]}), "strided")
+
+
+def choose_paths(
+    patterns: object, kernels: Kernel | Sequence[Kernel] | None
+) -> tuple[list[KernelPath], dict[str, str]]:
+    """The paths to run, and the reasons for leaving others out."""
+    given = [kernels] if isinstance(kernels, str) or callable(kernels) else list(kernels or ())
+    own = [resolve(kernel) if isinstance(kernel, str) else path_of(kernel) for kernel in given]
+    globs = listed(patterns)
+    paths, skipped = list(own), {}
+    for path in matching(globs or ["*"]) if globs or not own else ():
+        if path.device == "cuda" and not torch.cuda.is_available():  # not worth starting a worker to hear it
+            skipped[path.name] = "torch sees no CUDA device"
+        elif (path.on_request or path.compiles) and not globs:
+            skipped[path.name] = "it runs only if --path names it"
+        elif path.fused and not globs:
+            skipped[path.name] = "it needs a made-up residual to add, so it runs only if --path names it"
+        else:
+            paths.append(path)
+    return paths, skipped
+
+
+@contextmanager
+def open_kernels(
+    paths: Sequence[KernelPath], skipped: dict[str, str], dtypes: Sequence[str], threads: int
+) -> Iterator["Kernels"]:
+    with open_executor(paths) as executor:
+        yield Kernels(executor, paths, skipped, dtypes, threads)
+
+
+class Kernels:
+    def __init__(
+        self,
+        executor: Executor,
+        paths: Sequence[KernelPath],
+        skipped: dict[str, str],
+        dtypes: Sequence[str],
+        threads: int,
+    ) -> None:
+        self._executor, self._paths, self._skipped, self._threads = executor, paths, skipped, threads
+        self._infos = {info.name: info for info in executor.describe(dtypes)}
+
+    def not_run(self, dtype: str) -> dict[str, str]:
+        reasons = {
+            name: info.unavailable.get(dtype) if dtype in info.dtypes else f"it takes no {dtype}"
+            for name, info in self._infos.items()
+        }
+        return {name: reason for name, reason in reasons.items() if reason} | self._skipped
+
+    def measure(self, call: Call, fmt: Format) -> tuple[KernelError, ...]:
+        left_out = self.not_run(fmt.name)
+        errors: list[KernelError] = []
+        for params in PARAMS[:1] if fmt.name == "fp32" else PARAMS:
+            if paths := [path for path in self._paths if path.name not in left_out and params in path.params]:
+                errors += self._measure(call, fmt, params, paths)
+        return tuple(errors)
+
+    def _measure(
+        self, call: Call, fmt: Format, params: str, paths: Sequence[KernelPath]
+    ) -> list[KernelError]:
+        values = _rounded(call, fmt, params)
+        recipe = Recipe(
+            fmt.name, params, values.x.shape, training=call.training, eps=call.eps, momentum=call.momentum
+        )
+        calls = [
+            PathCall(path.name, recipe.but(strides=Strides.uniform(_STRIDES[layout])))
+            for path in paths
+            for layout in path.layouts
+        ]
+        # The executor lays tensors out by name, so other strides are put in on the way to the kernel.
+        as_captured = layout_of(call) == "strided" and values.x.ndim == call.x.ndim
+        restrided = [
+            _with_strides_of(call, p)
+            for p in paths
+            if as_captured and "strided" in p.layouts and not p.isolated
+        ]
+        try:
+            measured = self._executor.measure(Job(tuple(calls), self._threads, values=values))
+            captured = measure_values(values, recipe, restrided, self._threads)
+        except InputError as error:  # the format cannot hold the inputs, which the layer's own figures report
+            return [
+                KernelError(c.path, c.recipe.layout, params, "unsupported", message=str(error)) for c in calls
+            ]
+        return [_summary(m, m.recipe.layout) for m in measured] + [_summary(m, CAPTURED) for m in captured]
+
+
+def _rounded(call: Call, fmt: Format, params: str) -> Case:
+    dtype = torch_dtype(fmt)
+
+    def dense(tensor: Tensor, dtype: torch.dtype) -> Array:
+        rounded = tensor.to(dtype).contiguous()
+        return to_numpy(rounded.flatten(4) if rounded.ndim > 5 else rounded)
+
+    dy = call.dy
+    if dy is not None and fmt == FP16:  # loss scaling: a power of two that brings the largest near 1
+        dy = dy.double() * 2.0 ** -math.frexp(float(dy.abs().max()))[1]
+    vectors = {
+        name: dense(v, dtype if params == "cast" else torch.float32) for name, v in call.vectors.items()
+    }
+    options: dict[str, Any] = {"training": call.training, "eps": call.eps, "momentum": call.momentum}
+    return Case(dense(call.x, dtype), **{**vectors, **options}, dy=None if dy is None else dense(dy, dtype))
+
+
+def _with_strides_of(call: Call, path: KernelPath) -> KernelPath:
+    def restrided(values: Array, model: Tensor) -> Array:
+        strides = model.stride()
+        memory = np.zeros(
+            1 + sum((n - 1) * s for n, s in zip(model.shape, strides, strict=True)), values.dtype
+        )
+        view: Array = np.ndarray(
+            values.shape, values.dtype, memory, 0, [s * values.itemsize for s in strides]
+        )
+        view[...] = values
+        return view
+
+    def run(case: Case) -> Any:
+        dy = None if case.dy is None or call.dy is None else restrided(case.dy, call.dy)
+        return path.run(replace(case, x=restrided(case.x, call.x), dy=dy))
+
+    return replace(path, run=run)
+
+
+def _summary(measurement: Measurement, layout: str) -> KernelError:
+    message = gist(measurement.message)
+    error = KernelError(
+        measurement.path, layout, measurement.recipe.params, measurement.verdict, message=message
+    )
+    if (name := measurement.worst_output) is None:
+        return error
+    worst, y = measurement.outputs[name], measurement.outputs.get("y")
+    return replace(
+        error,
+        ratio=measurement.ratio,
+        output=name,
+        non_finite=bool(worst.non_finite),
+        max_abs=worst.max_abs,
+        size_ulps=worst.size_ulps,
+        y_max_abs=y.max_abs if y else 0.0,
+        message=message or FAULTS.get(worst.fault, ""),
+    )

@@ -1,0 +1,128 @@
+"""What a format does to one captured call, with everything upstream of it left in fp32."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnaudit.arrays import Array, round_to, ulp
+from bnaudit.formats import Format
+from bnaudit.model.casting import torch_dtype
+from bnaudit.model.layers.kernel_totals import worse_kernels
+from bnaudit.model.layers.kernels import layout_of
+from bnaudit.model.records import STALL_LIMIT, Layer
+from bnaudit.model.tracing.capture import VECTORS, Call
+
+_LARGEST_IS_WORST = (
+    *("n", "offset", "largest", "largest_std", "largest_running_var", "overflowing_inputs", "overflowing"),
+    *("underflowing", "underflow_shift", "stalling", "stall_shift", "cast_error", "kept_error"),
+)
+_SMALLEST_IS_WORST = ("smallest_std", "smallest_running_var")
+
+
+def relative(difference: float, size: float) -> float:
+    """One norm over another: inf for NaN, and 0 where both vanish."""
+    if not difference:
+        return 0.0
+    return difference / size if size and math.isfinite(difference) else math.inf
+
+
+def _normalise(call: Call, x: Tensor, dtype: torch.dtype) -> Tensor:
+    vectors = [call.vectors[name].to(dtype, copy=True) if name in call.vectors else None for name in VECTORS]
+    weight, bias, mean, var = vectors
+    return torch.native_batch_norm(x, weight, bias, mean, var, call.training, call.momentum, call.eps)[0]
+
+
+class ExactLayer:
+    """A call's float64 output and statistics, to hold each format against."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        wide = call.x.double()
+        self._y = _normalise(call, wide, torch.float64)
+        self._size = float(torch.linalg.vector_norm(self._y))
+        mean, var = torch.batch_norm_update_stats(wide, None, None, 0.0)
+        self._mean, self._var = mean.numpy(), var.numpy()
+        self._vectors = {name: vector.double().numpy() for name, vector in call.vectors.items()}
+        self._largest = float(torch.linalg.vector_norm(call.x, math.inf))
+
+    def in_format(self, fmt: Format) -> Layer:
+        call, dtype = self._call, torch_dtype(fmt)
+        low = call.x.to(dtype)
+        running_var = self._vectors.get("running_var")
+        overflowing, underflowing, underflow_shift = self._range(fmt)
+        stall_shifts = self._stall_shifts(fmt)
+        return Layer(
+            **{name: getattr(call, name) for name in ("name", "kind", "keep", "training", "eps", "momentum")},
+            dtype=fmt.name,
+            shape=tuple(call.x.shape),
+            strides=call.x.stride(),
+            dy_strides=None if call.dy is None else call.dy.stride(),
+            layout=layout_of(call),
+            n=call.x.numel() // call.x.shape[1],
+            offset=float(_over(abs(self._mean), np.sqrt(self._var + call.eps)).max()),
+            largest=self._largest,
+            smallest_std=math.sqrt(self._var.min()),
+            largest_std=math.sqrt(self._var.max()),
+            smallest_running_var=None if running_var is None else float(running_var.min()),
+            largest_running_var=None if running_var is None else float(running_var.max()),
+            overflowing_inputs=int(low.isinf().sum()) if self._largest > fmt.largest else 0,
+            overflowing=overflowing,
+            underflowing=underflowing,
+            underflow_shift=underflow_shift,
+            stalling=int((stall_shifts > STALL_LIMIT).sum()),
+            stall_shift=float(stall_shifts.max()),
+            cast_error=self._error(_normalise(call, low, dtype)),
+            kept_error=self._error(_normalise(call, low, torch.float32)),
+        )
+
+    def _error(self, y: Tensor) -> float:
+        return relative(float(torch.linalg.vector_norm(y.double().sub_(self._y))), self._size)
+
+    def _range(self, fmt: Format) -> tuple[int, int, float]:
+        """The channels that overflow, those that underflow, and the harm of the latter."""
+        stored, eps = list(self._vectors.values()), self._call.eps
+        variances = [self._vectors["running_var"]] if "running_var" in self._vectors else []
+        if variances and self._call.training:  # the running statistics are heading for the batch's
+            stored += [self._mean, self._var]
+            variances.append(self._var)
+        overflowing = int(np.isinf(round_to(stored, fmt)).any(axis=0).sum()) if stored else 0
+        if not variances:
+            return overflowing, 0, 0.0
+        exact = np.array(variances)
+        tiny = (exact > 0) & (exact < fmt.smallest_normal)
+        shifts = abs(np.sqrt(_over(exact[tiny] + eps, round_to(exact[tiny], fmt) + eps)) - 1)
+        return overflowing, int(tiny.any(axis=0).sum()), float(shifts.max(initial=0))
+
+    def _stall_shifts(self, fmt: Format) -> Array:
+        """How far from the batch's statistics the running ones can come to rest, in standard deviations.
+
+        An update of momentum * gap is lost when it is under half a ULP. A variance that is off by a share
+        s moves a value one standard deviation from the mean by s / 2.
+        """
+        momentum, spread = self._call.momentum, self._var + self._call.eps
+        if "running_var" not in self._vectors or momentum <= 0:
+            return np.zeros(1)
+        mean_gap, var_gap = (ulp(target, fmt) / (2 * momentum) for target in (self._mean, self._var))
+        return np.asarray(np.maximum(_over(mean_gap, np.sqrt(spread)), _over(var_gap, 2 * spread)))
+
+
+def _over(numerator: Array, denominator: Array) -> Array:
+    """With eps = 0 a constant channel divides by zero."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(numerator == 0, 0.0, numerator / denominator)
+
+
+def worse_of(earlier: Layer, later: Layer) -> Layer:
+    """One layer's figures over two batches."""
+    worst: dict[str, Any] = {
+        name: pick((v for v in (getattr(earlier, name), getattr(later, name)) if v is not None), default=None)
+        for names, pick in ((_LARGEST_IS_WORST, max), (_SMALLEST_IS_WORST, min))
+        for name in names
+    }
+    # With momentum=None the factor falls at each step, and the stall figures belong to the smallest.
+    momentum = min(earlier.momentum, later.momentum)
+    return replace(earlier, **worst, momentum=momentum, kernels=worse_kernels(earlier.kernels, later.kernels))

@@ -1,0 +1,170 @@
+"""Loading the model that a SPEC names, with its own preprocessing."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from bnaudit.errors import InputError
+from bnaudit.model.data.images import Preprocess
+from bnaudit.model.data.sample_files import read_tensors
+from bnaudit.model.running.isolation import one_line
+from bnaudit.paths.user import import_source
+
+SPEC_FORMS = "hf:NAME, timm:NAME, torchvision:NAME or FILE.py:FACTORY"
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A model, and what its source says about its input and output."""
+
+    name: str
+    model: nn.Module
+    preprocess: Preprocess | None = None
+    class_names: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def load_subject(spec: str, weights: Path | None = None) -> Subject:
+    """`weights` is a state dict to use instead of the pretrained one."""
+    source, _, name = spec.partition(":")
+    if not name:
+        raise InputError(f"a model is given as {SPEC_FORMS}, not {spec!r}")
+    state = None if weights is None else _state_dict(weights)
+    if source not in _HUBS:
+        subject = _from_factory(spec)
+    else:
+        package, load = _HUBS[source]
+        try:
+            library = import_module(package)
+        except Exception as error:  # a torchvision built for another torch raises RuntimeError
+            raise InputError(
+                f"{spec} needs {package}: pip install 'bnaudit[{source}]' ({one_line(error)})"
+            ) from None
+        try:
+            with _restricted_pickle():
+                subject = load(library, spec, name, state is None)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"cannot load {spec}: {one_line(error)}") from error
+    if state is None:
+        return subject
+    try:
+        subject.model.load_state_dict(state)
+    except RuntimeError as error:
+        raise InputError(f"{weights} does not fit {spec}: {one_line(error)}") from error
+    return replace(subject, warnings=())
+
+
+def _state_dict(file: Path) -> dict[str, Any]:
+    stored = read_tensors(file)
+    for key in ("state_dict", "model_state_dict", "model"):  # as training scripts wrap it
+        if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
+            stored = stored[key]
+    if not isinstance(stored, Mapping) or file.suffix.lower() == ".npz":
+        raise InputError(f"{file} holds no state dict")
+    is_parallel = all(str(key).startswith("module.") for key in stored)
+    return {str(key).removeprefix("module." * is_parallel): value for key, value in stored.items()}
+
+
+@contextmanager
+def _restricted_pickle() -> Iterator[None]:
+    """torchvision and older timm ask torch.load for unrestricted pickle. This overrules them."""
+    names = ("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+    before = {name: os.environ.pop(name) for name in names if name in os.environ}
+    os.environ[names[0]] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[names[0]]
+        os.environ.update(before)
+
+
+def _from_factory(spec: str) -> Subject:
+    factory = import_source(spec)
+    try:
+        made = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{spec} raised {one_line(error)}") from error
+    model, preprocess = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(model, nn.Module) or not (preprocess is None or callable(preprocess)):
+        raise InputError(
+            f"{spec} must give a torch.nn.Module or (module, preprocess), not {type(made).__name__}"
+        )
+    return Subject(spec, model, preprocess)
+
+
+def _from_hf(transformers: Any, spec: str, name: str, pretrained: bool) -> Subject:
+    name = os.path.expanduser(name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise InputError(
+            f"{spec} needs its own code, which bnaudit does not run; load it in a FILE.py"
+        ) from None
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    architecture: Any = named if is_model else transformers.AutoModel
+    with _quiet(transformers.utils.logging):
+        model, loading = architecture.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        except OSError:  # it has none
+            processor = None
+    missing = sorted(key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked"))
+    return Subject(
+        spec,
+        model,
+        processor and (lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0]),
+        tuple(label for _, label in sorted((config.id2label or {}).items())),
+        (f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}; they are random.",)
+        if missing
+        else (),
+    )
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """Its progress bars would tear ours."""
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
+def _from_timm(timm: Any, spec: str, name: str, pretrained: bool) -> Subject:
+    data = import_module("timm.data")
+    model = timm.create_model(name, pretrained=pretrained).eval()
+    names = model.pretrained_cfg.get("label_names") or ()
+    if not names and (subset := data.infer_imagenet_subset(model)):
+        info = data.ImageNetInfo(subset)
+        names = [f"{wordnet}, {info.label_name_to_description(wordnet)}" for wordnet in info.label_names()]
+    return Subject(spec, model, data.create_transform(**data.resolve_model_data_config(model)), tuple(names))
+
+
+def _from_torchvision(torchvision: Any, spec: str, name: str, pretrained: bool) -> Subject:
+    architecture, _, tag = name.partition(".")
+    known = torchvision.models.get_model_weights(architecture)
+    if tag and tag.upper() not in known.__members__:
+        raise InputError(f"{architecture} has no weights {tag!r}; choose from {', '.join(known.__members__)}")
+    weights = known[tag.upper() or "DEFAULT"]
+    model = torchvision.models.get_model(architecture, weights=weights if pretrained else None).eval()
+    return Subject(spec, model, weights.transforms(), tuple(weights.meta.get("categories", ())))
+
+
+_HUBS: dict[str, tuple[str, Callable[[Any, str, str, bool], Subject]]] = {
+    "hf": ("transformers", _from_hf),
+    "timm": ("timm", _from_timm),
+    "torchvision": ("torchvision", _from_torchvision),
+}

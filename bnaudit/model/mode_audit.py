@@ -1,0 +1,189 @@
+"""Taking the batches through one mode, eval or training, as they stream past."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import nn
+
+from bnaudit.errors import InputError, NothingMeasuredError
+from bnaudit.formats import FORMATS
+from bnaudit.model.casting import is_batch_norm
+from bnaudit.model.data.batches import Batch
+from bnaudit.model.layers.kernels import Kernels
+from bnaudit.model.layers.rounding import ExactLayer, worse_of
+from bnaudit.model.nested import tensors_in
+from bnaudit.model.policies import advice
+from bnaudit.model.policies.builder import Policies
+from bnaudit.model.policies.comparison import Step, Tracked, Trial, correct
+from bnaudit.model.records import POLICIES, Assessment, Layer, PolicyResult, Unaudited
+from bnaudit.model.request import ALWAYS_RUN, Request
+from bnaudit.model.running.isolation import HandsOff, private_copy, set_mode
+from bnaudit.model.running.runner import ModelError, Outcome, Runner
+from bnaudit.model.tracing.capture import Call, Capture
+from bnaudit.model.tracing.modules import Whereabouts
+from bnaudit.model.tracing.unaudited import HandWritten, unaudited
+
+
+class ModePass:
+    """Holds a copy of the model for each policy, and totals. It keeps no batch and no activation."""
+
+    def __init__(
+        self, model: nn.Module, mode: str, request: Request, kernels: Kernels, say: Callable[[str], None]
+    ) -> None:
+        self.mode, self._request, self._kernels, self._say = mode, request, kernels, say
+        self._pristine = set_mode(private_copy(model), mode)
+        self._hands_off = HandsOff(model)
+        self._exact = Runner(private_copy(self._pristine, torch.float64), torch.float64)
+        self._plain = Runner(private_copy(self._pristine))
+        self._fp32 = Trial(PolicyResult("fp32"), self._plain)
+        self._trials: dict[str, list[Trial]] = {}
+        self._layers: dict[str, dict[str, Layer]] = {dtype: {} for dtype in request.dtypes}
+        self._tracked: dict[str, Tracked] = {}
+        self._recognised = [name for name, module in self._pristine.named_modules() if is_batch_norm(module)]
+        self._labelled = self._correct = 0
+        self.steps = self.samples = 0
+        self.audited: set[str] = set()  # modules
+        self.unaudited: dict[str, Unaudited] = {}
+
+    def take(self, batch: Batch, *, repeated: bool = False) -> None:
+        """`repeated` gives a batch again, only to move the running statistics on by a step."""
+        seed, backward = self._request.seed + self.steps, self.mode == "train" and not repeated
+        plain = (
+            self._run(self._plain, batch, seed, False)
+            if repeated
+            else self._judge_layers(batch, seed, backward)
+        )
+        self._say("the float64 model")
+        exact = self._run(self._exact, batch, seed, backward)
+        if any(y.isnan().any() for y in exact.outputs) or not any(y.isfinite().any() for y in exact.outputs):
+            raise InputError(f"even in float64 the model's output on batch {self.steps + 1} holds NaN or inf")
+        step = Step(batch, seed, exact, self._exact.model, tuple(self._tracked.values()), backward, repeated)
+        self._fp32.record(step, plain)
+        if not repeated:
+            labelled, right = correct(exact, batch)
+            self._labelled, self._correct = self._labelled + labelled, self._correct + right
+            self.samples += batch.size
+        if not self.steps:
+            self._start_trials(step)
+        else:
+            for dtype, trials in self._trials.items():
+                for trial in trials:
+                    self._take(trial, dtype, step)
+        self.steps += 1
+
+    def _run(self, runner: Runner, batch: Batch, seed: int, backward: bool) -> Outcome:
+        try:
+            return runner.run(batch, seed, backward=backward)
+        except ModelError as error:
+            shapes = " and ".join(
+                str(tuple(tensor.shape)) for tensor in tensors_in((batch.args, batch.kwargs))
+            )
+            how = "float64, the reference," if runner is self._exact else f"{self.mode} mode"
+            raise InputError(
+                f"the model fails in {how} on input of shape {shapes}: {error}"
+            ) from error.__cause__
+
+    def _take(self, trial: Trial, dtype: str, step: Step) -> Trial:
+        self._say(f"{dtype}, {trial.blank.title} {trial.blank.detail}")
+        trial.take(step)
+        return trial
+
+    def _judge_layers(self, batch: Batch, seed: int, backward: bool) -> Outcome:
+        """Capture from the fp32 model, so that a ruined layer does not ruin the figures of the next."""
+        place = Whereabouts(self._plain.model)
+        capture, hand_written = Capture(place, self._judge), HandWritten(place)
+        with self._hands_off, capture.capturing(), hand_written:
+            outcome = self._run(replace(self._plain, around_forward=place.following), batch, seed, backward)
+        self.audited |= capture.modules
+        self.unaudited |= {found.name: found for found in unaudited(place, hand_written, self.audited)}
+        for layers in self._layers.values():  # gradients arrive last layer first
+            layers.update({name: layers.pop(name) for name in capture.names if name in layers})
+        if not any(self._layers.values()):
+            raise NothingMeasuredError(_nothing_to_audit(list(self.unaudited.values())))
+        return outcome
+
+    def _judge(self, call: Call) -> None:
+        if not call.x.numel():
+            return
+        self._say(call.name)
+        tensors = {"input": call.x, "dy": call.dy, **call.vectors}
+        for role, tensor in tensors.items():
+            if tensor is not None and not tensor.abs().max().isfinite():
+                raise InputError(f"the {role} of {call.name} holds NaN or inf, already in fp32")
+        exact = ExactLayer(call)
+        for dtype, layers in self._layers.items():
+            layer = replace(
+                exact.in_format(FORMATS[dtype]), kernels=self._kernels.measure(call, FORMATS[dtype])
+            )
+            layers[call.name] = worse_of(layers[call.name], layer) if call.name in layers else layer
+        if call.training and {"running_mean", "running_var"} <= call.sources.keys():
+            mean, var = call.sources["running_mean"], call.sources["running_var"]
+            self._tracked.setdefault(mean, Tracked(call.name, mean, var, call.eps))
+
+    def _start_trials(self, first: Step) -> None:
+        """The first batch decides which sets of layers are worth running on all the data."""
+        request, policies = self._request, Policies(self._pristine, self._request, first)
+        if self.mode == "eval" and request.max_accuracy_drop is not None and first.batch.labels is None:
+            raise InputError("a bound on the accuracy drop needs labels, and the data has none")
+        names = [name for name in POLICIES if name in (*ALWAYS_RUN, *request.policies)]
+        for dtype in request.dtypes:
+            if dtype == "fp32":
+                continue
+            layers = list(self._layers[dtype].values())
+            everything = tuple(dict.fromkeys([*advice.keep_for(layers), *self._recognised]))
+            trials = [
+                policies.start(name, dtype, everything if name == "bn_fp32" else ())
+                for name in names
+                if name != "folded" or self.mode == "eval"
+            ]
+            self._trials[dtype] = [self._take(trial, dtype, first) for trial in trials]
+            for kept in self._candidates(policies, dtype, layers):
+                if kept and set(kept) != set(everything):
+                    self._trials[dtype].append(
+                        self._take(policies.start("chosen", dtype, kept), dtype, first)
+                    )
+
+    def _candidates(self, policies: Policies, dtype: str, layers: list[Layer]) -> list[advice.Keep]:
+        cast, kept = (trial.result() for trial in self._trials[dtype][:2])
+        bounds = advice.Bounds.of(kept, dtype, self._request)
+        candidates = [advice.keep_for(layer for layer in layers if layer.fragile)]
+
+        @cache
+        def passes(names: advice.Keep) -> bool:
+            if not names:
+                return not bounds.missed(cast)
+            return not bounds.missed(
+                self._take(policies.start("chosen", dtype, names), dtype, policies.first).result()
+            )
+
+        if self._request.advise and not bounds.missed(kept):
+            candidates += advice.search(layers, passes)
+        return list(dict.fromkeys(candidates))
+
+    def assessments(self) -> list[Assessment]:
+        return [self._assess(dtype) for dtype in self._request.dtypes]
+
+    def _assess(self, dtype: str) -> Assessment:
+        layers = tuple(self._layers[dtype].values())
+        results = [trial.result() for trial in (self._fp32, *self._trials.get(dtype, ()))]
+        advised = None
+        if dtype != "fp32":
+            by_default = set(advice.keep_for(layers)) <= set(self._recognised)
+            advised = advice.advise(layers, results, dtype, self._request, by_default)
+            # Of the sets that were tried, show the one advised, or else the fragile layers.
+            chosen = [result for result in results if result.policy == "chosen"]
+            shown = [advised.checked] if advised.checked.policy == "chosen" else chosen[:1]
+            results = [result for result in results if result.policy != "chosen"] + shown
+        accuracy = self._correct / self._labelled if self._labelled else None
+        skipped = self._kernels.not_run(dtype)
+        return Assessment(
+            dtype, self.mode, layers, tuple(results), advised, self.samples, self._labelled, accuracy, skipped
+        )
+
+
+def _nothing_to_audit(found: list[Unaudited]) -> str:
+    kinds = list(dict.fromkeys(f"{each.kind}: {each.reason}" for each in found))
+    others = f". Not auditable: {advice.name_list([each.name for each in found])} ({'; '.join(kinds[:3])})"
+    return "the model makes no batch-norm call, so there is nothing to audit" + others * bool(found)

@@ -1,0 +1,1 @@
+"""A model's audit as HTML and plots."""

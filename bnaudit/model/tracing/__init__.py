@@ -1,0 +1,1 @@
+"""Seeing which operators a model runs, in which module, and on which tensors."""

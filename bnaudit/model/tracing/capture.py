@@ -1,0 +1,141 @@
+"""Intercepting every batch-norm call, beneath modules, autocast and autograd."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bnaudit.model.casting import float_tensors, is_batch_norm
+from bnaudit.model.tracing.dispatch import Interceptor, named_arguments, operator_name
+from bnaudit.model.tracing.modules import ROOT, Whereabouts
+
+VECTORS = ("weight", "bias", "running_mean", "running_var")
+_FORWARD = {
+    *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
+    *("_native_batch_norm_legit_functional", "_batch_norm_with_update", "_batch_norm_no_update"),
+    *("batch_norm", "_batch_norm_impl_index"),  # inference mode leaves these whole
+}
+_BACKWARD = {"native_batch_norm_backward", "batch_norm_backward"}
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """What one call got. x and dy are the model's own tensors; the statistics are from before the call."""
+
+    name: str
+    module: str
+    kind: str
+    keep: tuple[str, ...]  # what keep_batchnorm_fp32 must be given to keep it
+    sources: dict[str, str]  # the model's name for each of VECTORS that is its parameter or buffer
+    x: Tensor
+    vectors: dict[str, Tensor]  # those of VECTORS that it has
+    training: bool
+    momentum: float
+    eps: float
+    dy: Tensor | None = None
+
+
+def is_forward(func: Any) -> bool:
+    return operator_name(func) in _FORWARD
+
+
+def _identity(arguments: dict[str, Any]) -> tuple[object, ...]:
+    """What a backward call shares with its forward call, even if checkpointing has computed x again."""
+    vectors = (arguments.get(name) for name in ("weight", "running_mean"))
+    return arguments["input"].shape, *(None if vector is None else vector.data_ptr() for vector in vectors)
+
+
+class Capture(Interceptor):
+    """Hands each call to `judge` as soon as it is whole: at once, or when its dy arrives."""
+
+    def __init__(self, place: Whereabouts, judge: Callable[[Call], None]) -> None:
+        super().__init__()
+        self._place, self._judge = place, judge
+        self._counts: Counter[str] = Counter()
+        self._waiting: list[tuple[tuple[object, ...], Call]] = []
+        self._failure: BaseException | None = None
+        # This thread is beneath autograd while it intercepts, and the paths need autograd. Another is not.
+        self._thread = ThreadPoolExecutor(1)
+        self.names: list[str] = []  # of the calls, in order
+        self.modules: set[str] = set()  # those that made a call, or lent it their tensors
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Wrap the forward pass and any backward pass."""
+        with self._thread:
+            try:
+                with self:
+                    yield
+            finally:
+                if self._failure:  # it is ours, whatever the model made of it on the way up
+                    raise self._failure
+            while self._waiting:  # no gradient came
+                self._hand_over(self._waiting.pop(0)[1])
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        recomputing = torch._C._current_graph_task_id() != -1
+        if operator_name(func) in _BACKWARD:
+            self._backward(named_arguments(func, args, kwargs))
+        if not is_forward(func) or self._place.in_other_norm or recomputing:
+            return func(*args, **kwargs)
+        arguments = named_arguments(func, args, kwargs)
+        call = self._describe(arguments, operator_name(func))
+        self.names.append(call.name)
+        result = func(*args, **kwargs)  # first, so that torch's own complaints about the arguments are heard
+        if torch.is_grad_enabled() and any(
+            t.requires_grad for t in arguments.values() if isinstance(t, Tensor)
+        ):
+            self._waiting.append((_identity(arguments), call))
+        else:
+            self._hand_over(call)
+        return result
+
+    def _backward(self, arguments: dict[str, Any]) -> None:
+        x, identity = arguments["input"], _identity(arguments)
+        same_x = [i for i, (_, call) in enumerate(self._waiting) if call.x.is_set_to(x)]
+        same_layer = [i for i, (waiting, _) in enumerate(self._waiting) if waiting == identity]
+        if matches := [i for i in same_x if i in same_layer] or same_layer:
+            self._hand_over(replace(self._waiting.pop(matches[-1])[1], dy=arguments["grad_out"].detach()))
+
+    def _hand_over(self, call: Call) -> None:
+        try:
+            self._thread.submit(self._judge, call).result()
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def _describe(self, arguments: dict[str, Any], operator: str) -> Call:
+        place = self._place
+        vectors = {name: arguments[name] for name in VECTORS if arguments.get(name) is not None}
+        sources = {role: name for role, vector in vectors.items() if (name := place.name_of(vector))}
+        owners = [name.rpartition(".")[0] for name in sources.values()]
+        module = owners[-1] if owners and owners[-1] in place.modules else place.module
+        self.modules |= {place.module, *owners}
+        self._counts[module] += 1
+        return Call(
+            name=(module or ROOT) + (f"#{self._counts[module]}" if self._counts[module] > 1 else ""),
+            module=module,
+            kind=place.kind_of(module),
+            keep=self._keep(module, sources, derived=len(sources) < len(vectors)),
+            sources=sources,
+            x=arguments["input"].detach(),
+            vectors={name: vector.detach().clone() for name, vector in vectors.items()},
+            training=bool(arguments.get("training", operator == "_batch_norm_with_update")),
+            momentum=float(arguments["momentum"]),
+            eps=float(arguments["eps"]),
+        )
+
+    def _keep(self, name: str, sources: dict[str, str], derived: bool) -> tuple[str, ...]:
+        module, prefix = self._place.modules[name], f"{name}." if name else ""
+        own = [prefix + key for key in float_tensors(module, recurse=False)]
+        # A vector that is computed on the way is fp32 only if what it is computed from is.
+        tensors = list(dict.fromkeys([*sources.values(), *(own if derived else ())]))
+        if name and tensors and is_batch_norm(module) and set(tensors) >= set(own):
+            return (name, *(tensor for tensor in tensors if tensor not in own))
+        return tuple(tensors)

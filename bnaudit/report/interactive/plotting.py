@@ -1,0 +1,145 @@
+"""`Run.plot`: the report's pictures for a notebook."""
+
+from typing import TYPE_CHECKING
+
+from matplotlib.axes import Axes
+
+from bnaudit.errors import InputError, NothingMeasuredError, choose, unknown
+from bnaudit.recipe import RANGES
+from bnaudit.report import maps, plots
+from bnaudit.report.cells import EVERY_OUTPUT, Loss, outputs_in
+from bnaudit.report.speed import races
+from bnaudit.report.statistics import pool
+from bnaudit.report.trend import mean_bits
+from bnaudit.results import Measurement, RunData, Target
+
+if TYPE_CHECKING:
+    from bnaudit.report.interactive.run import Run
+
+
+class Plots:
+    """Each method draws on `ax`, or on a new pyplot figure, and returns the Axes."""
+
+    def __init__(self, data: RunData) -> None:
+        self._data = data
+
+    def ranges(self, *, ax: Axes | None = None) -> Axes:
+        """Bits lost by each path in each range."""
+        results = [result for result in self._data.results if result.by_range]
+        cells = [[Loss.of(result.by_range.get(name)) for name in RANGES] for result in results]
+        data = maps.HeatMap(
+            [str(r.target) for r in results], RANGES, cells, [name == "extreme" for name in RANGES]
+        )
+        _require(data, "cases")
+        ax = _titled(ax, "Bits lost", rows=len(results))
+        plots.heat_map(ax, data, "range", "")
+        return ax
+
+    def map(self, output: str = EVERY_OUTPUT, *, ax: Axes | None = None) -> Axes:
+        """One path's bits lost over |mean|/std and n."""
+        target, _ = self._only_target(output)
+        data = maps.offset_maps(self._data, [output]).get(target, {}).get(output)
+        if not data:
+            raise _lacks("map of |mean|/std and n")
+        ax = _titled(ax, f"{target}\nbits lost in {_named(output)}")
+        plots.heat_map(ax, data, "n, the values in each channel", "|mean|/std")
+        return ax
+
+    def magnitude(self, output: str = EVERY_OUTPUT, *, ax: Axes | None = None) -> Axes:
+        """Each path's bits lost over the magnitude of x."""
+        self._check(output)
+        data = maps.magnitude_map(
+            {str(target): group for target, group in self._data.by_target.items()}, output
+        )
+        _require(data, "series of magnitudes")
+        ax = _titled(ax, f"Bits lost in {_named(output)}", rows=len(data.rows))
+        plots.heat_map(ax, data, "log2 of the scale of x", "")
+        return ax
+
+    def growth(self, *, ax: Axes | None = None) -> Axes:
+        """Bits lost against n on typical inputs: one path's outputs, or each of several paths' worst."""
+        if len(self._measured()) > 1:
+            rivals = {str(target): own for target, own in maps.worst_growth(self._data.by_target).items()}
+            _require(rivals, "typical inputs at several n")
+            ax = _titled(ax, "The worst output of each path", wide=True)
+            plots.rival_growth(ax, rivals, list(rivals))
+            return ax
+        target, measurements = self._only_target()
+        curves = maps.growth(measurements)
+        _require(curves, "typical inputs at several n")
+        ax = _titled(ax, str(target))
+        plots.growth_frame(ax, [n for curve in curves.values() for n in curve], list(curves))
+        plots.growth_curves(ax, curves)
+        return ax
+
+    def ulps(self, output: str = "y", range: str = "typical", *, ax: Axes | None = None) -> Axes:
+        """The histogram of one path's errors in one output, in ULPs of each value."""
+        target, measurements = self._only_target(output)
+        chosen = choose("range", range, RANGES)
+        pooled = pool([m for m in maps.on_grid(measurements) if m.recipe.range in chosen]).get(output)
+        if not pooled or not pooled.shares:
+            raise _lacks(f"finite {output} in the {range} range")
+        ax = _titled(ax, f"{target}\n{output}, {range} range")
+        plots.ulp_histogram(ax, pooled)
+        return ax
+
+    def speed(self, *, ax: Axes | None = None) -> Axes:
+        """Each path's bits lost against its time on ResNet-50's shapes, for one dtype."""
+        found = races(self._data)
+        _require(found, "timings")
+        if len(found) > 1:
+            raise InputError(f"this plot shows one dtype: use run.select(dtype={found[0].dtype!r}).plot")
+        ax = _titled(ax, f"{found[0].dtype} on ResNet-50's shapes", wide=True)
+        plots.speed(ax, found[0], [contender.name for contender in found[0].contenders])
+        return ax
+
+    def trend(self, *earlier: "Run", ax: Axes | None = None) -> Axes:
+        """Each path's mean bits lost in the earlier runs and then in this one, on the cases they share."""
+        runs = [*(run._data for run in earlier), self._data]
+        lines = {str(target): own for target in self._data.targets if (own := mean_bits(runs, target))}
+        _require(lines, "case in common with the earlier runs")
+        ax = _titled(ax, "", wide=True)
+        plots.trend(ax, len(runs), lines)
+        return ax
+
+    def _check(self, output: str) -> None:
+        known = [EVERY_OUTPUT, *outputs_in(self._data.measurements)]
+        if output not in known:
+            raise unknown("output", output, known)
+
+    def _measured(self) -> list[tuple[Target, list[Measurement]]]:
+        return [(target, group) for target, group in self._data.by_target.items() if maps.on_grid(group)]
+
+    def _only_target(self, output: str = EVERY_OUTPUT) -> tuple[Target, list[Measurement]]:
+        measured = self._measured()
+        _require(measured, "cases")
+        if len(measured) > 1:
+            raise InputError(
+                f"this plot shows one path, dtype and params, and the run has {len(measured)}: "
+                f"use, say, run.select{tuple(measured[0][0])!r}.plot"
+            )
+        self._check(output)
+        return measured[0]
+
+
+def _named(output: str) -> str:
+    return "the worst output" if output == EVERY_OUTPUT else output
+
+
+def _lacks(what: str) -> NothingMeasuredError:
+    return NothingMeasuredError(f"nothing to plot: this run has no {what}")
+
+
+def _require(data: object, what: str) -> None:
+    if not data:
+        raise _lacks(what)
+
+
+def _titled(ax: Axes | None, title: str, *, rows: int = 0, wide: bool = False) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        size = (9 if rows or wide else 6, 1.1 + 0.27 * rows if rows else 3.8)
+        ax = pyplot.figure(figsize=size, layout="constrained").add_subplot()
+    plots.title(ax, title)
+    return ax

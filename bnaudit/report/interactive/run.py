@@ -1,0 +1,153 @@
+"""The object that `bnaudit.sweep` and `bnaudit.load` return."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bnaudit.errors import InputError, NothingMeasuredError, choose, unknown
+from bnaudit.formats import parse_dtypes
+from bnaudit.recipe import COUNTED_RANGES, PARAMS, RANGES
+from bnaudit.report import write_report
+from bnaudit.report.interactive import table
+from bnaudit.results import OUTPUTS, Finding, Measurement, Result, RunData, SafeLimits, Tally, Target
+from bnaudit.wording import counted
+
+if TYPE_CHECKING:
+    from bnaudit.report.interactive.plotting import Plots
+
+
+class Run:
+    """The verdicts, findings and measurements of one sweep."""
+
+    def __init__(self, data: RunData, folder: Path | None = None) -> None:
+        self._data = data
+        self.folder = folder
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        """One verdict for each path, dtype and params."""
+        return self._data.results
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """One for each cause of error, the most harmful first."""
+        return self._data.findings
+
+    @property
+    def limits(self) -> tuple[SafeLimits, ...]:
+        """How far n, |mean|/std and the magnitude each went before a path stopped being sound."""
+        return self._data.limits
+
+    @property
+    def measurements(self) -> tuple[Measurement, ...]:
+        """One for each path and case."""
+        return self._data.measurements
+
+    @property
+    def plot(self) -> "Plots":
+        """The report's pictures, each on an Axes of your choice: `run.plot.map("y", ax=ax)`."""
+        from bnaudit.report.interactive.plotting import Plots
+
+        return Plots(self._data)
+
+    def summary(self) -> dict[str, Any]:
+        """The object that `bnaudit sweep --json` prints."""
+        return self._data.summary()
+
+    def select(self, path: str = "*", dtype: object = None, params: str | None = None) -> "Run":
+        """The part of this run about some paths (a name or a glob), dtypes and params."""
+        data = self._data
+        names = [info.name for info in data.paths]
+        paths = [path] if path in names else [name for name in names if fnmatchcase(name, path)]
+        if not paths:
+            raise unknown("path", path, names)
+        dtypes, kinds = parse_dtypes(dtype) or data.plan.dtypes, choose("params", params, PARAMS)
+
+        def wanted(target: Target) -> bool:
+            either = target.dtype == "fp32"  # its two kinds of parameters are one
+            return target.path in paths and target.dtype in dtypes and (either or target.params in kinds)
+
+        targets = tuple(filter(wanted, data.targets))
+        if not targets:
+            raise InputError(
+                f"this run has no {path} in {', '.join(dtypes)} with {' or '.join(kinds)} parameters"
+            )
+        part = replace(
+            data,
+            plan=replace(data.plan, dtypes=tuple(dict.fromkeys(target.dtype for target in targets))),
+            paths=tuple(info for info in data.paths if info.name in paths),
+            targets=targets,
+            measurements=tuple(m for m in data.measurements if wanted(m.target)),
+            findings=tuple(finding for finding in data.findings if wanted(finding.target)),
+            limits=tuple(limits for limits in data.limits if wanted(limits.target)),
+        )
+        return Run(part, self.folder)
+
+    def worst(self, output: str | None = None, ranges: str | Sequence[str] = COUNTED_RANGES) -> Measurement:
+        """The case with the worst verdict, and among those the largest ratio, in one output or in any."""
+        outputs, chosen = choose("output", output, OUTPUTS), choose("range", ranges, RANGES)
+        cases = [m for group in self._data.by_target.values() for m in group if m.recipe.range in chosen]
+        worst = Tally.of(cases, outputs).worst
+        if worst is None:
+            raise NothingMeasuredError(
+                f"this run measured no {output or 'output'} in the {', '.join(chosen)} range"
+            )
+        return worst
+
+    def tensors(self, case: Measurement | Finding | str) -> dict[str, Any]:
+        """A case's inputs as torch tensors, with their strides, under the names that `bnaudit.check` takes.
+
+        For a finding, or its id, this is the smallest input; pass `finding.worst` for the worst.
+        """
+        from bnaudit.inputs import expand
+        from bnaudit.inputs.expansion import digest
+        from bnaudit.paths.torch_bridge import to_torch
+
+        if isinstance(case, str):
+            by_id = {finding.id: finding for finding in self.findings}
+            if case.upper() not in by_id:
+                raise unknown("finding", case, by_id)
+            case = by_id[case.upper()]
+        measured = case.smallest if isinstance(case, Finding) else case
+        fused = any(info.fused for info in self._data.paths if info.name == measured.path)
+        built = expand(measured.recipe, fused=fused)
+        if measured.digest and digest(built) != measured.digest:
+            raise InputError("the recipe does not give the tensors that were measured: their digests differ")
+        tensors = {name: to_torch(array) for name, array in built.tensors().items()}
+        return tensors | {name: getattr(built, name) for name in ("training", "momentum", "eps", "relu")}
+
+    def to_dataframe(self) -> Any:
+        """A pandas row for each path, case and output. Its `measurement` indexes `self.measurements`."""
+        try:
+            import pandas
+        except ImportError as error:
+            raise ImportError(
+                "to_dataframe needs pandas: pip install 'bnaudit[pandas]'; to_csv does not"
+            ) from error
+        return pandas.DataFrame(list(table.rows(self.measurements)), columns=table.COLUMNS)
+
+    def to_csv(self, file: str | PathLike[str]) -> None:
+        """Write the rows of `to_dataframe`."""
+        table.write_csv(self.measurements, Path(file))
+
+    def to_html(self, file: str | PathLike[str]) -> None:
+        """Write the report."""
+        write_report([self._data], Path(file))
+
+    def __repr__(self) -> str:
+        state = "" if self._data.whole else ", not the whole sweep"
+        verdicts = "".join(f"\n  {r.target}: {r.verdict}" for r in self.results if r.by_range)
+        if idle := dict.fromkeys(r.path for r in self.results if not r.by_range):
+            verdicts += f"\n  not run, or not in every format: {', '.join(idle)}"
+        counts = f"{counted(len(self.measurements), 'measurement')}, {counted(len(self.findings), 'finding')}"
+        return f"<bnaudit run: {counts}{state}{verdicts}>"
+
+    def _repr_html_(self) -> str:
+        from bnaudit.report.cells import Loss
+        from bnaudit.report.overview import setting
+        from bnaudit.report.page import render
+
+        return render("notebook.html", run=self._data, setting=setting(self._data), Loss=Loss, RANGES=RANGES)

@@ -1,0 +1,152 @@
+"""Whether a case got worse or better. docs/gate.md states the rule."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bnaudit.errors import InputError, choose
+from bnaudit.recipe import Recipe
+from bnaudit.results import LIMIT, OUTPUTS
+from bnaudit.results.case_errors import CRASHED, DECLINED, MEASURED, Entry, Figure
+
+WORSE, BETTER, NOT_COMPARABLE = "worse", "better", "not comparable"
+DEFAULT_FACTOR = 2.0
+_OPTIONAL_OUTPUTS = ("save_mean", "save_invstd")
+
+
+@dataclass(frozen=True)
+class Change:
+    recipe: Recipe
+    kind: str
+    output: str  # empty where it concerns the whole call
+    old: str
+    new: str
+    detail: str = ""
+    growth: float | None = None  # the new ratio over the old; None for a fault, a crash or a refusal
+    digest: str = ""
+    threads: int = 1
+
+
+class _Difference(NamedTuple):
+    kind: str
+    output: str
+    old: str
+    new: str
+    detail: str = ""
+    growth: float | None = None
+
+
+def _is_probe(recipe: Recipe) -> bool:
+    """With one value per channel there is no variance, so a refusal is as right as an answer."""
+    return recipe.training and recipe.n == 1
+
+
+def bounded(name: str, given: object, least: float) -> float:
+    if isinstance(given, bool) or not isinstance(given, int | float) or not least <= given < math.inf:
+        raise InputError(f"{name} must be a finite number, {least:g} or more, not {given!r}")
+    return float(given)
+
+
+@dataclass(frozen=True)
+class Rule:
+    factor: float = DEFAULT_FACTOR
+    noise: float = LIMIT  # ratios up to this are all alike: any sound algorithm may give them
+    outputs: tuple[str, ...] = OUTPUTS
+
+    @classmethod
+    def chosen(cls, factor: object = None, noise: object = None, outputs: object = None) -> "Rule":
+        return cls(
+            DEFAULT_FACTOR if factor is None else bounded("factor", factor, 1),
+            LIMIT if noise is None else bounded("noise", noise, 1),
+            choose("output", outputs, OUTPUTS),
+        )
+
+    def __str__(self) -> str:
+        only = "" if self.outputs == OUTPUTS else f", in {', '.join(self.outputs)}"
+        growth = "at all" if self.factor == 1 else f"more than {self.factor:g} times"
+        return (
+            "Worse means a new NaN, fault, crash or refusal, "
+            f"or a ratio above {self.noise:g} that grew {growth}{only}."
+        )
+
+    def compares(self, old: Entry, new: Entry) -> bool:
+        """Whether both have a figure that the rule looks at, for the same inputs."""
+        return old.digest == new.digest and any(o in old.figures and o in new.figures for o in self.outputs)
+
+    def is_loss(self, entry: Entry) -> bool:
+        lossy = any(figure.fault or figure.ratio > self.noise for figure in self._figures(entry))
+        return entry.state == CRASHED or bool(entry.fault) or lossy
+
+    def worst_ratio(self, entries: Iterable[Entry]) -> float | None:
+        return max((figure.ratio for entry in entries for figure in self._figures(entry)), default=None)
+
+    def _figures(self, entry: Entry) -> list[Figure]:
+        return [entry.figures[name] for name in self.outputs if name in entry.figures]
+
+    def changes(self, old: Entry, new: Entry, threads: int = 1) -> list[Change]:
+        digest = old.digest or new.digest
+        return [Change(old.recipe, *found, digest, threads) for found in self._differences(old, new)]
+
+    def _differences(self, old: Entry, new: Entry) -> Iterator[_Difference]:
+        def whole(kind: str) -> _Difference:
+            return _Difference(kind, "", str(old), str(new), new.reason)
+
+        if old.digest and new.digest and old.digest != new.digest:
+            yield _Difference(
+                NOT_COMPARABLE, "", f"digest {old.digest}", f"digest {new.digest}", "the inputs differ"
+            )
+            return
+        is_probe = _is_probe(old.recipe)
+        if new.state == CRASHED:
+            if old.state != CRASHED:
+                yield whole(WORSE)
+        elif new.state == DECLINED:
+            if old.state == MEASURED and not is_probe:
+                yield whole(WORSE)
+            elif self.is_loss(old):
+                yield whole(BETTER)
+        else:
+            outputs = list(self._output_differences(old, new))
+            if new.fault and new.fault != old.fault:
+                yield whole(WORSE)
+            elif old.state == MEASURED:
+                if old.fault and not new.fault:
+                    yield whole(BETTER)
+            elif not outputs and (old.state == CRASHED or not is_probe):
+                yield whole(BETTER)
+            yield from outputs
+
+    def _output_differences(self, old: Entry, new: Entry) -> Iterator[_Difference]:
+        for name in self.outputs:
+            before, after = old.figures.get(name), new.figures.get(name)
+            if after is None:
+                if before and name not in _OPTIONAL_OUTPUTS and not _is_probe(old.recipe):
+                    yield _Difference(WORSE, name, str(before), "not computed")
+            elif before is None:
+                # Nothing excuses a loss in what is new, but any finite answer is better than a crash.
+                if after.fault or (after.ratio > self.noise and old.state != CRASHED):
+                    was = "not computed" if old.state == MEASURED else old.state
+                    yield _Difference(
+                        WORSE, name, was, str(after), after.detail, None if after.fault else after.ratio
+                    )
+            elif kind := self._direction(before, after):
+                growth = None if before.fault or after.fault else after.ratio / before.ratio
+                if before.non_finite and before.non_finite == after.non_finite:
+                    was, now = (f"{figure} and {Figure(figure.ratio)}" for figure in (before, after))
+                else:
+                    was, now = str(before), str(after)
+                yield _Difference(kind, name, was, now, after.detail if kind == WORSE else "", growth)
+
+    def _direction(self, old: Figure, new: Figure) -> str:
+        if (new.fault and new.fault != old.fault) or new.non_finite > old.non_finite:
+            return WORSE
+        # The ratio covers only the finite elements, so it says nothing once there are more of them.
+        if old.fault != new.fault or new.non_finite < old.non_finite:
+            return BETTER
+        if self._grew(old.ratio, new.ratio):
+            return WORSE
+        return BETTER if self._grew(new.ratio, old.ratio) else ""
+
+    def _grew(self, before: float, after: float) -> bool:
+        return after > self.noise and after > self.factor * before

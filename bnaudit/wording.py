@@ -1,0 +1,98 @@
+"""Numbers and text as a reader sees them, in a terminal or on a page."""
+
+import math
+import re
+
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+_COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
+# What XML forbids or UTF-8 cannot hold, and the marks that reverse the text around them.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def printable(text: str) -> str:
+    """Users' text without terminal colours, and with other control characters spelled out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _COLOUR_CODES.sub("", text))
+
+
+def number(value: float | None) -> str:
+    """About three digits, with an exponent only where the plain form would be long."""
+    if value is None:
+        return "–"
+    if 99.95 <= abs(value) < 1e6:
+        text = f"{value:,.0f}"
+    elif value == 0 or 0.01 <= abs(value) < 100 or not math.isfinite(value):
+        text = f"{value + 0.0:.3g}"
+    else:
+        mantissa, exponent = f"{value:.1e}".split("e")
+        text = f"{mantissa}e{int(exponent)}"
+    return text.replace("-", "−")
+
+
+def ulps(count: float) -> str:
+    """An error beside an exact answer of 0 is some 1e40 ULP, and such digits say nothing."""
+    return f"{'>1e9' if count > 1e9 else number(count)} ULP"
+
+
+def digits(value: float, other: float | None) -> str:
+    """Enough digits to show how `value` differs from `other`."""
+    needed = next((n for n in range(3, 16) if other is None or f"{value:.{n}g}" != f"{other:.{n}g}"), 16)
+    whole = len(f"{abs(value):.0f}")
+    return f"{value:.{max(needed + 1, whole if whole < 8 else 0)}g}".replace("-", "−")
+
+
+def compact(count: float) -> str:
+    """A count short enough for an axis: 802816 is 803k."""
+    for size, suffix in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if count >= size * 0.9995:
+            scaled = count / size
+            return f"{scaled:.0f}{suffix}" if scaled >= 9.95 else f"{scaled:.2g}{suffix}"
+    return f"{count:.0f}"
+
+
+def percent(share: float) -> str:
+    """Never rounds to all or to none."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    return "<0.1%" if share < 0.001 else ">99.9%" if share > 0.999 else f"{share:.1%}"
+
+
+def power_of_two(exponent: int) -> str:
+    return "2" + str(exponent).translate(_SUPERSCRIPTS)
+
+
+def raised(text: str) -> str:
+    """Our own text, with each 2^-8 as a power."""
+    return re.sub(r"\b2\^(-?\d+)", lambda match: power_of_two(int(match[1])), text)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{number(seconds * 1000)} ms"
+    return f"{seconds:.3g} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def moment(iso: str) -> str:
+    return re.sub(r"T(\d\d:\d\d):\d\d\+00:00$", r" \1 UTC", iso)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def gist(text: str, most: int = 300) -> str:
+    """The line of a message that says most: a traceback's exception, or else the first."""
+    lines = text.strip().splitlines() or [""]
+    frames = [i for i, line in enumerate(lines) if line.startswith('  File "')]
+    line = next(
+        (line for line in lines[frames[-1] if frames else 0 :] if not line.startswith(" ")), lines[-1]
+    )
+    return line if len(line) <= most else line[:most] + "…"
+
+
+def abridged(text: str, most: int = 6000) -> str:
+    """Both ends of a long message."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]}\n… {len(text) - most:,} characters left out …\n{text[-most // 2 :]}"
