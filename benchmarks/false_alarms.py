@@ -13,7 +13,7 @@ from bnaudit.engine.sweeping import sweep
 from bnaudit.formats import FORMATS
 from bnaudit.recipe import COUNTED_RANGES
 
-ALGORITHMS = Path(__file__).parents[1] / "tests/sweeping/algorithms.py"
+ALGORITHMS = Path(__file__).parents[1] / "tests/support/algorithms.py"
 
 
 def main() -> int:

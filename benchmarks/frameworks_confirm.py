@@ -2,7 +2,7 @@
 
     python benchmarks/frameworks_confirm.py reports/frameworks [PATH_GLOB]
 
-A finding's smallest and worst inputs go through tests/framework_paths/direct.py, which shares no code with
+A finding's smallest and worst inputs go through tests/paths/frameworks/direct.py, which shares no code with
 the paths, and its own script is run. It prints a Markdown table, and exits 1 if any of these shows no fault.
 """
 
@@ -17,7 +17,7 @@ from bnaudit.executor.measuring import measure_case
 from bnaudit.results import bits_lost
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from framework_paths.direct import DIRECT, direct_path
+from paths.frameworks.direct import DIRECT, direct_path
 
 
 def loss(measurement, output):

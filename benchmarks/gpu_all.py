@@ -70,12 +70,12 @@ def stages() -> list[list[Step]]:
         return Step(name, ("-m", "bnaudit", "sweep", *options.split(), "--out", name), ends_by)
 
     pytest = "-m pytest -m gpu -v -rsfE --tb=short -p no:cacheprovider"
-    tests = (str(ROOT / "tests" / folder) for folder in ("gpu_paths", "framework_paths"))
+    tests = str(ROOT / "tests" / "paths")
     return [
         [script("speed", 80)],
         [
             Step("paths", ("-m", "bnaudit", "paths", "--json"), 240),
-            Step("tests", (*pytest.split(), *tests), 240, proof=" PASSED"),
+            Step("tests", (*pytest.split(), tests), 240, proof=" PASSED"),
             script("checklist", 240),
             sweep("sweep-quick", f"{_ALL_PATHS} --preset quick", 270),  # whole, even if the last is cut short
             sweep("sweep-shapes", f"{_WHOLE_SHAPES} --preset quick", 270),

@@ -23,7 +23,7 @@ import typer
 import bnaudit
 from bnaudit import cli, pytest_plugin
 
-RUN = next(Path(__file__).parent.glob("*/run_v1"))
+RUN = Path(__file__).parent / "store" / "run_v1"
 # The docs name these, and findings' scripts call the last.
 IMPORTS = (
     "bnaudit.selftest.catalogue:one_pass_variance",

@@ -1,0 +1,140 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from support.commands import SMALL, grid_results, kernels
+
+import bnaudit
+from bnaudit import store
+
+
+def test_a_sweep_prints_a_summary_and_leaves_a_run_and_a_report(bnaudit_command, tmp_path):
+    done = bnaudit_command("sweep", *SMALL)
+    (folder,) = (tmp_path / "bnaudit-runs").iterdir()
+    assert done.status == 0
+    assert len(done.out.splitlines()) <= 30
+    for words in ("torch.cpu.contiguous", "torch.cpu.channels_last", "mpmath", "onnxruntime", "index.html"):
+        assert words in done.out
+    assert "torch.cpu.onednn" in (folder / "index.html").read_text()
+    assert bnaudit.load(folder).summary()["complete"]
+    assert [path.name for path in tmp_path.iterdir()] == ["bnaudit-runs"]
+
+
+def test_from_a_faulty_kernel_to_its_cure(bnaudit_command, tmp_path):
+    chosen = kernels("algorithms", "one_pass", "two_pass")
+    done = bnaudit_command("sweep", *SMALL, *chosen, "--out", "run", "--json", "--strict")
+    assert done.status == 1
+    assert "kernel.one_pass" in done.err and "kernel.two_pass" not in done.err
+    faulty, sound = done.json["results"]
+    assert (faulty["path"], faulty["verdict"], sound["verdict"]) == ("kernel.one_pass", "wrong", "sound")
+    assert faulty["by_range"]["narrow"]["verdict"] == "sound"
+    assert sound["worst_ratio"] <= 32 < faulty["worst_ratio"]
+    assert {"dtype", "params", "cases", "by_layout", "implementations"} <= sound.keys()
+
+    (finding,) = done.json["findings"]
+    assert (finding["id"], finding["path"], finding["cause"]) == (
+        "F1",
+        "kernel.one_pass",
+        "one_pass_variance",
+    )
+    assert "import bnaudit" not in (tmp_path / "run" / finding["repro"]).read_text()
+    script = subprocess.run([sys.executable, f"run/{finding['repro']}"], capture_output=True, text=True)
+    assert script.returncode == 1 and "got" in script.stdout and "expected" in script.stdout
+    assert bnaudit_command("replay", "run", "F1").status == 1
+    cured = bnaudit_command("replay", "run", "f1", *kernels("algorithms", "two_pass"))
+    assert cured.status == 0 and "gone" in cured.out
+    missing = bnaudit_command("replay", "run", "F9")
+    assert missing.status == 2 and "F9" in missing.err
+
+    assert bnaudit_command("sweep", "--like", "run", "--out", "again", "--jobs", "1").status == 0
+    assert grid_results("again") == grid_results("run")
+
+
+def test_a_path_that_measures_nothing_never_passes(bnaudit_command):
+    done = bnaudit_command("sweep", *SMALL, *kernels("misbehaving", "declines"), "--json", "--strict")
+    assert done.status == 3 and "not for this tensor" in done.err
+    assert [(r["verdict"], r["worst_ratio"]) for r in done.json["results"]] == [("unsupported", None)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("sweep --dtype fp17", "fp17"),
+        ("sweep --dtype fp64 --params fp32", "cast"),
+        ("sweep --path torch.cpu.contigous", "did you mean torch.cpu.contiguous"),
+        ("sweep --range huge", "huge"),
+        ("sweep --layout nchwc", "nchwc"),
+        ("sweep --preset slow", "slow"),
+        ("sweep --threads 0", "threads"),
+        ("sweep --timeout nan", "timeout"),
+        ("sweep --shard 3/2", "3/2"),
+        ("sweep --shard 1/2 --strict", "merge"),
+        ("sweep --limit 4", "--strict"),
+        ("sweep --strict --limit -1", "limit"),
+        ("sweep --shape 4,x", "shape"),
+        ("sweep --shape 99999,9999,999,999", "memory"),
+        ("sweep --kernel nowhere.py:f", "nowhere.py"),
+        ("sweep --kernel broken.py", "FILE.py:NAME"),
+        ("sweep --jobs 1 --kernel broken.py:f", "ZeroDivisionError"),
+        ("sweep --out broken.py/run", "broken.py/run"),
+        ("sweep --out broken.py", "not a folder"),
+        ("sweep --resume", "--out"),
+        ("sweep --like nowhere", "nowhere"),
+        ("sweep --no-such-flag", "--no-such-flag"),
+        ("replay", "RUN and FINDING"),
+        ("replay --case {} --path torch.cpu.contiguous", "recipe"),
+        ("merge nowhere --out merged", "nowhere"),
+        ("selftest --only nothing", "nothing"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(bnaudit_command, tmp_path, arguments, named):
+    (tmp_path / "broken.py").write_text("1 / 0\n")
+    done = bnaudit_command(*arguments.split())
+    assert (done.status, done.out) == (2, "")
+    assert named in done.err and len(done.err.splitlines()) == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["broken.py"]
+
+
+@pytest.mark.parametrize("name", [store.HEADER, store.REPORT])
+def test_nothing_is_overwritten_in_silence(bnaudit_command, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    assert bnaudit_command("sweep", "--out", ".").status == 2
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_paths_says_what_runs_and_why_the_rest_does_not(bnaudit_command):
+    paths = {path["name"]: path for path in bnaudit_command("paths", "--json").json["paths"]}
+    assert paths["torch.cpu.contiguous"]["available"]
+    assert {
+        "cudnn.spatial",
+        "cudnn.persistent",
+        "cudnn.fused_add_relu",
+        "triton.fused_add_relu",
+    } <= paths.keys()
+    assert all(path["available"] != bool(path["reason"]) for path in paths.values())
+
+
+def test_a_package_adds_a_path_through_its_entry_point(tmp_path):
+    (tmp_path / "acme.py").write_text("from torch.nn.functional import batch_norm\n")
+    (metadata := tmp_path / "acme-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: acme\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        "[bnaudit.paths]\nacme.bn = acme:batch_norm\nacme.lost = gone:f\n"
+    )
+    command = [sys.executable, "-m", "bnaudit", "sweep", *SMALL, "--path", "acme.*", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    results = {result["path"]: result for result in json.loads(done.stdout)["results"]}
+    assert results["acme.bn"]["cases"] > 0
+    assert results["acme.lost"]["verdict"] == "unavailable" and "gone" in results["acme.lost"]["reason"]
+
+
+def test_help_and_import_load_nothing_heavy():
+    code = (
+        "import sys, bnaudit, bnaudit.cli; bnaudit.cli.run(['--version']); "
+        "bnaudit.cli.run(['sweep', '--help']); "
+        "sys.exit(str({'torch', 'numpy', 'matplotlib', 'numba'} & set(sys.modules) or 'light'))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stderr.strip() == "light"
+    assert done.stdout.startswith(f"bnaudit {bnaudit.__version__}\n") and "--dtype" in done.stdout

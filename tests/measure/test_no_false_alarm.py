@@ -1,0 +1,23 @@
+import pytest
+from support import algorithms
+
+from bnaudit.executor.measuring import measure_case
+from bnaudit.formats import FORMATS
+from bnaudit.inputs.grid import grid
+from bnaudit.paths.user import path_of
+from bnaudit.recipe import COUNTED_RANGES
+from bnaudit.results import Plan
+
+PATHS = [path_of(getattr(algorithms, name), default_name=name) for name in algorithms.SOUND]
+SAMPLED = [(dtype, params, 13) for dtype in FORMATS for params in Plan().params_for(dtype)]
+# The first kind of parameters is the wider, and so shows the most.
+WHOLE = [pytest.param(dtype, Plan().params_for(dtype)[0], 1, marks=pytest.mark.slow) for dtype in FORMATS]
+
+
+@pytest.mark.parametrize(("dtype", "params", "every"), SAMPLED + WHOLE)
+def test_sound_algorithms_are_sound(dtype, params, every):
+    points = grid(Plan((dtype,), (params,), COUNTED_RANGES, preset="quick"))
+    recipes = [recipe for point in points for recipe in point.recipes if recipe.n > 1][::every]
+    measurements = [m for recipe in recipes for m in measure_case(recipe, PATHS)]
+    assert len(measurements) > 300
+    assert [(m.path, m.worst_output, m.ratio, m.recipe) for m in measurements if m.verdict != "sound"] == []

@@ -1,0 +1,214 @@
+"""The numbers that the report derives from measurements."""
+
+from dataclasses import replace
+
+import pytest
+from report.made_up import crashed, error, measured, run_of, swept, timed
+
+from bnaudit import wording
+from bnaudit.report.cells import Loss
+from bnaudit.report.choices import CHOICES, compare
+from bnaudit.report.maps import growth, magnitude_map
+from bnaudit.report.pairing import pair_up
+from bnaudit.report.palette import COLOURS, LIGHT
+from bnaudit.report.speed import races
+from bnaudit.report.statistics import BIN_LABELS, Pooled
+from bnaudit.report.trend import history, mean_bits
+from bnaudit.results import PathInfo, Target
+
+NAN = error(0.0, verdict="wrong", fault="non_finite", non_finite=8, histogram=(), got=None)
+A = Target("kernel.a", "fp16", "fp32")
+
+
+@pytest.mark.parametrize(
+    ("measurement", "label", "css"),
+    [
+        (measured(y=0.0, dx=0.0), "0", "h0"),
+        (measured(y=32.0), "5", "h0"),
+        (measured(y=32.001), "6", "h1"),
+        (measured(y=error(4096.0, size_ulps=0.9)), "(12)", "faint"),
+        (measured(y=error(4096.0, verdict="wrong")), "12!", "h2"),
+        (measured(y=2.0**21), "21", "h5"),
+        (measured(y=NAN), "NaN", "h5"),
+        (replace(measured(), verdict="wrong", fault="changed_input"), "fault", "h5"),
+        (crashed(), "crash", "h5"),
+    ],
+)
+def test_a_cell_says_in_text_all_that_its_colour_does(measurement, label, css):
+    loss = Loss.over([measured(y=0.0, dx=0.0), measurement])
+    assert (loss.label(), loss.css) == (label, css)
+
+
+def test_a_declined_case_is_not_a_sound_cell():
+    assert Loss.over([replace(crashed(), verdict="unsupported")]) is None
+    assert Loss.over([measured()], "dweight") is None
+
+
+def test_each_case_weighs_the_same_whatever_its_size():
+    huge = error(1.0, histogram=(1_000_000,), max_ulp=0.5, bias_ulp=0.0, rms_ulp=3.0)
+    small = error(1.0, histogram=(0, 1, 0, 0, 1), max_ulp=6.0, bias_ulp=-3.0, rms_ulp=4.0)
+    pooled = Pooled.of([huge, small, NAN])
+    shares = dict(zip(BIN_LABELS, pooled.histogram, strict=True))
+    assert {label: share for label, share in shares.items() if share} == {"≤½": 0.5, "≤1": 0.25, "≤16": 0.25}
+    assert [pooled.percentile(p) for p in (50, 75, 90)] == [0.5, 1.0, 6.0]
+    assert pooled.mean("bias_ulp") == -1.5
+    assert pooled.rms("rms_ulp") == pytest.approx(12.5**0.5)
+    assert pooled.total("non_finite") == 8
+
+
+def test_pooling_neither_overflows_nor_invents_a_zero():
+    assert Pooled.of([error(1.0, rms_abs=1e308)] * 3).rms("rms_abs") == pytest.approx(1e308)
+    assert Pooled.of([NAN]).figures() == [None] * 11 + [8, 0, 0]
+
+
+def test_growth_takes_the_grids_typical_cases_only():
+    searched = measured(y=1e9, stage="search", series="map", shape=(16, 2))
+    curves = growth([*swept("kernel.a", 0.5), searched])
+    assert {n: loss.bits for n, loss in curves["y"].items()} == {16: 2, 1024: 5, 65536: 8}
+
+
+def test_magnitudes_mark_the_extreme_range():
+    cases = [measured(dtype="fp32", series="magnitude", scale=scale) for scale in (64, 0, -64, 32)]
+    strip = magnitude_map({"a": cases, "b": cases[:1], "no series": [measured()]}, "y")
+    assert (strip.rows, strip.columns) == (["a", "b"], ["−64", "0", "32", "64"])
+    assert strip.spans() == [(True, 1), (False, 2), (True, 1)]
+    assert [loss is None for loss in strip.cells[1]] == [True, True, True, False]
+
+
+def test_magnitudes_take_unit_scale_from_the_map():
+    centred, moved = measured(y=256.0, series="map"), measured(y=1e9, series="map", offset=4)
+    longer = measured(y=1e9, series="map", shape=(999, 2))
+    strip = magnitude_map({"a": [measured(series="magnitude", scale=8), centred, moved, longer]}, "y")
+    assert (strip.columns, [loss.bits for loss in strip.cells[0]]) == (["0", "8"], [8, 0])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "worse"),
+    [
+        (measured(y=1.0), measured(y=31.0), False),
+        (measured(y=31.0), measured(y=33.0), False),
+        (measured(y=100.0), measured(y=201.0), True),
+        (measured(y=1e9), measured(y=NAN), True),
+        (measured(y=NAN), crashed(), True),
+        (measured(y=NAN), measured(y=NAN, dx=1e9), False),
+        (replace(measured(), outputs={"y": error(1.0)}), measured(dx=1e9), False),
+    ],
+)
+def test_what_counts_as_worse(before, after, worse):
+    forward, backward = (pair_up([a], [b], lambda m: m.recipe) for a, b in ((before, after), (after, before)))
+    assert (forward.worse, forward.better) == (backward.better, backward.worse) == (worse, 0)
+
+
+def test_choices_pair_the_right_paths_on_shared_cases():
+    layouts = ("contiguous", "channels_last")
+    run = run_of(
+        [
+            *(measured("torch.cuda.add_relu", 1000.0, layout=layout) for layout in layouts),
+            *(measured("cudnn.spatial", layout=layout) for layout in layouts),
+            measured("cudnn.spatial", 1e9, seed=1),  # which no other path ran
+            measured("cudnn.persistent", 1000.0, layout="channels_last"),
+            measured("cudnn.fused_add_relu", layout="channels_last"),
+            measured("torch.cpu.contiguous"),
+            measured("torch.cpu.contiguous", 1000.0, params="cast"),
+            measured("torch.cpu.channels_last", 1000.0, layout="channels_last"),
+        ],
+        [PathInfo("torch.cuda.add_relu", fused=True), PathInfo("cudnn.fused_add_relu", fused=True)],
+    )
+    parameters, layout, mode, fusion, _ = (
+        [
+            (row.first[0].path, row.second[0].path, row.pairing.worse, row.pairing.better)
+            for row in compare(run, choice)
+        ]
+        for choice in CHOICES
+    )
+    assert parameters == [("torch.cpu.contiguous", "torch.cpu.contiguous", 1, 0)]
+    assert layout == [
+        ("torch.cuda.add_relu", "torch.cuda.add_relu", 0, 0),
+        ("cudnn.spatial", "cudnn.spatial", 0, 0),
+        ("torch.cpu.contiguous", "torch.cpu.channels_last", 1, 0),
+    ]
+    assert mode == [("cudnn.spatial", "cudnn.persistent", 1, 0)]
+    assert fusion == [("torch.cuda.add_relu", "cudnn.fused_add_relu", 0, 1)]
+    assert compare(run, CHOICES[1])[1].pairing.first["typical"].verdict == "sound"
+
+
+def test_a_path_that_skipped_a_shape_does_not_look_fast():
+    (race,) = races(
+        run_of(
+            [
+                timed("a", 1.0),
+                timed("a", 2.0, 256.0, shape=(9, 2)),
+                timed("a", 0.5, threads=4),
+                timed("b", 0.1),
+            ]
+        )
+    )
+    a, b = (race.finished(contender) for contender in race.contenders)
+    assert {threads: (timing.seconds, timing.loss.bits) for threads, timing in a.items()} == {1: (3.0, 8)}
+    assert b == {}
+
+
+def test_the_price_of_soundness_is_between_paths_that_do_the_same_work():
+    timings = [timed("fused", 0.5), timed("fast", 1.0, 99.0), timed("slow", 9.0), timed("sound", 3.0)]
+    price = races(run_of(timings, [PathInfo("fused", fused=True)]))[0].price()
+    assert (price.fast.target.path, price.sound.target.path, price.factor) == ("fast", "sound", 3)
+    assert races(run_of(timings))[0].price() is None
+    assert races(run_of(timings[1:2]))[0].price() is None
+
+
+def test_a_trend_counts_shared_cases_and_steps_over_a_run_without_the_path():
+    old = run_of([measured(seed=0), measured(y=512.0, seed=1), measured(y=512.0, seed=2)])
+    new = run_of([measured(y=512.0, seed=0), measured(y=1024.0, seed=1), measured(seed=3)])
+    runs = [old, run_of([measured("kernel.b")]), new]
+    first, gap, last = history(runs)[A]
+    assert (first.change, gap) == (None, None)
+    assert (last.change.cases, last.change.worse, last.change.better) == (2, 1, 0)
+    assert mean_bits(runs, A) == {0: 4.5, 2: 9.5}
+
+
+@pytest.mark.parametrize(
+    ("shown", "expected"),
+    [
+        (
+            [wording.number(v) for v in (0, -0.0, 0.5, 99.99, -1234.5, 1e-7, 3e300)],
+            "0 0 0.5 100 −1,234 1.0e−7 3.0e300",
+        ),
+        (
+            [wording.compact(v) for v in (2, 999, 1024, 6272, 401408, 999_999, 2**55)],
+            "2 999 1k 6.3k 401k 1M 36P",
+        ),
+        ([wording.percent(v) for v in (0, 1e-9, 0.25, 1 - 1e-6, 1)], "0% <0.1% 25.0% >99.9% 100%"),
+        ([wording.digits(1.0000012, 1.0), wording.digits(-158.11, -1.0)], "1.0000012 −158.1"),
+        ([wording.digits(17441.2, None), wording.digits(1.7441e20, None)], "17441 1.744e+20"),
+        (
+            [wording.gist('Traceback:\n  File "k.py", line 1\n    f()\nValueError: no\nsee the docs')],
+            "ValueError: no",
+        ),
+        ([wording.moment("2026-01-02T03:04:05+00:00")], "2026-01-02 03:04 UTC"),
+        ([wording.printable("\x1b[31mred\x1b[0m\x00\udcff")], "red\\x00\\udcff"),
+    ],
+)
+def test_wording(shown, expected):
+    assert " ".join(shown) == expected
+
+
+def _luminance(colour):
+    channels = (int(colour[i : i + 2], 16) / 255 for i in (1, 3, 5))
+    linear = (c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in channels)
+    return sum(weight * c for weight, c in zip((0.2126, 0.7152, 0.0722), linear, strict=True))
+
+
+@pytest.mark.parametrize("scheme", [0, 1], ids=["light", "dark"])
+def test_colours_are_legible_and_ordered_in_greyscale(scheme):
+    light = {name: _luminance(pair[scheme]) + 0.05 for name, pair in COLOURS.items()}
+    texts = ("ink", "muted", "link", "sound", "lossy", "wrong", "crashed")
+    pairs = [(text, ground) for text in texts for ground in ("paper", "panel")]
+    pairs += [
+        ("sound", "heat0"),
+        ("ink", "bar"),
+        *(("ink" if i < 4 else "paper", f"heat{i}") for i in range(6)),
+    ]
+    assert [(a, b) for a, b in pairs if 1 / 4.5 < light[a] / light[b] < 4.5] == []  # WCAG AA
+    heats = [light[f"heat{i}"] for i in range(6)]
+    assert heats == sorted(heats, reverse=not scheme)
+    assert len(set(LIGHT.values())) == len(LIGHT)
