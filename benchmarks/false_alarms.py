@@ -8,7 +8,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from bnaudit.engine.request import Request
+from bnaudit.engine.request import SweepRequest
 from bnaudit.engine.sweeping import sweep
 from bnaudit.formats import FORMATS
 from bnaudit.recipe import COUNTED_RANGES
@@ -25,7 +25,7 @@ def main() -> int:
     alarms = 0
     for seed in options.seeds:
         choices = {"dtype": list(FORMATS), "range": COUNTED_RANGES, "preset": options.preset, "seed": seed}
-        results = sweep(Request(kernel=kernels, timed=False, **choices)).results
+        results = sweep(SweepRequest(kernel=kernels, timed=False, **choices)).results
         for result in (result for result in results if result.verdict != "sound"):
             alarms += 1
             print(f"FALSE ALARM {result.target}: {result.verdict} on {result.total.worst.recipe}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bnaudit import store
 from bnaudit.engine import sweeping
-from bnaudit.engine.request import Request
+from bnaudit.engine.request import SweepRequest
 from bnaudit.errors import DEFAULT_TIMEOUT
 from bnaudit.report import write_report
 from bnaudit.report.interactive import Run
@@ -44,7 +44,7 @@ def sweep(
     Raises ValueError on bad input.
     """
     folder = Path(out).expanduser() if out else None
-    request = Request(
+    request = SweepRequest(
         *(dtype, path, kernel, params, range, layout, shape, preset, seed, threads),
         like=Path(like) if like else None,
         out=folder,

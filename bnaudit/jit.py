@@ -99,7 +99,7 @@ def reordered(function: Function) -> Function:
     return _helper(function, {"reassoc", "contract"})
 
 
-def pasted(function: Function) -> Function:
+def inlined(function: Function) -> Function:
     """For a strict helper that calls large ones. numba optimises a callee again at each level above it."""
     return cast(Function, numba.njit(inline="always")(function))
 

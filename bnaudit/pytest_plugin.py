@@ -9,7 +9,7 @@ import pytest
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
-    from bnaudit.gate.plugin.fixture import Auditor
+    from bnaudit.gate.plugin.fixture import GateFixture
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,15 +37,15 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 @pytest.fixture
-def bn_audit(request: pytest.FixtureRequest) -> "Auditor":
+def bn_audit(request: pytest.FixtureRequest) -> "GateFixture":
     """Call `bn_audit(kernel_or_path_name, dtype="fp16")` to fail if its error has grown since the baseline.
 
     `pytest --bnaudit-update` writes the baseline.
     """
-    from bnaudit.gate.plugin.fixture import Auditor
+    from bnaudit.gate.plugin.fixture import GateFixture
     from bnaudit.gate.plugin.summary import results_of
 
-    return Auditor(request.node, results_of(request.node))
+    return GateFixture(request.node, results_of(request.node))
 
 
 class _Summary:

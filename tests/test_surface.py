@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import surface
 
-from bnaudit.gate.plugin.fixture import Auditor
+from bnaudit.gate.plugin.fixture import GateFixture
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -22,7 +22,7 @@ def test_the_released_surface_is_still_there(part, tmp_path, monkeypatch):
 
 
 def test_the_fixture_keeps_its_arguments():
-    parameters = inspect.signature(Auditor.__call__).parameters
+    parameters = inspect.signature(GateFixture.__call__).parameters
     assert list(parameters)[:3] == ["self", "kernel", "dtype"]
     assert parameters.keys() >= {"name", "params", "range", "layout", "shape", "output", "threads"}
     assert parameters.keys() >= {"factor", "noise"}

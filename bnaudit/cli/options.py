@@ -48,7 +48,7 @@ Out = Annotated[
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already in --out.")]
 Strict = Annotated[bool, Option("--strict", help="Exit 1 unless every result is within the limit.")]
 Limit = Annotated[float | None, Option(metavar="RATIO", help="The limit for --strict.  [default: 32]")]
-Outputs = Annotated[
+JudgedOutputs = Annotated[
     list[str] | None,
     Option("--output", metavar="NAME", help="Outputs that --strict judges, such as y,dx.  [default: all]"),
 ]

@@ -16,7 +16,7 @@ from bnaudit.engine.strictness import Strictness
 from bnaudit.errors import EXIT_GATE_FAILED, NothingMeasuredError
 from bnaudit.recipe import RANGES
 from bnaudit.report import write_report
-from bnaudit.report.cells import Loss
+from bnaudit.report.cells import Cell
 from bnaudit.results import Finding, Result, RunData, Tally
 from bnaudit.wording import counted, gist
 
@@ -51,7 +51,7 @@ def conclude(
 
 
 def _bits(tally: Tally | None) -> str:
-    loss = Loss.of(tally)
+    loss = Cell.of(tally)
     return loss.label(1) if loss else "-"
 
 
@@ -77,7 +77,7 @@ def _by_dtype(results: list[Result]) -> Table:
 
 
 def _print_finding(finding: Finding) -> None:
-    loss = Loss.found(finding)
+    loss = Cell.found(finding)
     size = (
         f", {loss.figure(0)} bits lost"
         if loss.has_figure

@@ -14,9 +14,9 @@ from bnaudit.arrays import Array, decode
 from bnaudit.case import Case
 from bnaudit.diagnose import Diagnosis, numbered
 from bnaudit.dumps import exporting, names, reading
-from bnaudit.dumps.exporting import Exported, Manifest, Progress
+from bnaudit.dumps.exporting import Exported, Manifest, ProgressCallback
 from bnaudit.dumps.judging import named_arrays
-from bnaudit.dumps.settings import Settings
+from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import FULL_SIZE, as_computed
 from bnaudit.errors import InputError, NothingMeasuredError
 from bnaudit.executor.environment import environment_key, usable_cores
@@ -60,7 +60,7 @@ _BELONGS_TO = {
 }
 
 
-def _read(place: Path, settings: Settings, choices: Mapping[str, str]) -> dict[str, Array]:
+def _read(place: Path, settings: CallSettings, choices: Mapping[str, str]) -> dict[str, Array]:
     with reading.open_dump(place) as entries:
         present = {name: key for name, key in choices.items() if not key or key in entries}
         found = names.settle_statistics(names.candidates(entries, present), settings.is_training)
@@ -73,7 +73,7 @@ def _read(place: Path, settings: Settings, choices: Mapping[str, str]) -> dict[s
 
 
 def _outputs(
-    folder: Path, exported: Exported, case: Case, settings: Settings, choices: Mapping[str, str]
+    folder: Path, exported: Exported, case: Case, settings: CallSettings, choices: Mapping[str, str]
 ) -> dict[str, Array]:
     """What the program wrote for one case: in the case's folder, or in one file named like it."""
     places = [folder / f"{exported.folder}{suffix}" for suffix in ("", *reading.SUFFIXES)]
@@ -114,7 +114,12 @@ def _has_use_for(case: Case, output: str) -> bool:
 
 
 def _measure(
-    folder: Path, exported: Exported, fused: bool, path: str, settings: Settings, choices: Mapping[str, str]
+    folder: Path,
+    exported: Exported,
+    fused: bool,
+    path: str,
+    settings: CallSettings,
+    choices: Mapping[str, str],
 ) -> tuple[Measurement, set[str]]:
     """The measurement, and the outputs that this case could have had but did not."""
     recipe, case = exported.recipe, exporting.values_of(exported.recipe, fused)
@@ -208,9 +213,9 @@ def gather(
     folder: Path,
     manifest: Manifest,
     name: str,
-    settings: Settings,
+    settings: CallSettings,
     choices: Mapping[str, str],
-    progress: Progress,
+    progress: ProgressCallback,
 ) -> RunData:
     started, measured = time.monotonic(), []
     path = PathInfo(

@@ -20,7 +20,7 @@ from bnaudit.results import Plan
 
 MANIFEST, FORMAT = "export.json", "bnaudit-export"
 VERSIONS = {"version": 1, "expansion_version": EXPANSION_VERSION}
-Progress = Callable[[str, int, int], None]
+ProgressCallback = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _make_room(out: Path, needed: int, overwrite: bool) -> None:
             answer.unlink()
 
 
-def export(plan: Plan, fused: bool, out: Path, overwrite: bool, progress: Progress) -> Manifest:
+def export(plan: Plan, fused: bool, out: Path, overwrite: bool, progress: ProgressCallback) -> Manifest:
     planned = [(point.series, recipe) for point in grid(plan) for recipe in point.recipes]
     if not planned:
         raise InputError("these options leave no case to export")

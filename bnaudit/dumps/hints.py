@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bnaudit.arrays import Array, format_of, same_bits
-from bnaudit.dumps.settings import Settings
-from bnaudit.dumps.tensors import FULL_SIZE, Call, assemble
+from bnaudit.dumps.settings import CallSettings
+from bnaudit.dumps.tensors import FULL_SIZE, AssembledCall, assemble
 from bnaudit.errors import InputError
 from bnaudit.formats import FORMATS
 from bnaudit.measure.scorer import Scorer
@@ -20,7 +20,7 @@ _USUAL_MOMENTA = (0.1, 0.01, 0.001)
 _NARROWER = ("fp32", "fp16", "bf16")
 
 
-def _alternatives(name: str, call: Call, settings: Settings) -> Iterator[dict[str, Any]]:
+def _alternatives(name: str, call: AssembledCall, settings: CallSettings) -> Iterator[dict[str, Any]]:
     case = call.case
     if name == "y":
         yield from ({"training": not case.training}, {"relu": not case.relu})
@@ -41,7 +41,7 @@ def _alternatives(name: str, call: Call, settings: Settings) -> Iterator[dict[st
         yield {"params": "cast"}
 
 
-def _is_sound(name: str, arrays: Mapping[str, Array], settings: Settings) -> bool:
+def _is_sound(name: str, arrays: Mapping[str, Array], settings: CallSettings) -> bool:
     with suppress(InputError):
         call = assemble(arrays, settings)
         errors = Scorer(call.case, settings.conventions).score(call.outputs, any_format=True)
@@ -59,7 +59,10 @@ def _one_channel(arrays: Mapping[str, Array], axis: int, channel: int) -> dict[s
 
 
 def hints(
-    arrays: Mapping[str, Array], settings: Settings, call: Call, errors: Mapping[str, OutputError]
+    arrays: Mapping[str, Array],
+    settings: CallSettings,
+    call: AssembledCall,
+    errors: Mapping[str, OutputError],
 ) -> Iterator[str]:
     failing = [name for name, error in errors.items() if error.exceeds() and error.index]
     if "y" in failing:  # whatever explains y may explain the rest

@@ -8,7 +8,7 @@ from typing import Any
 from bnaudit.arrays import Array, format_of, same_bits
 from bnaudit.dumps import names, reading
 from bnaudit.dumps.hints import hints
-from bnaudit.dumps.settings import Settings
+from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import assemble, is_torch, to_array
 from bnaudit.engine.strictness import Strictness
 from bnaudit.errors import InputError, unknown
@@ -80,7 +80,7 @@ def describe_worst(error: OutputError) -> str:
 
 
 def named_arrays(
-    found: Mapping[str, list[str]], values: Mapping[str, Any], settings: Settings
+    found: Mapping[str, list[str]], values: Mapping[str, Any], settings: CallSettings
 ) -> dict[str, Array]:
     """One array for each name. Two keys may share a name only if they hold the same."""
     arrays = {}
@@ -93,7 +93,9 @@ def named_arrays(
     return arrays
 
 
-def _with_stored(settings: Settings, found: Mapping[str, list[str]], values: Mapping[str, Any]) -> Settings:
+def _with_stored(
+    settings: CallSettings, found: Mapping[str, list[str]], values: Mapping[str, Any]
+) -> CallSettings:
     for name in (name for name in names.SETTINGS if name in found and getattr(settings, name) is None):
         choices = {settings.with_values({name: values[key]}) for key in found[name]}
         if len(choices) > 1:
@@ -114,7 +116,7 @@ def _judge(
     found: dict[str, list[str]],
     values: Mapping[str, Any],
     keys: Sequence[str],
-    settings: Settings,
+    settings: CallSettings,
     limit: float | None,
     output: object,
     threads: int | None,
@@ -168,7 +170,7 @@ def _judge(
 
 def check_file(
     file: Path,
-    settings: Settings,
+    settings: CallSettings,
     choices: Mapping[str, str],
     limit: float | None = None,
     output: object = None,
@@ -231,7 +233,7 @@ def check(
     found = names.candidates(values, {})
     if missing := [name for name in ("x", "y") if name not in found]:
         raise InputError(f"{missing[0]} is missing: check needs at least x and y")
-    settings = Settings(
+    settings = CallSettings(
         *(eps, momentum, training, relu, channel_axis),
         *(None if dtype is None else parse_format(dtype).name, params),
         *(biased_running_var, momentum_weights_old, saves_variance),

@@ -23,7 +23,7 @@ _DEEPEST_NESTING = 4
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredValue:
     """A stored value that has not been read yet, so that extra keys cost nothing, whatever they hold."""
 
     declared_bytes: Callable[[], int]
@@ -55,7 +55,7 @@ def _refuse_too_large(declared: int, file: Path) -> None:
         )
 
 
-def load(entries: Mapping[str, Entry], keys: Iterable[str], file: Path) -> dict[str, Any]:
+def load(entries: Mapping[str, StoredValue], keys: Iterable[str], file: Path) -> dict[str, Any]:
     """Read these keys, unless together they declare more than the limit."""
     wanted, declared, values = list(keys), 0, {}
     for key in wanted:
@@ -68,7 +68,7 @@ def load(entries: Mapping[str, Entry], keys: Iterable[str], file: Path) -> dict[
     return values
 
 
-def _npy_entry(opener: Callable[[], IO[bytes]], stored_bytes: int, label: str) -> Entry:
+def _npy_entry(opener: Callable[[], IO[bytes]], stored_bytes: int, label: str) -> StoredValue:
     def sizes() -> tuple[int, int]:
         with opener() as stream:
             is_first_version = npy.read_magic(stream) == (1, 0)
@@ -85,10 +85,12 @@ def _npy_entry(opener: Callable[[], IO[bytes]], stored_bytes: int, label: str) -
         with opener() as stream:
             return npy.read_array(stream, allow_pickle=False)
 
-    return Entry(lambda: sizes()[0], read)
+    return StoredValue(lambda: sizes()[0], read)
 
 
-def _npy_entries(members: Iterable[tuple[str, Callable[[], IO[bytes]], int]], file: Path) -> dict[str, Entry]:
+def _npy_entries(
+    members: Iterable[tuple[str, Callable[[], IO[bytes]], int]], file: Path
+) -> dict[str, StoredValue]:
     return {
         name[: -len(".npy")]: _npy_entry(opener, size, f"{name} in {file}")
         for name, opener, size in members
@@ -97,11 +99,11 @@ def _npy_entries(members: Iterable[tuple[str, Callable[[], IO[bytes]], int]], fi
     }
 
 
-def _known(value: Any, size: int = 0) -> Entry:
-    return Entry(lambda: size, lambda: value)
+def _known(value: Any, size: int = 0) -> StoredValue:
+    return StoredValue(lambda: size, lambda: value)
 
 
-def _torch_entries(file: Path, archive: zipfile.ZipFile) -> dict[str, Entry]:
+def _torch_entries(file: Path, archive: zipfile.ZipFile) -> dict[str, StoredValue]:
     members = archive.infolist()
     if any(member.filename.endswith("/constants.pkl") for member in members):
         raise InputError(
@@ -120,7 +122,7 @@ def _torch_entries(file: Path, archive: zipfile.ZipFile) -> dict[str, Entry]:
         ) from None
     if not isinstance(stored, Mapping):
         raise InputError(f"{file} holds a {type(stored).__name__}, not a dict of named tensors")
-    entries: dict[str, Entry] = {}
+    entries: dict[str, StoredValue] = {}
     seen = set()
 
     def add(mapping: Mapping[Any, Any], prefix: str, depth: int) -> None:
@@ -136,7 +138,7 @@ def _torch_entries(file: Path, archive: zipfile.ZipFile) -> dict[str, Entry]:
     return entries
 
 
-def _safetensors_entries(file: Path, stack: ExitStack) -> dict[str, Entry]:
+def _safetensors_entries(file: Path, stack: ExitStack) -> dict[str, StoredValue]:
     try:
         from safetensors import safe_open
     except ImportError:
@@ -155,10 +157,10 @@ def _safetensors_entries(file: Path, stack: ExitStack) -> dict[str, Entry]:
 
     keys = opened.keys()
     metadata = {key: _known(text) for key, text in (opened.metadata() or {}).items()}
-    return metadata | {key: Entry(partial(declared_bytes, key), partial(read, key)) for key in keys}
+    return metadata | {key: StoredValue(partial(declared_bytes, key), partial(read, key)) for key in keys}
 
 
-def _entries(file: Path, stack: ExitStack) -> dict[str, Entry]:
+def _entries(file: Path, stack: ExitStack) -> dict[str, StoredValue]:
     if file.is_dir():
         files = [member for member in sorted(file.iterdir()) if member.is_file()]
         return _npy_entries(((f.name, partial(FileIO, f), f.stat().st_size) for f in files), file)
@@ -186,7 +188,7 @@ def _entries(file: Path, stack: ExitStack) -> dict[str, Entry]:
 
 
 @contextmanager
-def open_dump(file: Path) -> Iterator[dict[str, Entry]]:
+def open_dump(file: Path) -> Iterator[dict[str, StoredValue]]:
     """What a file holds, by key. Its first bytes tell its format, whatever its name."""
     with ExitStack() as stack:
         with _reading(file):

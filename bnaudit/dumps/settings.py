@@ -15,7 +15,7 @@ _FLAGS = ("training", "relu", "biased_running_var", "momentum_weights_old", "sav
 
 
 @dataclass(frozen=True)
-class Settings:
+class CallSettings:
     """None leaves a choice to the file, and then to the default."""
 
     eps: float | None = None
@@ -33,7 +33,7 @@ class Settings:
         False  # live torch tensors, whose channels are on axis 1 unless something says otherwise
     )
 
-    def with_values(self, values: Mapping[str, Any]) -> "Settings":
+    def with_values(self, values: Mapping[str, Any]) -> "CallSettings":
         """Checked, with the gaps filled from scalars of any library, or their text."""
         given = {f.name: getattr(self, f.name) for f in fields(self) if not f.name.startswith("from_")}
         given = {**values, **{name: value for name, value in given.items() if value is not None}}

@@ -10,7 +10,7 @@ import numpy as np
 from bnaudit.arrays import Array, decode, encode, format_of, is_float
 from bnaudit.case import INPUTS, Case
 from bnaudit.dumps.names import OUTPUT_NAMES
-from bnaudit.dumps.settings import Settings
+from bnaudit.dumps.settings import CallSettings
 from bnaudit.errors import InputError
 from bnaudit.formats import FORMATS, Format
 
@@ -40,7 +40,7 @@ def _numpy(value: Any) -> Array:
     return to_numpy(value).view("V2") if value.dtype == torch.bfloat16 else to_numpy(value)
 
 
-def to_array(name: str, value: Any, settings: Settings) -> Array:
+def to_array(name: str, value: Any, settings: CallSettings) -> Array:
     """A torch, NumPy or JAX array as one of our four formats."""
     try:
         array = _numpy(value)
@@ -86,7 +86,7 @@ def as_computed(array: Array, fmt: Format) -> Array:
     return array if narrow is None else narrow
 
 
-def _in_true_format(x: Array, settings: Settings) -> Array:
+def _in_true_format(x: Array, settings: CallSettings) -> Array:
     narrow = x if settings.dtype is None else as_computed(x, FORMATS[settings.dtype])
     if settings.dtype not in (None, format_of(narrow).name):
         raise InputError(
@@ -105,7 +105,7 @@ def _axis_shown_by(vector: Array, rank: int) -> int | None:
     return long_axes[0] if is_telling else None
 
 
-def _channel_axis(shape: tuple[int, ...], vectors: Mapping[str, Array], settings: Settings) -> int:
+def _channel_axis(shape: tuple[int, ...], vectors: Mapping[str, Array], settings: CallSettings) -> int:
     rank, option = len(shape), settings.option
     if settings.channel_axis is not None:
         if not -rank <= settings.channel_axis < rank:
@@ -138,13 +138,13 @@ def _channel_axis(shape: tuple[int, ...], vectors: Mapping[str, Array], settings
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class AssembledCall:
     case: Case
     outputs: dict[str, Array]  # keyed by bnaudit.results.OUTPUTS
     channel_axis: int  # where the channels were, before they were moved to axis 1
 
 
-def _check_presence(names: set[str], settings: Settings) -> None:
+def _check_presence(names: set[str], settings: CallSettings) -> None:
     for name in sorted(names & _NEEDS.keys()):
         if _NEEDS[name] not in names:
             raise InputError(f"{name} cannot be judged without {_NEEDS[name]}, which is missing")
@@ -156,7 +156,7 @@ def _check_presence(names: set[str], settings: Settings) -> None:
         raise InputError(f"give save_invstd or save_var, not both{advice}")
 
 
-def assemble(arrays: Mapping[str, Array], settings: Settings) -> Call:
+def assemble(arrays: Mapping[str, Array], settings: CallSettings) -> AssembledCall:
     """`arrays` has x and y at least, under our names."""
     _check_presence(set(arrays), settings)
     shape = arrays["x"].shape
@@ -183,4 +183,6 @@ def assemble(arrays: Mapping[str, Array], settings: Settings) -> Call:
         eps=1e-5 if settings.eps is None else settings.eps,
         momentum=settings.weight_of_new_statistic,
     )
-    return Call(case, {OUTPUT_NAMES[name]: ready[name] for name in OUTPUT_NAMES if name in ready}, axis)
+    return AssembledCall(
+        case, {OUTPUT_NAMES[name]: ready[name] for name in OUTPUT_NAMES if name in ready}, axis
+    )

@@ -12,7 +12,7 @@ from typing import Any
 from bnaudit import paths as registry
 from bnaudit.errors import DEFAULT_TIMEOUT, InputError, choose, listed, unknown
 from bnaudit.formats import parse_dtypes
-from bnaudit.inputs.grid import PRESETS, Point
+from bnaudit.inputs.grid import PRESETS, GridPoint
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.user import absolute_source, path_of
 from bnaudit.recipe import LAYOUTS, PARAMS, RANGES, Recipe
@@ -23,7 +23,7 @@ MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
-class Request:
+class SweepRequest:
     """None leaves a choice to the run that is resumed or imitated, or else to the default."""
 
     dtype: object = None
@@ -117,7 +117,7 @@ def parse_shapes(given: Any) -> tuple[tuple[int, ...], ...]:
     return tuple(dict.fromkeys(shapes))
 
 
-def points_of(run: RunData, plan: Plan) -> list[Point]:
+def points_of(run: RunData, plan: Plan) -> list[GridPoint]:
     """The cases of a stored run that the plan allows, to be measured again."""
 
     def is_wanted(r: Recipe) -> bool:
@@ -127,11 +127,11 @@ def points_of(run: RunData, plan: Plan) -> list[Point]:
     wanted = (m for m in run.measurements if m.stage != "timing" and is_wanted(m.recipe))
     groups = grouped(wanted, lambda m: m.recipe.but(strides=m.recipe.strides.sharing))
     points = [
-        Point(max(m.series for m in group), tuple(sorted({m.recipe for m in group}, key=repr)))
+        GridPoint(max(m.series for m in group), tuple(sorted({m.recipe for m in group}, key=repr)))
         for group in groups.values()
     ]
     return sorted(points, key=lambda point: (point.recipes[0].range == "extreme", repr(point.recipes[0])))
 
 
-def cases_digest(points: Sequence[Point]) -> str:
+def cases_digest(points: Sequence[GridPoint]) -> str:
     return hashlib.sha256(json.dumps([asdict(point) for point in points]).encode()).hexdigest()[:16]

@@ -7,25 +7,25 @@ from typing import Any, TypeVar
 from bnaudit.diagnose import Diagnosis, numbered
 from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.inputs import grid
-from bnaudit.inputs.grid import PRESETS, Point
+from bnaudit.inputs.grid import PRESETS, GridPoint
 from bnaudit.recipe import COUNTED_RANGES, Recipe
 from bnaudit.results import Measurement, PathInfo, RunData, SafeLimits, SpotCheck, Target
 from bnaudit.store import RunFolder
 
 T = TypeVar("T")
 Answer = TypeVar("Answer")
-Progress = Callable[[str, int, int], None]  # the stage, steps done, and steps in all
+ProgressCallback = Callable[[str, int, int], None]  # the stage, steps done, and steps in all
 
 _REPEAT_EVERY = 3  # state that one call leaves to the next shows on most inputs
 _SPOT_CHECK_ELEMENTS = 512
 _SPOT_CHECK_SHARE = 1e-3
 
 
-class Gathering:
+class RunBuilder:
     """A run in the making."""
 
     def __init__(
-        self, run: RunData, executor: Supervisor, folder: RunFolder | None, progress: Progress
+        self, run: RunData, executor: Supervisor, folder: RunFolder | None, progress: ProgressCallback
     ) -> None:
         self._run, self._executor, self._folder, self._progress = run, executor, folder, progress
         self._plan, self._preset = run.plan, PRESETS[run.plan.preset]
@@ -70,7 +70,7 @@ class Gathering:
     def _takes(self, path: PathInfo, recipe: Recipe) -> bool:
         return path.accepts(recipe) and (not path.compiles or grid.suits_compiling(recipe, self._plan))
 
-    def measure_grid(self, points: Sequence[Point]) -> None:
+    def measure_grid(self, points: Sequence[GridPoint]) -> None:
         done = {Call(m.path, m.recipe) for m in self._measurements}
         jobs = []
         for point in self._share(points):

@@ -10,11 +10,11 @@ from bnaudit import paths as registry
 from bnaudit import store
 from bnaudit.engine.capacity import workers_for
 from bnaudit.engine.merging import difference
-from bnaudit.engine.request import Request, cases_digest, points_of
-from bnaudit.engine.stages import Gathering, Progress
+from bnaudit.engine.request import SweepRequest, cases_digest, points_of
+from bnaudit.engine.stages import ProgressCallback, RunBuilder
 from bnaudit.errors import InputError
 from bnaudit.executor import Supervisor, open_executor
-from bnaudit.inputs.grid import Point, grid
+from bnaudit.inputs.grid import GridPoint, grid
 from bnaudit.paths.base import KernelPath
 from bnaudit.results import Plan, RunData
 
@@ -23,7 +23,7 @@ def _silent(stage: str, done: int, total: int) -> None:
     pass
 
 
-def sweep(request: Request, progress: Progress = _silent, *, in_workers: bool = True) -> RunData:
+def sweep(request: SweepRequest, progress: ProgressCallback = _silent, *, in_workers: bool = True) -> RunData:
     """Without `in_workers`, only paths that need a worker get one, unless the request asks for jobs."""
     started = time.monotonic()
     with ExitStack() as stack:
@@ -55,21 +55,23 @@ def sweep(request: Request, progress: Progress = _silent, *, in_workers: bool = 
             run = _continued(earlier, run)
         if folder:
             folder.begin(run)
-        gathering = Gathering(run, executor, folder, progress)
-        gathering.measure_grid(points)
+        builder = RunBuilder(run, executor, folder, progress)
+        builder.measure_grid(points)
         if not plan.like and not plan.shapes:
-            gathering.search()
-        gathering.diagnose()
+            builder.search()
+        builder.diagnose()
         if request.timed and not plan.like:
-            gathering.time()
-        gathering.spot_check()
-        run = replace(gathering.run, complete=True, seconds=round(time.monotonic() - started, 1))
+            builder.time()
+        builder.spot_check()
+        run = replace(builder.run, complete=True, seconds=round(time.monotonic() - started, 1))
         if folder:
-            folder.finish(run, gathering.attachments)
+            folder.finish(run, builder.attachments)
     return run
 
 
-def _planned(request: Request, earlier: RunData | None, model: RunData | None) -> tuple[Plan, list[Point]]:
+def _planned(
+    request: SweepRequest, earlier: RunData | None, model: RunData | None
+) -> tuple[Plan, list[GridPoint]]:
     basis = earlier or model
     plan = request.plan(basis.plan if basis else None)
     if model is None:
@@ -85,7 +87,7 @@ def _planned(request: Request, earlier: RunData | None, model: RunData | None) -
 
 
 def _executor(
-    request: Request, plan: Plan, paths: Sequence[str | KernelPath], in_workers: bool
+    request: SweepRequest, plan: Plan, paths: Sequence[str | KernelPath], in_workers: bool
 ) -> Supervisor:
     if request.scheduler:
         sources = [path if isinstance(path, str) else path.source or path for path in paths]

@@ -15,7 +15,7 @@ from bnaudit.case import Case, Conventions, Outputs
 from bnaudit.executor.base import Call, Job, Observation
 from bnaudit.executor.environment import environment_key, this_machine
 from bnaudit.inputs.expansion import digest, expand_values, with_residual
-from bnaudit.inputs.memory import Arranged
+from bnaudit.inputs.memory import StridedCase
 from bnaudit.measure.scorer import Scorer
 from bnaudit.paths.base import KernelPath
 from bnaudit.recipe import Recipe
@@ -117,9 +117,9 @@ class Measurer:
             environment=key,
         )
         scorer = values.scorer(path.conventions)
-        arranged = Arranged(values.case if path.backward else replace(values.case, dy=None), recipe.strides)
+        strided = StridedCase(values.case if path.backward else replace(values.case, dy=None), recipe.strides)
         try:
-            outputs, changed = self._call(path, arranged, job.threads)
+            outputs, changed = self._call(path, strided, job.threads)
         except _CallError as error:
             return Observation(replace(blank, verdict=error.args[0], message=error.args[1]), environment)
         errors = scorer.score(outputs.arrays)
@@ -139,22 +139,22 @@ class Measurer:
         }
         try:
             if job.stage == "timing":
-                times = [self._call(path, arranged, job.threads)[0].seconds for _ in range(TIMED_CALLS - 1)]
+                times = [self._call(path, strided, job.threads)[0].seconds for _ in range(TIMED_CALLS - 1)]
                 measurement = replace(
                     measurement, seconds=min(filter(None, [outputs.seconds, *times]), default=None)
                 )
             elif again:
                 measurement = _with_second_call(
-                    measurement, kept, self._call(path, arranged, job.threads)[0], scorer
+                    measurement, kept, self._call(path, strided, job.threads)[0], scorer
                 )
         except _CallError as error:
             if error.args[0] != "unsupported":  # a shared GPU can fill up between the calls
                 measurement = _faulty(measurement, "second_call", f"the second call failed: {error.args[1]}")
         return Observation(measurement, environment, kept if job.keep_outputs else {})
 
-    def _call(self, path: KernelPath, arranged: Arranged, threads: int) -> tuple[Outputs, list[str]]:
+    def _call(self, path: KernelPath, strided: StridedCase, threads: int) -> tuple[Outputs, list[str]]:
         """The outputs, and the inputs that the call changed."""
-        case, memories = arranged.copy()
+        case, memories = strided.copy()
         with _pinned(threads), self._guard():
             try:
                 outputs = path.run(case)
@@ -168,7 +168,7 @@ class Measurer:
                 raise _CallError("crashed", _traceback(error)) from None
             finally:
                 sys.stdout.flush()
-        return outputs, arranged.changed(memories)
+        return outputs, strided.changed(memories)
 
 
 def _faulty(measurement: Measurement, fault: str, message: str) -> Measurement:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bnaudit.engine.stages import Gathering
+from bnaudit.engine.stages import RunBuilder
 from bnaudit.engine.strictness import Strictness
 from bnaudit.executor import open_executor
 from bnaudit.gate.compare.comparison import replay_command, selector_for
@@ -11,7 +11,7 @@ from bnaudit.gate.gated_path import is_glob, named
 from bnaudit.gate.options import applies, plan_for
 from bnaudit.inputs.grid import grid
 from bnaudit.results import LIMIT, Measurement, RunData
-from bnaudit.results.case_errors import Entry
+from bnaudit.results.case_errors import CaseErrors
 from bnaudit.results.measurement import MEASURED_VERDICTS
 from bnaudit.wording import printable
 
@@ -53,9 +53,9 @@ def assert_accurate(
         targets = (
             t for path in paths for t in plan.targets(path) if every_dtype or applies(path, plan, t.dtype)
         )
-        gathering = Gathering(RunData(plan, paths, tuple(targets)), executor, None, lambda *_: None)
-        gathering.measure_grid(grid(plan))
-        run = replace(gathering.run, complete=True)
+        builder = RunBuilder(RunData(plan, paths, tuple(targets)), executor, None, lambda *_: None)
+        builder.measure_grid(grid(plan))
+        run = replace(builder.run, complete=True)
     if failures := strictness.failures(run, () if is_glob(kernel) else [path.name for path in paths]):
         raise AssertionError(printable("\n".join([*failures, *_examples(run, strictness)])))
 
@@ -75,7 +75,7 @@ def _examples(run: RunData, strictness: Strictness) -> list[str]:
     for label, m in [("worst", worst), ("smallest", smallest)][
         : 1 + (smallest.recipe.elements < worst.recipe.elements)
     ]:
-        entry = Entry.of(m)
+        entry = CaseErrors.of(m)
         lines.append(f"{label}: {m.path}, {m.recipe.describe()}")
         if m.fault or not m.outputs:
             lines += [f"  {line}" for line in f"{entry}: {m.message}".splitlines()]

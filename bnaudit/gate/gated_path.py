@@ -12,7 +12,7 @@ from bnaudit.paths.base import KernelPath
 from bnaudit.paths.user import absolute_source, path_of
 from bnaudit.recipe import Recipe
 from bnaudit.results import PathInfo
-from bnaudit.results.case_errors import Entry
+from bnaudit.results.case_errors import CaseErrors
 from bnaudit.results.run import Environment
 
 
@@ -28,15 +28,15 @@ def named(kernel: Any) -> Sequence[str | KernelPath]:
 
 
 @dataclass(frozen=True)
-class Subject:
+class GatedPath:
     info: PathInfo
     executor: Supervisor
 
-    def entries(self, recipes: Sequence[Recipe], threads: int) -> dict[Recipe, Entry]:
+    def entries(self, recipes: Sequence[Recipe], threads: int) -> dict[Recipe, CaseErrors]:
         """A recipe is absent if the path kept killing its workers before its turn."""
         calls = tuple(Call(self.info.name, recipe) for recipe in recipes if self.info.accepts(recipe))
-        entries = {m.recipe: Entry.of(m) for m in self.executor.measure(Job(calls, threads))}
-        return entries | {r: Entry.undeclared(self.info, r) for r in recipes if not self.info.accepts(r)}
+        entries = {m.recipe: CaseErrors.of(m) for m in self.executor.measure(Job(calls, threads))}
+        return entries | {r: CaseErrors.undeclared(self.info, r) for r in recipes if not self.info.accepts(r)}
 
     @property
     def environment(self) -> Environment:
@@ -46,6 +46,6 @@ class Subject:
 
 
 @contextmanager
-def opened(path: str | KernelPath, dtypes: Sequence[str]) -> Iterator[Subject]:
+def open_gated(path: str | KernelPath, dtypes: Sequence[str]) -> Iterator[GatedPath]:
     with open_executor([path]) as executor:
-        yield Subject(executor.describe(dtypes)[0], executor)
+        yield GatedPath(executor.describe(dtypes)[0], executor)

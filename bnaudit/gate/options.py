@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from bnaudit.engine.request import Request
+from bnaudit.engine.request import SweepRequest
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.file import LARGEST_CASE
 from bnaudit.paths.base import KernelPath
@@ -13,7 +13,7 @@ from bnaudit.results import PathInfo, Plan
 
 def plan_for(range: object = None, preset: str = "quick", **chosen: Any) -> Plan:
     """The keywords are those of `bnaudit.sweep`. The extreme range counts only when it is named."""
-    plan = Request(range=range or COUNTED_RANGES, preset=preset, **chosen).plan()
+    plan = SweepRequest(range=range or COUNTED_RANGES, preset=preset, **chosen).plan()
     for shape in plan.shapes:
         if math.prod(shape) > LARGEST_CASE:
             raise InputError(f"the shape {shape} is past the limit of {LARGEST_CASE:,} elements")

@@ -8,7 +8,7 @@ def expand(recipe: Recipe, *, fused: bool = False) -> Case:
     """The recipe's tensors, with its strides. `fused` adds z and the ReLU."""
     # Imported here, so that planning a sweep does not wait for numba.
     from bnaudit.inputs.expansion import expand_values, with_residual
-    from bnaudit.inputs.memory import Arranged
+    from bnaudit.inputs.memory import StridedCase
 
     values = expand_values(recipe)
-    return Arranged(with_residual(values, recipe) if fused else values, recipe.strides).copy()[0]
+    return StridedCase(with_residual(values, recipe) if fused else values, recipe.strides).copy()[0]

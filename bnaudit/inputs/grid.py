@@ -42,7 +42,7 @@ PRESETS = {
 
 
 @dataclass(frozen=True)
-class Point:
+class GridPoint:
     """One set of values, in one or more layouts."""
 
     series: str
@@ -266,7 +266,7 @@ def _in_layouts(recipe: Recipe, series: str, index: int) -> list[Recipe]:
     return [recipe.but(strides=s) for s in (Strides(), Strides.uniform("channels_last"), mixed)]
 
 
-def grid(plan: Plan) -> list[Point]:
+def grid(plan: Plan) -> list[GridPoint]:
     """The plan's cases, with the extreme range last."""
     points = []
     for dtype in plan.dtypes:
@@ -287,18 +287,18 @@ def grid(plan: Plan) -> list[Point]:
                 seen.update(wanted)
                 seed = _number(plan.seed, index) % 1_000_000
                 if wanted:
-                    points.append(Point(series, tuple(r.but(seed=seed) for r in wanted)))
+                    points.append(GridPoint(series, tuple(r.but(seed=seed) for r in wanted)))
     return sorted(points, key=lambda point: point.recipes[0].range == "extreme")
 
 
-def timing_points(plan: Plan) -> list[Point]:
+def timing_points(plan: Plan) -> list[GridPoint]:
     """ResNet-50's shapes whole, or the user's own. Parameters hardly change the time, so one kind does."""
     points = []
     for dtype, shape in product(plan.dtypes, plan.shapes or PRESETS[plan.preset].timing_shapes):
         for params in plan.params_for(dtype)[:1]:
             recipe = Recipe(dtype, params, shape, "relu", offset=2, weights="initial", seed=plan.seed)
             recipes = tuple(r for r in _in_layouts(recipe, "resnet", 0) if r.layout in plan.layouts)
-            points.append(Point("resnet", recipes))
+            points.append(GridPoint("resnet", recipes))
     return points if "typical" in plan.ranges else []
 
 

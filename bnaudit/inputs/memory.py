@@ -106,7 +106,7 @@ class _Placed(NamedTuple):
         )
 
 
-class Arranged:
+class StridedCase:
     """A case in its strides. It hands out copies, and can tell what a kernel did to one."""
 
     def __init__(self, values: Case, strides: Strides) -> None:

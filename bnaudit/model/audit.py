@@ -14,15 +14,15 @@ from bnaudit.errors import InputError
 from bnaudit.executor.environment import this_machine
 from bnaudit.model.casting import HALVES, float_tensors, unwrapped
 from bnaudit.model.data.batches import Batch
-from bnaudit.model.data.sources import Feed, check_exists, open_feed
+from bnaudit.model.data.sources import DataSource, check_exists, open_data
 from bnaudit.model.layers.kernels import Kernel, choose_paths, open_kernels
-from bnaudit.model.loading import Subject, load_subject
-from bnaudit.model.mode_audit import ModePass
+from bnaudit.model.loading import LoadedModel, load_model
+from bnaudit.model.mode_audit import ModeAudit
 from bnaudit.model.policies.advice import name_list
 from bnaudit.model.progress import Bar, progress_bar
 from bnaudit.model.records import Assessment, Unaudited
-from bnaudit.model.request import Request, parse_formats, parse_operators, parse_policies, parse_shape
-from bnaudit.model.result import Data, ModelAudit
+from bnaudit.model.request import AuditRequest, parse_formats, parse_operators, parse_policies, parse_shape
+from bnaudit.model.result import DataSummary, ModelAudit
 from bnaudit.model.running.isolation import own_settings
 from bnaudit.model.tracing.unaudited import NEVER_CALLED
 from bnaudit.wording import counted
@@ -71,7 +71,7 @@ def audit_model(
     progress: draw a progress bar on stderr.
     """
     started, operators = time.monotonic(), parse_operators(low_precision_ops)
-    request = Request(
+    request = AuditRequest(
         dtypes=parse_formats(dtype),
         train=train,
         policies=parse_policies(policies, operators),
@@ -91,39 +91,39 @@ def audit_model(
     with own_settings(request.seed, request.threads), progress_bar(progress) as bar:
         chosen, skipped = choose_paths(paths, kernels)
         bar.say("loading the model")
-        subject = _subject(model, weights)
-        feed = open_feed(batches, subject, request)
+        loaded = _loaded(model, weights)
+        source = open_data(batches, loaded, request)
         with open_kernels(chosen, skipped, request.dtypes, request.threads) as judges:
-            passes = [ModePass(subject.model, mode, request, judges, bar.say) for mode in request.modes]
-            bar.expect(feed.length and feed.length + train * max(feed.length, steps))
-            left_out = _stream(feed.batches(subject), passes, request.steps, bar)
+            passes = [ModeAudit(loaded.model, mode, request, judges, bar.say) for mode in request.modes]
+            bar.expect(source.length and source.length + train * max(source.length, steps))
+            left_out = _stream(source.batches(loaded), passes, request.steps, bar)
             results = tuple(result for each in passes for result in each.assessments())
     if request.max_accuracy_drop is not None and not results[0].labelled:
         raise InputError(
             "a bound on the accuracy drop needs labels, and an output of shape (samples, classes)"
         )
     return ModelAudit(
-        model=subject.name,
-        data=_data(feed, passes[0], bool(results[0].labelled)),
+        model=loaded.name,
+        data=_data(source, passes[0], bool(results[0].labelled)),
         results=results,
         unaudited=_unaudited(passes),
-        warnings=(*_warnings(subject, feed), *_training_warnings(results[-1], left_out)),
+        warnings=(*_warnings(loaded, source), *_training_warnings(results[-1], left_out)),
         request=request,
         environment=this_machine(),
         seconds=round(time.monotonic() - started, 1),
     )
 
 
-def _subject(model: nn.Module | str, weights: str | os.PathLike[str] | None) -> Subject:
+def _loaded(model: nn.Module | str, weights: str | os.PathLike[str] | None) -> LoadedModel:
     if isinstance(model, str):
-        loaded = load_subject(model, None if weights is None else Path(weights).expanduser())
+        loaded = load_model(model, None if weights is None else Path(weights).expanduser())
         return replace(loaded, model=unwrapped(loaded.model))
     if weights is not None:
         raise InputError("weights are for a model given by name; load them into your own module yourself")
-    return Subject(type(inner := unwrapped(model)).__name__, inner)
+    return LoadedModel(type(inner := unwrapped(model)).__name__, inner)
 
 
-def _stream(batches: Iterator[Batch], passes: Sequence[ModePass], steps: int, bar: Bar) -> int:
+def _stream(batches: Iterator[Batch], passes: Sequence[ModeAudit], steps: int, bar: Bar) -> int:
     """Returns the number of batches that training left out."""
     latest, left_out = None, 0
     for batch in batches:
@@ -143,20 +143,20 @@ def _stream(batches: Iterator[Batch], passes: Sequence[ModePass], steps: int, ba
     return left_out
 
 
-def _data(feed: Feed, evaluated: ModePass, labelled: bool) -> Data:
-    unreadable = dict(sorted(feed.unreadable.items()))
-    return Data(
-        feed.description,
-        feed.is_random,
+def _data(source: DataSource, evaluated: ModeAudit, labelled: bool) -> DataSummary:
+    unreadable = dict(sorted(source.unreadable.items()))
+    return DataSummary(
+        source.description,
+        source.is_random,
         evaluated.samples,
         evaluated.steps,
-        feed.labels * labelled,
+        source.labels * labelled,
         unreadable,
-        feed.strays,
+        source.strays,
     )
 
 
-def _unaudited(passes: Sequence[ModePass]) -> tuple[Unaudited, ...]:
+def _unaudited(passes: Sequence[ModeAudit]) -> tuple[Unaudited, ...]:
     """An auxiliary head that runs only in training has been audited, if training was."""
     audited = {name for each in passes for name in each.audited}
     found = {name: entry for each in passes for name, entry in each.unaudited.items()}
@@ -165,9 +165,9 @@ def _unaudited(passes: Sequence[ModePass]) -> tuple[Unaudited, ...]:
     )
 
 
-def _warnings(subject: Subject, feed: Feed) -> list[str]:
-    warnings = [*feed.warnings, *subject.warnings]
-    if any(tensor.dtype in HALVES for tensor in float_tensors(subject.model).values()):
+def _warnings(loaded: LoadedModel, source: DataSource) -> list[str]:
+    warnings = [*source.warnings, *loaded.warnings]
+    if any(tensor.dtype in HALVES for tensor in float_tensors(loaded.model).values()):
         warnings.append(
             "Part of the model is already in 16 bits. What that rounding cost cannot be seen, "
             "since the reference is rounded too; audit the fp32 model."

@@ -20,7 +20,7 @@ SPEC_FORMS = "hf:NAME, timm:NAME, torchvision:NAME or FILE.py:FACTORY"
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class LoadedModel:
     """A model, and what its source says about its input and output."""
 
     name: str
@@ -30,14 +30,14 @@ class Subject:
     warnings: tuple[str, ...] = ()
 
 
-def load_subject(spec: str, weights: Path | None = None) -> Subject:
+def load_model(spec: str, weights: Path | None = None) -> LoadedModel:
     """`weights` is a state dict to use instead of the pretrained one."""
     source, _, name = spec.partition(":")
     if not name:
         raise InputError(f"a model is given as {SPEC_FORMS}, not {spec!r}")
     state = None if weights is None else _state_dict(weights)
     if source not in _HUBS:
-        subject = _from_factory(spec)
+        loaded = _from_factory(spec)
     else:
         package, load = _HUBS[source]
         try:
@@ -48,18 +48,18 @@ def load_subject(spec: str, weights: Path | None = None) -> Subject:
             ) from None
         try:
             with _restricted_pickle():
-                subject = load(library, spec, name, state is None)
+                loaded = load(library, spec, name, state is None)
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"cannot load {spec}: {one_line(error)}") from error
     if state is None:
-        return subject
+        return loaded
     try:
-        subject.model.load_state_dict(state)
+        loaded.model.load_state_dict(state)
     except RuntimeError as error:
         raise InputError(f"{weights} does not fit {spec}: {one_line(error)}") from error
-    return replace(subject, warnings=())
+    return replace(loaded, warnings=())
 
 
 def _state_dict(file: Path) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _restricted_pickle() -> Iterator[None]:
         os.environ.update(before)
 
 
-def _from_factory(spec: str) -> Subject:
+def _from_factory(spec: str) -> LoadedModel:
     factory = import_source(spec)
     try:
         made = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
@@ -97,10 +97,10 @@ def _from_factory(spec: str) -> Subject:
         raise InputError(
             f"{spec} must give a torch.nn.Module or (module, preprocess), not {type(made).__name__}"
         )
-    return Subject(spec, model, preprocess)
+    return LoadedModel(spec, model, preprocess)
 
 
-def _from_hf(transformers: Any, spec: str, name: str, pretrained: bool) -> Subject:
+def _from_hf(transformers: Any, spec: str, name: str, pretrained: bool) -> LoadedModel:
     name = os.path.expanduser(name)
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -120,7 +120,7 @@ def _from_hf(transformers: Any, spec: str, name: str, pretrained: bool) -> Subje
         except OSError:  # it has none
             processor = None
     missing = sorted(key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked"))
-    return Subject(
+    return LoadedModel(
         spec,
         model,
         processor and (lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0]),
@@ -143,27 +143,29 @@ def _quiet(logging: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _from_timm(timm: Any, spec: str, name: str, pretrained: bool) -> Subject:
+def _from_timm(timm: Any, spec: str, name: str, pretrained: bool) -> LoadedModel:
     data = import_module("timm.data")
     model = timm.create_model(name, pretrained=pretrained).eval()
     names = model.pretrained_cfg.get("label_names") or ()
     if not names and (subset := data.infer_imagenet_subset(model)):
         info = data.ImageNetInfo(subset)
         names = [f"{wordnet}, {info.label_name_to_description(wordnet)}" for wordnet in info.label_names()]
-    return Subject(spec, model, data.create_transform(**data.resolve_model_data_config(model)), tuple(names))
+    return LoadedModel(
+        spec, model, data.create_transform(**data.resolve_model_data_config(model)), tuple(names)
+    )
 
 
-def _from_torchvision(torchvision: Any, spec: str, name: str, pretrained: bool) -> Subject:
+def _from_torchvision(torchvision: Any, spec: str, name: str, pretrained: bool) -> LoadedModel:
     architecture, _, tag = name.partition(".")
     known = torchvision.models.get_model_weights(architecture)
     if tag and tag.upper() not in known.__members__:
         raise InputError(f"{architecture} has no weights {tag!r}; choose from {', '.join(known.__members__)}")
     weights = known[tag.upper() or "DEFAULT"]
     model = torchvision.models.get_model(architecture, weights=weights if pretrained else None).eval()
-    return Subject(spec, model, weights.transforms(), tuple(weights.meta.get("categories", ())))
+    return LoadedModel(spec, model, weights.transforms(), tuple(weights.meta.get("categories", ())))
 
 
-_HUBS: dict[str, tuple[str, Callable[[Any, str, str, bool], Subject]]] = {
+_HUBS: dict[str, tuple[str, Callable[[Any, str, str, bool], LoadedModel]]] = {
     "hf": ("transformers", _from_hf),
     "timm": ("timm", _from_timm),
     "torchvision": ("torchvision", _from_torchvision),

@@ -11,36 +11,41 @@ from bnaudit.errors import InputError, NothingMeasuredError
 from bnaudit.formats import FORMATS
 from bnaudit.model.casting import is_batch_norm
 from bnaudit.model.data.batches import Batch
-from bnaudit.model.layers.kernels import Kernels
+from bnaudit.model.layers.kernels import KernelJudge
 from bnaudit.model.layers.rounding import ExactLayer, worse_of
 from bnaudit.model.nested import tensors_in
 from bnaudit.model.policies import advice
 from bnaudit.model.policies.builder import Policies
-from bnaudit.model.policies.comparison import Step, Tracked, Trial, correct
+from bnaudit.model.policies.comparison import PolicyRun, ReferenceStep, TrackedStatistics, correct
 from bnaudit.model.records import POLICIES, Assessment, Layer, PolicyResult, Unaudited
-from bnaudit.model.request import ALWAYS_RUN, Request
-from bnaudit.model.running.isolation import HandsOff, private_copy, set_mode
-from bnaudit.model.running.runner import ModelError, Outcome, Runner
-from bnaudit.model.tracing.capture import Call, Capture
-from bnaudit.model.tracing.modules import Whereabouts
+from bnaudit.model.request import ALWAYS_RUN, AuditRequest
+from bnaudit.model.running.isolation import OriginalGuard, private_copy, set_mode
+from bnaudit.model.running.runner import ModelError, Runner, StepResult
+from bnaudit.model.tracing.capture import Capture, CapturedCall
+from bnaudit.model.tracing.modules import ModuleTracer
 from bnaudit.model.tracing.unaudited import HandWritten, unaudited
 
 
-class ModePass:
+class ModeAudit:
     """Holds a copy of the model for each policy, and totals. It keeps no batch and no activation."""
 
     def __init__(
-        self, model: nn.Module, mode: str, request: Request, kernels: Kernels, say: Callable[[str], None]
+        self,
+        model: nn.Module,
+        mode: str,
+        request: AuditRequest,
+        kernels: KernelJudge,
+        say: Callable[[str], None],
     ) -> None:
         self.mode, self._request, self._kernels, self._say = mode, request, kernels, say
         self._pristine = set_mode(private_copy(model), mode)
-        self._hands_off = HandsOff(model)
+        self._guard = OriginalGuard(model)
         self._exact = Runner(private_copy(self._pristine, torch.float64), torch.float64)
         self._plain = Runner(private_copy(self._pristine))
-        self._fp32 = Trial(PolicyResult("fp32"), self._plain)
-        self._trials: dict[str, list[Trial]] = {}
+        self._fp32 = PolicyRun(PolicyResult("fp32"), self._plain)
+        self._policy_runs: dict[str, list[PolicyRun]] = {}
         self._layers: dict[str, dict[str, Layer]] = {dtype: {} for dtype in request.dtypes}
-        self._tracked: dict[str, Tracked] = {}
+        self._tracked: dict[str, TrackedStatistics] = {}
         self._recognised = [name for name, module in self._pristine.named_modules() if is_batch_norm(module)]
         self._labelled = self._correct = 0
         self.steps = self.samples = 0
@@ -59,21 +64,23 @@ class ModePass:
         exact = self._run(self._exact, batch, seed, backward)
         if any(y.isnan().any() for y in exact.outputs) or not any(y.isfinite().any() for y in exact.outputs):
             raise InputError(f"even in float64 the model's output on batch {self.steps + 1} holds NaN or inf")
-        step = Step(batch, seed, exact, self._exact.model, tuple(self._tracked.values()), backward, repeated)
+        step = ReferenceStep(
+            batch, seed, exact, self._exact.model, tuple(self._tracked.values()), backward, repeated
+        )
         self._fp32.record(step, plain)
         if not repeated:
             labelled, right = correct(exact, batch)
             self._labelled, self._correct = self._labelled + labelled, self._correct + right
             self.samples += batch.size
         if not self.steps:
-            self._start_trials(step)
+            self._start_policies(step)
         else:
-            for dtype, trials in self._trials.items():
-                for trial in trials:
-                    self._take(trial, dtype, step)
+            for dtype, policy_runs in self._policy_runs.items():
+                for policy_run in policy_runs:
+                    self._take(policy_run, dtype, step)
         self.steps += 1
 
-    def _run(self, runner: Runner, batch: Batch, seed: int, backward: bool) -> Outcome:
+    def _run(self, runner: Runner, batch: Batch, seed: int, backward: bool) -> StepResult:
         try:
             return runner.run(batch, seed, backward=backward)
         except ModelError as error:
@@ -85,26 +92,26 @@ class ModePass:
                 f"the model fails in {how} on input of shape {shapes}: {error}"
             ) from error.__cause__
 
-    def _take(self, trial: Trial, dtype: str, step: Step) -> Trial:
-        self._say(f"{dtype}, {trial.blank.title} {trial.blank.detail}")
-        trial.take(step)
-        return trial
+    def _take(self, policy_run: PolicyRun, dtype: str, step: ReferenceStep) -> PolicyRun:
+        self._say(f"{dtype}, {policy_run.blank.title} {policy_run.blank.detail}")
+        policy_run.take(step)
+        return policy_run
 
-    def _judge_layers(self, batch: Batch, seed: int, backward: bool) -> Outcome:
+    def _judge_layers(self, batch: Batch, seed: int, backward: bool) -> StepResult:
         """Capture from the fp32 model, so that a ruined layer does not ruin the figures of the next."""
-        place = Whereabouts(self._plain.model)
-        capture, hand_written = Capture(place, self._judge), HandWritten(place)
-        with self._hands_off, capture.capturing(), hand_written:
-            outcome = self._run(replace(self._plain, around_forward=place.following), batch, seed, backward)
+        tracer = ModuleTracer(self._plain.model)
+        capture, hand_written = Capture(tracer, self._judge), HandWritten(tracer)
+        with self._guard, capture.capturing(), hand_written:
+            outcome = self._run(replace(self._plain, around_forward=tracer.following), batch, seed, backward)
         self.audited |= capture.modules
-        self.unaudited |= {found.name: found for found in unaudited(place, hand_written, self.audited)}
+        self.unaudited |= {found.name: found for found in unaudited(tracer, hand_written, self.audited)}
         for layers in self._layers.values():  # gradients arrive last layer first
             layers.update({name: layers.pop(name) for name in capture.names if name in layers})
         if not any(self._layers.values()):
             raise NothingMeasuredError(_nothing_to_audit(list(self.unaudited.values())))
         return outcome
 
-    def _judge(self, call: Call) -> None:
+    def _judge(self, call: CapturedCall) -> None:
         if not call.x.numel():
             return
         self._say(call.name)
@@ -120,9 +127,9 @@ class ModePass:
             layers[call.name] = worse_of(layers[call.name], layer) if call.name in layers else layer
         if call.training and {"running_mean", "running_var"} <= call.sources.keys():
             mean, var = call.sources["running_mean"], call.sources["running_var"]
-            self._tracked.setdefault(mean, Tracked(call.name, mean, var, call.eps))
+            self._tracked.setdefault(mean, TrackedStatistics(call.name, mean, var, call.eps))
 
-    def _start_trials(self, first: Step) -> None:
+    def _start_policies(self, first: ReferenceStep) -> None:
         """The first batch decides which sets of layers are worth running on all the data."""
         request, policies = self._request, Policies(self._pristine, self._request, first)
         if self.mode == "eval" and request.max_accuracy_drop is not None and first.batch.labels is None:
@@ -133,20 +140,20 @@ class ModePass:
                 continue
             layers = list(self._layers[dtype].values())
             everything = tuple(dict.fromkeys([*advice.keep_for(layers), *self._recognised]))
-            trials = [
+            policy_runs = [
                 policies.start(name, dtype, everything if name == "bn_fp32" else ())
                 for name in names
                 if name != "folded" or self.mode == "eval"
             ]
-            self._trials[dtype] = [self._take(trial, dtype, first) for trial in trials]
+            self._policy_runs[dtype] = [self._take(policy_run, dtype, first) for policy_run in policy_runs]
             for kept in self._candidates(policies, dtype, layers):
                 if kept and set(kept) != set(everything):
-                    self._trials[dtype].append(
+                    self._policy_runs[dtype].append(
                         self._take(policies.start("chosen", dtype, kept), dtype, first)
                     )
 
     def _candidates(self, policies: Policies, dtype: str, layers: list[Layer]) -> list[advice.Keep]:
-        cast, kept = (trial.result() for trial in self._trials[dtype][:2])
+        cast, kept = (policy_run.result() for policy_run in self._policy_runs[dtype][:2])
         bounds = advice.Bounds.of(kept, dtype, self._request)
         candidates = [advice.keep_for(layer for layer in layers if layer.fragile)]
 
@@ -167,7 +174,7 @@ class ModePass:
 
     def _assess(self, dtype: str) -> Assessment:
         layers = tuple(self._layers[dtype].values())
-        results = [trial.result() for trial in (self._fp32, *self._trials.get(dtype, ()))]
+        results = [policy_run.result() for policy_run in (self._fp32, *self._policy_runs.get(dtype, ()))]
         advised = None
         if dtype != "fp32":
             by_default = set(advice.keep_for(layers)) <= set(self._recognised)

@@ -13,7 +13,7 @@ LARGEST_BATCH = 1 << 28  # elements of input; the float64 activations of a large
 
 
 @dataclass(frozen=True)
-class Request:
+class AuditRequest:
     dtypes: tuple[str, ...]
     train: bool
     policies: tuple[str, ...]  # those that the bounds apply to

@@ -11,7 +11,7 @@ from bnaudit.errors import InputError, unknown
 from bnaudit.formats import parse_format
 from bnaudit.model.policies.advice import Bounds
 from bnaudit.model.records import Advice, Assessment, Layer, Unaudited
-from bnaudit.model.request import Request
+from bnaudit.model.request import AuditRequest
 from bnaudit.store import REPORT, write_atomically, writing
 from bnaudit.wording import counted
 
@@ -24,7 +24,7 @@ SUMMARY = "model.json"
 
 
 @dataclass(frozen=True)
-class Data:
+class DataSummary:
     description: str
     random: bool
     samples: int
@@ -39,11 +39,11 @@ class ModelAudit:
     """One assessment for each mode and dtype."""
 
     model: str
-    data: Data
+    data: DataSummary
     results: tuple[Assessment, ...]
     unaudited: tuple[Unaudited, ...]
     warnings: tuple[str, ...]
-    request: Request
+    request: AuditRequest
     environment: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
     command: str = ""

@@ -5,7 +5,7 @@ from functools import partial
 
 from bnaudit.recipe import COUNTED_RANGES, RANGES
 from bnaudit.report import charts, overview, trend
-from bnaudit.report.cells import EVERY_OUTPUT, Loss, outputs_in
+from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
 from bnaudit.report.choices import CHOICES, compare, more_accurate
 from bnaudit.report.detail import Detail
 from bnaudit.report.maps import HeatMap, magnitude_map, offset_maps
@@ -31,16 +31,16 @@ def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
         magnitude_maps=_magnitude_maps(run, outputs),
         comparisons=[(choice, compare(run, choice)) for choice in CHOICES],
         more_accurate=more_accurate,
-        races=charts.speed_charts(run),
+        timing_tables=charts.speed_charts(run),
         details=details,
         growth_charts=charts.growth_charts(run),
         rival_growth_charts=charts.rival_growth_charts(run),
         anchors={detail.result.target: f"path-{i}" for i, detail in enumerate(details, 1)},
         narrow_range=partial(overview.narrow_range, run),
         offered=partial(overview.offered, run),
-        counts=overview.counts,
+        is_counted=overview.is_counted,
         cases_with_verdict=overview.cases_with_verdict,
-        Loss=Loss,
+        Cell=Cell,
         RANGES=RANGES,
         COUNTED_RANGES=COUNTED_RANGES,
         FAULTS=FAULTS,

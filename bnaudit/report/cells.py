@@ -13,25 +13,25 @@ TOP_BITS = 24  # every plot's scale ends here: all that an fp32 accumulator has
 
 
 @dataclass(frozen=True)
-class Loss:
+class Cell:
     verdict: str
     ratio: float | None
     size_ulps: float
     non_finite: bool
 
     @classmethod
-    def of(cls, tally: Tally | None) -> "Loss | None":
+    def of(cls, tally: Tally | None) -> "Cell | None":
         """None where nothing was measured."""
         if tally is None or not tally.cases:
             return None
         return cls(tally.verdict, tally.worst_ratio, tally.size_ulps, bool(tally.non_finite))
 
     @classmethod
-    def over(cls, measurements: Sequence[Measurement], output: str = EVERY_OUTPUT) -> "Loss | None":
+    def over(cls, measurements: Sequence[Measurement], output: str = EVERY_OUTPUT) -> "Cell | None":
         return cls.of(Tally.of(measurements, OUTPUTS if output == EVERY_OUTPUT else [output]))
 
     @classmethod
-    def found(cls, finding: Finding) -> "Loss":
+    def found(cls, finding: Finding) -> "Cell":
         error = finding.worst.outputs.get(finding.worst_output)
         if error is None:
             return cls(finding.verdict, None, 0.0, non_finite=False)

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from bnaudit.report import plots
 from bnaudit.report.figures import SIZE, embed, embed_layers, new_figure, styled
 from bnaudit.report.maps import growth, worst_growth
-from bnaudit.report.speed import Race, races
+from bnaudit.report.speed import TimingTable, timing_tables
 from bnaudit.report.trend import mean_bits
 from bnaudit.results import OUTPUTS, RunData, Target
 
@@ -51,20 +51,20 @@ def rival_growth_charts(run: RunData) -> dict[str, Markup]:
     return drawn
 
 
-def speed_charts(run: RunData) -> list[tuple[Race, Markup]]:
-    found = races(run)
-    order = list(dict.fromkeys(contender.name for race in found for contender in race.contenders))
+def speed_charts(run: RunData) -> list[tuple[TimingTable, Markup]]:
+    found = timing_tables(run)
+    order = list(dict.fromkeys(timed_path.name for table in found for timed_path in table.paths))
     return [
         (
-            race,
+            table,
             _legend_below(
-                partial(plots.speed, race=race, order=order),
-                f"Bits lost against time in {race.dtype}; the table has the same figures",
-                [contender.name for contender in race.contenders],
-                more=len(race.threads) + 1,
+                partial(plots.speed, table=table, order=order),
+                f"Bits lost against time in {table.dtype}; the table has the same figures",
+                [timed_path.name for timed_path in table.paths],
+                more=len(table.threads) + 1,
             ),
         )
-        for race in found
+        for table in found
     ]
 
 

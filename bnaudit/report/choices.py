@@ -94,7 +94,7 @@ CHOICES = (
 
 
 @dataclass(frozen=True)
-class Row:
+class ChoiceRow:
     first: Side
     second: Side
     pairing: Pairing
@@ -105,7 +105,7 @@ class Row:
         return self.second[0].path.removeprefix(self.first[0].path.rpartition(".")[0] + ".")
 
 
-def more_accurate(choice: Choice, rows: Sequence[Row]) -> str:
+def more_accurate(choice: Choice, rows: Sequence[ChoiceRow]) -> str:
     """The side that wins by more than three standard deviations of a coin's toss, if one does."""
     worse, better = (sum(getattr(row.pairing, count) for row in rows) for count in ("worse", "better"))
     if abs(worse - better) <= 3 * math.sqrt(worse + better):
@@ -113,13 +113,13 @@ def more_accurate(choice: Choice, rows: Sequence[Row]) -> str:
     return choice.first if worse > better else choice.second
 
 
-def compare(run: RunData, choice: Choice) -> list[Row]:
+def compare(run: RunData, choice: Choice) -> list[ChoiceRow]:
     def cases(side: Side) -> list[Measurement]:
         target, layout = side
         return [m for m in on_grid(run.by_target.get(target, [])) if layout in ("", m.recipe.layout)]
 
     rows = (
-        Row(first, second, pair_up(cases(first), cases(second), choice.key))
+        ChoiceRow(first, second, pair_up(cases(first), cases(second), choice.key))
         for target in run.targets
         for first, second in choice.candidates(run, target)
         if first[0] in run.by_target and second[0] in run.by_target

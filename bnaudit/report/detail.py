@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bnaudit.recipe import RANGES
-from bnaudit.report.cells import Loss, outputs_in
+from bnaudit.report.cells import Cell, outputs_in
 from bnaudit.report.maps import on_grid
-from bnaudit.report.statistics import Pooled, pool
+from bnaudit.report.statistics import ErrorStatistics, error_statistics
 from bnaudit.results import Measurement, Result
 from bnaudit.results.summary import grouped
 from bnaudit.wording import gist
@@ -16,8 +16,8 @@ from bnaudit.wording import gist
 @dataclass(frozen=True)
 class Detail:
     result: Result
-    by_output: dict[str, dict[str, Loss | None]]  # and by range
-    statistics: dict[str, dict[str, Pooled]]  # by range, then by output
+    by_output: dict[str, dict[str, Cell | None]]  # and by range
+    statistics: dict[str, dict[str, ErrorStatistics]]  # by range, then by output
     crashes: Sequence[tuple[Measurement, int]]  # the smallest case of each kind, and the number of cases
     declines: Sequence[tuple[str, int]]
     unrepeatable: int
@@ -30,12 +30,16 @@ class Detail:
             result,
             {
                 output: {
-                    name: Loss.over([m for m in ranges[name] if output in m.outputs], output)
+                    name: Cell.over([m for m in ranges[name] if output in m.outputs], output)
                     for name in ranges
                 }
                 for output in outputs_in(measurements)
             },
-            {name: pooled for name in RANGES if (pooled := pool(on_grid(ranges.get(name, []))))},
+            {
+                name: statistics
+                for name in RANGES
+                if (statistics := error_statistics(on_grid(ranges.get(name, []))))
+            },
             [
                 (min(group, key=lambda m: m.recipe.elements), len(group))
                 for group in sorted(crashes.values(), key=len, reverse=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from bnaudit.report.cells import EVERY_OUTPUT, Loss, outputs_in
+from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
 from bnaudit.results import Measurement, RunData, Target
 from bnaudit.results.summary import grouped
 from bnaudit.wording import compact, number
@@ -14,7 +14,7 @@ from bnaudit.wording import compact, number
 class HeatMap:
     rows: Sequence[str]
     columns: Sequence[str]
-    cells: Sequence[Sequence[Loss | None]]
+    cells: Sequence[Sequence[Cell | None]]
     extreme: Sequence[bool] = ()  # for each column: it lies outside the ranges that count
 
     def spans(self) -> list[tuple[bool, int]]:
@@ -58,7 +58,7 @@ def magnitude_map(rows: Mapping[str, Sequence[Measurement]], output: str) -> Hea
     return HeatMap(
         list(at),
         [number(scale) for scale in scales],
-        [[Loss.over(at[row].get(scale, []), output) for scale in scales] for row in at],
+        [[Cell.over(at[row].get(scale, []), output) for scale in scales] for row in at],
         [
             any(m.recipe.range == "extreme" for by_scale in at.values() for m in by_scale.get(scale, ()))
             for scale in scales
@@ -75,14 +75,14 @@ def _magnitudes(measurements: Sequence[Measurement]) -> list[Measurement]:
     ]
 
 
-def growth(measurements: Sequence[Measurement]) -> dict[str, dict[int, Loss]]:
+def growth(measurements: Sequence[Measurement]) -> dict[str, dict[int, Cell]]:
     """Each output's worst loss at each n."""
     at = _typical_by_n(measurements)
     curves = {output: _curve(at, output) for output in outputs_in([m for own in at.values() for m in own])}
     return {output: curve for output, curve in curves.items() if curve}
 
 
-def worst_growth(groups: Mapping[Target, Sequence[Measurement]]) -> dict[Target, dict[int, Loss]]:
+def worst_growth(groups: Mapping[Target, Sequence[Measurement]]) -> dict[Target, dict[int, Cell]]:
     """Each target's worst loss at each n, in any output."""
     curves = {target: _curve(_typical_by_n(group), EVERY_OUTPUT) for target, group in groups.items()}
     return {target: curve for target, curve in curves.items() if curve}
@@ -98,9 +98,9 @@ def _typical_by_n(measurements: Sequence[Measurement]) -> dict[int, list[Measure
     return at if len(at) > 1 else {}
 
 
-def _curve(at: Mapping[int, Sequence[Measurement]], output: str) -> dict[int, Loss]:
-    return {n: loss for n in sorted(at) if (loss := Loss.over(at[n], output))}
+def _curve(at: Mapping[int, Sequence[Measurement]], output: str) -> dict[int, Cell]:
+    return {n: loss for n in sorted(at) if (loss := Cell.over(at[n], output))}
 
 
-def _losses(grid: Sequence[Sequence[Sequence[Measurement]]], output: str) -> list[list[Loss | None]]:
-    return [[Loss.over(cell, output) if cell else None for cell in row] for row in grid]
+def _losses(grid: Sequence[Sequence[Sequence[Measurement]]], output: str) -> list[list[Cell | None]]:
+    return [[Cell.over(cell, output) if cell else None for cell in row] for row in grid]

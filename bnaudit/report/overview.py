@@ -34,7 +34,7 @@ class Overview:
             {target._replace(path="") for target in run.targets},
             key=lambda t: (list(FORMATS).index(t.dtype), PARAMS.index(t.params)),
         )
-        counted = [finding for finding in run.findings if counts(finding)]
+        counted = [finding for finding in run.findings if is_counted(finding)]
         return cls(
             columns,
             {path: [results.get(column._replace(path=path)) for column in columns] for path in active},
@@ -59,7 +59,7 @@ def cases_with_verdict(run: RunData, result: Result) -> int:
     return sum(m.verdict == result.verdict and m.recipe.range in COUNTED_RANGES for m in own)
 
 
-def counts(finding: Finding) -> bool:
+def is_counted(finding: Finding) -> bool:
     return any(name in COUNTED_RANGES for name in finding.ranges)
 
 

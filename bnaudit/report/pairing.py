@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from bnaudit.recipe import COUNTED_RANGES
-from bnaudit.report.cells import Loss
+from bnaudit.report.cells import Cell
 from bnaudit.results import LIMIT, Measurement
 from bnaudit.results.summary import grouped
 
@@ -16,8 +16,8 @@ Key = Callable[[Measurement], Hashable]
 
 @dataclass(frozen=True)
 class Pairing:
-    first: dict[str, Loss | None]  # by range
-    second: dict[str, Loss | None]
+    first: dict[str, Cell | None]  # by range
+    second: dict[str, Cell | None]
     cases: int
     worse: int  # cases on which the second is worse than the first
     better: int
@@ -46,9 +46,9 @@ def pair_up(first: Iterable[Measurement], second: Iterable[Measurement], key: Ke
     )
 
 
-def _by_range(measurements: Sequence[Measurement]) -> dict[str, Loss | None]:
+def _by_range(measurements: Sequence[Measurement]) -> dict[str, Cell | None]:
     ranges = grouped(measurements, lambda m: m.recipe.range)
-    return {name: Loss.over(ranges.get(name, [])) for name in COUNTED_RANGES}
+    return {name: Cell.over(ranges.get(name, [])) for name in COUNTED_RANGES}
 
 
 def _is_worse(this: Measurement, other: Measurement) -> bool:

@@ -13,11 +13,11 @@ from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from bnaudit.report.cells import TOP_BITS, Loss
+from bnaudit.report.cells import TOP_BITS, Cell
 from bnaudit.report.maps import HeatMap
 from bnaudit.report.palette import LIGHT, MARKERS, SERIES
-from bnaudit.report.speed import Race
-from bnaudit.report.statistics import BIN_LABELS, Pooled
+from bnaudit.report.speed import TimingTable
+from bnaudit.report.statistics import BIN_LABELS, ErrorStatistics
 from bnaudit.results import LIMIT_BITS, OUTPUTS
 from bnaudit.wording import compact, counted, number, printable
 
@@ -89,7 +89,7 @@ def growth_frame(ax: Axes, sizes: Sequence[int], outputs: Sequence[str]) -> None
 
 
 def rival_growth(
-    ax: Axes, curves: Mapping[str, Mapping[int, Loss]], order: Sequence[str], **legend_placing: Any
+    ax: Axes, curves: Mapping[str, Mapping[int, Cell]], order: Sequence[str], **legend_placing: Any
 ) -> None:
     """A curve for each path. Its place in `order` decides its colour, so that charts agree."""
     guides = _growth_axes(ax, [n for curve in curves.values() for n in curve])
@@ -97,34 +97,36 @@ def rival_growth(
     legend(ax, {**lines, **guides}, **legend_placing)
 
 
-def _curve(ax: Axes, losses: Mapping[int, Loss], series: int) -> Line2D:
+def _curve(ax: Axes, losses: Mapping[int, Cell], series: int) -> Line2D:
     return ax.plot(list(losses), [loss.height for loss in losses.values()], **_series(series))[0]
 
 
-def growth_curves(ax: Axes, curves: Mapping[str, Mapping[int, Loss]]) -> list[Line2D]:
+def growth_curves(ax: Axes, curves: Mapping[str, Mapping[int, Cell]]) -> list[Line2D]:
     return [_curve(ax, curve, OUTPUTS.index(output)) for output, curve in curves.items()]
 
 
-def ulp_histogram(ax: Axes, pooled: Pooled) -> None:
-    ax.bar(BIN_LABELS, pooled.histogram, color=SERIES[0])
+def ulp_histogram(ax: Axes, statistics: ErrorStatistics) -> None:
+    ax.bar(BIN_LABELS, statistics.histogram, color=SERIES[0])
     ax.set(yscale="log", ylim=(1e-7, 1.5), xlabel="error in ULPs of each value", ylabel="share of the values")
     ax.tick_params(axis="x", labelsize=8, labelrotation=45)
 
 
-def speed(ax: Axes, race: Race, order: Sequence[str], **legend_placing: Any) -> None:
+def speed(ax: Axes, table: TimingTable, order: Sequence[str], **legend_placing: Any) -> None:
     """A line joins a path's timings. The marker is hollow on the fewest threads, and filled on more."""
     band = _bits_axis(ax)
     entries: dict[str, Artist] = {}
-    for contender in race.contenders:
-        points = {n: (t.seconds * 1000, t.loss.height) for n, t in race.finished(contender).items() if t.loss}
+    for timed_path in table.paths:
+        points = {
+            n: (t.seconds * 1000, t.loss.height) for n, t in table.finished(timed_path).items() if t.loss
+        }
         if points:
-            style = {**_series(order.index(contender.name)), "markersize": 7, "linewidth": 0.8}
-            filled = [i for i, threads in enumerate(points) if threads != race.threads[0]]
+            style = {**_series(order.index(timed_path.name)), "markersize": 7, "linewidth": 0.8}
+            filled = [i for i, threads in enumerate(points) if threads != table.threads[0]]
             ax.plot(*zip(*points.values(), strict=True), **style, fillstyle="none")
             ax.plot(*zip(*points.values(), strict=True), **style, linestyle="", markevery=filled)
-            entries[contender.name] = Line2D([], [], **style)
-    for threads in race.threads:
-        fill: Any = "none" if threads == race.threads[0] else "full"
+            entries[timed_path.name] = Line2D([], [], **style)
+    for threads in table.threads:
+        fill: Any = "none" if threads == table.threads[0] else "full"
         entries[counted(threads, "thread")] = Line2D(
             [], [], ls="", marker="o", color=LIGHT["muted"], fillstyle=fill
         )

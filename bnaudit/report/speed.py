@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bnaudit.report.cells import Loss
+from bnaudit.report.cells import Cell
 from bnaudit.results import Measurement, RunData, Target
 from bnaudit.results.summary import grouped
 
@@ -12,24 +12,24 @@ from bnaudit.results.summary import grouped
 @dataclass(frozen=True)
 class Timing:
     seconds: float  # one forward and backward pass on each shape
-    loss: Loss | None
+    loss: Cell | None
     shapes: int
 
 
 @dataclass(frozen=True)
-class Contender:
+class TimedPath:
     target: Target
     name: str
     fused: bool
     timings: dict[int, Timing]  # by the number of threads
 
 
-class Price(NamedTuple):
+class SoundnessCost(NamedTuple):
     """The fastest path that is not sound, and the fastest that is."""
 
     threads: int
-    fast: Contender
-    sound: Contender
+    fast: TimedPath
+    sound: TimedPath
 
     @property
     def factor(self) -> float:
@@ -37,39 +37,41 @@ class Price(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Race:
+class TimingTable:
     """The paths of one dtype."""
 
     dtype: str
     shapes: Sequence[tuple[int, ...]]
     threads: Sequence[int]
-    contenders: Sequence[Contender]
+    paths: Sequence[TimedPath]
 
-    def finished(self, contender: Contender) -> dict[int, Timing]:
+    def finished(self, timed_path: TimedPath) -> dict[int, Timing]:
         """The timings over every shape. Others cannot be compared."""
-        return {threads: t for threads, t in contender.timings.items() if t.shapes == len(self.shapes)}
+        return {threads: t for threads, t in timed_path.timings.items() if t.shapes == len(self.shapes)}
 
-    def price(self) -> Price | None:
+    def cost(self) -> SoundnessCost | None:
         """What soundness costs on the fewest threads, if anything. Fused paths do more, so they stay out."""
         threads = self.threads[0]
         by_speed = sorted(
-            (c for c in self.contenders if not c.fused and threads in self.finished(c)),
+            (c for c in self.paths if not c.fused and threads in self.finished(c)),
             key=lambda c: c.timings[threads].seconds,
         )
         sound = [c for c in by_speed if (loss := c.timings[threads].loss) and loss.verdict == "sound"]
-        return Price(threads, by_speed[0], sound[0]) if sound and sound[0] is not by_speed[0] else None
+        return (
+            SoundnessCost(threads, by_speed[0], sound[0]) if sound and sound[0] is not by_speed[0] else None
+        )
 
 
-def races(run: RunData) -> list[Race]:
+def timing_tables(run: RunData) -> list[TimingTable]:
     timed = [m for m in run.measurements if m.stage == "timing" and m.seconds]
     by_dtype = grouped(sorted(timed, key=lambda m: run.targets.index(m.target)), lambda m: m.recipe.dtype)
     return [
-        Race(
+        TimingTable(
             dtype,
             sorted({m.recipe.shape for m in group}),
             sorted({m.threads for m in group}),
             [
-                _contender(run, target, layout, own)
+                _timed_path(run, target, layout, own)
                 for (target, layout), own in grouped(group, lambda m: (m.target, m.recipe.layout)).items()
             ],
         )
@@ -77,11 +79,11 @@ def races(run: RunData) -> list[Race]:
     ]
 
 
-def _contender(run: RunData, target: Target, layout: str, measurements: Sequence[Measurement]) -> Contender:
+def _timed_path(run: RunData, target: Target, layout: str, measurements: Sequence[Measurement]) -> TimedPath:
     info = run.path_info(target.path)
     name = f"{target.path}, {layout}" if len(info.layouts) > 1 else target.path
     cast = target.chosen_params == "cast"
-    return Contender(target, f"{name}, cast" if cast else name, info.fused, _timings(measurements))
+    return TimedPath(target, f"{name}, cast" if cast else name, info.fused, _timings(measurements))
 
 
 def _timings(measurements: Sequence[Measurement]) -> dict[int, Timing]:
@@ -89,5 +91,5 @@ def _timings(measurements: Sequence[Measurement]) -> dict[int, Timing]:
     for threads, group in sorted(grouped(measurements, lambda m: m.threads).items()):
         shapes = grouped(group, lambda m: m.recipe.shape).values()
         seconds = sum(min(m.seconds or 0.0 for m in repeats) for repeats in shapes)
-        timings[threads] = Timing(seconds, Loss.over(group), len(shapes))
+        timings[threads] = Timing(seconds, Cell.over(group), len(shapes))
     return timings

@@ -16,14 +16,14 @@ BIN_LABELS = ("≤½", *(f"≤{compact(edge)}" for edge in _SHOWN_EDGES[1:-1]), 
 
 
 @dataclass(frozen=True)
-class Pooled:
+class ErrorStatistics:
     """Shares and means give each case the same weight, so that the largest tensors do not drown the rest."""
 
     errors: Sequence[OutputError]
     shares: Sequence[float]  # over ULP_BIN_EDGES; empty where no element was finite
 
     @classmethod
-    def of(cls, errors: Sequence[OutputError]) -> "Pooled":
+    def of(cls, errors: Sequence[OutputError]) -> "ErrorStatistics":
         histograms = [[count / total for count in e.histogram] for e in errors if (total := sum(e.histogram))]
         bins = zip_longest(*histograms, fillvalue=0.0)
         return cls(errors, [math.fsum(shares) / len(histograms) for shares in bins])
@@ -67,8 +67,8 @@ class Pooled:
         return [getattr(error, figure) for error in self.errors if error.histogram]
 
 
-def pool(measurements: Sequence[Measurement]) -> dict[str, Pooled]:
+def error_statistics(measurements: Sequence[Measurement]) -> dict[str, ErrorStatistics]:
     return {
-        output: Pooled.of([m.outputs[output] for m in measurements if output in m.outputs])
+        output: ErrorStatistics.of([m.outputs[output] for m in measurements if output in m.outputs])
         for output in outputs_in(measurements)
     }

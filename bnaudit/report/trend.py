@@ -4,13 +4,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from bnaudit.report.cells import Loss
+from bnaudit.report.cells import Cell
 from bnaudit.report.pairing import Pairing, counted_cases, pair_up
 from bnaudit.results import Finding, Measurement, Result, RunData, Target
 
 
 @dataclass(frozen=True)
-class Step:
+class TrendPoint:
     result: Result
     change: Pairing | None  # from the last run before it that measured the target
 
@@ -19,24 +19,24 @@ def _same_input(m: Measurement) -> Hashable:
     return m.recipe
 
 
-def history(runs: Sequence[RunData]) -> dict[Target, list[Step | None]]:
+def history(runs: Sequence[RunData]) -> dict[Target, list[TrendPoint | None]]:
     """For each target that some run measured, its result in each run; None where a run lacks it."""
     targets = dict.fromkeys(result.target for run in runs for result in run.results if result.cases)
     return {target: _steps(runs, target) for target in targets}
 
 
-def _steps(runs: Sequence[RunData], target: Target) -> list[Step | None]:
-    steps: list[Step | None] = []
+def _steps(runs: Sequence[RunData], target: Target) -> list[TrendPoint | None]:
+    steps: list[TrendPoint | None] = []
     before = None
     for run in runs:
         result = next((result for result in run.results if result.target == target), None)
         if result and result.cases:
             steps.append(
-                Step(result, pair_up(before, run.by_target[target], _same_input) if before else None)
+                TrendPoint(result, pair_up(before, run.by_target[target], _same_input) if before else None)
             )
             before = run.by_target[target]
         else:
-            steps.append(Step(result, None) if result else None)
+            steps.append(TrendPoint(result, None) if result else None)
     return steps
 
 
@@ -46,7 +46,7 @@ def mean_bits(runs: Sequence[RunData], target: Target) -> dict[int, float]:
     cases = {position: own for position, own in enumerate(each) if own}
     shared = set.intersection(*map(set, cases.values())) if len(cases) > 1 else set()
     return {
-        position: fmean(loss.height for key in shared if (loss := Loss.over([own[key]])))
+        position: fmean(loss.height for key in shared if (loss := Cell.over([own[key]])))
         for position, own in cases.items()
         if shared
     }

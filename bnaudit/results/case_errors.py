@@ -19,7 +19,7 @@ def coarse(ratio: float) -> float:
 
 
 @dataclass(frozen=True)
-class Figure:
+class CoarseError:
     """One output's error."""
 
     ratio: float = 0.0
@@ -28,7 +28,7 @@ class Figure:
     detail: str = field(default="", compare=False)  # the worst element; a baseline does not keep it
 
     @classmethod
-    def of(cls, error: OutputError) -> "Figure":
+    def of(cls, error: OutputError) -> "CoarseError":
         detail = ""
         if error.exact is not None and error.fault in ("", "non_finite"):
             got = "NaN or inf" if error.got is None else digits(error.got, error.exact)
@@ -42,29 +42,29 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CaseErrors:
     """One case's errors."""
 
     recipe: Recipe
     digest: str  # empty where the inputs were never built, or went down with a worker
     state: str = MEASURED
-    figures: dict[str, Figure] = field(default_factory=dict)
+    figures: dict[str, CoarseError] = field(default_factory=dict)
     fault: str = ""  # of the call as a whole
     message: str = field(default="", compare=False)  # a baseline does not keep it
 
     @classmethod
-    def of(cls, measurement: Measurement) -> "Entry":
+    def of(cls, measurement: Measurement) -> "CaseErrors":
         return cls(
             measurement.recipe,
             measurement.digest,
             {"unsupported": DECLINED, "crashed": CRASHED}.get(measurement.verdict, MEASURED),
-            {name: Figure.of(error) for name, error in measurement.outputs.items()},
+            {name: CoarseError.of(error) for name, error in measurement.outputs.items()},
             measurement.fault,
             measurement.message,
         )
 
     @classmethod
-    def undeclared(cls, path: PathInfo, recipe: Recipe) -> "Entry":
+    def undeclared(cls, path: PathInfo, recipe: Recipe) -> "CaseErrors":
         """For a case that the path's declaration rules out."""
         reason = path.why_not(recipe.dtype, recipe.params) or f"it does not take {recipe.layout} tensors"
         return cls(recipe, "", DECLINED, message=reason)
@@ -78,5 +78,5 @@ class Entry:
     def __str__(self) -> str:
         if self.state != MEASURED:
             return self.state
-        worst = max(self.figures.values(), key=lambda f: (bool(f.fault), f.ratio), default=Figure())
+        worst = max(self.figures.values(), key=lambda f: (bool(f.fault), f.ratio), default=CoarseError())
         return FAULTS[self.fault] if self.fault else str(worst)

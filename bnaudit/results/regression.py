@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bnaudit.errors import InputError, choose
 from bnaudit.recipe import Recipe
 from bnaudit.results import LIMIT, OUTPUTS
-from bnaudit.results.case_errors import CRASHED, DECLINED, MEASURED, Entry, Figure
+from bnaudit.results.case_errors import CRASHED, DECLINED, MEASURED, CaseErrors, CoarseError
 
 WORSE, BETTER, NOT_COMPARABLE = "worse", "better", "not comparable"
 DEFAULT_FACTOR = 2.0
@@ -70,25 +70,25 @@ class Rule:
             f"or a ratio above {self.noise:g} that grew {growth}{only}."
         )
 
-    def compares(self, old: Entry, new: Entry) -> bool:
+    def compares(self, old: CaseErrors, new: CaseErrors) -> bool:
         """Whether both have a figure that the rule looks at, for the same inputs."""
         return old.digest == new.digest and any(o in old.figures and o in new.figures for o in self.outputs)
 
-    def is_loss(self, entry: Entry) -> bool:
+    def is_loss(self, entry: CaseErrors) -> bool:
         lossy = any(figure.fault or figure.ratio > self.noise for figure in self._figures(entry))
         return entry.state == CRASHED or bool(entry.fault) or lossy
 
-    def worst_ratio(self, entries: Iterable[Entry]) -> float | None:
+    def worst_ratio(self, entries: Iterable[CaseErrors]) -> float | None:
         return max((figure.ratio for entry in entries for figure in self._figures(entry)), default=None)
 
-    def _figures(self, entry: Entry) -> list[Figure]:
+    def _figures(self, entry: CaseErrors) -> list[CoarseError]:
         return [entry.figures[name] for name in self.outputs if name in entry.figures]
 
-    def changes(self, old: Entry, new: Entry, threads: int = 1) -> list[Change]:
+    def changes(self, old: CaseErrors, new: CaseErrors, threads: int = 1) -> list[Change]:
         digest = old.digest or new.digest
         return [Change(old.recipe, *found, digest, threads) for found in self._differences(old, new)]
 
-    def _differences(self, old: Entry, new: Entry) -> Iterator[_Difference]:
+    def _differences(self, old: CaseErrors, new: CaseErrors) -> Iterator[_Difference]:
         def whole(kind: str) -> _Difference:
             return _Difference(kind, "", str(old), str(new), new.reason)
 
@@ -117,7 +117,7 @@ class Rule:
                 yield whole(BETTER)
             yield from outputs
 
-    def _output_differences(self, old: Entry, new: Entry) -> Iterator[_Difference]:
+    def _output_differences(self, old: CaseErrors, new: CaseErrors) -> Iterator[_Difference]:
         for name in self.outputs:
             before, after = old.figures.get(name), new.figures.get(name)
             if after is None:
@@ -133,12 +133,12 @@ class Rule:
             elif kind := self._direction(before, after):
                 growth = None if before.fault or after.fault else after.ratio / before.ratio
                 if before.non_finite and before.non_finite == after.non_finite:
-                    was, now = (f"{figure} and {Figure(figure.ratio)}" for figure in (before, after))
+                    was, now = (f"{figure} and {CoarseError(figure.ratio)}" for figure in (before, after))
                 else:
                     was, now = str(before), str(after)
                 yield _Difference(kind, name, was, now, after.detail if kind == WORSE else "", growth)
 
-    def _direction(self, old: Figure, new: Figure) -> str:
+    def _direction(self, old: CoarseError, new: CoarseError) -> str:
         if (new.fault and new.fault != old.fault) or new.non_finite > old.non_finite:
             return WORSE
         # The ratio covers only the finite elements, so it says nothing once there are more of them.

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from bnaudit.engine import sweeping
-from bnaudit.engine.request import Request
-from bnaudit.engine.stages import Progress
+from bnaudit.engine.request import SweepRequest
+from bnaudit.engine.stages import ProgressCallback
 from bnaudit.errors import InputError, unknown
 from bnaudit.inputs.grid import grid
 from bnaudit.recipe import COUNTED_RANGES
@@ -22,7 +22,7 @@ CHECKS = {OWN_CHECK: "bnaudit", **usual_checks.CHECKS}
 
 
 @dataclass(frozen=True)
-class Entry:
+class KernelScore:
     """One kernel in one dtype."""
 
     kernel: str
@@ -41,15 +41,15 @@ class Entry:
 
 @dataclass(frozen=True)
 class Scoreboard:
-    entries: tuple[Entry, ...]
+    entries: tuple[KernelScore, ...]
     checks: tuple[str, ...]
 
     @property
-    def faulty(self) -> list[Entry]:
+    def faulty(self) -> list[KernelScore]:
         return [entry for entry in self.entries if entry.cause]
 
     @property
-    def sound(self) -> list[Entry]:
+    def sound(self) -> list[KernelScore]:
         return [entry for entry in self.entries if not entry.cause]
 
     def caught(self, check: str) -> int:
@@ -95,7 +95,7 @@ def chosen_kernels(patterns: Sequence[str]) -> dict[str, TwoPass]:
     return {name: k for name, k in kernels.items() if any(fnmatchcase(name, p) for p in patterns or "*")}
 
 
-def _entries(run: RunData, kernels: dict[str, TwoPass], compare: bool) -> Iterator[Entry]:
+def _entries(run: RunData, kernels: dict[str, TwoPass], compare: bool) -> Iterator[KernelScore]:
     recipes = (recipe for point in grid(run.plan) for recipe in point.recipes)
     failed = usual_checks.alarms(kernels, recipes) if compare else {}
     for result in run.results:
@@ -103,12 +103,14 @@ def _entries(run: RunData, kernels: dict[str, TwoPass], compare: bool) -> Iterat
         own = [OWN_CHECK] if result.verdict != "sound" else []
         alarms = (*own, *(check for check, names in failed.items() if name in names))
         named = tuple(finding.cause for finding in run.findings if finding.target == result.target)
-        yield Entry(name, result.dtype, kernels[name].cause, result.verdict, named, alarms)
+        yield KernelScore(name, result.dtype, kernels[name].cause, result.verdict, named, alarms)
 
 
-def selftest(request: Request, patterns: Sequence[str], compare: bool, progress: Progress) -> Scoreboard:
+def selftest(
+    request: SweepRequest, patterns: Sequence[str], compare: bool, progress: ProgressCallback
+) -> Scoreboard:
     """Sweep each kernel in the dtypes where its fault applies. `compare` adds the usual checks."""
-    chosen, entries = chosen_kernels(patterns), list[Entry]()
+    chosen, entries = chosen_kernels(patterns), list[KernelScore]()
     for dtype in request.plan().dtypes:
         if not (kernels := {name: kernel for name, kernel in chosen.items() if dtype in kernel.dtypes}):
             continue

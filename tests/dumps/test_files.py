@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 
 import bnaudit
 from bnaudit.dumps.judging import check_file
-from bnaudit.dumps.settings import Settings
+from bnaudit.dumps.settings import CallSettings
 from bnaudit.errors import InputError
 
 ROUNDS = 60
@@ -257,7 +257,7 @@ def test_damage_anywhere_is_never_taken_for_a_bug_in_bnaudit(saved):
         damaged[random.integers(len(content), size=2)] = random.integers(256, size=2)
         file.write_bytes(damaged.tobytes())
         try:
-            json.dumps(check_file(file, Settings(), {}).to_json(), allow_nan=False)
+            json.dumps(check_file(file, CallSettings(), {}).to_json(), allow_nan=False)
         except InputError:
             refused += 1
     assert refused > ROUNDS / 4
@@ -276,7 +276,7 @@ def test_a_value_of_an_odd_kind_is_refused(name):
     for saved, values in ((as_npz, arrays), (as_pt, tensors)):
         for value in values:
             with pytest.raises(InputError):
-                check_file(saved(numpy_call() | {name: value}), Settings(), {})
+                check_file(saved(numpy_call() | {name: value}), CallSettings(), {})
 
 
 def declared_npz():

@@ -10,7 +10,7 @@ from bnaudit.gate.baseline.file import DamagedBaselineError, file_name, read_bas
 from bnaudit.gate.options import plan_for
 from bnaudit.recipe import COUNTED_RANGES, GRADIENTS, LAYOUTS, TENSOR_STRIDES, VALUES, WEIGHTS
 from bnaudit.results import PathInfo
-from bnaudit.results.case_errors import Entry, Figure
+from bnaudit.results.case_errors import CaseErrors, CoarseError
 
 SAMPLE = Path(__file__).with_name("baseline_v1.json")
 
@@ -24,14 +24,16 @@ def test_every_kind_of_entry_survives_in_any_order(tmp_path):
     sample = read_baseline(SAMPLE, "sample")
     recipe = sample.entries[0].recipe
     odd = (
-        Entry(recipe.but(seed=1), "", "crashed"),
-        Entry(recipe.but(seed=2), "ab", "declined"),
-        Entry(recipe.but(seed=3), "cd", "measured", {"y": Figure(7, "non_finite", 3)}, "changed_input"),
-        Entry(
+        CaseErrors(recipe.but(seed=1), "", "crashed"),
+        CaseErrors(recipe.but(seed=2), "ab", "declined"),
+        CaseErrors(
+            recipe.but(seed=3), "cd", "measured", {"y": CoarseError(7, "non_finite", 3)}, "changed_input"
+        ),
+        CaseErrors(
             recipe.but(seed=4, momentum=0.0),
             "ef",
             "measured",
-            {"y": Figure(1, "dtype"), "dx": Figure(1.5e30)},
+            {"y": CoarseError(1, "dtype"), "dx": CoarseError(1.5e30)},
         ),
     )
     entries = (*sample.entries, *odd)

@@ -20,7 +20,7 @@ def sweep(folder, share=0.0, name="mine", when=lambda x: True, declared=None, **
     # The grid is all that these tests need.
     with pytest.MonkeyPatch.context() as patch:
         for stage in ("diagnose", "time", "spot_check"):
-            patch.setattr(f"bnaudit.engine.stages.Gathering.{stage}", lambda _: None)
+            patch.setattr(f"bnaudit.engine.stages.RunBuilder.{stage}", lambda _: None)
         patch.setattr("bnaudit.api.write_report", lambda *_: None)
         bnaudit.sweep(bnaudit.kernel(kernel, name=name, **declared or {}), out=folder, **options or SMALL)
     return folder

@@ -18,14 +18,14 @@ from torch.utils.checkpoint import checkpoint
 import bnaudit
 from bnaudit.errors import InputError, NothingMeasuredError
 from bnaudit.model.tracing.capture import Capture
-from bnaudit.model.tracing.modules import Whereabouts
+from bnaudit.model.tracing.modules import ModuleTracer
 from bnaudit.paths import registered
 
 QUICK = {"paths": "torch.cpu.contiguous"}
 
 
 def calls_of(model, x, dy=None):
-    calls, place = [], Whereabouts(model)
+    calls, place = [], ModuleTracer(model)
     with Capture(place, calls.append).capturing(), torch.set_grad_enabled(dy is not None):
         with place.following():
             y = model(x)

@@ -7,7 +7,7 @@ import torch
 
 import bnaudit
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.model.loading import load_subject
+from bnaudit.model.loading import load_model
 
 pytestmark = pytest.mark.cuda_build
 QUICK = {"paths": "torch.cpu.contiguous"}
@@ -34,7 +34,7 @@ def cached_checkpoint(tmp_path, monkeypatch):
 
 
 def test_timm_and_torchvision_agree_on_the_same_weights(folder, cached_checkpoint):
-    timm = load_subject("timm:resnet18.a1_in1k")
+    timm = load_model("timm:resnet18.a1_in1k")
     assert timm.class_names[1].startswith("n01443537, goldfish")
     torch.save(timm.model.state_dict(), cached_checkpoint)
     first, second = (
@@ -56,14 +56,14 @@ def test_torchvision_loads_no_pickled_object(cached_checkpoint, tmp_path):
 
     torch.save(MakesFolder(), cached_checkpoint)
     with pytest.raises(InputError, match="cannot load torchvision:resnet18"):
-        load_subject("torchvision:resnet18")
+        load_model("torchvision:resnet18")
     assert not (tmp_path / "ran").exists() and "TORCH_FORCE_WEIGHTS_ONLY_LOAD" not in os.environ
 
 
 @pytest.mark.parametrize("spec", ["timm:resnet19", "torchvision:resnet19", "torchvision:resnet18.v9"])
 def test_an_unknown_name_is_refused(spec):
     with pytest.raises(InputError, match=r"resnet19|IMAGENET1K_V1"):
-        load_subject(spec)
+        load_model(spec)
 
 
 def test_timms_fused_activation_and_torchvisions_frozen_layer():

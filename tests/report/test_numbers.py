@@ -6,13 +6,13 @@ import pytest
 from report.made_up import crashed, error, measured, run_of, swept, timed
 
 from bnaudit import wording
-from bnaudit.report.cells import Loss
+from bnaudit.report.cells import Cell
 from bnaudit.report.choices import CHOICES, compare
 from bnaudit.report.maps import growth, magnitude_map
 from bnaudit.report.pairing import pair_up
 from bnaudit.report.palette import COLOURS, LIGHT
-from bnaudit.report.speed import races
-from bnaudit.report.statistics import BIN_LABELS, Pooled
+from bnaudit.report.speed import timing_tables
+from bnaudit.report.statistics import BIN_LABELS, ErrorStatistics
 from bnaudit.report.trend import history, mean_bits
 from bnaudit.results import PathInfo, Target
 
@@ -35,30 +35,30 @@ A = Target("kernel.a", "fp16", "fp32")
     ],
 )
 def test_a_cell_says_in_text_all_that_its_colour_does(measurement, label, css):
-    loss = Loss.over([measured(y=0.0, dx=0.0), measurement])
+    loss = Cell.over([measured(y=0.0, dx=0.0), measurement])
     assert (loss.label(), loss.css) == (label, css)
 
 
 def test_a_declined_case_is_not_a_sound_cell():
-    assert Loss.over([replace(crashed(), verdict="unsupported")]) is None
-    assert Loss.over([measured()], "dweight") is None
+    assert Cell.over([replace(crashed(), verdict="unsupported")]) is None
+    assert Cell.over([measured()], "dweight") is None
 
 
 def test_each_case_weighs_the_same_whatever_its_size():
     huge = error(1.0, histogram=(1_000_000,), max_ulp=0.5, bias_ulp=0.0, rms_ulp=3.0)
     small = error(1.0, histogram=(0, 1, 0, 0, 1), max_ulp=6.0, bias_ulp=-3.0, rms_ulp=4.0)
-    pooled = Pooled.of([huge, small, NAN])
-    shares = dict(zip(BIN_LABELS, pooled.histogram, strict=True))
+    statistics = ErrorStatistics.of([huge, small, NAN])
+    shares = dict(zip(BIN_LABELS, statistics.histogram, strict=True))
     assert {label: share for label, share in shares.items() if share} == {"≤½": 0.5, "≤1": 0.25, "≤16": 0.25}
-    assert [pooled.percentile(p) for p in (50, 75, 90)] == [0.5, 1.0, 6.0]
-    assert pooled.mean("bias_ulp") == -1.5
-    assert pooled.rms("rms_ulp") == pytest.approx(12.5**0.5)
-    assert pooled.total("non_finite") == 8
+    assert [statistics.percentile(p) for p in (50, 75, 90)] == [0.5, 1.0, 6.0]
+    assert statistics.mean("bias_ulp") == -1.5
+    assert statistics.rms("rms_ulp") == pytest.approx(12.5**0.5)
+    assert statistics.total("non_finite") == 8
 
 
 def test_pooling_neither_overflows_nor_invents_a_zero():
-    assert Pooled.of([error(1.0, rms_abs=1e308)] * 3).rms("rms_abs") == pytest.approx(1e308)
-    assert Pooled.of([NAN]).figures() == [None] * 11 + [8, 0, 0]
+    assert ErrorStatistics.of([error(1.0, rms_abs=1e308)] * 3).rms("rms_abs") == pytest.approx(1e308)
+    assert ErrorStatistics.of([NAN]).figures() == [None] * 11 + [8, 0, 0]
 
 
 def test_growth_takes_the_grids_typical_cases_only():
@@ -133,7 +133,7 @@ def test_choices_pair_the_right_paths_on_shared_cases():
 
 
 def test_a_path_that_skipped_a_shape_does_not_look_fast():
-    (race,) = races(
+    (table,) = timing_tables(
         run_of(
             [
                 timed("a", 1.0),
@@ -143,17 +143,17 @@ def test_a_path_that_skipped_a_shape_does_not_look_fast():
             ]
         )
     )
-    a, b = (race.finished(contender) for contender in race.contenders)
+    a, b = (table.finished(timed_path) for timed_path in table.paths)
     assert {threads: (timing.seconds, timing.loss.bits) for threads, timing in a.items()} == {1: (3.0, 8)}
     assert b == {}
 
 
 def test_the_price_of_soundness_is_between_paths_that_do_the_same_work():
     timings = [timed("fused", 0.5), timed("fast", 1.0, 99.0), timed("slow", 9.0), timed("sound", 3.0)]
-    price = races(run_of(timings, [PathInfo("fused", fused=True)]))[0].price()
-    assert (price.fast.target.path, price.sound.target.path, price.factor) == ("fast", "sound", 3)
-    assert races(run_of(timings))[0].price() is None
-    assert races(run_of(timings[1:2]))[0].price() is None
+    cost = timing_tables(run_of(timings, [PathInfo("fused", fused=True)]))[0].cost()
+    assert (cost.fast.target.path, cost.sound.target.path, cost.factor) == ("fast", "sound", 3)
+    assert timing_tables(run_of(timings))[0].cost() is None
+    assert timing_tables(run_of(timings[1:2]))[0].cost() is None
 
 
 def test_a_trend_counts_shared_cases_and_steps_over_a_run_without_the_path():

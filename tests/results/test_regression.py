@@ -4,22 +4,22 @@ from hypothesis import strategies as st
 
 from bnaudit.errors import InputError
 from bnaudit.recipe import Recipe
-from bnaudit.results.case_errors import Entry, Figure, coarse
+from bnaudit.results.case_errors import CaseErrors, CoarseError, coarse
 from bnaudit.results.regression import Rule
 
 CASE, ONE_VALUE = Recipe(), Recipe(shape=(1, 2))
 
 
 def measured(recipe=CASE, digest="a", fault="", **outputs):
-    figures = {name: f if isinstance(f, Figure) else Figure(f) for name, f in outputs.items()}
-    return Entry(recipe, digest, "measured", figures, fault)
+    figures = {name: f if isinstance(f, CoarseError) else CoarseError(f) for name, f in outputs.items()}
+    return CaseErrors(recipe, digest, "measured", figures, fault)
 
 
 def nans(count, ratio=1):
-    return Figure(ratio, "non_finite", count)
+    return CoarseError(ratio, "non_finite", count)
 
 
-DECLINED, CRASHED = Entry(CASE, "a", "declined"), Entry(CASE, "", "crashed")
+DECLINED, CRASHED = CaseErrors(CASE, "a", "declined"), CaseErrors(CASE, "", "crashed")
 
 
 def changes(old, new, **options):
@@ -44,8 +44,8 @@ def changes(old, new, **options):
         (measured(y=nans(3)), measured(y=nans(4)), ["worse y"]),
         (measured(y=nans(3)), measured(y=nans(3, ratio=99)), ["worse y"]),
         (measured(y=nans(9)), measured(y=500), ["better y"]),
-        (measured(y=nans(3)), measured(y=Figure(1, "shape")), ["worse y"]),
-        (measured(y=Figure(1, "dtype")), measured(y=Figure(1, "dtype")), []),
+        (measured(y=nans(3)), measured(y=CoarseError(1, "shape")), ["worse y"]),
+        (measured(y=CoarseError(1, "dtype")), measured(y=CoarseError(1, "dtype")), []),
         (measured(y=1), measured(y=1, fault="changed_input"), ["worse"]),
         (measured(y=1, fault="changed_input"), measured(y=99, fault="changed_input"), ["worse y"]),
         (measured(y=1, fault="second_call"), measured(y=1), ["better"]),
@@ -63,9 +63,9 @@ def changes(old, new, **options):
         (DECLINED, DECLINED, []),
         (DECLINED, measured(y=2), ["better"]),
         (DECLINED, measured(y=1000), ["worse y"]),
-        (measured(ONE_VALUE, y=1), Entry(ONE_VALUE, "a", "declined"), []),
-        (Entry(ONE_VALUE, "a", "declined"), measured(ONE_VALUE, y=1), []),
-        (Entry(ONE_VALUE, "a", "declined"), measured(ONE_VALUE, y=1e7), ["worse y"]),
+        (measured(ONE_VALUE, y=1), CaseErrors(ONE_VALUE, "a", "declined"), []),
+        (CaseErrors(ONE_VALUE, "a", "declined"), measured(ONE_VALUE, y=1), []),
+        (CaseErrors(ONE_VALUE, "a", "declined"), measured(ONE_VALUE, y=1e7), ["worse y"]),
         (measured(y=1), measured(digest="b", y=1), ["not comparable"]),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 from bnaudit import cli
 from bnaudit.diagnose.causes import CAUSES
 from bnaudit.selftest import catalogue
-from bnaudit.selftest.scoreboard import Entry, Scoreboard
+from bnaudit.selftest.scoreboard import KernelScore, Scoreboard
 
 
 def test_the_catalogue_is_large_enough_and_its_causes_exist():
@@ -25,7 +25,7 @@ def test_the_catalogue_is_large_enough_and_its_causes_exist():
     ],
 )
 def test_the_selftest_can_fail(cause, verdict, named, words):
-    board = Scoreboard((Entry("k", "fp32", cause, verdict, named, ()),), ("bnaudit",))
+    board = Scoreboard((KernelScore("k", "fp32", cause, verdict, named, ()),), ("bnaudit",))
     assert any(words in line for line in board.failures()) and not board.to_json()["passed"]
 
 

@@ -92,9 +92,9 @@ def command(
     from bnaudit.cli import terminal
     from bnaudit.dumps import exporting, names
     from bnaudit.dumps.judging import check_file
-    from bnaudit.dumps.settings import Settings
+    from bnaudit.dumps.settings import CallSettings
 
-    settings = Settings(
+    settings = CallSettings(
         *(eps, momentum, training, relu, channel_axis, dtype, params),
         *(biased_running_var, momentum_weights_old, saves_variance),
         from_terminal=True,

@@ -39,10 +39,10 @@ def command(
     from bnaudit.cli import terminal
     from bnaudit.dumps.exporting import export
     from bnaudit.engine.capacity import workers_for
-    from bnaudit.engine.request import Request
+    from bnaudit.engine.request import SweepRequest
     from bnaudit.wording import counted
 
-    plan = Request(dtype or "fp32", None, None, params, range, layout, shape, preset, seed).plan()
+    plan = SweepRequest(dtype or "fp32", None, None, params, range, layout, shape, preset, seed).plan()
     if plan.layouts not in (("contiguous",), ("channels_last",)):
         raise InputError("an export has one layout: contiguous or channels_last")
     workers_for(plan, 1)  # refuses a shape that cannot fit in memory

@@ -13,7 +13,7 @@ def command(
     overwrite: options.Overwrite = False,
     strict: options.Strict = False,
     limit: options.Limit = None,
-    output: options.Outputs = None,
+    output: options.JudgedOutputs = None,
     as_json: options.Json = False,
 ) -> None:
     """Join the shards of one sweep into a whole run."""

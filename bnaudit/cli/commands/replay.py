@@ -29,7 +29,7 @@ def command(
 
     from bnaudit import store
     from bnaudit.cli import terminal
-    from bnaudit.engine.request import Request
+    from bnaudit.engine.request import SweepRequest
     from bnaudit.executor import Call, Job, open_executor
     from bnaudit.recipe import Recipe
 
@@ -52,7 +52,7 @@ def command(
         terminal.say(terminal.text(f"{chosen.id} {chosen.cause}", "bold"), f": {chosen.title}")
     else:
         raise InputError("give RUN and FINDING, or --case with --path or --kernel")
-    sources = Request(path=path, kernel=kernel, threads=threads, timeout=timeout).paths(stored)
+    sources = SweepRequest(path=path, kernel=kernel, threads=threads, timeout=timeout).paths(stored)
     if len(sources) != 1:
         raise InputError(f"replay runs one path, and {len(sources)} were named")
     with open_executor(sources, timeout=timeout) as executor:

@@ -47,11 +47,11 @@ def command(
     Exits 1 on a missed fault or a false alarm, or if under 90% of causes are right or over 2% wrong.
     """
     from bnaudit.cli import terminal
-    from bnaudit.engine.request import Request
+    from bnaudit.engine.request import SweepRequest
     from bnaudit.errors import listed
     from bnaudit.selftest.scoreboard import selftest
 
-    request = Request(dtype=dtype, preset=preset, seed=seed, jobs=jobs)
+    request = SweepRequest(dtype=dtype, preset=preset, seed=seed, jobs=jobs)
     with terminal.progress_bar() as progress:
         board = selftest(request, listed(only), not no_compare, progress)
     if as_json:

@@ -31,7 +31,7 @@ def command(
     resume: Annotated[bool, typer.Option("--resume", help="Finish the interrupted run in --out.")] = False,
     strict: options.Strict = False,
     limit: options.Limit = None,
-    output: options.Outputs = None,
+    output: options.JudgedOutputs = None,
     jobs: options.Jobs = None,
     shard: Annotated[
         str | None, typer.Option(metavar="I/N", help="Do one part of the work, for `bnaudit merge`.")
@@ -51,13 +51,13 @@ def command(
     from bnaudit import store
     from bnaudit.cli import summary, terminal
     from bnaudit.engine import sweeping
-    from bnaudit.engine.request import Request
+    from bnaudit.engine.request import SweepRequest
     from bnaudit.engine.strictness import Strictness
 
     if not strict and (limit is not None or output):
         raise InputError("--limit and --output apply only with --strict")
     strictness = Strictness.of(limit, output, range) if strict else None
-    request = Request(
+    request = SweepRequest(
         *(dtype, path, kernel, params, range, layout, shape, preset, seed, threads, like),
         *(out and out.expanduser(), overwrite, resume, shard, jobs, timeout, scheduler or ""),
         command=shlex.join(["bnaudit", *context.obj]),

@@ -8,10 +8,10 @@ from bnaudit.errors import InputError
 from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.baseline.file import OPTIONS, Baseline, DamagedBaselineError, read_baseline, write_baseline
 from bnaudit.gate.compare.comparison import Comparison, differences, paired, selector_for
-from bnaudit.gate.gated_path import Subject
+from bnaudit.gate.gated_path import GatedPath
 from bnaudit.recipe import Recipe
 from bnaudit.results import Plan
-from bnaudit.results.case_errors import CRASHED, MEASURED, Entry
+from bnaudit.results.case_errors import CRASHED, MEASURED, CaseErrors
 from bnaudit.results.regression import Rule
 from bnaudit.wording import counted
 
@@ -30,9 +30,9 @@ class Gate:
         return f"{self.rerun} --bnaudit-update"
 
 
-def run_gate(gate: Gate, subject: Subject, *, update: bool, require: bool, only: str = "") -> Comparison:
+def run_gate(gate: Gate, gated: GatedPath, *, update: bool, require: bool, only: str = "") -> Comparison:
     """`only` is the digest of the one case to replay."""
-    info, dtype = subject.info, gate.plan.dtypes[0]
+    info, dtype = gated.info, gate.plan.dtypes[0]
     blank = Comparison(
         *(info.name, dtype, gate.where, str(gate.rule)),
         baseline=gate.shown,
@@ -46,10 +46,10 @@ def run_gate(gate: Gate, subject: Subject, *, update: bool, require: bool, only:
         )
     try:
         if update:
-            return _update(gate, subject, blank)
+            return _update(gate, gated, blank)
         if not os.path.lexists(gate.file):
             raise InputError(f"no baseline at {gate.shown}; write it with: {gate.update_command}")
-        return _check(gate, subject, read_baseline(gate.file, gate.shown), blank, only)
+        return _check(gate, gated, read_baseline(gate.file, gate.shown), blank, only)
     except DamagedBaselineError as error:
         remedy = f"restore it from version control, or write it anew with: {gate.update_command}"
         return replace(blank, problem=f"{error}; {remedy}")
@@ -65,15 +65,15 @@ def _changed_options(old: Plan, new: Plan) -> str:
 
 
 def _compared(
-    gate: Gate, subject: Subject, old: Baseline, entries: dict[Recipe, Entry], blank: Comparison
+    gate: Gate, gated: GatedPath, old: Baseline, entries: dict[Recipe, CaseErrors], blank: Comparison
 ) -> Comparison:
     pairs = [(was, entries[was.recipe], gate.plan.threads) for was in old.entries if was.recipe in entries]
-    now = {**subject.environment, "path": subject.info.name}
-    environment = differences({**old.environment, "path": old.path}, now) if subject.environment else {}
+    now = {**gated.environment, "path": gated.info.name}
+    environment = differences({**old.environment, "path": old.path}, now) if gated.environment else {}
     return paired(pairs, gate.rule, replace(blank, environment=environment))
 
 
-def _check(gate: Gate, subject: Subject, old: Baseline, blank: Comparison, only: str) -> Comparison:
+def _check(gate: Gate, gated: GatedPath, old: Baseline, blank: Comparison, only: str) -> Comparison:
     if old.plan.dtypes != gate.plan.dtypes:
         raise DamagedBaselineError(f"{gate.shown} holds {old.plan.dtypes[0]} cases")
     if changed := _changed_options(old.plan, gate.plan):
@@ -81,8 +81,8 @@ def _check(gate: Gate, subject: Subject, old: Baseline, blank: Comparison, only:
             f"{gate.shown} is for other options ({changed}); write it anew with: {gate.update_command}"
         )
     recipes = [entry.recipe for entry in old.entries if not only or entry.digest == only]
-    entries = subject.entries(recipes, old.plan.threads)
-    comparison = _compared(gate, subject, old, entries, blank)
+    entries = gated.entries(recipes, old.plan.threads)
+    comparison = _compared(gate, gated, old, entries, blank)
     if only:
         return replace(
             comparison, skipped=f"--bnaudit-case ran {len(recipes)} of its {len(old.entries)} cases"
@@ -93,14 +93,14 @@ def _check(gate: Gate, subject: Subject, old: Baseline, blank: Comparison, only:
     if not comparison.compared and not comparison.fails:
         return replace(comparison, problem="nothing was compared")
     stored = {recipe.layout for recipe in recipes}
-    if added := [name for name in gate.plan.layouts if name in subject.info.layouts and name not in stored]:
+    if added := [name for name in gate.plan.layouts if name in gated.info.layouts and name not in stored]:
         note = f"it takes {' and '.join(added)} tensors, which the baseline lacks; add them with: "
         return replace(comparison, notes=(note + gate.update_command,))
     return comparison
 
 
-def _update(gate: Gate, subject: Subject, blank: Comparison) -> Comparison:
-    recipes = gate_cases(subject.info, gate.plan)
+def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
+    recipes = gate_cases(gated.info, gate.plan)
     old, notes = None, []
     try:
         old = read_baseline(gate.file, gate.shown) if gate.file.exists() else None
@@ -109,11 +109,11 @@ def _update(gate: Gate, subject: Subject, blank: Comparison) -> Comparison:
     # The old cases run too, or a change in the choice of cases could hide a loss.
     kept = set(recipes)
     dropped = [entry.recipe for entry in old.entries if entry.recipe not in kept] if old else []
-    entries = subject.entries([*recipes, *dropped], gate.plan.threads)
+    entries = gated.entries([*recipes, *dropped], gate.plan.threads)
     fresh = [entries[recipe] for recipe in recipes if recipe in entries]
     if len(fresh) < len(recipes) or not any(gate.rule.compares(entry, entry) for entry in fresh):
-        raise InputError(f"{_why_incomplete(subject, gate.plan, fresh)}, so no baseline was written")
-    write_baseline(gate.file, Baseline(subject.info.name, gate.plan, subject.environment, tuple(fresh)))
+        raise InputError(f"{_why_incomplete(gated, gate.plan, fresh)}, so no baseline was written")
+    write_baseline(gate.file, Baseline(gated.info.name, gate.plan, gated.environment, tuple(fresh)))
     if dropped:
         notes.append(f"the baseline no longer holds {len(dropped):,} of its old cases")
     if crashed := [entry for entry in fresh if entry.state == CRASHED]:
@@ -121,7 +121,7 @@ def _update(gate: Gate, subject: Subject, blank: Comparison) -> Comparison:
     # Any growth is listed: growth within the factor would otherwise pile up, unseen, over several updates.
     exacting = replace(gate, rule=replace(gate.rule, factor=1))
     return replace(
-        _compared(exacting, subject, old, entries, blank) if old else blank,
+        _compared(exacting, gated, old, entries, blank) if old else blank,
         known_losses=sum(gate.rule.is_loss(entry) for entry in fresh),
         new_ratio=gate.rule.worst_ratio(fresh),
         written=len(fresh),
@@ -129,7 +129,7 @@ def _update(gate: Gate, subject: Subject, blank: Comparison) -> Comparison:
     )
 
 
-def _why_incomplete(subject: Subject, plan: Plan, fresh: list[Entry]) -> str:
+def _why_incomplete(gated: GatedPath, plan: Plan, fresh: list[CaseErrors]) -> str:
     crashed = [entry for entry in fresh if entry.state == CRASHED]
     if crashed:
         return f"it keeps crashing ({crashed[0].reason})"
@@ -138,4 +138,4 @@ def _why_incomplete(subject: Subject, plan: Plan, fresh: list[Entry]) -> str:
     if fresh:
         return f"it declined every case ({fresh[0].reason})"
     dtype = plan.dtypes[0]
-    return subject.info.why_not(dtype, plan.params[0]) or "it takes none of the chosen cases"
+    return gated.info.why_not(dtype, plan.params[0]) or "it takes none of the chosen cases"

@@ -11,7 +11,7 @@ from typing import Any
 from bnaudit.errors import InputError, unknown
 from bnaudit.recipe import EXPANSION_VERSION, Recipe, Strides
 from bnaudit.results import OUTPUTS, Plan
-from bnaudit.results.case_errors import CRASHED, DECLINED, MEASURED, Entry, Figure
+from bnaudit.results.case_errors import CRASHED, DECLINED, MEASURED, CaseErrors, CoarseError
 from bnaudit.results.measurement import FAULTS, MEASURE_VERSION
 from bnaudit.results.run import Environment
 from bnaudit.store import write_atomically, writing
@@ -35,7 +35,7 @@ class Baseline:
     path: str
     plan: Plan
     environment: Environment
-    entries: tuple[Entry, ...]
+    entries: tuple[CaseErrors, ...]
 
 
 def file_name(name: str) -> str:
@@ -46,20 +46,20 @@ def file_name(name: str) -> str:
     return plain
 
 
-def _figure_to_json(figure: Figure) -> object:
+def _figure_to_json(figure: CoarseError) -> object:
     ratio = int(figure.ratio) if figure.ratio < 1e6 else figure.ratio
     if figure.non_finite:
         return {"non_finite": figure.non_finite, "ratio": ratio}
     return figure.fault or ratio
 
 
-def _figure_from_json(stored: Any) -> Figure:
+def _figure_from_json(stored: Any) -> CoarseError:
     if isinstance(stored, str):
-        return Figure(1.0, _fault(stored))
+        return CoarseError(1.0, _fault(stored))
     ratio, count = (stored["ratio"], stored["non_finite"]) if isinstance(stored, dict) else (stored, 0)
     if not (1 <= ratio < math.inf and 0 <= count < math.inf):  # against NaN, nothing would ever be worse
         raise ValueError(f"{stored} is not an error figure")
-    return Figure(float(ratio), "non_finite" if count else "", int(count))
+    return CoarseError(float(ratio), "non_finite" if count else "", int(count))
 
 
 def _fault(name: str) -> str:
@@ -87,7 +87,7 @@ def _case_from_json(stored: dict[str, Any], dtype: str) -> Recipe:
     return recipe
 
 
-def _line(entry: Entry) -> str:
+def _line(entry: CaseErrors) -> str:
     stored: dict[str, object] = {"case": _case_to_json(entry.recipe), "digest": entry.digest}
     if entry.state != MEASURED:
         stored["state"] = entry.state
@@ -98,7 +98,7 @@ def _line(entry: Entry) -> str:
     return "{" + ", ".join(fields) + "}"
 
 
-def _entry(stored: dict[str, Any], dtype: str) -> Entry:
+def _entry(stored: dict[str, Any], dtype: str) -> CaseErrors:
     rest = dict(stored)
     recipe, digest = _case_from_json(rest.pop("case"), dtype), rest.pop("digest")
     state, fault = rest.pop("state", MEASURED), rest.pop("fault", "")
@@ -109,10 +109,10 @@ def _entry(stored: dict[str, Any], dtype: str) -> Entry:
     for name in rest.keys() - OUTPUTS:
         raise unknown("output", name, OUTPUTS)
     figures = {name: _figure_from_json(figure) for name, figure in rest.items()}
-    return Entry(recipe, digest, state, figures, fault and _fault(fault))
+    return CaseErrors(recipe, digest, state, figures, fault and _fault(fault))
 
 
-def _order(entry: Entry) -> tuple[object, ...]:
+def _order(entry: CaseErrors) -> tuple[object, ...]:
     recipe = entry.recipe
     return recipe.params, recipe.layout, recipe.n, recipe.shape, json.dumps(recipe.to_json())
 

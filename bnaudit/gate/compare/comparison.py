@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from bnaudit.recipe import Recipe
-from bnaudit.results.case_errors import Entry
+from bnaudit.results.case_errors import CaseErrors
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE, Change, Rule
 from bnaudit.results.summary import grouped
 from bnaudit.wording import counted
@@ -133,7 +133,7 @@ def merged(environments: Iterable[Mapping[str, str]]) -> dict[str, str]:
     return {key: " / ".join(sorted(values)) for key, values in facts.items()}
 
 
-def paired(pairs: Sequence[tuple[Entry, Entry, int]], rule: Rule, blank: Comparison) -> Comparison:
+def paired(pairs: Sequence[tuple[CaseErrors, CaseErrors, int]], rule: Rule, blank: Comparison) -> Comparison:
     """Fill in `blank` from each case's old entry, new entry and thread count."""
     changes = [rule.changes(*pair) for pair in pairs]
     unharmed = (

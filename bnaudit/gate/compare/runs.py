@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from bnaudit.gate.compare.comparison import Comparison, differences, merged, paired, selector_for
 from bnaudit.results import Measurement, PathInfo, RunData
-from bnaudit.results.case_errors import Entry
+from bnaudit.results.case_errors import CaseErrors
 from bnaudit.results.regression import NOT_COMPARABLE, WORSE, Change, Rule
 from bnaudit.results.summary import grouped
 from bnaudit.wording import counted
@@ -93,15 +93,15 @@ class _Sides:
 
     def compare(self, rule: Rule, ranges: Sequence[str], require: bool) -> Comparison:
         candidates = grouped(self.after, lambda m: m.recipe)
-        pairs: list[tuple[Entry, Entry, int]] = []
-        outside: list[tuple[Entry, Entry, int]] = []
+        pairs: list[tuple[CaseErrors, CaseErrors, int]] = []
+        outside: list[tuple[CaseErrors, CaseErrors, int]] = []
         unmatched, left_out, found = [], 0, 0
         # The grid's go last, so that they stand for a case that the search came upon too.
         ordered = sorted(self.before, key=lambda m: m.stage == "grid")
         for was in {(m.recipe, m.threads, m.digest): m for m in ordered}.values():
             counts, now = was.recipe.range in ranges, self._partner(was, candidates.get(was.recipe, []))
             if now:
-                (pairs if counts else outside).append((Entry.of(was), now, was.threads))
+                (pairs if counts else outside).append((CaseErrors.of(was), now, was.threads))
             elif not counts:
                 continue
             elif not self._is_planned(was):
@@ -141,15 +141,15 @@ class _Sides:
             else comparison
         )
 
-    def _partner(self, was: Measurement, candidates: list[Measurement]) -> Entry | None:
+    def _partner(self, was: Measurement, candidates: list[Measurement]) -> CaseErrors | None:
         alike = [m for m in candidates if m.threads == was.threads]
         # The grid's recipes stand for fixed inputs, so there another digest is a finding in itself.
         fitting = [m for m in alike if m.digest == was.digest or "" in (m.digest, was.digest)]
         fitting = fitting or [m for m in alike if m.stage == was.stage == "grid"]
         if fitting:
-            return Entry.of(max(fitting, key=lambda m: m.stage == "grid"))
+            return CaseErrors.of(max(fitting, key=lambda m: m.stage == "grid"))
         if self._is_planned(was) and not self.path.accepts(was.recipe):
-            return Entry.undeclared(self.path, was.recipe)
+            return CaseErrors.undeclared(self.path, was.recipe)
         return None
 
     def _is_planned(self, was: Measurement) -> bool:
@@ -161,11 +161,11 @@ class _Sides:
         if candidates:
             before, after = counted(was.threads, "thread"), counted(candidates[0].threads, "thread")
         else:
-            before, after = str(Entry.of(was)), "not in the new run"
+            before, after = str(CaseErrors.of(was)), "not in the new run"
         return Change(was.recipe, NOT_COMPARABLE, "", before, after, digest=was.digest, threads=was.threads)
 
     def _only_new_fails(
-        self, rule: Rule, ranges: Sequence[str], pairs: list[tuple[Entry, Entry, int]]
+        self, rule: Rule, ranges: Sequence[str], pairs: list[tuple[CaseErrors, CaseErrors, int]]
     ) -> bool:
         def loses(measurements: list[Measurement]) -> bool:
             return any(m.recipe.range in ranges and m.exceeds(rule.noise, rule.outputs) for m in measurements)

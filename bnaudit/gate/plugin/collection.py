@@ -10,14 +10,14 @@ import pytest
 from bnaudit.errors import InputError
 from bnaudit.gate.gated_path import is_glob
 from bnaudit.gate.options import applies
-from bnaudit.gate.plugin.config import Settings, settings_errors
-from bnaudit.gate.plugin.fixture import Auditor, settings_of
+from bnaudit.gate.plugin.config import GateConfig, config_errors
+from bnaudit.gate.plugin.fixture import GateFixture, gate_config
 from bnaudit.gate.plugin.summary import results_of
 from bnaudit.paths import matching
 from bnaudit.paths.user import absolute_source
 
 
-def listed_gates(settings: Settings) -> dict[str, str]:
+def listed_gates(settings: GateConfig) -> dict[str, str]:
     """Each gate's name, and its path's name or its kernel's source."""
     gates = {}
     for pattern in settings.paths:
@@ -43,9 +43,9 @@ class ConfiguredGate(pytest.Item):
         self._source = source
 
     def runtest(self) -> None:
-        settings = settings_of(self.config)
+        settings = gate_config(self.config)
         folder = settings.file.parent / settings.baselines
-        auditor = Auditor(self, results_of(self))
+        auditor = GateFixture(self, results_of(self))
         auditor.run(self._source, settings.plan, settings.rule, folder, self.name, every_dtype=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:
@@ -55,27 +55,27 @@ class ConfiguredGate(pytest.Item):
 class ConfiguredGates(pytest.File):
     def collect(self) -> Iterator[ConfiguredGate]:
         self.extra_keyword_matches.add("bnaudit")
-        for name, source in listed_gates(settings_of(self.config)).items():
+        for name, source in listed_gates(gate_config(self.config)).items():
             yield ConfiguredGate.from_parent(self, name=name, source=source)
 
 
 class _Collection:
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> ConfiguredGates | None:
-        is_settings = file_path == settings_of(parent.config).file
+        is_settings = file_path == gate_config(parent.config).file
         return ConfiguredGates.from_parent(parent, path=file_path) if is_settings else None
 
     @pytest.hookimpl(tryfirst=True)  # before -k and --deselect
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         """Add the gates, unless the command line has already reached them, or chosen among them."""
         if not any(isinstance(item, ConfiguredGate) for item in items):
-            file = settings_of(session.config).file
+            file = gate_config(session.config).file
             items.extend(session.genitems(ConfiguredGates.from_parent(session, path=file, nodeid=file.name)))
 
 
 def enable(config: pytest.Config) -> None:
     try:
-        settings = settings_of(config)
-        with settings_errors(settings.file):
+        settings = gate_config(config)
+        with config_errors(settings.file):
             listed_gates(settings)
     except InputError as error:
         raise pytest.UsageError(str(error)) from None

@@ -27,7 +27,7 @@ FOLDER = "bnaudit_baselines"
 
 
 @dataclass(frozen=True)
-class Settings:
+class GateConfig:
     file: Path  # it need not exist
     paths: tuple[str, ...]
     kernels: tuple[str, ...]
@@ -37,14 +37,14 @@ class Settings:
 
 
 @contextmanager
-def settings_errors(file: Path) -> Iterator[None]:
+def config_errors(file: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         raise InputError(f"[tool.bnaudit] in {file}: {error}") from None
 
 
-def read_settings(root: Path) -> Settings:
+def read_config(root: Path) -> GateConfig:
     """From the nearest pyproject.toml at or above `root`."""
     files = (folder / "pyproject.toml" for folder in (root, *root.parents))
     file = next((file for file in files if file.is_file()), root / "pyproject.toml")
@@ -53,14 +53,14 @@ def read_settings(root: Path) -> Settings:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {file}: {error}") from None
     table = project.get("tool", {}).get("bnaudit", {})
-    with settings_errors(file):
+    with config_errors(file):
         if not isinstance(table, dict):
             raise InputError("it must be one table")
         for key in table.keys() - _KEYS:
             raise unknown("key", key, _KEYS)
         if not isinstance(baselines := table.get("baselines", FOLDER), str):
             raise InputError(f"baselines must be a folder's name, not {baselines!r}")
-        return Settings(
+        return GateConfig(
             file,
             _names(table, "paths") if table.keys() & {"paths", "kernels"} else DEFAULT_PATHS,
             _names(table, "kernels"),

@@ -14,19 +14,19 @@ from bnaudit.gate.baseline.checking import Gate, run_gate
 from bnaudit.gate.baseline.file import file_name
 from bnaudit.gate.compare.comparison import Comparison
 from bnaudit.gate.compare.text import failure_message
-from bnaudit.gate.gated_path import Subject, is_glob, named, opened
+from bnaudit.gate.gated_path import GatedPath, is_glob, named, open_gated
 from bnaudit.gate.options import applies, plan_for
-from bnaudit.gate.plugin.config import FOLDER, Settings, read_settings
+from bnaudit.gate.plugin.config import FOLDER, GateConfig, read_config
 from bnaudit.results import Plan
 from bnaudit.results.regression import Rule
 
-_SETTINGS = pytest.StashKey[Settings]()
+_SETTINGS = pytest.StashKey[GateConfig]()
 _WRITERS = pytest.StashKey[dict[Path, str]]()
 
 
-def settings_of(config: pytest.Config) -> Settings:
+def gate_config(config: pytest.Config) -> GateConfig:
     if _SETTINGS not in config.stash:
-        config.stash[_SETTINGS] = read_settings(config.rootpath)
+        config.stash[_SETTINGS] = read_config(config.rootpath)
     return config.stash[_SETTINGS]
 
 
@@ -34,7 +34,7 @@ def relative(config: pytest.Config, file: Path) -> str:
     return os.path.relpath(file, config.invocation_params.dir)
 
 
-class Auditor:
+class GateFixture:
     """Runs one test's gates, and adds what came of them to `results`."""
 
     def __init__(self, item: pytest.Item, results: list[Comparison]) -> None:
@@ -66,7 +66,7 @@ class Auditor:
         try:
             if name is not None and not (isinstance(name, str) and name):
                 raise InputError(f"name must be text, and not empty: {name!r}")
-            settings = settings_of(self._config)
+            settings = gate_config(self._config)
             plan = plan_for(range, dtype=dtype, params=params, layout=layout, shape=shape, threads=threads)
             rule = Rule.chosen(
                 settings.rule.factor if factor is None else factor,
@@ -88,12 +88,12 @@ class Auditor:
         done = len(self._results)
         try:
             for path in named(kernel):
-                with opened(path, plan.dtypes) as subject:
-                    stem = f"{name}.{subject.info.name}" if is_glob(kernel) else name
+                with open_gated(path, plan.dtypes) as gated:
+                    stem = f"{name}.{gated.info.name}" if is_glob(kernel) else name
                     for dtype in plan.dtypes:
                         gate = self._gate(replace(plan, dtypes=(dtype,)), rule, folder, stem)
-                        if every_dtype or applies(subject.info, plan, dtype) or gate.file.exists():
-                            self._results.append(self._run(gate, subject))
+                        if every_dtype or applies(gated.info, plan, dtype) or gate.file.exists():
+                            self._results.append(self._run(gate, gated))
             if len(self._results) == done:
                 raise InputError("nothing was compared, since it takes none of the chosen dtypes and layouts")
         except InputError as error:
@@ -118,7 +118,7 @@ class Auditor:
             words.append(f"--bnaudit-machine={self._machine}")
         return shlex.join(words)
 
-    def _run(self, gate: Gate, subject: Subject) -> Comparison:
+    def _run(self, gate: Gate, gated: GatedPath) -> Comparison:
         option = self._config.option
         if option.bnaudit_update:
             writer = self._config.stash.setdefault(_WRITERS, {}).setdefault(gate.file, gate.where)
@@ -126,7 +126,7 @@ class Auditor:
                 raise InputError(f"{writer} also writes {gate.shown}; give each gate its own name")
         return run_gate(
             gate,
-            subject,
+            gated,
             update=option.bnaudit_update,
             require=option.bnaudit_require,
             only=option.bnaudit_case,

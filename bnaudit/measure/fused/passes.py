@@ -43,7 +43,7 @@ def _kept(work: int, row: int, output: int) -> Pointer:
     return jit.f64_at(work + 8 * (PITCH * KEPT + tally.PER_CHANNEL * (3 * row + output - Y)))
 
 
-@jit.pasted
+@jit.inlined
 def _forward(tensors: int, work: int, channel: Pointer, settings: Pointer, count: int) -> None:
     """Leave y in the reference rows, and mask dy."""
     x, z = _row(work, X), _row(work, Z)
@@ -58,7 +58,7 @@ def _forward(tensors: int, work: int, channel: Pointer, settings: Pointer, count
         f.rectify(exact, low, count)
 
 
-@jit.pasted
+@jit.inlined
 def _sum_row(work: int, channel: Pointer, settings: Pointer, count: int, step: int, gradients: bool) -> None:
     x, dy, precise = _row(work, X), _row(work, DY), settings[f.PRECISE] != 0
     if step == VALUES:
@@ -73,7 +73,7 @@ def _sum_row(work: int, channel: Pointer, settings: Pointer, count: int, step: i
             f.add_precisely(channel, column, x, dy, count, _row(work, EXACT), _row(work, LOW))
 
 
-@jit.pasted
+@jit.inlined
 def _judge_row(
     tensors: int,
     work: int,

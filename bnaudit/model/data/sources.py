@@ -14,9 +14,9 @@ from bnaudit.model.casting import is_batch_norm
 from bnaudit.model.data import images
 from bnaudit.model.data.batches import Batch, as_batch, each_batch, random_batches
 from bnaudit.model.data.sample_files import file_batches, inputs_and_labels
-from bnaudit.model.loading import Subject
-from bnaudit.model.request import Request
-from bnaudit.model.running.isolation import HandsOff, private_copy, set_mode
+from bnaudit.model.loading import LoadedModel
+from bnaudit.model.request import AuditRequest
+from bnaudit.model.running.isolation import OriginalGuard, private_copy, set_mode
 from bnaudit.model.running.runner import ModelError, Runner, class_scores
 from bnaudit.wording import counted
 
@@ -35,7 +35,7 @@ RANDOM_WARNING = (
 
 
 @dataclass(frozen=True, eq=False)
-class Feed:
+class DataSource:
     given: Iterable[Any]
     description: str
     length: int | None = None  # in batches, if known
@@ -45,8 +45,8 @@ class Feed:
     strays: int = 0
     unreadable: dict[str, str] = field(default_factory=dict)  # filled as the batches are read
 
-    def batches(self, subject: Subject) -> Iterator[Batch]:
-        return (as_batch(batch, subject.model, number) for number, batch in enumerate(self.given, 1))
+    def batches(self, loaded: LoadedModel) -> Iterator[Batch]:
+        return (as_batch(batch, loaded.model, number) for number, batch in enumerate(self.given, 1))
 
 
 def check_exists(data: object) -> None:
@@ -55,13 +55,13 @@ def check_exists(data: object) -> None:
         raise InputError(f"no such file or folder: {data}")
 
 
-def open_feed(data: Any, subject: Subject, request: Request) -> Feed:
+def open_data(data: Any, loaded: LoadedModel, request: AuditRequest) -> DataSource:
     size = request.batch_size
     if data is None:
-        shape, samples = request.input_shape or _working_shape(subject), request.samples or size
+        shape, samples = request.input_shape or _working_shape(loaded), request.samples or size
         batches = random_batches(shape, size, samples, request.seed)
         description = f"random normal input of shape {shape}"
-        return Feed(
+        return DataSource(
             batches, description, math.ceil(samples / size), is_random=True, warnings=(RANDOM_WARNING,)
         )
     if not isinstance(data, str | os.PathLike):
@@ -70,15 +70,15 @@ def open_feed(data: Any, subject: Subject, request: Request) -> Feed:
                 "samples and input_shape apply to a path or to random input, not to ready batches"
             )
         given = each_batch(data)
-        return Feed(given, "the batches given", _length(given), labels="given with the batches")
+        return DataSource(given, "the batches given", _length(given), labels="given with the batches")
     path = Path(data).expanduser()
     if path.is_dir() or path.suffix.lower() in images.IMAGE_SUFFIXES:
-        return _image_feed(path, subject, request)
+        return _image_source(path, loaded, request)
     x, labels = inputs_and_labels(path)
     if request.input_shape and request.input_shape != tuple(x.shape[1:]):
         raise InputError(f"the samples in {data} have shape {tuple(x.shape[1:])}, not {request.input_shape}")
     samples = min(len(x), request.samples or len(x))
-    return Feed(
+    return DataSource(
         file_batches(x, labels, size, samples), str(data), math.ceil(samples / size), labels="in the file"
     )
 
@@ -99,16 +99,16 @@ def _guessed_shape(model: nn.Module) -> tuple[int, ...]:
     return DEFAULT_SHAPE
 
 
-def _working_shape(subject: Subject) -> tuple[int, ...]:
+def _working_shape(loaded: LoadedModel) -> tuple[int, ...]:
     """For random input, when the user named no shape."""
-    if subject.preprocess is not None:
-        return tuple(images.prepared(subject.preprocess, images.blank(DEFAULT_SHAPE[1:]), "an image").shape)
-    shape = _guessed_shape(subject.model)
+    if loaded.preprocess is not None:
+        return tuple(images.prepared(loaded.preprocess, images.blank(DEFAULT_SHAPE[1:]), "an image").shape)
+    shape = _guessed_shape(loaded.model)
     try:
-        _probe(subject, next(random_batches(shape, 2, 2, seed=0)))
+        _probe(loaded, next(random_batches(shape, 2, 2, seed=0)))
     except ModelError as error:
         failure = f"fails on random input of shape {shape}; give --data or --input-shape ({error})"
-        if any(map(is_batch_norm, subject.model.modules())):
+        if any(map(is_batch_norm, loaded.model.modules())):
             raise InputError(f"the model {failure}") from error.__cause__
         raise NothingMeasuredError(
             "the model has no batch-norm module to audit. "
@@ -117,23 +117,21 @@ def _working_shape(subject: Subject) -> tuple[int, ...]:
     return shape
 
 
-def _image_feed(path: Path, subject: Subject, request: Request) -> Feed:
+def _image_source(path: Path, loaded: LoadedModel, request: AuditRequest) -> DataSource:
     listing = images.list_images(path, request.seed)
-    preprocess, warnings = subject.preprocess, []
+    preprocess, warnings = loaded.preprocess, []
     if preprocess is None or request.input_shape:
-        is_grey = _guessed_shape(subject.model) == (1, *DEFAULT_SHAPE[1:])
+        is_grey = _guessed_shape(loaded.model) == (1, *DEFAULT_SHAPE[1:])
         shape = request.input_shape or ((1, *DEFAULT_SHAPE[1:]) if is_grey else DEFAULT_SHAPE)
         preprocess = images.imagenet_preprocess(shape)
-        why = (
-            "in place of the model's own way" if subject.preprocess else "since the model names no other way"
-        )
+        why = "in place of the model's own way" if loaded.preprocess else "since the model names no other way"
         warnings.append(f"Images were resized to {shape} and normalised as for ImageNet, {why}.")
     labels: dict[Path, int] = {}
     origin = ""
     if any(image.parent.parts for image in listing.images):
         probe = next(images.image_batches(listing, preprocess, {}, 2, 2, {}))
-        if classes := _classes(subject, probe):
-            labels, origin = images.folder_labels(listing, subject.class_names, classes)
+        if classes := _classes(loaded, probe):
+            labels, origin = images.folder_labels(listing, loaded.class_names, classes)
         folders = {image.parent for image in listing.images if image.parent.parts}
         if classes and (unmatched := sorted(folder.as_posix() for folder in folders - labels.keys())):
             warnings.append(
@@ -142,7 +140,7 @@ def _image_feed(path: Path, subject: Subject, request: Request) -> Feed:
             )
     samples = min(len(listing.images), request.samples or len(listing.images))
     unreadable: dict[str, str] = {}
-    return Feed(
+    return DataSource(
         images.image_batches(listing, preprocess, labels, request.batch_size, samples, unreadable),
         f"images in {path}",
         math.ceil(samples / request.batch_size),
@@ -153,16 +151,16 @@ def _image_feed(path: Path, subject: Subject, request: Request) -> Feed:
     )
 
 
-def _probe(subject: Subject, batch: Batch) -> list[Tensor]:
-    runner = Runner(set_mode(private_copy(subject.model), "eval"))
-    with HandsOff(subject.model):
+def _probe(loaded: LoadedModel, batch: Batch) -> list[Tensor]:
+    runner = Runner(set_mode(private_copy(loaded.model), "eval"))
+    with OriginalGuard(loaded.model):
         return runner.run(batch, seed=0).outputs
 
 
-def _classes(subject: Subject, probe: Batch) -> int:
+def _classes(loaded: LoadedModel, probe: Batch) -> int:
     """How many classes the model tells apart; 0 if it is no classifier."""
     try:
-        outputs = _probe(subject, probe)
+        outputs = _probe(loaded, probe)
     except ModelError:  # the audit proper will report it
         return 0
     scores = class_scores(outputs, probe)

@@ -8,7 +8,7 @@ from bnaudit.model.records import KernelError, Layer
 
 
 @dataclass(frozen=True)
-class Column:
+class KernelColumn:
     """One path, layout and kind of parameters, over all the layers."""
 
     key: tuple[str, str, str]
@@ -25,13 +25,13 @@ class Column:
         )
 
 
-def kernel_columns(layers: Iterable[Layer]) -> list[Column]:
+def kernel_columns(layers: Iterable[Layer]) -> list[KernelColumn]:
     groups: dict[tuple[str, str, str], list[tuple[KernelError, str]]] = {}
     for layer in layers:
         for error in layer.kernels:
             groups.setdefault(error.column, []).append((error, layer.name))
     return [
-        Column(
+        KernelColumn(
             key,
             Counter(error.verdict for error, _ in group),
             *max(group, key=lambda pair: pair[0].harm),

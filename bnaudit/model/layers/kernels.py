@@ -13,14 +13,13 @@ from torch import Tensor
 from bnaudit.arrays import Array
 from bnaudit.case import Case
 from bnaudit.errors import InputError, listed
-from bnaudit.executor import Call as PathCall
-from bnaudit.executor import Executor, Job, open_executor
+from bnaudit.executor import Call, Executor, Job, open_executor
 from bnaudit.executor.measuring import measure_values
 from bnaudit.formats import FP16, Format
 from bnaudit.inputs.memory import element_strides
 from bnaudit.model.casting import torch_dtype
 from bnaudit.model.records import KernelError
-from bnaudit.model.tracing.capture import Call
+from bnaudit.model.tracing.capture import CapturedCall
 from bnaudit.paths import matching, resolve
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.torch_bridge import to_numpy
@@ -36,7 +35,7 @@ _STRIDES = {"contiguous": "contiguous", "channels_last": "channels_last", "strid
 Kernel = str | Callable[..., Any]
 
 
-def layout_of(call: Call) -> str:
+def layout_of(call: CapturedCall) -> str:
     strides = {tensor.stride() for tensor in (call.x, call.dy) if tensor is not None}
     shape = tuple(call.x.shape)
     return next((name for name in LAYOUTS[:2] if strides == {element_strides(name, shape)[0]}), "strided")
@@ -65,12 +64,12 @@ def choose_paths(
 @contextmanager
 def open_kernels(
     paths: Sequence[KernelPath], skipped: dict[str, str], dtypes: Sequence[str], threads: int
-) -> Iterator["Kernels"]:
+) -> Iterator["KernelJudge"]:
     with open_executor(paths) as executor:
-        yield Kernels(executor, paths, skipped, dtypes, threads)
+        yield KernelJudge(executor, paths, skipped, dtypes, threads)
 
 
-class Kernels:
+class KernelJudge:
     def __init__(
         self,
         executor: Executor,
@@ -89,7 +88,7 @@ class Kernels:
         }
         return {name: reason for name, reason in reasons.items() if reason} | self._skipped
 
-    def measure(self, call: Call, fmt: Format) -> tuple[KernelError, ...]:
+    def measure(self, call: CapturedCall, fmt: Format) -> tuple[KernelError, ...]:
         left_out = self.not_run(fmt.name)
         errors: list[KernelError] = []
         for params in PARAMS[:1] if fmt.name == "fp32" else PARAMS:
@@ -98,14 +97,14 @@ class Kernels:
         return tuple(errors)
 
     def _measure(
-        self, call: Call, fmt: Format, params: str, paths: Sequence[KernelPath]
+        self, call: CapturedCall, fmt: Format, params: str, paths: Sequence[KernelPath]
     ) -> list[KernelError]:
         values = _rounded(call, fmt, params)
         recipe = Recipe(
             fmt.name, params, values.x.shape, training=call.training, eps=call.eps, momentum=call.momentum
         )
         calls = [
-            PathCall(path.name, recipe.but(strides=Strides.uniform(_STRIDES[layout])))
+            Call(path.name, recipe.but(strides=Strides.uniform(_STRIDES[layout])))
             for path in paths
             for layout in path.layouts
         ]
@@ -126,7 +125,7 @@ class Kernels:
         return [_summary(m, m.recipe.layout) for m in measured] + [_summary(m, CAPTURED) for m in captured]
 
 
-def _rounded(call: Call, fmt: Format, params: str) -> Case:
+def _rounded(call: CapturedCall, fmt: Format, params: str) -> Case:
     dtype = torch_dtype(fmt)
 
     def dense(tensor: Tensor, dtype: torch.dtype) -> Array:
@@ -143,7 +142,7 @@ def _rounded(call: Call, fmt: Format, params: str) -> Case:
     return Case(dense(call.x, dtype), **{**vectors, **options}, dy=None if dy is None else dense(dy, dtype))
 
 
-def _with_strides_of(call: Call, path: KernelPath) -> KernelPath:
+def _with_strides_of(call: CapturedCall, path: KernelPath) -> KernelPath:
     def restrided(values: Array, model: Tensor) -> Array:
         strides = model.stride()
         memory = np.zeros(

@@ -14,7 +14,7 @@ from bnaudit.model.casting import torch_dtype
 from bnaudit.model.layers.kernel_totals import worse_kernels
 from bnaudit.model.layers.kernels import layout_of
 from bnaudit.model.records import STALL_LIMIT, Layer
-from bnaudit.model.tracing.capture import VECTORS, Call
+from bnaudit.model.tracing.capture import VECTORS, CapturedCall
 
 _LARGEST_IS_WORST = (
     *("n", "offset", "largest", "largest_std", "largest_running_var", "overflowing_inputs", "overflowing"),
@@ -30,7 +30,7 @@ def relative(difference: float, size: float) -> float:
     return difference / size if size and math.isfinite(difference) else math.inf
 
 
-def _normalise(call: Call, x: Tensor, dtype: torch.dtype) -> Tensor:
+def _normalise(call: CapturedCall, x: Tensor, dtype: torch.dtype) -> Tensor:
     vectors = [call.vectors[name].to(dtype, copy=True) if name in call.vectors else None for name in VECTORS]
     weight, bias, mean, var = vectors
     return torch.native_batch_norm(x, weight, bias, mean, var, call.training, call.momentum, call.eps)[0]
@@ -39,7 +39,7 @@ def _normalise(call: Call, x: Tensor, dtype: torch.dtype) -> Tensor:
 class ExactLayer:
     """A call's float64 output and statistics, to hold each format against."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: CapturedCall) -> None:
         self._call = call
         wide = call.x.double()
         self._y = _normalise(call, wide, torch.float64)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from bnaudit.formats import FORMATS
 from bnaudit.model.records import STALL_LIMIT, Advice, Layer, PolicyResult
-from bnaudit.model.request import Request
+from bnaudit.model.request import AuditRequest
 from bnaudit.wording import counted, number, percent
 
 # With no bound from the user, casting is harmful if it makes the output this much worse than keeping all.
@@ -28,7 +28,7 @@ class Bounds:
     drift: float
 
     @classmethod
-    def of(cls, kept: PolicyResult, dtype: str, request: Request) -> "Bounds":
+    def of(cls, kept: PolicyResult, dtype: str, request: AuditRequest) -> "Bounds":
         """From the result of keeping every layer, which is all that advice about batch norm can reach."""
         roundoff = FORMATS[dtype].unit_roundoff
         ceiling = min(CEILING_ROUNDOFFS * roundoff, CEILING)
@@ -111,7 +111,7 @@ def advise(
     layers: Sequence[Layer],
     results: Sequence[PolicyResult],
     dtype: str,
-    request: Request,
+    request: AuditRequest,
     default_keeps_all: bool,
 ) -> Advice:
     """The smallest set that met the bounds on all the data."""

@@ -12,14 +12,14 @@ from torch import nn
 from bnaudit.errors import InputError
 from bnaudit.formats import FORMATS
 from bnaudit.model.casting import keep_batchnorm_fp32, torch_dtype
-from bnaudit.model.policies.comparison import Step, Trial
+from bnaudit.model.policies.comparison import PolicyRun, ReferenceStep
 from bnaudit.model.policies.folding import Fold, FoldFinder, SkipFolded, fold_in
 from bnaudit.model.policies.operators import LowPrecisionOperators, plain_name
 from bnaudit.model.records import PolicyResult
-from bnaudit.model.request import DEFAULT_OPERATORS, Request
+from bnaudit.model.request import DEFAULT_OPERATORS, AuditRequest
 from bnaudit.model.running.isolation import private_copy
 from bnaudit.model.running.runner import FP16_LOSS_SCALE, Runner
-from bnaudit.model.tracing.modules import Whereabouts
+from bnaudit.model.tracing.modules import ModuleTracer
 from bnaudit.wording import counted
 
 _FOLDING_SLACK = 1e-9  # folding in float64 moves the output by rounding alone, which is far less
@@ -27,13 +27,13 @@ _FOLDING_SLACK = 1e-9  # folding in float64 moves the output by rounding alone, 
 
 @dataclass(frozen=True, eq=False)
 class Policies:
-    """Starts trials from `model`, an fp32 copy that is in the right mode and is itself never run."""
+    """Starts each policy from `model`, an fp32 copy that is in the right mode and is itself never run."""
 
     model: nn.Module
-    request: Request
-    first: Step
+    request: AuditRequest
+    first: ReferenceStep
 
-    def start(self, policy: str, dtype: str, kept: Sequence[str] = ()) -> Trial:
+    def start(self, policy: str, dtype: str, kept: Sequence[str] = ()) -> PolicyRun:
         low, model = torch_dtype(FORMATS[dtype]), private_copy(self.model)
         detail, input_dtype = "", low
         around: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -42,13 +42,13 @@ class Policies:
         elif policy == "ops":
             operators = self._operators
             if not operators:
-                return Trial(PolicyResult(policy), None, "it calls no convolution or linear from Python")
+                return PolicyRun(PolicyResult(policy), None, "it calls no convolution or linear from Python")
             detail, input_dtype = ", ".join(operators), torch.float32
             around = lambda: LowPrecisionOperators(operators, low)  # noqa: E731
         elif policy == "folded":
             folds, detail, failure = self._folds
             if failure:
-                return Trial(PolicyResult(policy, detail), None, failure)
+                return PolicyRun(PolicyResult(policy, detail), None, failure)
             fold_in(model, folds)
             model.to(low)
             around = lambda: SkipFolded(model, folds)  # noqa: E731
@@ -59,7 +59,7 @@ class Policies:
         runner = Runner(
             model, input_dtype, around, self.request.native, FP16_LOSS_SCALE if scales else 1.0, scales
         )
-        return Trial(PolicyResult(policy, detail, kept=tuple(kept)), runner)
+        return PolicyRun(PolicyResult(policy, detail, kept=tuple(kept)), runner)
 
     @cached_property
     def _operators(self) -> tuple[str, ...]:
@@ -79,17 +79,19 @@ class Policies:
     @cached_property
     def _folds(self) -> tuple[list[Fold], str, str]:
         """The folds, a word on them, and why they cannot be used."""
-        place = Whereabouts(model := private_copy(self.model))
-        finder = FoldFinder(place)
+        tracer = ModuleTracer(model := private_copy(self.model))
+        finder = FoldFinder(tracer)
         with finder:
-            outcome = Runner(model, around_forward=place.following).run(self.first.batch, self.first.seed)
+            outcome = Runner(model, around_forward=tracer.following).run(self.first.batch, self.first.seed)
         finder.read(outcome.outputs)
         folds = finder.folds()
         if not folds:
             return [], "", "no batch norm is the only reader of a convolution or linear module"
         wide = private_copy(self.model, torch.float64)
         fold_in(wide, folds)
-        proof = Trial(PolicyResult("folded"), Runner(wide, torch.float64, lambda: SkipFolded(wide, folds)))
+        proof = PolicyRun(
+            PolicyResult("folded"), Runner(wide, torch.float64, lambda: SkipFolded(wide, folds))
+        )
         proof.take(self.first)
         error = proof.result().error
         failure = (

@@ -11,11 +11,11 @@ from bnaudit.model.casting import float_tensors
 from bnaudit.model.data.batches import Batch
 from bnaudit.model.layers.rounding import relative
 from bnaudit.model.records import PolicyResult
-from bnaudit.model.running.runner import ModelError, Outcome, Runner, class_scores
+from bnaudit.model.running.runner import ModelError, Runner, StepResult, class_scores
 
 
 @dataclass(frozen=True)
-class Tracked:
+class TrackedStatistics:
     """A layer whose running statistics are buffers of the model."""
 
     layer: str
@@ -25,14 +25,14 @@ class Tracked:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class ReferenceStep:
     """A batch, and what the float64 model made of it."""
 
     batch: Batch
     seed: int
-    exact: Outcome
+    exact: StepResult
     exact_model: nn.Module
-    tracked: tuple[Tracked, ...] = ()
+    tracked: tuple[TrackedStatistics, ...] = ()
     backward: bool = False
     repeated: bool = False  # the batch has been counted already, and only the drift is new
 
@@ -51,7 +51,7 @@ class _Squares:
         return relative(math.sqrt(self.error), math.sqrt(self.size))
 
 
-def correct(outcome: Outcome, batch: Batch) -> tuple[int, int]:
+def correct(outcome: StepResult, batch: Batch) -> tuple[int, int]:
     """How many samples have a label, and how many of those the model got right."""
     scores = class_scores(outcome.outputs, batch)
     if scores is None or batch.labels is None:
@@ -66,7 +66,7 @@ def _top_class(scores: Tensor) -> Tensor:
 
 
 @dataclass(eq=False)
-class Trial:
+class PolicyRun:
     """A policy's copy of the model, and running totals that do not grow with the data."""
 
     blank: PolicyResult
@@ -84,7 +84,7 @@ class Trial:
     _drift: list[float] = field(default_factory=list)
     _drift_layer: str = ""
 
-    def take(self, step: Step) -> None:
+    def take(self, step: ReferenceStep) -> None:
         if self.runner is None:
             return
         try:
@@ -95,7 +95,7 @@ class Trial:
     def fail(self, reason: str) -> None:
         self.runner, self.failure = None, reason
 
-    def record(self, step: Step, outcome: Outcome) -> None:
+    def record(self, step: ReferenceStep, outcome: StepResult) -> None:
         if [y.shape for y in outcome.outputs] != [y.shape for y in step.exact.outputs]:
             return self.fail("its outputs differ in shape from the float64 model's")
         if step.tracked and self.runner:
@@ -113,7 +113,7 @@ class Trial:
                 )
         return None
 
-    def _compare_outputs(self, outcome: Outcome, reference: Outcome) -> None:
+    def _compare_outputs(self, outcome: StepResult, reference: StepResult) -> None:
         for index, (got, exact) in enumerate(zip(outcome.outputs, reference.outputs, strict=True)):
             finite = exact.isfinite()  # a model may mask with -inf on purpose
             got, exact = got.double()[finite], exact.double()[finite]
@@ -122,7 +122,7 @@ class Trial:
             self._non_finite += int((~got.isfinite()).sum())
             self._max_abs = max(self._max_abs, float(difference.max()) if difference.numel() else 0.0)
 
-    def _compare_classes(self, outcome: Outcome, step: Step) -> None:
+    def _compare_classes(self, outcome: StepResult, step: ReferenceStep) -> None:
         scores, exact = (class_scores(each.outputs, step.batch) for each in (outcome, step.exact))
         if scores is None or exact is None:
             return
@@ -153,11 +153,13 @@ class Trial:
         )
 
 
-def _drift(model: nn.Module, exact_model: nn.Module, tracked: Iterable[Tracked]) -> tuple[float, str]:
+def _drift(
+    model: nn.Module, exact_model: nn.Module, tracked: Iterable[TrackedStatistics]
+) -> tuple[float, str]:
     """How far the running statistics move a normalised value of 0 or 1, at worst, and in which layer."""
     got, exact = float_tensors(model), float_tensors(exact_model)
 
-    def shift(layer: Tracked) -> float:
+    def shift(layer: TrackedStatistics) -> float:
         spread = (exact[layer.var] + layer.eps).sqrt()
         of_mean = (got[layer.mean].double() - exact[layer.mean]).abs() / spread
         of_var = ((got[layer.var].double() + layer.eps).sqrt() / spread - 1).abs()

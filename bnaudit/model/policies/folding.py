@@ -13,7 +13,7 @@ from bnaudit.model.casting import float_tensors
 from bnaudit.model.nested import address, tensors_in
 from bnaudit.model.tracing.capture import VECTORS, is_forward
 from bnaudit.model.tracing.dispatch import Interceptor, named_arguments, operator_name
-from bnaudit.model.tracing.modules import Whereabouts
+from bnaudit.model.tracing.modules import ModuleTracer
 
 _PRODUCERS = {"convolution": _ConvNd, "addmm": nn.Linear, "mm": nn.Linear}
 
@@ -36,9 +36,9 @@ class _Product:
 class FoldFinder(Interceptor):
     """Follows the data through one run in eval mode, since the order of a model's modules proves nothing."""
 
-    def __init__(self, place: Whereabouts) -> None:
+    def __init__(self, tracer: ModuleTracer) -> None:
         super().__init__()
-        self._place = place
+        self._tracer = tracer
         self._live: dict[int, _Product] = {}
         self._products: list[_Product] = []
         self._uses: Counter[str | None] = Counter()
@@ -47,16 +47,16 @@ class FoldFinder(Interceptor):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = tensors_in((args, kwargs))
         result = func(*args, **(kwargs or {}))
-        names = [self._place.name_of(tensor) for tensor in inputs]
+        names = [self._tracer.name_of(tensor) for tensor in inputs]
         if not func.is_view:
             self._uses.update(names)
             self.read(inputs)
-        if is_forward(func) and not self._place.in_other_norm:
+        if is_forward(func) and not self._tracer.in_other_norm:
             self._batch_norm(named_arguments(func, args, kwargs or {}))
         for fresh in {address(t) for t in tensors_in(result)} - {address(t) for t in inputs}:
             self._live.pop(fresh, None)  # the allocator has reused a dead product's memory
-        module = self._place.module
-        if isinstance(self._place.modules[module], _PRODUCERS.get(operator_name(func), ())) and (
+        module = self._tracer.module
+        if isinstance(self._tracer.modules[module], _PRODUCERS.get(operator_name(func), ())) and (
             f"{module}.weight" in names
         ):
             self._products.append(_Product(module, (result.shape, result.stride())))
@@ -73,7 +73,7 @@ class FoldFinder(Interceptor):
         x = arguments["input"]
         product = self._live.get(address(x))
         given = [role for role in VECTORS if arguments.get(role) is not None]
-        sources = {role: name for role in given if (name := self._place.name_of(arguments[role]))}
+        sources = {role: name for role in given if (name := self._tracer.name_of(arguments[role]))}
         whole = all(arguments[role].untyped_storage().nbytes() == arguments[role].nbytes for role in given)
         if product and product.layout == (x.shape, x.stride()) and whole and not arguments.get("training"):
             product.fold = (

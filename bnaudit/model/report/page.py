@@ -9,7 +9,7 @@ from markupsafe import Markup
 from bnaudit.model.layers.kernel_totals import kernel_columns
 from bnaudit.model.records import FRAGILE_ROUNDOFFS, STALL_LIMIT, Assessment, KernelError
 from bnaudit.model.report.plots import PLOTS
-from bnaudit.report.cells import Loss
+from bnaudit.report.cells import Cell
 from bnaudit.report.figures import chart
 from bnaudit.report.page import render, write_page
 
@@ -37,10 +37,10 @@ _CAPTIONS = {
 }
 
 
-def loss(error: KernelError | None) -> Loss | None:
+def loss(error: KernelError | None) -> Cell | None:
     if error is None or error.verdict == "unsupported":
         return None
-    return Loss(error.verdict, error.ratio, error.size_ulps, error.non_finite)
+    return Cell(error.verdict, error.ratio, error.size_ulps, error.non_finite)
 
 
 def _figures(result: Assessment) -> list[tuple[str, str, Markup]]:

@@ -48,7 +48,7 @@ def private_copy(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Mod
         ) from error
 
 
-class HandsOff(Interceptor):
+class OriginalGuard(Interceptor):
     """Stops a copy before it touches the original's tensors, as it would by way of a closure or a global."""
 
     def __init__(self, original: nn.Module) -> None:

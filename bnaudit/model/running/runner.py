@@ -24,7 +24,7 @@ class ModelError(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class StepResult:
     outputs: list[Tensor]
     gradients: dict[str, Tensor] = field(default_factory=dict)  # by parameter, times `loss_scale`
     loss_scale: float = 1.0
@@ -59,7 +59,7 @@ class Runner:
     loss_scale: float = 1.0
     lowers_scale: bool = False  # when a gradient overflows, as a GradScaler does
 
-    def run(self, batch: Batch, seed: int, *, backward: bool = False) -> Outcome:
+    def run(self, batch: Batch, seed: int, *, backward: bool = False) -> StepResult:
         """Runs with one seed drop the same units. No weight is ever updated."""
         args, kwargs = batch.inputs(self.input_dtype)
         try:
@@ -76,7 +76,7 @@ class Runner:
             raise
         except Exception as error:
             raise ModelError(one_line(error)) from error
-        return Outcome([y.detach() for y in outputs], gradients, self.loss_scale)
+        return StepResult([y.detach() for y in outputs], gradients, self.loss_scale)
 
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bnaudit.model.casting import float_tensors, is_batch_norm
 from bnaudit.model.tracing.dispatch import Interceptor, named_arguments, operator_name
-from bnaudit.model.tracing.modules import ROOT, Whereabouts
+from bnaudit.model.tracing.modules import ROOT, ModuleTracer
 
 VECTORS = ("weight", "bias", "running_mean", "running_var")
 _FORWARD = {
@@ -24,7 +24,7 @@ _BACKWARD = {"native_batch_norm_backward", "batch_norm_backward"}
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class CapturedCall:
     """What one call got. x and dy are the model's own tensors; the statistics are from before the call."""
 
     name: str
@@ -53,11 +53,11 @@ def _identity(arguments: dict[str, Any]) -> tuple[object, ...]:
 class Capture(Interceptor):
     """Hands each call to `judge` as soon as it is whole: at once, or when its dy arrives."""
 
-    def __init__(self, place: Whereabouts, judge: Callable[[Call], None]) -> None:
+    def __init__(self, tracer: ModuleTracer, judge: Callable[[CapturedCall], None]) -> None:
         super().__init__()
-        self._place, self._judge = place, judge
+        self._tracer, self._judge = tracer, judge
         self._counts: Counter[str] = Counter()
-        self._waiting: list[tuple[tuple[object, ...], Call]] = []
+        self._waiting: list[tuple[tuple[object, ...], CapturedCall]] = []
         self._failure: BaseException | None = None
         # This thread is beneath autograd while it intercepts, and the paths need autograd. Another is not.
         self._thread = ThreadPoolExecutor(1)
@@ -82,7 +82,7 @@ class Capture(Interceptor):
         recomputing = torch._C._current_graph_task_id() != -1
         if operator_name(func) in _BACKWARD:
             self._backward(named_arguments(func, args, kwargs))
-        if not is_forward(func) or self._place.in_other_norm or recomputing:
+        if not is_forward(func) or self._tracer.in_other_norm or recomputing:
             return func(*args, **kwargs)
         arguments = named_arguments(func, args, kwargs)
         call = self._describe(arguments, operator_name(func))
@@ -103,25 +103,25 @@ class Capture(Interceptor):
         if matches := [i for i in same_x if i in same_layer] or same_layer:
             self._hand_over(replace(self._waiting.pop(matches[-1])[1], dy=arguments["grad_out"].detach()))
 
-    def _hand_over(self, call: Call) -> None:
+    def _hand_over(self, call: CapturedCall) -> None:
         try:
             self._thread.submit(self._judge, call).result()
         except BaseException as error:
             self._failure = error
             raise
 
-    def _describe(self, arguments: dict[str, Any], operator: str) -> Call:
-        place = self._place
+    def _describe(self, arguments: dict[str, Any], operator: str) -> CapturedCall:
+        tracer = self._tracer
         vectors = {name: arguments[name] for name in VECTORS if arguments.get(name) is not None}
-        sources = {role: name for role, vector in vectors.items() if (name := place.name_of(vector))}
+        sources = {role: name for role, vector in vectors.items() if (name := tracer.name_of(vector))}
         owners = [name.rpartition(".")[0] for name in sources.values()]
-        module = owners[-1] if owners and owners[-1] in place.modules else place.module
-        self.modules |= {place.module, *owners}
+        module = owners[-1] if owners and owners[-1] in tracer.modules else tracer.module
+        self.modules |= {tracer.module, *owners}
         self._counts[module] += 1
-        return Call(
+        return CapturedCall(
             name=(module or ROOT) + (f"#{self._counts[module]}" if self._counts[module] > 1 else ""),
             module=module,
-            kind=place.kind_of(module),
+            kind=tracer.kind_of(module),
             keep=self._keep(module, sources, derived=len(sources) < len(vectors)),
             sources=sources,
             x=arguments["input"].detach(),
@@ -132,7 +132,7 @@ class Capture(Interceptor):
         )
 
     def _keep(self, name: str, sources: dict[str, str], derived: bool) -> tuple[str, ...]:
-        module, prefix = self._place.modules[name], f"{name}." if name else ""
+        module, prefix = self._tracer.modules[name], f"{name}." if name else ""
         own = [prefix + key for key in float_tensors(module, recurse=False)]
         # A vector that is computed on the way is fp32 only if what it is computed from is.
         tensors = list(dict.fromkeys([*sources.values(), *(own if derived else ())]))

@@ -22,7 +22,7 @@ OTHER_NORMS = {
 }
 
 
-class Whereabouts(TorchFunctionMode):
+class ModuleTracer(TorchFunctionMode):
     """Follows one run of a model, inside `following()`."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -9,7 +9,7 @@ import torch
 from bnaudit.model.casting import is_batch_norm
 from bnaudit.model.records import Unaudited
 from bnaudit.model.tracing.dispatch import Interceptor, operator_name
-from bnaudit.model.tracing.modules import ROOT, Whereabouts
+from bnaudit.model.tracing.modules import ROOT, ModuleTracer
 
 _TELLTALES = {"rsqrt", "sqrt", "var", "var_mean", "std", "std_mean"}
 NEVER_CALLED = "a batch norm that the model never called"
@@ -19,28 +19,28 @@ _NORM_NAME = re.compile(r"Norm(?!al)|Normali[sz]|BN\b|BN[123][dD]|Frozen")
 class HandWritten(Interceptor):
     """Notes the modules that take a variance or a square root themselves, whatever they are called."""
 
-    def __init__(self, place: Whereabouts) -> None:
+    def __init__(self, tracer: ModuleTracer) -> None:
         super().__init__()
-        self._place = place
+        self._tracer = tracer
         self.modules: dict[str, str] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator_name(func).rstrip("_")
         is_root = name == "pow" and isinstance(args[1], float) and abs(args[1]) == 0.5
         in_forward = torch._C._current_graph_task_id() == -1
-        if (name in _TELLTALES or is_root) and in_forward and not self._place.in_other_norm:
-            self.modules.setdefault(self._place.module, name)
+        if (name in _TELLTALES or is_root) and in_forward and not self._tracer.in_other_norm:
+            self.modules.setdefault(self._tracer.module, name)
         return func(*args, **(kwargs or {}))
 
 
-def unaudited(place: Whereabouts, hand_written: HandWritten, audited: Collection[str]) -> list[Unaudited]:
+def unaudited(tracer: ModuleTracer, hand_written: HandWritten, audited: Collection[str]) -> list[Unaudited]:
     """After a run in which the modules `audited` took part in a batch-norm call."""
     found = []
-    for name, module in place.modules.items():
-        kind, is_leaf = place.kind_of(name), next(module.children(), None) is None
-        ran = name in place.ran or isinstance(module, torch.jit.ScriptModule)
-        if name in place.other_norms:
-            reason = f"{place.other_norms[name]}, not batch norm"
+    for name, module in tracer.modules.items():
+        kind, is_leaf = tracer.kind_of(name), next(module.children(), None) is None
+        ran = name in tracer.ran or isinstance(module, torch.jit.ScriptModule)
+        if name in tracer.other_norms:
+            reason = f"{tracer.other_norms[name]}, not batch norm"
         elif is_batch_norm(module) and name not in audited:
             reason = "a batch norm that never calls torch's operator" if ran else NEVER_CALLED
         elif name in hand_written.modules:

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from bnaudit.errors import InputError, NothingMeasuredError, choose, unknown
 from bnaudit.recipe import RANGES
 from bnaudit.report import maps, plots
-from bnaudit.report.cells import EVERY_OUTPUT, Loss, outputs_in
-from bnaudit.report.speed import races
-from bnaudit.report.statistics import pool
+from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
+from bnaudit.report.speed import timing_tables
+from bnaudit.report.statistics import error_statistics
 from bnaudit.report.trend import mean_bits
 from bnaudit.results import Measurement, RunData, Target
 
@@ -26,7 +26,7 @@ class Plots:
     def ranges(self, *, ax: Axes | None = None) -> Axes:
         """Bits lost by each path in each range."""
         results = [result for result in self._data.results if result.by_range]
-        cells = [[Loss.of(result.by_range.get(name)) for name in RANGES] for result in results]
+        cells = [[Cell.of(result.by_range.get(name)) for name in RANGES] for result in results]
         data = maps.HeatMap(
             [str(r.target) for r in results], RANGES, cells, [name == "extreme" for name in RANGES]
         )
@@ -76,21 +76,23 @@ class Plots:
         """The histogram of one path's errors in one output, in ULPs of each value."""
         target, measurements = self._only_target(output)
         chosen = choose("range", range, RANGES)
-        pooled = pool([m for m in maps.on_grid(measurements) if m.recipe.range in chosen]).get(output)
-        if not pooled or not pooled.shares:
+        statistics = error_statistics(
+            [m for m in maps.on_grid(measurements) if m.recipe.range in chosen]
+        ).get(output)
+        if not statistics or not statistics.shares:
             raise _lacks(f"finite {output} in the {range} range")
         ax = _titled(ax, f"{target}\n{output}, {range} range")
-        plots.ulp_histogram(ax, pooled)
+        plots.ulp_histogram(ax, statistics)
         return ax
 
     def speed(self, *, ax: Axes | None = None) -> Axes:
         """Each path's bits lost against its time on ResNet-50's shapes, for one dtype."""
-        found = races(self._data)
+        found = timing_tables(self._data)
         _require(found, "timings")
         if len(found) > 1:
             raise InputError(f"this plot shows one dtype: use run.select(dtype={found[0].dtype!r}).plot")
         ax = _titled(ax, f"{found[0].dtype} on ResNet-50's shapes", wide=True)
-        plots.speed(ax, found[0], [contender.name for contender in found[0].contenders])
+        plots.speed(ax, found[0], [timed_path.name for timed_path in found[0].paths])
         return ax
 
     def trend(self, *earlier: "Run", ax: Axes | None = None) -> Axes:

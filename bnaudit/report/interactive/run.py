@@ -146,8 +146,8 @@ class Run:
         return f"<bnaudit run: {counts}{state}{verdicts}>"
 
     def _repr_html_(self) -> str:
-        from bnaudit.report.cells import Loss
+        from bnaudit.report.cells import Cell
         from bnaudit.report.overview import setting
         from bnaudit.report.page import render
 
-        return render("notebook.html", run=self._data, setting=setting(self._data), Loss=Loss, RANGES=RANGES)
+        return render("notebook.html", run=self._data, setting=setting(self._data), Cell=Cell, RANGES=RANGES)

@@ -40,7 +40,7 @@ class _Pass:
         return not same or self.overflow_flag == "raised"  # only persistent mode's own reduction raises it
 
 
-class _Run:
+class _CaseRun:
     """One case in one mode. Each pass is profiled alone, since either can fall back without the other."""
 
     def __init__(self, cudnn: Cudnn, mode: int, case: Case, tensors: dict[str, torch.Tensor]) -> None:
@@ -107,7 +107,7 @@ def _outputs(passes: list[_Pass], notes: list[str], *, whole: bool = True) -> Ou
 
 def run_spatial(cudnn: Cudnn, case: Case, device: str) -> Outputs:
     with _tensors_for(case, device) as tensors:
-        passes = _Run(cudnn, BATCHNORM_SPATIAL, case, tensors).passes()
+        passes = _CaseRun(cudnn, BATCHNORM_SPATIAL, case, tensors).passes()
     note = "cuDNN chose its persistent kernel for the {} pass, though spatial mode was asked for"
     return _outputs(passes, [note.format(p.name) for p in passes if p.ran_persistent_kernel])
 
@@ -116,11 +116,11 @@ def run_persistent(cudnn: Cudnn, case: Case, device: str) -> Outputs:
     """Only the outputs of passes that did something other than spatial mode does."""
     with _tensors_for(case, device) as tensors:
         spare = {**tensors, **{name: tensors[name].clone() for name in _RUNNING if name in tensors}}
-        run = _Run(cudnn, BATCHNORM_SPATIAL_PERSISTENT, case, tensors)
+        run = _CaseRun(cudnn, BATCHNORM_SPATIAL_PERSISTENT, case, tensors)
         passes = run.passes()
         if all(p.ran_persistent_kernel for p in passes):
             return _outputs(passes, [])
-        plain = _Run(cudnn, BATCHNORM_SPATIAL, case, spare)
+        plain = _CaseRun(cudnn, BATCHNORM_SPATIAL, case, spare)
         twins = [plain.forward()]
         if run.has_backward:
             # From the same statistics, so that any difference is the backward pass's own.
@@ -152,7 +152,7 @@ def _why_not_judged(kernels: list[str]) -> str:
 
 def run_fused(cudnn: Cudnn, case: Case, device: str) -> Outputs:
     with _tensors_for(case, device) as tensors:
-        run = _Run(cudnn, BATCHNORM_SPATIAL_PERSISTENT, case, tensors)
+        run = _CaseRun(cudnn, BATCHNORM_SPATIAL_PERSISTENT, case, tensors)
         # Without a workspace cuDNN runs plain batch norm and says nothing, which would look like a wrong y.
         if not run.call.forward_workspace.numel():
             raise NotImplementedError("cuDNN has no fused kernel for this case: it asks for no workspace")
