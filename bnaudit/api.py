@@ -45,7 +45,16 @@ def sweep(
     """
     folder = Path(out).expanduser() if out else None
     request = SweepRequest(
-        *(dtype, path, kernel, params, range, layout, shape, preset, seed, threads),
+        dtype=dtype,
+        path=path,
+        kernel=kernel,
+        params=params,
+        range=range,
+        layout=layout,
+        shape=shape,
+        preset=preset,
+        seed=seed,
+        threads=threads,
         like=Path(like) if like else None,
         out=folder,
         overwrite=overwrite,

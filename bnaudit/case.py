@@ -1,12 +1,13 @@
 """What goes into a batch-norm call, and what comes out."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from bnaudit.arrays import Array, format_of, round_to
 from bnaudit.formats import FP32, Format
+from bnaudit.outputs import RUNNING_STATISTICS
 
-INPUTS = ("x", "weight", "bias", "running_mean", "running_var", "dy", "z")
-GRADIENT_OF = {"dx": "x", "dweight": "weight", "dbias": "bias", "dz": "z"}
+VECTORS = ("weight", "bias", *RUNNING_STATISTICS)  # the inputs with one value for each channel
+INPUTS = ("x", *VECTORS, "dy", "z")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,10 @@ class Conventions:
     saves_variance: bool = False  # `save_invstd` holds the biased variance
     fp32_scalars: bool = False  # its interface holds eps and momentum as C floats
 
+    def declared(self) -> dict[str, bool]:
+        """Those that are set, as a run stores them."""
+        return {name: True for name, chosen in vars(self).items() if chosen}
+
     def as_received(self, case: Case) -> Case:
         """With eps and momentum as the kernel gets them. Like any input, they are judged as rounded."""
         if not self.fp32_scalars:
@@ -68,13 +73,11 @@ def _single(value: float) -> float:
 class Outputs:
     """What a path computed.
 
-    `arrays` is keyed by `bnaudit.results.OUTPUTS`, and holds only what the path offers. `running_mean` and
+    `arrays` is keyed by `bnaudit.outputs.OUTPUTS`, and holds only what the path offers. `running_mean` and
     `running_var` are the values after the call. None marks an output that was owed but did not come.
     """
 
     arrays: dict[str, Array | None]
     implementation: str = ""  # what really ran
     seconds: float | None = None  # forward and backward, without conversions and transfers
-    notes: tuple[str, ...] = field(
-        default=()
-    )  # what else a reader should know, such as a flag that was raised
+    notes: tuple[str, ...] = ()  # what else a reader should know, such as a flag that was raised

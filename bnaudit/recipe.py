@@ -6,6 +6,7 @@ from typing import Any
 
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import FORMATS, FP32, Format
+from bnaudit.outputs import RUNNING_STATISTICS
 
 EXPANSION_VERSION = 1  # of the rule that turns a recipe into bits
 
@@ -16,21 +17,19 @@ PARAMS = ("fp32", "cast")
 
 # Each axis is listed from the plainest value, which is the direction in which Hypothesis shrinks.
 TYPICAL_VALUES = ("normal", "uniform", "relu", "heavy_tailed", "sparse")
-VALUES = (
-    *TYPICAL_VALUES,
-    *("constant", "two_valued", "integers", "sorted", "outlier_first", "outlier_last", "outlier_anywhere"),
-)
+OUTLIER_VALUES = ("outlier_first", "outlier_last", "outlier_anywhere")
+VALUES = (*TYPICAL_VALUES, "constant", "two_valued", "integers", "sorted", *OUTLIER_VALUES)
 TYPICAL_WEIGHTS = ("initial", "normal", "absent", "uniform", "negative", "zero")
 WEIGHTS = (*TYPICAL_WEIGHTS, "tiny", "large")
 RUNNING = ("zero", "initial", "matching", "absent")
 GRADIENTS = ("independent", "correlated", "offset", "uniform", "integers", "constant")
 TENSOR_STRIDES = (
-    *("contiguous", "channels_last"),
-    *("transposed", "reversed", "channels_first"),  # permuted
-    *("stepped", "cropped"),  # sliced
-    *("expanded", "pooled"),  # stride 0 along the batch, or along the image
-    *("unsqueezed", "ambiguous"),  # a size-1 axis has the other layout's stride
-)
+    "contiguous", "channels_last",
+    "transposed", "reversed", "channels_first",  # permuted
+    "stepped", "cropped",  # sliced
+    "expanded", "pooled",  # stride 0 along the batch, or along the image
+    "unsqueezed", "ambiguous",  # a size-1 axis has the other layout's stride
+)  # fmt: skip
 PARAMETER_STRIDES = ("contiguous", "stepped", "expanded")
 RUNNING_STRIDES = ("contiguous", "stepped")  # the kernel writes these, so they never overlap themselves
 SHARING_STRIDES = ("expanded", "pooled")
@@ -62,7 +61,7 @@ class Strides:
         """The strides of one of a case's tensors."""
         if tensor in ("weight", "bias"):
             return self.parameters
-        return self.running if tensor.startswith("running") else str(getattr(self, tensor))
+        return self.running if tensor in RUNNING_STATISTICS else str(getattr(self, tensor))
 
     @property
     def layout(self) -> str:
@@ -142,6 +141,10 @@ class Recipe:
     @property
     def layout(self) -> str:
         return self.strides.layout
+
+    @property
+    def has_outlier(self) -> bool:
+        return self.values in OUTLIER_VALUES
 
     @property
     def magnitude(self) -> int:

@@ -19,7 +19,6 @@ from bnaudit import strategies
 from bnaudit.executor import Call, Executor, Job
 from bnaudit.recipe import PLAIN_SHAPE, Recipe, Strides
 from bnaudit.results import Measurement, PathInfo, Plan
-from bnaudit.results.measurement import MEASURED_VERDICTS
 
 T = TypeVar("T")
 
@@ -73,9 +72,9 @@ def _settings(examples: int, *phases: Phase) -> hypothesis.settings:
 
 
 def _score(measurement: Measurement) -> float:
-    if measurement.exceeds(math.inf):
-        return _MOST_BITS
-    return min(math.log2(1 + (measurement.ratio or 0.0)), _MOST_BITS - 1)
+    """What the search climbs. All faults score alike, or it would store each new NaN as a record."""
+    severity = measurement.severity_in()
+    return _MOST_BITS if severity.fault else min(math.log2(1 + severity.ratio), _MOST_BITS - 1)
 
 
 def _for_compiled(recipe: Recipe) -> Recipe:
@@ -129,10 +128,8 @@ def climb(
         scores: dict[str, float] = {}
         for m in (m for m in measurements if m.verdict != "unsupported"):
             scores[m.path] = max(scores.get(m.path, 0.0), _score(m))
-            key, rank = (
-                (m.path, m.recipe.range, m.worst_output or ""),
-                (MEASURED_VERDICTS.index(m.verdict), _score(m)),
-            )
+            key = m.path, m.recipe.range, m.worst_output or ""
+            rank = m.severity_in().rank, _score(m)
             if rank > records.get(key, (0, 0.0)):
                 records[key] = rank
                 kept.append(m)

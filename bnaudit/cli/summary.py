@@ -65,14 +65,12 @@ def _by_range(results: list[Result]) -> Table:
 
 
 def _by_dtype(results: list[Result]) -> Table:
-    kinds = list(dict.fromkeys((r.dtype, r.params) for r in results))
+    kinds = list(dict.fromkeys(r.target._replace(path="") for r in results))
     cells = {r.target: terminal.verdict(r.verdict, f" {_bits(r.total)}") for r in results}
-    names = (
-        f"{dtype} cast" if params == "cast" and dtype.endswith("16") else dtype for dtype, params in kinds
-    )
+    names = (f"{kind.dtype} cast" if kind.chosen_params == "cast" else kind.dtype for kind in kinds)
     table = terminal.table("path", *names)
     for path in dict.fromkeys(r.path for r in results):
-        table.add_row(text(path), *(cells.get((path, *kind), "-") for kind in kinds))  # type: ignore[call-overload]
+        table.add_row(text(path), *(cells.get(kind._replace(path=path), "-") for kind in kinds))
     return table
 
 
@@ -92,7 +90,7 @@ def _print_finding(finding: Finding) -> None:
         f" {finding.target}: {finding.cause}{where}{size}",
     )
     detail = (
-        gist(finding.smallest.message, 100)
+        gist(finding.smallest.reason, 100)
         if finding.verdict == "crashed"
         else finding.smallest.recipe.describe()
     )

@@ -9,7 +9,8 @@ from bnaudit.diagnose.causes import Explanation
 from bnaudit.diagnose.fits import scatter
 from bnaudit.diagnose.lab import Lab, Trial, as_rows, with_rows
 from bnaudit.diagnose.simplify import LONG, is_large, plain
-from bnaudit.diagnose.symptom import BACKWARD, GRADIENT_SUMS, MEANS, TENSORS, VARIANCES, Symptom, severity
+from bnaudit.diagnose.symptom import Symptom, capped_ratio
+from bnaudit.outputs import BACKWARD, FULL_SIZE, GRADIENT_SUMS, MEANS, VARIANCES
 from bnaudit.recipe import Recipe
 from bnaudit.results import LIMIT, bits_lost
 
@@ -77,7 +78,7 @@ def _when_moved(lab: Lab, recipe: Recipe, deviations: Array, digits: int) -> Exp
     var_error = np.nan_to_num(np.abs(var_error) / std**2, nan=1.0)
     expected = recipe.format.accumulator.unit_roundoff * offset**2
     telling = (var_error > 4 * mean_error * (1 + mean_error)) & (var_error > min(expected / 32, 0.01))
-    is_over_limit = any(severity(far.measurement.outputs.get(o)) > LIMIT for o in ("y", *VARIANCES))
+    is_over_limit = any(capped_ratio(far.measurement.outputs.get(o)) > LIMIT for o in ("y", *VARIANCES))
     if telling.mean() < 0.25 or not is_over_limit:
         return None
     return Explanation(
@@ -99,7 +100,9 @@ def by_first_value(lab: Lab, symptom: Symptom) -> Explanation | None:
         x[:, place] = 63.9
         trial = lab.trial(recipe, "y", with_rows(values, x=x))
         ratios.append(
-            max(severity(trial.measurement.outputs.get(o)) for o in ("y", *VARIANCES)) if trial else math.nan
+            max(capped_ratio(trial.measurement.outputs.get(o)) for o in ("y", *VARIANCES))
+            if trial
+            else math.nan
         )
     if not ratios[0] > max(4 * LIMIT, 8 * ratios[1]):
         return None
@@ -124,7 +127,7 @@ def _is_in_the_sums(lab: Lab, symptom: Symptom, shortest: Symptom) -> bool:
     step = -3 if is_large(own) or own.gradient_scale > 4 else 3
     if symptom.is_gone_in(lab.measure(lab.rescaled(own, step).but(gradient_scale=own.gradient_scale + step))):
         return False
-    trial = lab.trial(shortest.recipe, symptom.output) if symptom.output in TENSORS else None
+    trial = lab.trial(shortest.recipe, symptom.output) if symptom.output in FULL_SIZE else None
     return trial is None or scatter(trial, symptom.output) == 0
 
 
@@ -141,7 +144,9 @@ def by_length(lab: Lab, symptom: Symptom) -> Explanation | None:
     at_short = lab.measure(lab.widened(short, 8))
     if short == own or not at_short or not at_short.outputs:
         return None
-    if (still := symptom.seen_in(at_short)) and still.severity > min(8 * LIMIT, symptom.severity / 16):
+    if (still := symptom.seen_in(at_short)) and still.capped_ratio > min(
+        8 * LIMIT, symptom.capped_ratio / 16
+    ):
         return None
     grows = f"{symptom.describe()} at n = {own.n:,}, and is sound or nearly so at n = {short.n}"
     if not _is_in_the_sums(lab, symptom, shortest):
@@ -150,14 +155,14 @@ def by_length(lab: Lab, symptom: Symptom) -> Explanation | None:
     if trial is None:
         return None
     watched = (output, *(GRADIENT_SUMS[:1] if output in BACKWARD else ()), *MEANS, *VARIANCES)
-    newly = [o for o in watched if severity(at_short.outputs.get(o)) <= LIMIT]
-    on_integers = max((severity(trial.measurement.outputs.get(o)) for o in newly), default=0.0)
+    newly = [o for o in watched if capped_ratio(at_short.outputs.get(o)) <= LIMIT]
+    on_integers = max((capped_ratio(trial.measurement.outputs.get(o)) for o in newly), default=0.0)
     if on_integers <= LIMIT:
         return Explanation(
             "serial_summation", f"{grows}. The error vanishes on integers that add up exactly."
         )
     on_plain = symptom.seen_in(lab.measure(plain(shortest.recipe)))
-    if on_plain is None or on_plain.severity <= 2 * math.sqrt(on_plain.recipe.n):
+    if on_plain is None or on_plain.capped_ratio <= 2 * math.sqrt(on_plain.recipe.n):
         if on_integers <= own.n / 8:
             return Explanation("serial_summation", f"{grows}. The error sets in gradually.")
     elif own.n > LONG and on_plain.share <= FEW_ROUNDINGS * 2.0**-8:

@@ -34,7 +34,7 @@ def _by_forward_pass(lab: Lab, symptom: Symptom) -> Explanation | None:
     for recipe in (own, lab.widened(own.but(shape=PLAIN_SHAPE), 16)) if own.elements < 1000 else (own,):
         measurement = lab.measure(recipe)
         y = measurement and next((s for s in Symptom.all_in(measurement) if s.output == "y"), None)
-        if y and not y.fault and y.severity >= symptom.severity / 16:
+        if y and not y.fault and y.capped_ratio >= symptom.capped_ratio / 16:
             found = _first(lab, y, _DIRECT)
             return found if found and found.cause != "output_rounding" else None
     return None
@@ -92,7 +92,7 @@ def _affordable(lab: Lab, symptom: Symptom) -> Symptom:
     """The experiments hold whole tensors in float64, so they use a shorter channel if that will do."""
     while symptom.recipe.n > _AFFORDABLE and (shorter := lab.shorter(symptom.recipe, 4)) != symptom.recipe:
         seen = symptom.seen_in(lab.measure(shorter))
-        if not seen or seen.severity < 4 * LIMIT:
+        if not seen or seen.capped_ratio < 4 * LIMIT:
             break
         symptom = seen
     return symptom

@@ -1,16 +1,15 @@
 """Explanations from the numbers that a kernel returned: which other formula do they follow?"""
 
-import math
-
 import numpy as np
 
 from bnaudit.arrays import format_of, round_to, ulp
 from bnaudit.diagnose.causes import Explanation
+from bnaudit.diagnose.formula import Rows, predict
 from bnaudit.diagnose.lab import Lab, Trial, as_rows
 from bnaudit.diagnose.simplify import plain
-from bnaudit.diagnose.symptom import TENSORS, Symptom, severity
-from bnaudit.diagnose.variants import Variant, predict, rows_of, variants
-from bnaudit.recipe import Recipe
+from bnaudit.diagnose.symptom import Symptom, capped_ratio
+from bnaudit.diagnose.variants import Variant, variants
+from bnaudit.outputs import RUNNING_STATISTICS, channel_of
 from bnaudit.results import LIMIT
 
 _LONGEST_FOR_ALL_VARIANTS, _LONGEST_FOR_ANY = 1 << 12, 1 << 17
@@ -23,39 +22,23 @@ class _Fitting:
 
     def __init__(self, trial: Trial, output: str, first_channels: int) -> None:
         error = trial.measurement.outputs[output]
-        worst = error.index[1 if output in TENSORS else 0]
+        worst = channel_of(output, error.index)
         channels = sorted({worst, *range(min(trial.case.channels, first_channels))})
-        self._trial, self._output, self._rows = trial, output, rows_of(trial.case, channels)
+        self._trial, self._output, self._rows = trial, output, Rows.of(trial.case, channels)
         self._format, self._got = format_of(trial.arrays[output]), trial.got(output)[channels]
         unit = (trial.allowance(output) - ulp(trial.exact(output), self._format) / 2)[channels] / LIMIT
-        self._slack = unit * max(LIMIT, severity(error) / _EXPLAINED)
+        self._slack = unit * max(LIMIT, capped_ratio(error) / _EXPLAINED)
 
     def fits(self, variant: Variant) -> bool:
         """Whether the kernel would be sound, or far nearer to it, if the variant were the right answer."""
         got, fmt = self._got, self._format
-        predicted = predict(self._trial.case, self._trial.conventions, variant, self._output, self._rows)
+        predicted = predict(
+            self._trial.case, self._trial.conventions, variant.steps, self._output, self._rows
+        )
         close = np.abs(got - predicted) <= ulp(predicted, fmt) / 2 + self._slack
         if close.all() or np.isfinite(got[~close]).any():
             return bool(close.all())
         return np.array_equal(got[~close], round_to(predicted, fmt)[~close], equal_nan=True)
-
-
-def _telling(recipe: Recipe, variant: Variant) -> Recipe:
-    """Other values, that tell this variant from its rivals. At the ends of a range, all give 0 or inf."""
-    moderate = recipe.but(scale=0, spread=0, gradient_scale=0, seed=recipe.seed + 1)
-    if not recipe.training:
-        moderate = moderate.but(running="matching")
-    if variant.cause == "eps_handling":
-        near_eps = math.floor(math.log2(max(recipe.eps, variant.own_eps)) / 2)
-        return moderate.but(values="normal", offset=0, scale=near_eps)
-    if "flush inputs" in variant.changes:
-        half_subnormal = recipe.format.min_exponent
-        return moderate.but(values="normal", offset=0, scale=half_subnormal, gradient_scale=half_subnormal)
-    if variant.cause in ("variance_convention", "gradient_formula", "mode_handling"):
-        return moderate.but(values="normal", offset=0, eps=1e-5)
-    if "flush outputs" in variant.changes:
-        return moderate.but(weights="tiny", gradient_scale=min(recipe.gradient_scale, 0))
-    return moderate.but(eps=1e-5, values="normal" if recipe.values.startswith("outlier") else recipe.values)
 
 
 def by_variant(lab: Lab, symptom: Symptom) -> Explanation | None:
@@ -69,7 +52,7 @@ def by_variant(lab: Lab, symptom: Symptom) -> Explanation | None:
             continue  # the others do not need a long channel to show
         if not (worst_channel.fits(variant) and several.fits(variant)):
             continue
-        second = lab.trial(_telling(lab.widened(recipe, _CHANNELS), variant), output)
+        second = lab.trial(variant.telling(lab.widened(recipe, _CHANNELS)), output)
         if (
             second
             and symptom.seen_in(second.measurement)
@@ -83,7 +66,7 @@ def by_variant(lab: Lab, symptom: Symptom) -> Explanation | None:
 def by_running_update(lab: Lab, symptom: Symptom) -> Explanation | None:
     """Fit new = kept * old + step * batch across the channels."""
     output, momentum = symptom.output, symptom.recipe.momentum
-    if not output.startswith("running"):
+    if output not in RUNNING_STATISTICS:
         return None
     recipe = lab.widened(plain(symptom.recipe), _CHANNELS).but(momentum=momentum, running="matching")
     trial = lab.trial(recipe, output)
@@ -110,7 +93,7 @@ def by_running_update(lab: Lab, symptom: Symptom) -> Explanation | None:
         return Explanation(
             "state_corruption", f"In training with momentum {momentum:g}, {output} is not updated."
         )
-    mean_is_fine = severity(trial.measurement.outputs.get("running_mean")) < symptom.severity / 16
+    mean_is_fine = capped_ratio(trial.measurement.outputs.get("running_mean")) < symptom.capped_ratio / 16
     if output == "running_var" and mean_is_fine and abs(kept + momentum - 1) < 0.02:
         return Explanation("variance_convention", f"{fitted} at n = {recipe.n}, while running_mean is right.")
     return Explanation("momentum_convention", f"{fitted}.")

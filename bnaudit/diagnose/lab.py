@@ -9,11 +9,10 @@ from bnaudit.case import Case, Conventions
 from bnaudit.executor import Call, Executor, Job
 from bnaudit.inputs.expansion import expand_values, with_residual
 from bnaudit.inputs.grid import compiled_shapes
+from bnaudit.inputs.shapes import Shape
 from bnaudit.measure.plain import PlainMeasure
 from bnaudit.recipe import PLAIN_SHAPE, Recipe
 from bnaudit.results import Measurement, PathInfo, Plan
-
-Shape = tuple[int, ...]
 
 SMALL_SHAPE = (3, 4, 2, 2)
 

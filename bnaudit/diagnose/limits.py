@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
-from bnaudit.diagnose.lab import Lab, Shape
+from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.simplify import plainest_strides
 from bnaudit.inputs import grid
+from bnaudit.inputs.presets import PRESETS
+from bnaudit.inputs.shapes import Shape
 from bnaudit.recipe import PLAIN_SHAPE, Recipe
 from bnaudit.results import SafeLimits, Target
 
@@ -58,7 +60,7 @@ def safe_limits(lab: Lab, target: Target) -> SafeLimits:
     if lab.path.compiles:
         shapes = [shape for shape in grid.compiled_shapes(lab.plan) if plain.but(shape=shape).n > plain.n]
     else:
-        exponents = range(7, grid.PRESETS[lab.plan.preset].largest_n.bit_length())
+        exponents = range(7, PRESETS[lab.plan.preset].largest_n.bit_length())
         shapes = [_shape_with(1 << e, 4 if lab.path.device != "cpu" or e < 15 else 2) for e in exponents]
     # Post-ReLU values, as a network has them: all of one sign, they are the harder to add up.
     tried = {"n": [plain.but(shape=shape, values="relu") for shape in (PLAIN_SHAPE, *shapes)]}

@@ -8,9 +8,11 @@ from bnaudit.arrays import Array
 from bnaudit.diagnose.arithmetic import FEW_ROUNDINGS, on_exact_sums
 from bnaudit.diagnose.causes import Explanation
 from bnaudit.diagnose.fits import scatter
-from bnaudit.diagnose.lab import SMALL_SHAPE, Lab, Shape, Trial, with_rows
+from bnaudit.diagnose.lab import SMALL_SHAPE, Lab, Trial, with_rows
 from bnaudit.diagnose.simplify import is_large, plain
-from bnaudit.diagnose.symptom import BACKWARD, GRADIENT_SUMS, TENSORS, VARIANCES, Symptom, severity
+from bnaudit.diagnose.symptom import Symptom, capped_ratio
+from bnaudit.inputs.shapes import Shape
+from bnaudit.outputs import BACKWARD, FULL_SIZE, GRADIENT_SUMS, VARIANCES
 from bnaudit.recipe import PLAIN_SHAPE, Recipe
 from bnaudit.results import LIMIT
 
@@ -73,7 +75,9 @@ def _needs_a_rounded_mean(lab: Lab, symptom: Symptom) -> bool:
         for centre in (128 if own.dtype == "fp16" else 16, 0)
     )
     seen = symptom.seen_in(far.measurement) if far else None
-    return bool(seen and near and seen.severity > 8 * severity(near.measurement.outputs[symptom.output]))
+    return bool(
+        seen and near and seen.capped_ratio > 8 * capped_ratio(near.measurement.outputs[symptom.output])
+    )
 
 
 def _forward_cause(lab: Lab, symptom: Symptom) -> Explanation:
@@ -92,15 +96,17 @@ def _forward_cause(lab: Lab, symptom: Symptom) -> Explanation:
 def by_precision(lab: Lab, symptom: Symptom) -> Explanation | None:
     """Errors of the size of a rounding to a narrow format, on short reductions too."""
     own, output = symptom.recipe, symptom.output
-    roundings = FEW_ROUNDINGS * (1 if output in TENSORS else math.sqrt(own.n))  # a sum has one at every step
+    roundings = FEW_ROUNDINGS * (
+        1 if output in FULL_SIZE else math.sqrt(own.n)
+    )  # a sum has one at every step
     largest = 2 * roundings * (2.0**-11 if own.dtype == "fp16" else 2.0**-8)
-    if symptom.severity < _NARROW_FORMAT_RATIO or symptom.share > largest or own.n > 1 << 12:
+    if symptom.capped_ratio < _NARROW_FORMAT_RATIO or symptom.share > largest or own.n > 1 << 12:
         return None
     unit_scale = own.but(scale=0, spread=0, gradient_scale=0)
     if unit_scale != own and symptom.is_gone_in(lab.measure(unit_scale)):
         return None  # a lack of digits is the same at any scale, unlike a lack of range
     size = f"{symptom.describe()}, an error of {symptom.error.size_ulps:.2g} ULP of {own.dtype} at its size"
-    if output in TENSORS:
+    if output in FULL_SIZE:
         if (trial := _roomy_trial(lab, symptom)) is None:
             return None
         if (share := scatter(trial, output)) > 0.005:
@@ -133,7 +139,7 @@ def _is_fixed_point(lab: Lab, recipe: Recipe) -> bool:
     for scale in range(-2, -24, -2):
         measurement = lab.measure(plain(recipe).but(scale=scale))
         symptoms = Symptom.all_in(measurement) if measurement else []
-        if partly := [s.severity for s in symptoms if s.output in VARIANCES and s.share < 0.5]:
+        if partly := [s.capped_ratio for s in symptoms if s.output in VARIANCES and s.share < 0.5]:
             lost[scale] = max(partly)
     if len(lost) < 3 or max(lost.values()) < 16 * lost[max(lost)]:
         return False

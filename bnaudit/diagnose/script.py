@@ -8,13 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from bnaudit.arrays import Array, encode, format_of
-from bnaudit.case import GRADIENT_OF, Case
+from bnaudit.case import VECTORS, Case
 from bnaudit.diagnose.causes import CAUSES
 from bnaudit.diagnose.lab import Lab, as_rows
-from bnaudit.diagnose.symptom import BACKWARD, Symptom
+from bnaudit.diagnose.symptom import Symptom
 from bnaudit.formats import FP32, Format
 from bnaudit.inputs.memory import GAP_VALUE, element_strides
 from bnaudit.measure.plain import PlainMeasure
+from bnaudit.outputs import BACKWARD, FULL_SIZE, GRADIENT_OF, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.recipe import Recipe
 
 _MOST_NUMBERS = 400  # in one tensor; more go to a file beside the script
@@ -53,6 +54,16 @@ def _pattern(tensor: Array, period: int) -> tuple[Array, Array]:
     return rows, np.empty((0, 2), int)
 
 
+def _strided_tensors(case: Case, recipe: Recipe) -> list[str]:
+    """Those that do not lie in memory as a new tensor would."""
+    return [
+        name
+        for name, tensor in case.tensors().items()
+        if element_strides(recipe.strides.of(name), tensor.shape)
+        != element_strides("contiguous", tensor.shape)
+    ]
+
+
 def _input_lines(case: Case, recipe: Recipe, device: str | None, in_file: dict[str, Array]) -> list[str]:
     """Lines that build the tensors: in torch on `device`, or in NumPy as float64 if that is None."""
     lines = []
@@ -78,11 +89,11 @@ def _input_lines(case: Case, recipe: Recipe, device: str | None, in_file: dict[s
         for channel, position in exceptions.tolist():
             sample, *place = map(int, np.unravel_index(position, (tensor.shape[0], *tensor.shape[2:])))
             lines.append(f"{name}{[sample, channel, *place]} = {as_rows(tensor)[channel, position].item()!r}")
-        layout = recipe.strides.of(name)
-        strides, offset = element_strides(layout, tensor.shape)
-        if device and (strides, offset) != element_strides("contiguous", tensor.shape):
+        if device and name in _strided_tensors(case, recipe):
+            layout = recipe.strides.of(name)
+            strides, offset = element_strides(layout, tensor.shape)
             lines.append(f"{name} = strided({name}, {strides}, {offset})  # {layout.replace('_', '-')}")
-    wanted = ("weight", "bias", "running_mean", "running_var", *(() if device else ("dy", "z")))
+    wanted = (*VECTORS, *(() if device else ("dy", "z")))
     if absent := [name for name in wanted if getattr(case, name) is None]:
         lines.append(" = ".join([*absent, "None"]))
     return lines
@@ -130,7 +141,7 @@ def _verdict_lines(lab: Lab, symptom: Symptom, case: Case) -> list[str]:
     if fault == "crashed":
         return ["outputs()  # fails while the fault is there", 'print("got a result, as expected")']
     if fault in ("changed_input", "changed_in_eval"):
-        names = [output] if output else [name for name in case.tensors() if not name.startswith("running")]
+        names = [output] if output else [name for name in case.tensors() if name not in RUNNING_STATISTICS]
         return [
             f"inputs = dict({', '.join(f'{name}={name}' for name in names)})",
             "before = {name: t.tolist() for name, t in inputs.items()}",
@@ -148,11 +159,11 @@ def _verdict_lines(lab: Lab, symptom: Symptom, case: Case) -> list[str]:
             "sys.exit(1 if off else 0)",
         ]
     if fault:
-        model = GRADIENT_OF.get(output, "x" if output == "y" else output)
+        model = OUTPUTS[output].input
         dtype = (
             f"{model}.dtype" if lab.path.script_arrays == "torch" and model in case.tensors() else "t.dtype"
         )
-        shape = "shape" if output in ("y", "dx", "dz") else "shape[1:2]"
+        shape = "shape" if output in FULL_SIZE else "shape[1:2]"
         return [
             f't = outputs()["{output}"]',
             f"got, expected = (tuple(t.shape), t.dtype), ({shape}, {dtype})",
@@ -160,8 +171,8 @@ def _verdict_lines(lab: Lab, symptom: Symptom, case: Case) -> list[str]:
             "sys.exit(0 if got == expected else 1)",
         ]
     index = symptom.error.index
-    stored = case.format if len(index) > 1 else symptom.recipe.parameter_format
-    if output.startswith("save") and (trial := lab.trial(symptom.recipe, output)):
+    stored = case.format if output in FULL_SIZE else symptom.recipe.parameter_format
+    if output in SAVED_STATISTICS and (trial := lab.trial(symptom.recipe, output)):
         stored = format_of(trial.arrays[output])
     allowance = PlainMeasure(case, lab.conventions).allowance(output, stored)[index]
     return [
@@ -200,7 +211,7 @@ def standalone_script(lab: Lab, symptom: Symptom, cause: str) -> tuple[str, byte
         [
             f"shape = {recipe.shape}",
             _FILLED,
-            *([_STRIDED] if any("= strided(" in line for line in inputs) else []),
+            *([_STRIDED] if in_torch and _strided_tensors(case, recipe) else []),
         ],
         inputs,
         _torch_call(case, recipe) if in_torch else _numpy_call(recipe),

@@ -29,7 +29,7 @@ def plain(recipe: Recipe) -> Recipe:
 
 
 def is_large(recipe: Recipe) -> bool:
-    return recipe.magnitude > 4 or recipe.values.startswith("outlier")
+    return recipe.magnitude > 4 or recipe.has_outlier
 
 
 @dataclass(frozen=True)

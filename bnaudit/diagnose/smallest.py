@@ -6,7 +6,8 @@ from typing import Any
 
 from bnaudit.diagnose.lab import Lab, with_channels
 from bnaudit.diagnose.simplify import PLAIN, Simplified, plainest_strides
-from bnaudit.diagnose.symptom import BACKWARD, Symptom
+from bnaudit.diagnose.symptom import Symptom
+from bnaudit.outputs import BACKWARD
 from bnaudit.recipe import COUNTED_RANGES, Recipe
 from bnaudit.search import shrink
 

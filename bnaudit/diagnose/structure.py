@@ -9,7 +9,8 @@ from bnaudit.diagnose.causes import Explanation
 from bnaudit.diagnose.fits import scatter
 from bnaudit.diagnose.lab import SMALL_SHAPE, Lab, Trial, as_rows, with_rows
 from bnaudit.diagnose.simplify import plain, plainest_strides
-from bnaudit.diagnose.symptom import BACKWARD, MEANS, TENSORS, Symptom, severity
+from bnaudit.diagnose.symptom import Symptom, capped_ratio
+from bnaudit.outputs import BACKWARD, FULL_SIZE, MEANS, channel_of
 from bnaudit.recipe import PLAIN_SHAPE, SHARING_STRIDES, Recipe, Strides
 from bnaudit.results.measurement import FAULTS
 
@@ -107,7 +108,7 @@ class _Spikes:
         self.recipe = recipe = plain(symptom.recipe).but(scale=-4, momentum=symptom.recipe.momentum or 0.1)
         self._lab, self._output = lab, symptom.output
         self._tensor = "dy" if symptom.output in BACKWARD else "x"
-        self.channel = symptom.error.index[symptom.output in TENSORS]
+        self.channel = channel_of(symptom.output, symptom.error.index)
         image = recipe.n // recipe.shape[0]
         places = {"first": 0, "middle": recipe.n // 2, "first sample's last": image - 1, "last": recipe.n - 1}
         self.places = {name: place for place, name in {place: name for name, place in places.items()}.items()}
@@ -134,7 +135,8 @@ class _Spikes:
         others = np.delete(np.abs(got), self.channel, 0).max(initial=0)
         leaks = others > 0.1 * np.abs(exact).max() or others > 0.1 * np.abs(base.exact(output)).max()
         got, exact = (
-            np.delete(d[self.channel], place) if output in TENSORS else d[self.channel] for d in (got, exact)
+            np.delete(d[self.channel], place) if output in FULL_SIZE else d[self.channel]
+            for d in (got, exact)
         )
         if not exact.any() or not np.isfinite(got).all():
             return 1.0, 1.0, bool(leaks)
@@ -144,7 +146,7 @@ class _Spikes:
 def by_influence(lab: Lab, symptom: Symptom) -> Explanation | None:
     """Every value of a channel must count alike, and for that channel alone."""
     recipe, output = symptom.recipe, symptom.output
-    if not (recipe.values.startswith("outlier") or symptom.seen_in(lab.measure(plain(recipe)))):
+    if not (recipe.has_outlier or symptom.seen_in(lab.measure(plain(recipe)))):
         return None
     if recipe.strides.of("dy" if output in BACKWARD else "x") in SHARING_STRIDES:
         return None  # no single value can be changed
@@ -234,7 +236,7 @@ def by_gradient(lab: Lab, symptom: Symptom) -> Explanation | None:
         if (
             seen
             and seen.share > GROSS_SHARE
-            and severity(seen.measurement.outputs.get("y")) < seen.severity / 16
+            and capped_ratio(seen.measurement.outputs.get("y")) < seen.capped_ratio / 16
         ):
             words = f"On small integers, which add up exactly, y is right and {seen.describe()}."
             return Explanation("gradient_formula", words)

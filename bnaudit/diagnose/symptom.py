@@ -2,22 +2,17 @@
 
 from dataclasses import dataclass
 
+from bnaudit.outputs import OUTPUTS
 from bnaudit.recipe import Recipe
-from bnaudit.results import LIMIT, Measurement, OutputError, bits_lost
-
-MEANS = ("save_mean", "running_mean")
-VARIANCES = ("save_invstd", "running_var")
-GRADIENT_SUMS = ("dbias", "dweight")
-BACKWARD = ("dz", *GRADIENT_SUMS, "dx")
-TENSORS = ("y", "dz", "dx")
-UPSTREAM_FIRST = ("", *MEANS, *VARIANCES, "y", *BACKWARD)
+from bnaudit.results import LIMIT, Measurement, OutputError, Severity, bits_lost
 
 GROSS = 2.0**22  # an error as large as the answer has about this ratio in fp32; larger ones tell no more
 _AS_BAD, _GONE = 64, 16
 
 
-def severity(error: OutputError | None) -> float:
-    return 0.0 if error is None else GROSS if error.fault else min(error.ratio, GROSS)
+def capped_ratio(error: OutputError | None) -> float:
+    """An error as one number that experiments can divide and compare. NaN and other faults are GROSS."""
+    return 0.0 if error is None else error.severity.ratio_up_to(GROSS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +41,12 @@ class Symptom:
         return "" if self.error.fault == "non_finite" else self.error.fault
 
     @property
-    def severity(self) -> float:
-        return severity(self.error) if self.output else GROSS
+    def severity(self) -> Severity:
+        return self.error.severity if self.output else Severity.of(self.measurement.verdict, fault=True)
+
+    @property
+    def capped_ratio(self) -> float:
+        return self.severity.ratio_up_to(GROSS)
 
     @property
     def is_wrong(self) -> bool:
@@ -55,12 +54,17 @@ class Symptom:
 
     @property
     def is_visible(self) -> bool:
-        return self.is_wrong or self.error.size_ulps >= 1
+        return not self.output or self.error.is_visible
 
     @property
     def share(self) -> float:
         """The error as a share of the output's size, roughly."""
         return 1.0 if self.error.fault else self.error.size_ulps * 1.5 * self.recipe.format.unit_roundoff
+
+    @property
+    def step(self) -> int:
+        """Where its output comes in the order of computing. A fault of the whole call comes first."""
+        return OUTPUTS[self.output].step if self.output else -1
 
     def seen_in(self, m: Measurement | None) -> "Symptom | None":
         """The same kind of trouble in another measurement, however slight."""
@@ -74,14 +78,14 @@ class Symptom:
     def as_bad_in(self, m: Measurement | None) -> "Symptom | None":
         """Only if it is of much the same size, since a far smaller error may have another cause."""
         seen = self.seen_in(m)
-        floor = min(self.severity, max(self.severity / _AS_BAD, 2 * LIMIT))
-        return seen if seen and seen.severity >= floor and seen.is_wrong >= self.is_wrong else None
+        floor = min(self.capped_ratio, max(self.capped_ratio / _AS_BAD, 2 * LIMIT))
+        return seen if seen and seen.capped_ratio >= floor and seen.is_wrong >= self.is_wrong else None
 
     def is_gone_in(self, m: Measurement | None) -> bool:
         if m is None or not m.outputs or (self.output and self.output not in m.outputs):
             return False
         seen = self.seen_in(m)
-        return seen is None or seen.severity <= self.severity / _GONE
+        return seen is None or seen.capped_ratio <= self.capped_ratio / _GONE
 
     def describe(self) -> str:
         if self.error.fault:

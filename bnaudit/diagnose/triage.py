@@ -11,10 +11,11 @@ from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.script import standalone_script
 from bnaudit.diagnose.simplify import Simplified, simplified
 from bnaudit.diagnose.smallest import smallest
-from bnaudit.diagnose.symptom import GRADIENT_SUMS, MEANS, TENSORS, UPSTREAM_FIRST, VARIANCES, Symptom
-from bnaudit.inputs.grid import PRESETS
+from bnaudit.diagnose.symptom import GROSS, Symptom
+from bnaudit.inputs.presets import PRESETS
+from bnaudit.outputs import FULL_SIZE, GRADIENT_SUMS, MEANS, RUNNING_STATISTICS, VARIANCES
 from bnaudit.recipe import COUNTED_RANGES, Recipe
-from bnaudit.results import Finding, Measurement
+from bnaudit.results import Finding, Measurement, Severity
 
 _BAND = 256  # an error this many times smaller than an explained one is looked into on its own
 _INHERITED = 64  # and one this many times larger than the error upstream of it
@@ -40,8 +41,8 @@ class _Study:
         if other.recipe.n > _VERY_LONG >= own.recipe.n and self.explanation.cause != "serial_summation":
             return False  # long sums go wrong in ways of their own
         if self.explanation.cause == "serial_summation":  # shows on any values, at up to n units of roundoff
-            return other.recipe.n > 64 and other.severity <= min(4 * own.severity, other.recipe.n**2)
-        return own.severity / _BAND <= other.severity <= 4 * own.severity and self.simple.is_like(
+            return other.recipe.n > 64 and other.capped_ratio <= min(4 * own.capped_ratio, other.recipe.n**2)
+        return own.capped_ratio / _BAND <= other.capped_ratio <= 4 * own.capped_ratio and self.simple.is_like(
             other.recipe
         )
 
@@ -51,18 +52,18 @@ class _Study:
         if self.explanation.cause == "stride_handling":  # it has no slight form
             return False
         same_kind = (_family(other.output), other.fault) == (_family(own.output), own.fault)
-        return same_kind and other.severity <= 4 * own.severity and self.simple.is_like(other.recipe)
+        return same_kind and other.capped_ratio <= 4 * own.capped_ratio and self.simple.is_like(other.recipe)
 
     def spreads_to(self, source: Symptom, other: Symptom) -> bool:
         """Whether an error in one output of a call accounts for that in a later one."""
         cause = self.explanation.cause
-        if UPSTREAM_FIRST.index(other.output) <= UPSTREAM_FIRST.index(source.output) or other.fault:
+        if other.step <= source.step or other.fault:
             return False
         if cause in _OWN_OUTPUT_ONLY or (source.output == "running_var" and cause == "variance_convention"):
             return False
-        if source.output.startswith("running") and source.fault:
+        if source.output in RUNNING_STATISTICS and source.fault:
             return False
-        return other.severity <= _INHERITED * source.severity
+        return other.capped_ratio <= _INHERITED * source.capped_ratio
 
 
 def _family(output: str) -> str:
@@ -70,7 +71,8 @@ def _family(output: str) -> str:
 
 
 def _urgency(symptom: Symptom) -> tuple[bool, float, int]:
-    return symptom.is_wrong, symptom.severity, -symptom.recipe.elements
+    """Which symptom to study first. Among gross ones the smallest input leads, as it is the cheapest."""
+    return symptom.is_wrong, symptom.capped_ratio, -symptom.recipe.elements
 
 
 class _Triage:
@@ -94,7 +96,7 @@ class _Triage:
             causes.add(cause)
         for symptom in self._pending:
             if kin := [study for study in self.studies if study.resembles(symptom)]:
-                min(kin, key=lambda study: study.original.severity).alike.append(symptom)
+                min(kin, key=lambda study: study.original.capped_ratio).alike.append(symptom)
 
     def _next(self) -> Symptom:
         """The worst symptom of whichever output and range has had the fewest turns."""
@@ -102,8 +104,8 @@ class _Triage:
         fewest = min(self._turns[self._queue[s]] for s in self._pending)
         chosen = max((s for s in self._pending if self._turns[self._queue[s]] == fewest), key=_urgency)
         same_call = (s for s in self._pending if s.measurement is chosen.measurement)
-        upstream = [s for s in same_call if s.severity * _INHERITED >= chosen.severity]
-        chosen = min(upstream, key=lambda s: UPSTREAM_FIRST.index(s.output))
+        upstream = [s for s in same_call if s.capped_ratio * _INHERITED >= chosen.capped_ratio]
+        chosen = min(upstream, key=lambda s: s.step)
         self._turns[self._queue[chosen]] += 1
         return chosen
 
@@ -130,15 +132,20 @@ class _Triage:
         self._pending = [s for s in self._pending if s not in taken]
 
 
-def _harm(symptom: Symptom) -> tuple[bool, bool, float, float]:
-    ratio = symptom.error.ratio if symptom.output else 0.0
-    return symptom.is_wrong, symptom.is_visible, symptom.severity, ratio
+def _grade(symptom: Symptom) -> tuple[bool, bool]:
+    """Sorts errors that are too small to see, visible ones and wrong ones apart."""
+    return symptom.is_wrong, symptom.is_visible
+
+
+def _harm(symptom: Symptom) -> tuple[bool, Severity]:
+    """Which symptom is a finding's worst. A gross finite error ranks with a fault: it raises no alarm."""
+    return symptom.is_visible, symptom.severity._replace(fault=symptom.capped_ratio == GROSS)
 
 
 def _clarity(symptom: Symptom) -> tuple[bool, bool, bool, bool, bool, int]:
-    """The most convincing example is a large error in what a network passes on, from ordinary inputs."""
+    """Which symptom is the best example: a large error in what a network passes on, on ordinary inputs."""
     is_ordinary, output = symptom.recipe.range != "wide", symptom.output
-    return *_harm(symptom)[:2], output in TENSORS, is_ordinary, output == "y", -symptom.recipe.elements
+    return *_grade(symptom), output in FULL_SIZE, is_ordinary, output == "y", -symptom.recipe.elements
 
 
 def _finding(lab: Lab, studies: list[_Study]) -> Diagnosis:
@@ -152,7 +159,7 @@ def _finding(lab: Lab, studies: list[_Study]) -> Diagnosis:
     small = smallest(lab, study.simple if example is study.original else simplified(lab, example))
     cause, evidence = study.explanation
     script, inputs = standalone_script(lab, small, cause)
-    as_harmful = [s.recipe.range for s in alike if _harm(s)[:2] == _harm(worst)[:2]]
+    as_harmful = [s.recipe.range for s in alike if _grade(s) == _grade(worst)]
     finding = Finding(
         "",
         cause,

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,16 +16,17 @@ from bnaudit.diagnose import Diagnosis, numbered
 from bnaudit.dumps import exporting, names, reading
 from bnaudit.dumps.exporting import Exported, Manifest, ProgressCallback
 from bnaudit.dumps.judging import named_arrays
+from bnaudit.dumps.names import FULL_SIZE_KEYS
 from bnaudit.dumps.settings import CallSettings
-from bnaudit.dumps.tensors import FULL_SIZE, as_computed
+from bnaudit.dumps.tensors import as_computed
 from bnaudit.errors import InputError, NothingMeasuredError
 from bnaudit.executor.environment import environment_key, usable_cores
 from bnaudit.inputs.expansion import digest
 from bnaudit.measure.scorer import Scorer
 from bnaudit.measure.spot_check import spot_check
+from bnaudit.outputs import OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS
 from bnaudit.recipe import COUNTED_RANGES, RANGES
 from bnaudit.results import (
-    OUTPUTS,
     Finding,
     Measurement,
     OutputError,
@@ -51,13 +52,6 @@ _NO_ANSWER = (
     "The program gave no answer",
     f"Run the program on that case alone. To decline a case, write the reason to {DECLINED} in its folder.",
 )
-_BELONGS_TO = {
-    "running_mean": "running_mean",
-    "running_var": "running_var",
-    "dweight": "weight",
-    "dbias": "bias",
-    "dz": "z",
-}
 
 
 def _read(place: Path, settings: CallSettings, choices: Mapping[str, str]) -> dict[str, Array]:
@@ -82,10 +76,10 @@ def _outputs(
         for name, array in _read(place, settings, choices).items():
             if name in outputs:
                 raise InputError(f"{place} holds {name}, and so does another answer to that case; remove one")
-            if name in names.OUTPUT_NAMES:
+            if name in names.OUTPUT_OF_KEY:
                 outputs[name] = array
             elif name in inputs and not _is_same(array, inputs[name]):
-                advice = f"; the updated one goes in new_{name}" if name.startswith("running") else ""
+                advice = f"; the updated one goes in new_{name}" if name in RUNNING_STATISTICS else ""
                 raise InputError(f"{name} in {place} is not the input that was exported{advice}")
     return outputs
 
@@ -98,19 +92,19 @@ def _is_same(array: Array, exported: Array) -> bool:
 
 def _as_scored(name: str, array: Array, case: Case, exported: Exported) -> Array:
     """With the channels on axis 1, and in its input's format if it was only widened from that."""
-    if name in FULL_SIZE and array.ndim == case.x.ndim:
+    if name in FULL_SIZE_KEYS and array.ndim == case.x.ndim:
         array = np.moveaxis(array, exporting.channel_axis(exported.recipe), 1)
-    elif name not in FULL_SIZE and array.size == max(array.shape, default=1):
+    elif name not in FULL_SIZE_KEYS and array.size == max(array.shape, default=1):
         array = array.reshape(-1)
-    fmt = case.format if name in FULL_SIZE else exported.recipe.parameter_format
-    return array if name.startswith("save") else as_computed(array, fmt)
+    fmt = case.format if name in FULL_SIZE_KEYS else exported.recipe.parameter_format
+    return array if name in names.SAVED_KEYS else as_computed(array, fmt)
 
 
-def _has_use_for(case: Case, output: str) -> bool:
-    is_statistic = output.startswith(("save", "running"))
-    if is_statistic and not case.training:
-        return False
-    return getattr(case, _BELONGS_TO.get(output, "x")) is not None
+def _has_use_for(case: Case, name: str) -> bool:
+    """Whether a program could have given this output for the case."""
+    output = OUTPUTS[name]
+    has_input = not output.input or output.input in case.tensors()
+    return has_input and (case.training or not output.statistic)
 
 
 def _measure(
@@ -126,7 +120,9 @@ def _measure(
     if digest(case) != exported.digest:
         raise InputError(f"{exporting.MANIFEST} is damaged: case {exported.folder} does not match its digest")
     blank = Measurement(
-        *(path, recipe, "crashed"),
+        path,
+        recipe,
+        "crashed",
         digest=exported.digest,
         series=exported.series,
         environment=environment_key(_ENVIRONMENT),
@@ -143,13 +139,15 @@ def _measure(
         return replace(blank, message=f"case {exported.folder} has no answer"), set()
     outputs: dict[str, Array | None] = {"y": None}
     for name, array in given.items():
-        if case.training or not name.startswith("save"):
-            outputs[names.OUTPUT_NAMES[name]] = _as_scored(name, array, case, exported)
+        if case.training or name not in names.SAVED_KEYS:
+            outputs[names.OUTPUT_OF_KEY[name]] = _as_scored(name, array, case, exported)
     conventions = replace(settings, saves_variance=settings.saves_variance or "save_var" in given).conventions
     if case.running_mean is None:
-        outputs = {name: array for name, array in outputs.items() if not name.startswith("running")}
+        outputs = {name: array for name, array in outputs.items() if name not in RUNNING_STATISTICS}
     errors = Scorer(case, conventions, usable_cores()).score(outputs)
-    absent = {name for name in OUTPUTS if name not in outputs and _has_use_for(case, name) and case.n > 1}
+    absent = {
+        name for name in OUTPUT_NAMES if name not in outputs and _has_use_for(case, name) and case.n > 1
+    }
     return replace(blank, verdict=worst_verdict(e.verdict for e in errors.values()), outputs=errors), absent
 
 
@@ -168,13 +166,13 @@ def _with_missing(measured: Sequence[tuple[Measurement, set[str]]]) -> list[Meas
 
 
 def _first_failing(m: Measurement) -> str:
-    return next((name for name in OUTPUTS if name in m.outputs and m.outputs[name].exceeds()), "")
+    return next((name for name in OUTPUT_NAMES if name in m.outputs and m.outputs[name].exceeds()), "")
 
 
 def _finding(failing: list[Measurement], output: str, manifest: Manifest) -> Finding:
     """No cause can be sought without running the program again, so a finding points at its cases."""
     counted = [m for m in failing if m.recipe.range in COUNTED_RANGES] or failing
-    worst = Tally.of(counted, [output] if output else OUTPUTS).worst or counted[0]
+    worst = Tally.of(counted, [output] if output else OUTPUT_NAMES).worst or counted[0]
     smallest = min(counted, key=lambda m: (m.recipe.elements, RANGES.index(m.recipe.range)))
     folders = {case.recipe: case.folder for case in manifest.cases}
     where = f"The smallest is case {folders[smallest.recipe]}, and the worst {folders[worst.recipe]}."
@@ -223,7 +221,7 @@ def gather(
         summary="answers to `bnaudit export`",
         layouts=manifest.plan.layouts,
         fused=manifest.fused,
-        conventions={key: True for key, chosen in asdict(settings.conventions).items() if chosen},
+        conventions=settings.conventions.declared(),
     )
     for done, exported in enumerate(manifest.cases):
         progress("check", done, len(manifest.cases))

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from bnaudit.arrays import Array, format_of, same_bits
+from bnaudit.dumps.names import FULL_SIZE_KEYS
 from bnaudit.dumps.settings import CallSettings
-from bnaudit.dumps.tensors import FULL_SIZE, AssembledCall, assemble
+from bnaudit.dumps.tensors import AssembledCall, assemble
 from bnaudit.errors import InputError
 from bnaudit.formats import FORMATS
 from bnaudit.measure.scorer import Scorer
+from bnaudit.outputs import RUNNING_STATISTICS, channel_of
 from bnaudit.results import OutputError
 
 _USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6)
@@ -29,7 +31,7 @@ def _alternatives(name: str, call: AssembledCall, settings: CallSettings) -> Ite
         return
     if name == "save_invstd":
         yield {"saves_variance": not settings.saves_variance}
-    if name.startswith("running"):
+    if name in RUNNING_STATISTICS:
         others: list[dict[str, Any]] = [{"momentum_weights_old": not settings.momentum_weights_old}]
         if settings.momentum is None:
             others = [{"momentum": 1 - m if settings.momentum_weights_old else m} for m in _USUAL_MOMENTA[1:]]
@@ -37,7 +39,7 @@ def _alternatives(name: str, call: AssembledCall, settings: CallSettings) -> Ite
         yield from (
             [*others, bias, *({**other, **bias} for other in others)] if name == "running_var" else others
         )
-    if name not in FULL_SIZE and format_of(call.outputs[name]) != case.format:
+    if name not in FULL_SIZE_KEYS and format_of(call.outputs[name]) != case.format:
         yield {"params": "cast"}
 
 
@@ -52,7 +54,7 @@ def _is_sound(name: str, arrays: Mapping[str, Array], settings: CallSettings) ->
 def _one_channel(arrays: Mapping[str, Array], axis: int, channel: int) -> dict[str, Array]:
     return {
         name: np.moveaxis(array, axis, 1)[:, channel, None]
-        if name in FULL_SIZE
+        if name in FULL_SIZE_KEYS
         else array.reshape(-1)[[channel]]
         for name, array in arrays.items()
     }
@@ -75,11 +77,10 @@ def hints(
         ):
             yield f"y is sound with {settings.option('channel_axis', -1)}"
     for name in failing:
-        if name.startswith("running") and same_bits(call.outputs[name], getattr(call.case, name)):
+        if name in RUNNING_STATISTICS and same_bits(call.outputs[name], getattr(call.case, name)):
             yield f"new_{name} equals {name}; if the call updates it in place, copy it first"
             continue
-        index = errors[name].index
-        worst = _one_channel(arrays, call.channel_axis, index[1] if name in FULL_SIZE else index[0])
+        worst = _one_channel(arrays, call.channel_axis, channel_of(name, errors[name].index))
         for change in _alternatives(name, call, settings):
             if _is_sound(name, worst, replace(settings, channel_axis=1, **change)):
                 options = " and ".join(settings.option(*item) for item in change.items())

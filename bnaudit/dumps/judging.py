@@ -15,10 +15,10 @@ from bnaudit.errors import InputError, unknown
 from bnaudit.executor.environment import usable_cores
 from bnaudit.formats import parse_format
 from bnaudit.measure.scorer import Scorer
+from bnaudit.outputs import RUNNING_STATISTICS
 from bnaudit.results import OutputError, bits_lost, worst_verdict
 from bnaudit.results.measurement import FAULTS
 
-_SAVED = ("save_mean", "save_invstd", "save_var")
 _KEYS_SHOWN = 12
 
 
@@ -55,11 +55,7 @@ class Judgement:
             f"channel axis {call['channel_axis']}",
             "training" if call["training"] else "eval",
             f"eps {call['eps']:g}",
-            *(
-                [f"momentum {call['momentum']:g}"]
-                if self.outputs.keys() & {"running_mean", "running_var"}
-                else []
-            ),
+            *([f"momentum {call['momentum']:g}"] if self.outputs.keys() & RUNNING_STATISTICS else []),
             *(["ReLU"] if call["relu"] else []),
         ]
         return ", ".join(words)
@@ -128,7 +124,10 @@ def _judge(
     settings = _with_stored(settings.with_values({}), found, values)
     settings_keys = [key for name in names.SETTINGS for key in found.get(name, ())]
     found = names.settle_statistics(found, settings.is_training)
-    unused = {*names.SETTINGS, *(() if settings.is_training else _SAVED)}  # in eval, nothing need be saved
+    unused = {
+        *names.SETTINGS,
+        *(() if settings.is_training else names.SAVED_KEYS),
+    }  # in eval, nothing need be saved
     found = {name: group for name, group in found.items() if name not in unused}
     arrays = named_arrays(found, values, settings)
     settings = replace(settings, saves_variance=settings.saves_variance or "save_var" in arrays)
@@ -141,7 +140,7 @@ def _judge(
     unchanged = {
         name: OutputError("sound")
         for name in call.outputs
-        if name.startswith("running") and not call.case.training
+        if name in RUNNING_STATISTICS and not call.case.training
     }
     errors = {n: e for n in strictness.outputs if (e := scored.get(n, unchanged.get(n))) is not None}
     if not errors:
@@ -149,9 +148,7 @@ def _judge(
     case, used = call.case, {*settings_keys, *(key for group in found.values() for key in group)}
     return Judgement(
         verdict=worst_verdict(error.verdict for error in errors.values()),
-        worst_ratio=max(
-            (e.ratio for e in errors.values() if e.elements > e.non_finite + e.overflowed), default=None
-        ),
+        worst_ratio=max((e.ratio for e in errors.values() if e.has_finite), default=None),
         passed=not any(error.exceeds(strictness.limit) for error in errors.values()),
         limit=strictness.limit,
         outputs={name: _in_own_axes(error, call.channel_axis) for name, error in errors.items()},
@@ -234,9 +231,16 @@ def check(
     if missing := [name for name in ("x", "y") if name not in found]:
         raise InputError(f"{missing[0]} is missing: check needs at least x and y")
     settings = CallSettings(
-        *(eps, momentum, training, relu, channel_axis),
-        *(None if dtype is None else parse_format(dtype).name, params),
-        *(biased_running_var, momentum_weights_old, saves_variance),
+        eps=eps,
+        momentum=momentum,
+        training=training,
+        relu=relu,
+        channel_axis=channel_axis,
+        dtype=None if dtype is None else parse_format(dtype).name,
+        params=params,
+        biased_running_var=biased_running_var,
+        momentum_weights_old=momentum_weights_old,
+        saves_variance=saves_variance,
         from_torch=is_torch(values[found["x"][0]]),
     )
     return _judge(found, values, list(values), settings, limit, output, threads)

@@ -4,15 +4,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from bnaudit.case import INPUTS, VECTORS
 from bnaudit.errors import InputError, listed, unknown
+from bnaudit.outputs import FULL_SIZE, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 
+# A file holds a running statistic from before the call too, so there the output is called new_running_mean.
+KEY_OF_OUTPUT = {name: f"new_{name}" if name in RUNNING_STATISTICS else name for name in OUTPUTS}
 # `save_var` stands for `save_invstd` in kernels that save the variance.
-OUTPUT_NAMES = {
-    **{name: name for name in ("y", "save_mean", "save_invstd", "dx", "dweight", "dbias", "dz")},
-    "save_var": "save_invstd",
-    "new_running_mean": "running_mean",
-    "new_running_var": "running_var",
-}
+OUTPUT_OF_KEY = {key: name for name, key in KEY_OF_OUTPUT.items()} | {"save_var": "save_invstd"}
+FULL_SIZE_KEYS = (*(name for name in INPUTS if name not in VECTORS), *FULL_SIZE)
+SAVED_KEYS = tuple(key for key, name in OUTPUT_OF_KEY.items() if name in SAVED_STATISTICS)
 SETTINGS = ("eps", "momentum", "training", "relu", "channel_axis", "dtype")
 
 _WEIGHT, _BIAS = ("weight", "gamma", "scale", "w", "s", "weights"), ("bias", "beta", "b", "offset", "shift")
@@ -66,7 +67,8 @@ _ALIASES: dict[str, Iterable[str]] = {
     **{name: (name.replace("_", ""),) for name in ("momentum", "relu", "channel_axis", "dtype")},
 }
 _BY_ALIAS = {alias: name for name, aliases in _ALIASES.items() for alias in aliases}
-NAMES = tuple(name for name in _ALIASES if name not in _SPELLINGS and not name.startswith("old_"))
+_UNSETTLED = ("mean", "var", "old_mean", "old_var")
+NAMES = tuple(name for name in _ALIASES if name not in _UNSETTLED)
 
 
 def recognise(key: str) -> str | None:
@@ -78,7 +80,7 @@ def recognise(key: str) -> str | None:
 
 def outputs(given: object) -> list[str]:
     """Outputs as the user names them, under the names that results have."""
-    return [OUTPUT_NAMES.get(name, name) for name in listed(given)]
+    return [OUTPUT_OF_KEY.get(name, name) for name in listed(given)]
 
 
 def parse_choices(given: Iterable[str]) -> dict[str, str]:

@@ -11,10 +11,11 @@ from bnaudit.formats import parse_format
 from bnaudit.recipe import PARAMS
 
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_ORIGINS = ("from_terminal", "from_torch")
 _FLAGS = ("training", "relu", "biased_running_var", "momentum_weights_old", "saves_variance")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CallSettings:
     """None leaves a choice to the file, and then to the default."""
 
@@ -29,13 +30,11 @@ class CallSettings:
     momentum_weights_old: bool = False
     saves_variance: bool = False
     from_terminal: bool = False  # decides how messages spell an option
-    from_torch: bool = (
-        False  # live torch tensors, whose channels are on axis 1 unless something says otherwise
-    )
+    from_torch: bool = False  # live torch tensors, whose channels are on axis 1 unless told otherwise
 
     def with_values(self, values: Mapping[str, Any]) -> "CallSettings":
         """Checked, with the gaps filled from scalars of any library, or their text."""
-        given = {f.name: getattr(self, f.name) for f in fields(self) if not f.name.startswith("from_")}
+        given = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _ORIGINS}
         given = {**values, **{name: value for name, value in given.items() if value is not None}}
         return replace(self, **{name: _parse(name, value) for name, value in given.items()})
 

@@ -8,18 +8,14 @@ from typing import Any
 import numpy as np
 
 from bnaudit.arrays import Array, decode, encode, format_of, is_float
-from bnaudit.case import INPUTS, Case
-from bnaudit.dumps.names import OUTPUT_NAMES
+from bnaudit.case import INPUTS, VECTORS, Case
+from bnaudit.dumps.names import FULL_SIZE_KEYS, KEY_OF_OUTPUT, OUTPUT_OF_KEY
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.errors import InputError
 from bnaudit.formats import FORMATS, Format
+from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS
 
-FULL_SIZE = ("x", "dy", "z", "y", "dx", "dz")  # the others have one value for each channel
-_NEEDS = {
-    **dict.fromkeys(("dx", "dweight", "dbias", "dz"), "dy"),
-    "new_running_mean": "running_mean",
-    "new_running_var": "running_var",
-}
+_NEEDS = dict.fromkeys(BACKWARD, "dy") | {KEY_OF_OUTPUT[name]: name for name in RUNNING_STATISTICS}
 _PIECE = 1 << 16
 
 
@@ -58,7 +54,7 @@ def to_array(name: str, value: Any, settings: CallSettings) -> Array:
             choices = f"{settings.option('dtype', 'bf16')} or {settings.option('dtype', 'fp16')}"
             raise InputError(f"{name} holds 16-bit integers; if those are the bits of floats, pass {choices}")
         return array.view(FORMATS[settings.dtype].storage)
-    if kind in "iu" and name in INPUTS and name not in FULL_SIZE:  # such as weight=[1, 1]
+    if kind in "iu" and name in VECTORS:  # such as weight=[1, 1]
         return array.astype(np.float64)
     if not is_float(array):
         raise InputError(f"{name} has dtype {array.dtype}, and must be fp32, fp16, bf16 or fp64")
@@ -140,7 +136,7 @@ def _channel_axis(shape: tuple[int, ...], vectors: Mapping[str, Array], settings
 @dataclass(frozen=True, eq=False)
 class AssembledCall:
     case: Case
-    outputs: dict[str, Array]  # keyed by bnaudit.results.OUTPUTS
+    outputs: dict[str, Array]  # keyed by bnaudit.outputs.OUTPUTS
     channel_axis: int  # where the channels were, before they were moved to axis 1
 
 
@@ -148,7 +144,7 @@ def _check_presence(names: set[str], settings: CallSettings) -> None:
     for name in sorted(names & _NEEDS.keys()):
         if _NEEDS[name] not in names:
             raise InputError(f"{name} cannot be judged without {_NEEDS[name]}, which is missing")
-    for name in () if settings.is_training else ("running_mean", "running_var"):
+    for name in () if settings.is_training else RUNNING_STATISTICS:
         if name not in names:
             raise InputError(f"eval mode needs {name}, which is missing")
     if {"save_invstd", "save_var"} <= names:
@@ -162,20 +158,20 @@ def assemble(arrays: Mapping[str, Array], settings: CallSettings) -> AssembledCa
     shape = arrays["x"].shape
     if not 2 <= len(shape) <= 5 or 0 in shape:
         raise InputError(f"x has shape {shape}, and needs 2 to 5 axes, none of them empty")
-    vectors = {name: array for name, array in arrays.items() if name not in FULL_SIZE}
+    vectors = {name: array for name, array in arrays.items() if name not in FULL_SIZE_KEYS}
     axis = _channel_axis(shape, vectors, settings)
     x, ready = _in_true_format(arrays["x"], settings), {}
     for name, array in {**arrays, "x": x}.items():
-        if name in FULL_SIZE and array.shape != shape:
+        if name in FULL_SIZE_KEYS and array.shape != shape:
             raise InputError(f"shape mismatch: {name} is {array.shape}, and x is {shape}")
         if name in vectors and not array.size == max(array.shape, default=1) == shape[axis]:
             raise InputError(
                 f"shape mismatch: {name} is {array.shape}, "
                 f"and x, {shape}, has {shape[axis]} channels on axis {axis}"
             )
-        if name in OUTPUT_NAMES and (name in FULL_SIZE or settings.params == "cast"):
+        if name in OUTPUT_OF_KEY and (name in FULL_SIZE_KEYS or settings.params == "cast"):
             array = as_computed(array, format_of(x))
-        ready[name] = np.moveaxis(array, axis, 1) if name in FULL_SIZE else array.reshape(-1)
+        ready[name] = np.moveaxis(array, axis, 1) if name in FULL_SIZE_KEYS else array.reshape(-1)
     case = Case(
         **{name: ready[name] for name in INPUTS if name in ready},
         relu=bool(settings.relu),
@@ -184,5 +180,5 @@ def assemble(arrays: Mapping[str, Array], settings: CallSettings) -> AssembledCa
         momentum=settings.weight_of_new_statistic,
     )
     return AssembledCall(
-        case, {OUTPUT_NAMES[name]: ready[name] for name in OUTPUT_NAMES if name in ready}, axis
+        case, {OUTPUT_OF_KEY[name]: ready[name] for name in OUTPUT_OF_KEY if name in ready}, axis
     )

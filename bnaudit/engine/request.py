@@ -12,7 +12,8 @@ from typing import Any
 from bnaudit import paths as registry
 from bnaudit.errors import DEFAULT_TIMEOUT, InputError, choose, listed, unknown
 from bnaudit.formats import parse_dtypes
-from bnaudit.inputs.grid import PRESETS, GridPoint
+from bnaudit.inputs.grid import GridPoint
+from bnaudit.inputs.presets import PRESETS
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.user import absolute_source, path_of
 from bnaudit.recipe import LAYOUTS, PARAMS, RANGES, Recipe
@@ -22,7 +23,7 @@ from bnaudit.results.summary import grouped
 MOST_THREADS = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SweepRequest:
     """None leaves a choice to the run that is resumed or imitated, or else to the default."""
 

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from bnaudit.diagnose import Diagnosis, numbered
 from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.inputs import grid
-from bnaudit.inputs.grid import PRESETS, GridPoint
+from bnaudit.inputs.grid import GridPoint
+from bnaudit.inputs.presets import PRESETS
 from bnaudit.recipe import COUNTED_RANGES, Recipe
 from bnaudit.results import Measurement, PathInfo, RunData, SafeLimits, SpotCheck, Target
 from bnaudit.store import RunFolder

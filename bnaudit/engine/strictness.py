@@ -5,14 +5,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from bnaudit.errors import InputError, choose
+from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import COUNTED_RANGES, RANGES
-from bnaudit.results import LIMIT, OUTPUTS, Measurement, RunData
+from bnaudit.results import LIMIT, Measurement, RunData
 
 
 @dataclass(frozen=True)
 class Strictness:
     limit: float = LIMIT
-    outputs: tuple[str, ...] = OUTPUTS
+    outputs: tuple[str, ...] = OUTPUT_NAMES
     ranges: tuple[str, ...] = COUNTED_RANGES
 
     @classmethod
@@ -21,7 +22,7 @@ class Strictness:
         if limit is not None and not 0 <= limit < math.inf:
             raise InputError(f"the limit must be a finite ratio of 0 or more, not {limit}")
         ranges = choose("range", range, RANGES) if range else COUNTED_RANGES
-        return cls(LIMIT if limit is None else limit, choose("output", output, OUTPUTS), ranges)
+        return cls(LIMIT if limit is None else limit, choose("output", output, OUTPUT_NAMES), ranges)
 
     def failures(self, run: RunData, named: Collection[str] = ()) -> list[str]:
         """One line for each reason to fail. A path in `named` must have been measured in every dtype."""

@@ -20,6 +20,7 @@ from bnaudit.measure.scorer import Scorer
 from bnaudit.paths.base import KernelPath
 from bnaudit.recipe import Recipe
 from bnaudit.results import LIMIT, Measurement, worst_verdict
+from bnaudit.results.measurement import FAULTS
 from bnaudit.results.run import Environment
 
 REPEATED_UP_TO = 1 << 18  # elements; larger cases are called once
@@ -178,21 +179,23 @@ def _faulty(measurement: Measurement, fault: str, message: str) -> Measurement:
 def _with_second_call(
     first: Measurement, arrays: dict[str, Array], second: Outputs, scorer: Scorer
 ) -> Measurement:
+    """The first call's measurement, with whatever the second call did worse."""
     if all(
         (again := second.arrays.get(name)) is not None and same_bits(a, again) for name, a in arrays.items()
     ):
         return first
     errors, first = scorer.score(second.arrays), replace(first, repeatable=False)
-    for name, before in first.outputs.items():
-        after = errors.get(name, before)  # not offered this time; one that is owed comes as None
+    # An output may not be offered the second time. One that is owed comes as None, which is a fault.
+    pairs = {name: (before, errors.get(name, before)) for name, before in first.outputs.items()}
+    for name, (before, after) in pairs.items():
         # Atomics make a sum's error vary from call to call, and that is not corrupted state.
-        if not before.exceeds() and after.exceeds(LIMIT**2):
+        if before.verdict == "sound" and after.exceeds(LIMIT**2):
             return _faulty(first, "second_call", f"{name} was sound on the first call and not on the second")
-    worse = {
-        name: max(before, errors.get(name, before), key=lambda e: e.ratio)
-        for name, before in first.outputs.items()
-    }
-    worse |= {name: before for name, before in first.outputs.items() if before.fault}
+        if before.verdict == "lossy" and after.fault:
+            return _faulty(
+                first, "second_call", f"{name} has a fault on the second call only: {FAULTS[after.fault]}"
+            )
+    worse = {name: max(pair, key=lambda error: error.severity) for name, pair in pairs.items()}
     return replace(first, outputs=worse, verdict=worst_verdict(error.verdict for error in worse.values()))
 
 

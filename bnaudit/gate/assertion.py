@@ -10,9 +10,8 @@ from bnaudit.gate.compare.comparison import replay_command, selector_for
 from bnaudit.gate.gated_path import is_glob, named
 from bnaudit.gate.options import applies, plan_for
 from bnaudit.inputs.grid import grid
-from bnaudit.results import LIMIT, Measurement, RunData
+from bnaudit.results import LIMIT, RunData
 from bnaudit.results.case_errors import CaseErrors
-from bnaudit.results.measurement import MEASURED_VERDICTS
 from bnaudit.wording import printable
 
 
@@ -63,14 +62,11 @@ def assert_accurate(
 def _examples(run: RunData, strictness: Strictness) -> list[str]:
     """The worst failing case and the smallest."""
 
-    def harm(m: Measurement) -> tuple[int, float]:
-        ratios = (m.outputs[name].ratio for name in strictness.outputs if name in m.outputs)
-        return MEASURED_VERDICTS.index(m.verdict), max(ratios, default=0.0)
-
     failing = [m for m in run.measurements if m.exceeds(strictness.limit, strictness.outputs)]
     if not failing:
         return []
-    worst, smallest = max(failing, key=harm), min(failing, key=lambda m: m.recipe.elements)
+    worst = max(failing, key=lambda m: m.severity_in(strictness.outputs))
+    smallest = min(failing, key=lambda m: m.recipe.elements)
     lines = []
     for label, m in [("worst", worst), ("smallest", smallest)][
         : 1 + (smallest.recipe.elements < worst.recipe.elements)
@@ -83,6 +79,6 @@ def _examples(run: RunData, strictness: Strictness) -> list[str]:
             if name in m.outputs and m.outputs[name].exceeds(strictness.limit):
                 figure = replace(entry.figures[name], ratio=m.outputs[name].ratio)
                 lines.append(f"  {name}: {figure}{f' ({figure.detail})' if figure.detail else ''}")
-        if selector := selector_for(m.path, run.path_info(m.path).source):
+        if selector := selector_for(run.path_info(m.path)):
             lines.append(f"  replay: {replay_command(selector, m.recipe, m.threads)}")
     return lines

@@ -15,9 +15,9 @@ from bnaudit.formats import FP32
 from bnaudit.jit import Pointer
 
 KINDS = (
-    *("normal", "uniform", "relu", "heavy_tailed", "sparse", "constant", "two_valued", "integers", "sorted"),
-    *("outlier_first", "outlier_last", "outlier_anywhere", "free_integers"),
-)
+    "normal", "uniform", "relu", "heavy_tailed", "sparse", "constant", "two_valued", "integers", "sorted",
+    "outlier_first", "outlier_last", "outlier_anywhere", "free_integers",
+)  # fmt: skip
 NORMAL, UNIFORM, RELU, HEAVY_TAILED, SPARSE, CONSTANT, TWO_VALUED, INTEGERS, SORTED = range(9)
 OUTLIER_FIRST, OUTLIER_LAST, OUTLIER_ANYWHERE, FREE_INTEGERS = range(9, 13)
 

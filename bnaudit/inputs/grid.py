@@ -10,35 +10,12 @@ from typing import Any, TypeVar
 from bnaudit import recipe as axes
 from bnaudit.formats import FORMATS
 from bnaudit.inputs import shapes
+from bnaudit.inputs.presets import PRESETS, Preset
+from bnaudit.inputs.shapes import Shape
 from bnaudit.recipe import PLAIN_SHAPE, Recipe, Strides
 from bnaudit.results import Plan
 
 T = TypeVar("T")
-Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Preset:
-    map_shapes: tuple[Shape, ...]
-    offset_step: int  # in powers of two, as is the next
-    scale_step: int
-    mixed_cases: int
-    stride_rounds: int
-    resnet_channel_cut: int
-    timing_shapes: tuple[Shape, ...]
-    search_examples: int
-    largest_n: int  # how far the safe limit on n is sought
-    spot_checks: int
-    patience: int  # diagnosis stops after so many failures in a row that show no new cause
-
-
-PRESETS = {
-    "quick": Preset(shapes.QUICK_MAP, 4, 8, 30, 1, 0, shapes.TIMED[-1:], 60, 1 << 17, 3, 8),
-    "default": Preset(shapes.MAP, 2, 4, 160, 2, 32, shapes.TIMED, 250, 1 << 19, 12, 8),
-    "deep": Preset(
-        (*shapes.MAP, shapes.LONGEST), 1, 2, 3000, 12, 1, shapes.resnet50(), 4000, 1 << 23, 100, 40
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -71,7 +48,7 @@ def largest_offset_exponent(dtype: str) -> int:
 def fitted(recipe: Recipe) -> Recipe:
     """The recipe, with its scale moved so that its values stay inside the wide range."""
     exponents = scales(recipe.dtype)
-    headroom = max(recipe.magnitude - recipe.scale, 8 if recipe.values.startswith("outlier") else 0)
+    headroom = max(recipe.magnitude - recipe.scale, 8 if recipe.has_outlier else 0)
     lowest = exponents[0] + (0 if recipe.dtype == "fp16" else recipe.spread)
     return recipe.but(scale=max(min(recipe.scale, exponents[-1] - headroom), lowest))
 

@@ -11,6 +11,7 @@ import numpy as np
 from bnaudit.arrays import Array, bits, encode, format_of
 from bnaudit.case import Case
 from bnaudit.formats import Format
+from bnaudit.outputs import RUNNING_STATISTICS
 from bnaudit.recipe import Strides
 
 _ALIGNMENT = 64  # as torch's allocator gives; kernels may count on it
@@ -129,7 +130,7 @@ class StridedCase:
         changed = []
         for name, placed in self._placed.items():
             memory = memories[name]
-            if name.startswith("running"):
+            if name in RUNNING_STATISTICS:
                 if memory.size == placed.shape[0]:  # it has no gaps
                     continue
                 memory = memory.copy()

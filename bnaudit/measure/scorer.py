@@ -13,12 +13,13 @@ from bnaudit.case import Case, Conventions
 from bnaudit.errors import InputError
 from bnaudit.formats import FP64
 from bnaudit.measure.fused import formulas, passes, tally, tiles
-from bnaudit.results import LIMIT, OUTPUTS, OutputError
+from bnaudit.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, STATISTICS
+from bnaudit.results import LIMIT, OutputError
 
 SAMPLE = 1 << 16  # about this many elements of a large output give its RMS, bias and histogram
 LARGEST_INPUT = 2.0**160  # the sensitivities multiply several inputs, and must stay within float64
 _TASK_ELEMENTS = 1 << 19
-_TENSOR_OUTPUTS = ("y", "dz", "dx")
+_TENSOR_OUTPUTS = passes.TENSORS[passes.Y :]  # in the order of their tallies
 _COLUMNS = {
     "save_mean": formulas.MEAN,
     "save_invstd": formulas.INVSTD,
@@ -27,13 +28,14 @@ _COLUMNS = {
     "dweight": formulas.DWEIGHT,
     "dbias": formulas.DBIAS,
 }
-_SHAPED_LIKE = {"y": "x", "dx": "x", "dz": "x", "dweight": "weight", "dbias": "bias"}
-_INPUT_SIZES = np.array(
-    [
-        *(formulas.SUM_ABS_X, formulas.SUM_ABS_DY, formulas.MAX_C),
-        *(formulas.MAX_DY, formulas.WEIGHT, formulas.BIAS, formulas.OLD_MEAN, formulas.OLD_VAR),
-    ]
-)
+_INPUT_COLUMNS = {
+    "weight": formulas.WEIGHT,
+    "bias": formulas.BIAS,
+    "running_mean": formulas.OLD_MEAN,
+    "running_var": formulas.OLD_VAR,
+}
+_SUMS = (formulas.SUM_ABS_X, formulas.SUM_ABS_DY)
+_INPUT_SIZES = np.array([*_SUMS, formulas.MAX_C, formulas.MAX_DY, *_INPUT_COLUMNS.values()])
 
 
 class Scorer:
@@ -44,26 +46,11 @@ class Scorer:
 
     def __init__(self, case: Case, conventions: Conventions | None = None, threads: int = 1) -> None:
         self._case, self._conventions, self._threads = case, conventions or Conventions(), threads
-        fmt = case.format
-        self._settings = np.array(
-            [
-                *(
-                    case.n,
-                    case.eps,
-                    case.momentum,
-                    fmt.accumulator.unit_roundoff,
-                    fmt.accumulator.smallest_normal,
-                ),
-                *(case.training, case.relu, fmt == FP64),
-                *(self._conventions.biased_running_var, self._conventions.momentum_weights_old),
-                *(fmt.smallest_normal * fmt.unit_roundoff, fmt.unit_roundoff, fmt.smallest_normal),
-            ],
-            np.float64,
-        )
+        self._settings = _settings(case, self._conventions)
         self._table = np.zeros((case.channels, formulas.COLUMNS))
         self._table[:, formulas.WEIGHT] = 1.0
-        for column, vector in enumerate((case.weight, case.bias, case.running_mean, case.running_var)):
-            if vector is not None:
+        for name, column in _INPUT_COLUMNS.items():
+            if (vector := getattr(case, name)) is not None:
                 self._table[:, column] = decode(vector)
         # Behind a ReLU the gradient's sums depend on each kernel's own mask, so they wait for its outputs.
         self._run(passes.DEVIATIONS, self._table, {"x": case.x, "dy": None if case.relu else case.dy})
@@ -90,11 +77,11 @@ class Scorer:
                 continue  # n / (n - 1) has no value
             if fault := self._fault(name, array, any_format):
                 errors[name] = OutputError("wrong", fault=fault)
-            elif array is not None and (case.training or not name.startswith(("running", "save"))):
+            elif array is not None and (case.training or name not in STATISTICS):
                 arrays[name] = array if array.flags.aligned else array.copy()
         if case.relu and "y" not in arrays:  # without y there is no mask to follow
-            arrays = {name: array for name, array in arrays.items() if not name.startswith("d")}
-        gradients = case.dy if any(name.startswith("d") for name in arrays) else None
+            arrays = {name: array for name, array in arrays.items() if name not in BACKWARD}
+        gradients = case.dy if any(name in BACKWARD for name in arrays) else None
         tensors = {
             "x": case.x,
             "dy": gradients,
@@ -106,17 +93,17 @@ class Scorer:
             table = table.copy()
             self._run(passes.MASKED_GRADIENTS, table, tensors)
         errors |= self._judge_tensors(table, tensors) | self._judge_vectors(table, arrays)
-        return {name: errors[name] for name in OUTPUTS if name in errors}
+        return {name: errors[name] for name in OUTPUT_NAMES if name in errors}
 
     def _fault(self, name: str, array: Array | None, any_format: bool) -> str:
         if array is None:
             return "missing"
-        model = getattr(self._case, _SHAPED_LIKE.get(name, name), None)
-        if array.shape != ((self._case.channels,) if name in _COLUMNS else self._case.x.shape):
+        model = getattr(self._case, OUTPUTS[name].input, None)
+        if array.shape != ((self._case.channels,) if OUTPUTS[name].per_channel else self._case.x.shape):
             return "shape"
         if not is_float(array) or not (any_format or model is None or array.dtype == model.dtype):
             return "dtype"
-        if name.startswith("running") and not self._case.training and model is not None:
+        if name in RUNNING_STATISTICS and not self._case.training and model is not None:
             unchanged = same_bits(array, model) or np.array_equal(decode(array), decode(model))
             return "" if unchanged else "changed_in_eval"
         return ""
@@ -125,7 +112,9 @@ class Scorer:
         case, table = self._case, self._table
         unread = [tensor for tensor in (case.z, case.dy if case.relu else None) if tensor is not None]
         # A NaN or inf in a tensor that was read has reached its sum of magnitudes.
-        sizes = np.abs(table[:, _INPUT_SIZES]) / (case.n, case.n, 1, 1, 1, 1, 1, LARGEST_INPUT)
+        sizes = np.abs(table[:, _INPUT_SIZES])
+        sizes[:, : len(_SUMS)] /= case.n
+        sizes[:, -1] /= LARGEST_INPUT  # a variance is a square
         if not all(size <= LARGEST_INPUT for size in (sizes.max(), *map(_largest, unread))):
             names = [name for name, tensor in case.tensors().items() if not math.isfinite(_largest(tensor))]
             if names:
@@ -151,9 +140,11 @@ class Scorer:
 
         def task(first: int) -> Array:
             tallies = _blank_tallies(formats).copy()
-            arrays = np.array(listed, np.int64), passes.workspace(group), table, self._settings, tallies
+            descriptors, space = np.array(listed, np.int64), passes.workspace(group)
             end = min(first + task_channels, case.channels)
-            passes.run(*arrays, first, end, group, step, sample_every)
+            passes.run(
+                descriptors, space, table, self._settings, tallies, first, end, group, step, sample_every
+            )
             return tallies
 
         firsts = range(0, case.channels, task_channels)
@@ -183,6 +174,26 @@ class Scorer:
         return {name: _output_error(row, got.shape[1:]) for name, row in zip(columns, tallies, strict=True)}
 
 
+def _settings(case: Case, conventions: Conventions) -> Array:
+    """What the compiled loops need to know of the case, as one row."""
+    data, accumulator = case.format, case.format.accumulator
+    settings = np.zeros(formulas.SETTINGS)
+    settings[formulas.N] = case.n
+    settings[formulas.EPS] = case.eps
+    settings[formulas.MOMENTUM] = case.momentum
+    settings[formulas.TRAINING] = case.training
+    settings[formulas.RELU] = case.relu
+    settings[formulas.PRECISE] = data == FP64
+    settings[formulas.BIASED] = conventions.biased_running_var
+    settings[formulas.WEIGHTS_OLD] = conventions.momentum_weights_old
+    settings[formulas.U] = accumulator.unit_roundoff
+    settings[formulas.TINY] = accumulator.smallest_normal
+    settings[formulas.DATA_ROUNDOFF] = data.unit_roundoff
+    settings[formulas.DATA_SMALLEST_NORMAL] = data.smallest_normal
+    settings[formulas.KINK] = data.smallest_normal * data.unit_roundoff  # half the smallest subnormal
+    return settings
+
+
 def warm_up() -> None:
     """Compile the scorer now, or load it from the cache."""
     case = Case(np.eye(2))
@@ -208,11 +219,9 @@ def _blank_tallies(dtypes: tuple[np.dtype[Any], ...]) -> Array:
     tallies = np.zeros((len(dtypes), tally.FIELDS))
     for row, dtype in zip(tallies, dtypes, strict=True):
         fmt = format_of(np.empty(0, dtype))
-        row[:3] = (
-            fmt.unit_roundoff,
-            fmt.smallest_normal,
-            fmt.largest + fmt.unit_roundoff * 2.0**fmt.max_exponent,
-        )
+        row[tally.UNIT_ROUNDOFF] = fmt.unit_roundoff
+        row[tally.SMALLEST_NORMAL] = fmt.smallest_normal
+        row[tally.OVERFLOW] = fmt.largest + fmt.unit_roundoff * 2.0**fmt.max_exponent
     return tallies
 
 
@@ -246,7 +255,11 @@ def _output_error(row: Array, shape: tuple[int, ...]) -> OutputError:
     channel, ratio, got = int(counts[tally.CHANNEL]), counts[tally.RATIO], counts[tally.GOT]
     non_finite = int(counts[tally.NON_FINITE])
     rounded_ratio, max_abs, max_rel, max_ulp, size_ulps, rms_abs, rms_rel, rms_ulp, bias_ulp = _figures(
-        *counts[tally.RATIO : tally.IS_WRONG],
+        counts[tally.RATIO],
+        counts[tally.MAX_ABS],
+        counts[tally.MAX_REL],
+        counts[tally.MAX_ULP],
+        counts[tally.SIZE_ULPS],
         math.sqrt(counts[tally.SQUARES_ABS] / sampled),
         math.sqrt(counts[tally.SQUARES_REL] / sampled),
         math.sqrt(counts[tally.SQUARES_ULP] / sampled),

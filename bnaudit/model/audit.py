@@ -24,7 +24,6 @@ from bnaudit.model.records import Assessment, Unaudited
 from bnaudit.model.request import AuditRequest, parse_formats, parse_operators, parse_policies, parse_shape
 from bnaudit.model.result import DataSummary, ModelAudit
 from bnaudit.model.running.isolation import own_settings
-from bnaudit.model.tracing.unaudited import NEVER_CALLED
 from bnaudit.wording import counted
 
 
@@ -157,12 +156,10 @@ def _data(source: DataSource, evaluated: ModeAudit, labelled: bool) -> DataSumma
 
 
 def _unaudited(passes: Sequence[ModeAudit]) -> tuple[Unaudited, ...]:
-    """An auxiliary head that runs only in training has been audited, if training was."""
+    """What no mode could audit. An auxiliary head that is idle in eval counts as audited if training was."""
     audited = {name for each in passes for name in each.audited}
-    found = {name: entry for each in passes for name, entry in each.unaudited.items()}
-    return tuple(
-        entry for name, entry in found.items() if not (entry.reason == NEVER_CALLED and name in audited)
-    )
+    found = {name: (entry, name in each.idle) for each in passes for name, entry in each.unaudited.items()}
+    return tuple(entry for name, (entry, is_idle) in found.items() if not (is_idle and name in audited))
 
 
 def _warnings(loaded: LoadedModel, source: DataSource) -> list[str]:

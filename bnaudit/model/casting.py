@@ -13,6 +13,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from bnaudit.errors import InputError
 from bnaudit.formats import Format, parse_format
+from bnaudit.outputs import RUNNING_STATISTICS
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,7 +48,7 @@ def is_batch_norm(module: nn.Module) -> bool:
     """Whether it is one of torch's, or keeps running statistics as hand-written and frozen ones do."""
     if isinstance(module, _BatchNorm):
         return True
-    tracked = {"running_mean", "running_var"} <= float_tensors(module, recurse=False).keys()
+    tracked = set(RUNNING_STATISTICS) <= float_tensors(module, recurse=False).keys()
     return tracked and not isinstance(module, _InstanceNorm)
 
 

@@ -50,6 +50,7 @@ class ModeAudit:
         self._labelled = self._correct = 0
         self.steps = self.samples = 0
         self.audited: set[str] = set()  # modules
+        self.idle: set[str] = set()  # modules that were not called on the last batch
         self.unaudited: dict[str, Unaudited] = {}
 
     def take(self, batch: Batch, *, repeated: bool = False) -> None:
@@ -104,6 +105,7 @@ class ModeAudit:
         with self._guard, capture.capturing(), hand_written:
             outcome = self._run(replace(self._plain, around_forward=tracer.following), batch, seed, backward)
         self.audited |= capture.modules
+        self.idle = {name for name in tracer.modules if not tracer.has_run(name)}
         self.unaudited |= {found.name: found for found in unaudited(tracer, hand_written, self.audited)}
         for layers in self._layers.values():  # gradients arrive last layer first
             layers.update({name: layers.pop(name) for name in capture.names if name in layers})

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from bnaudit.formats import FORMATS
 from bnaudit.results import worst_verdict
-from bnaudit.results.measurement import MEASURED_VERDICTS
+from bnaudit.results.severity import Severity, is_visible
+from bnaudit.wording import counted
 
 POLICIES = {
     "fp32": "fp32 throughout",
@@ -42,10 +43,13 @@ class KernelError:
         return self.path, self.layout, self.params
 
     @property
-    def harm(self) -> tuple[int, bool, float]:
-        """Larger is worse."""
-        rank = MEASURED_VERDICTS.index(self.verdict) if self.verdict in MEASURED_VERDICTS else -1
-        return rank, self.verdict == "lossy" and self.size_ulps >= 1, self.ratio or 0.0
+    def is_visible(self) -> bool:
+        return is_visible(self.verdict, self.size_ulps)
+
+    @property
+    def harm(self) -> tuple[bool, Severity]:
+        """A sort key, where larger is worse. What shows in the format leads, as only that harms a model."""
+        return self.is_visible, Severity.of(self.verdict, self.non_finite, self.ratio)
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,7 @@ class Layer:
         statistics = (
             (
                 self.overflowing,
-                f"a statistic or parameter overflows {dtype} in {_channels(self.overflowing)}",
+                f"a statistic or parameter overflows {dtype} in {counted(self.overflowing, 'channel')}",
             ),
             (
                 self.underflow_matters,
@@ -116,7 +120,7 @@ class Layer:
             (
                 self.stalls,
                 f"running statistics can stall up to {self.stall_shift:.2g} std from their target in "
-                f"{_channels(self.stalling)}, at momentum {self.momentum:.3g}",
+                f"{counted(self.stalling, 'channel')}, at momentum {self.momentum:.3g}",
             ),
         )
         reasons = [text for found, text in statistics if found]
@@ -142,10 +146,6 @@ class Layer:
     @property
     def kernel_verdict(self) -> str:
         return worst_verdict(kernel.verdict for kernel in self.kernels)
-
-
-def _channels(count: int) -> str:
-    return f"{count:,} channel{'s' * (count != 1)}"
 
 
 @dataclass(frozen=True)

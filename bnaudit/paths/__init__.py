@@ -12,20 +12,24 @@ from typing import NoReturn
 from bnaudit.case import Case
 from bnaudit.errors import InputError, unknown
 from bnaudit.paths import builtin
-from bnaudit.paths.base import KernelPath
+from bnaudit.paths.base import KernelPath, Siblings
 from bnaudit.paths.user import load_kernel, path_of
+
+
+@cache
+def built_in() -> dict[str, KernelPath]:
+    modules = [
+        import_module(f"{builtin.__name__}.{module.name}") for module in iter_modules(builtin.__path__)
+    ]
+    declared = [path for module in modules for path in module.PATHS]
+    ordered = sorted(declared, key=lambda path: (path.on_request, path.device != "cpu"))
+    return {path.name: path for path in ordered}
 
 
 @cache
 def registered() -> dict[str, KernelPath]:
     """The built-in paths, and those of installed packages."""
-    modules = [
-        import_module(f"{builtin.__name__}.{module.name}") for module in iter_modules(builtin.__path__)
-    ]
-    declared = [path for module in modules for path in module.PATHS]
-    paths = {
-        path.name: path for path in sorted(declared, key=lambda path: (path.on_request, path.device != "cpu"))
-    }
+    paths = dict(built_in())
     for entry in entry_points(group="bnaudit.paths"):
         if entry.name in paths:
             raise InputError(f"two paths are named {entry.name}; one comes from {entry.value}")
@@ -44,6 +48,10 @@ def _from_entry_point(entry: EntryPoint) -> KernelPath:
 
         return KernelPath(entry.name, refuse, why_unavailable=lambda dtype: reason)
     return replace(path, name=entry.name, summary=f"from {entry.module}", source="")
+
+
+def siblings_of(name: str) -> Siblings:
+    return built_in()[name].siblings if name in built_in() else Siblings()
 
 
 def matching(patterns: Sequence[str]) -> list[KernelPath]:

@@ -1,7 +1,7 @@
 """How a way of computing batch norm is declared."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from bnaudit.case import Case, Conventions, Outputs
 from bnaudit.formats import FORMATS
@@ -11,6 +11,15 @@ from bnaudit.results import PathInfo
 
 def _always_available(dtype: str) -> str | None:
     return None
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """The paths that differ from one by a single choice, so that the report can say what that costs."""
+
+    channels_last: str = ""  # the same kernel on channels-last tensors, where that is another path
+    persistent: str = ""  # the same call in cuDNN's persistent mode
+    without_add_relu: str = ""  # the batch norm alone, where the add and the ReLU are separate operators
 
 
 @dataclass(frozen=True)
@@ -38,12 +47,9 @@ class KernelPath:
     fused: bool = False  # computes relu(BN(x) + z)
     backward: bool = True
     conventions: Conventions = field(default_factory=Conventions)
-    why_unavailable: Callable[[str], str | None] = (
-        _always_available  # given a dtype: the reason and the remedy
-    )
-    libraries: Callable[[], dict[str, str]] = (
-        dict  # versions and hardware to record; called only if available
-    )
+    why_unavailable: Callable[[str], str | None] = _always_available  # given a dtype: the reason and the fix
+    libraries: Callable[[], dict[str, str]] = dict  # versions and hardware; asked for only if it is available
+    siblings: Siblings = field(default_factory=Siblings)
     compiles: bool = False  # each new shape is costly, so it gets few shapes and many values
     on_request: bool = False  # runs only when --path names it
     isolated: bool = False  # can take its process down, so it runs in a worker even from Python
@@ -55,13 +61,21 @@ class KernelPath:
     def info(self, dtypes: tuple[str, ...] = tuple(FORMATS)) -> PathInfo:
         """Probe the path for those of `dtypes` that it declares."""
         reasons = {dtype: self._probe(dtype) for dtype in dtypes if dtype in self.dtypes}
-        copied = ("name", "source", "summary", "dtypes", "params", "layouts", "device", "fused", "compiles")
         return PathInfo(
-            **{
-                key: getattr(self, key)
-                for key in (*copied, "backward", "script", "script_arrays", "source_digest")
-            },
-            conventions={key: True for key, chosen in asdict(self.conventions).items() if chosen},
+            name=self.name,
+            source=self.source,
+            summary=self.summary,
+            dtypes=self.dtypes,
+            params=self.params,
+            layouts=self.layouts,
+            device=self.device,
+            fused=self.fused,
+            backward=self.backward,
+            compiles=self.compiles,
+            script=self.script,
+            script_arrays=self.script_arrays,
+            source_digest=self.source_digest,
+            conventions=self.conventions.declared(),
             unavailable={dtype: reason for dtype, reason in reasons.items() if reason},
             libraries=self.libraries() if not all(reasons.values()) else {},
         )

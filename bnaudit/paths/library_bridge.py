@@ -19,13 +19,14 @@ import numpy as np
 from bnaudit.arrays import decode, format_of
 from bnaudit.case import INPUTS, Case, Outputs
 from bnaudit.formats import FP32
+from bnaudit.outputs import RUNNING_STATISTICS
 from bnaudit.paths.base import KernelPath
 
 # Given the arguments of a script's `run` and `threads` as attributes, it returns a function that computes
 # the outputs, the name of what that function runs, and the number of threads that the library really has.
 Prepared = tuple[Callable[[], dict[str, Any]], str, int]
 
-_SCRIPT_IMPORTS = """\
+_SCRIPT_IMPORTS = f"""\
 import os
 import time
 from functools import lru_cache, partial
@@ -35,6 +36,7 @@ from typing import Any
 import numpy as np
 
 Prepared = tuple  # what computes the outputs, its name, and the threads that it has
+RUNNING_STATISTICS = {RUNNING_STATISTICS}
 """
 _SCRIPT_RUN = """\
 def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, eps, dtype, parameter_dtype):
@@ -88,7 +90,7 @@ def call_library(
     start = time.perf_counter()
     computed = compute()
     seconds = time.perf_counter() - start
-    wanted = [name for name in computed if tracked or not name.startswith("running")]
+    wanted = [name for name in computed if tracked or name not in RUNNING_STATISTICS]
     outputs = {name: np.asarray(computed[name]).copy() for name in wanted}  # the library may reuse its memory
     outputs = {name: np.moveaxis(t, channel_axis, 1) if t.ndim > 1 else t for name, t in outputs.items()}
     return outputs, implementation, threads, seconds

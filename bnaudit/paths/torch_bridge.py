@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from bnaudit.arrays import Array
-from bnaudit.case import GRADIENT_OF, Case, Outputs
+from bnaudit.case import Case, Outputs
+from bnaudit.outputs import GRADIENT_OF, RUNNING_STATISTICS, SAVED_STATISTICS
 
 
 def to_torch(array: Array, device: str = "cpu") -> torch.Tensor:
@@ -90,8 +91,8 @@ def run_callable(
             results |= _gradients(y, leaves, tensors["dy"])
         seconds = clock(device) - start
         if case.training and len(saved) == 2:
-            results |= {"save_mean": saved[0], "save_invstd": saved[1]}
-        results |= {name: tensors[name] for name in ("running_mean", "running_var") if name in tensors}
+            results |= dict(zip(SAVED_STATISTICS, saved, strict=True))
+        results |= {name: tensors[name] for name in RUNNING_STATISTICS if name in tensors}
         arrays = {name: None if tensor is None else to_numpy(tensor) for name, tensor in results.items()}
     return Outputs(arrays, implementation, seconds)
 

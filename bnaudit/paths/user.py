@@ -17,6 +17,7 @@ from bnaudit.formats import FORMATS, parse_dtypes
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.cuda_device import gpu_versions
 from bnaudit.recipe import LAYOUTS
+from bnaudit.results.run import KERNEL_PREFIX
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -81,14 +82,14 @@ def kernel(  # type: ignore[misc]
     if function is not None and not callable(function):
         raise InputError(f"bnaudit.kernel decorates a function, not {function!r}; its options are keywords")
     declaration = _Declaration(
-        name,
-        str(device),
-        forward_only,
-        fused_add_relu,
-        choose("layout", layouts, LAYOUTS),
-        parse_dtypes(dtypes) or tuple(FORMATS),
-        biased_running_var,
-        momentum,
+        name=name,
+        device=str(device),
+        forward_only=forward_only,
+        fused_add_relu=fused_add_relu,
+        layouts=choose("layout", layouts, LAYOUTS),
+        dtypes=parse_dtypes(dtypes) or tuple(FORMATS),
+        biased_running_var=biased_running_var,
+        momentum=momentum,
     )
 
     def declare(target: Callable[..., Any]) -> _Declared:
@@ -118,7 +119,7 @@ def path_of(function: Callable[..., Any], source: str = "", default_name: str = 
         )
 
     return KernelPath(
-        f"kernel.{name}",
+        KERNEL_PREFIX + name,
         run,
         "your kernel",
         dtypes=declared.dtypes,

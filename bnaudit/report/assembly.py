@@ -13,6 +13,7 @@ from bnaudit.report.page import render
 from bnaudit.report.statistics import BIN_LABELS, PERCENTILES
 from bnaudit.results import RunData
 from bnaudit.results.measurement import FAULTS
+from bnaudit.results.regression import Rule
 
 
 def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
@@ -36,10 +37,11 @@ def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
         growth_charts=charts.growth_charts(run),
         rival_growth_charts=charts.rival_growth_charts(run),
         anchors={detail.result.target: f"path-{i}" for i, detail in enumerate(details, 1)},
-        narrow_range=partial(overview.narrow_range, run),
+        narrow_misses=partial(overview.narrow_misses, run),
         offered=partial(overview.offered, run),
         is_counted=overview.is_counted,
         cases_with_verdict=overview.cases_with_verdict,
+        rule=Rule(),
         Cell=Cell,
         RANGES=RANGES,
         COUNTED_RANGES=COUNTED_RANGES,

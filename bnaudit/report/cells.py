@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.report.palette import HEAT_EDGES, heat
-from bnaudit.results import LIMIT, OUTPUTS, Finding, Measurement, Tally, bits_lost
-from bnaudit.results.measurement import MEASURED_VERDICTS
+from bnaudit.results import LIMIT, Finding, Measurement, Tally, bits_lost
+from bnaudit.results.severity import Severity, too_small_to_see
 
 EVERY_OUTPUT = "all"
 TOP_BITS = 24  # every plot's scale ends here: all that an fp32 accumulator has
@@ -28,7 +29,7 @@ class Cell:
 
     @classmethod
     def over(cls, measurements: Sequence[Measurement], output: str = EVERY_OUTPUT) -> "Cell | None":
-        return cls.of(Tally.of(measurements, OUTPUTS if output == EVERY_OUTPUT else [output]))
+        return cls.of(Tally.of(measurements, OUTPUT_NAMES if output == EVERY_OUTPUT else [output]))
 
     @classmethod
     def found(cls, finding: Finding) -> "Cell":
@@ -43,19 +44,22 @@ class Cell:
 
     @property
     def too_small_to_see(self) -> bool:
-        return self.verdict == "lossy" and self.size_ulps < 1
+        return too_small_to_see(self.verdict, self.size_ulps)
+
+    @property
+    def severity(self) -> Severity:
+        is_other_fault = self.verdict == "wrong" and (self.ratio or 0) <= LIMIT
+        return Severity.of(self.verdict, self.non_finite or is_other_fault, self.ratio)
 
     @property
     def has_figure(self) -> bool:
         """False where a number of bits would make a crash, a NaN or another fault look mild."""
-        if self.verdict == "crashed" or self.non_finite:
-            return False
-        return self.verdict != "wrong" or (self.ratio or 0) > LIMIT
+        return not self.severity.fault
 
     @property
     def height(self) -> float:
         """On a plot's scale of bits."""
-        return min(self.bits, TOP_BITS) if self.has_figure else TOP_BITS
+        return bits_lost(self.severity.ratio_up_to(2.0**TOP_BITS))
 
     @property
     def level(self) -> int:
@@ -75,9 +79,9 @@ class Cell:
         return "paper" if self.fill in ("heat4", "heat5") else "ink"
 
     @property
-    def rank(self) -> float:
-        """Larger is worse."""
-        return MEASURED_VERDICTS.index(self.verdict) * 10_000 + round(self.bits, 1)
+    def sort_key(self) -> float:
+        """The severity as one number, for sorting a table in the browser. Bits stay under 1,000."""
+        return self.severity.rank * 10_000 + self.severity.fault * 1000 + round(self.bits, 1)
 
     def figure(self, decimals: int = 1) -> str:
         """The bits, rounded up, so that only a sound loss reads as 5."""
@@ -93,4 +97,4 @@ class Cell:
 
 def outputs_in(measurements: Sequence[Measurement]) -> list[str]:
     seen = set().union(*(m.outputs for m in measurements))
-    return [name for name in OUTPUTS if name in seen]
+    return [name for name in OUTPUT_NAMES if name in seen]

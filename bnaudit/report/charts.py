@@ -6,12 +6,13 @@ from functools import partial
 
 from markupsafe import Markup
 
+from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.report import plots
 from bnaudit.report.figures import SIZE, embed, embed_layers, new_figure, styled
 from bnaudit.report.maps import growth, worst_growth
 from bnaudit.report.speed import TimingTable, timing_tables
 from bnaudit.report.trend import mean_bits
-from bnaudit.results import OUTPUTS, RunData, Target
+from bnaudit.results import RunData, Target
 
 # In inches. Margins are set by hand, since finding them draws each figure twice.
 _LEFT, _BOTTOM, _TOP, _LEGEND_LINE = 0.66, 0.52, 0.08, 0.21
@@ -24,7 +25,7 @@ def growth_charts(run: RunData) -> dict[Target, Markup]:
     if not curves:
         return {}
     sizes = [n for own in curves.values() for curve in own.values() for n in curve]
-    outputs = [name for name in OUTPUTS if any(name in own for own in curves.values())]
+    outputs = [name for name in OUTPUT_NAMES if any(name in own for own in curves.values())]
     with styled():
         figure = new_figure(fit=False)
         figure.subplots_adjust(_LEFT / SIZE[0], _BOTTOM / SIZE[1], 0.69, 1 - _TOP / SIZE[1])

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
+from bnaudit.paths import siblings_of
 from bnaudit.report.maps import on_grid
 from bnaudit.report.pairing import Key, Pairing, pair_up
 from bnaudit.results import Measurement, RunData, Target
-
-UNFUSED_SUFFIX = ".add_relu"  # relu(BN(x) + z) as three operators
 
 Side = tuple[Target, str]  # with the layout to take, or "" for all
 Candidates = Iterator[tuple[Side, Side]]
@@ -20,32 +19,26 @@ def _parameters(run: RunData, target: Target) -> Candidates:
 
 
 def _layouts(run: RunData, target: Target) -> Candidates:
-    # Either one path takes both layouts, or two differ by the layout in their names.
-    sibling = target.path.replace("contiguous", "channels_last").replace("nchw", "nhwc")
-    yield (target, "contiguous"), (target._replace(path=sibling), "channels_last")
+    other = siblings_of(target.path).channels_last or target.path
+    yield (target, "contiguous"), (target._replace(path=other), "channels_last")
 
 
 def _modes(run: RunData, target: Target) -> Candidates:
-    if "spatial" in target.path:
-        persistent = target._replace(path=target.path.replace("spatial", "persistent"))
+    if persistent := siblings_of(target.path).persistent:
         for layout in run.plan.layouts:
-            yield (target, layout), (persistent, layout)
+            yield (target, layout), (target._replace(path=persistent), layout)
 
 
 def _fusion(run: RunData, target: Target) -> Candidates:
-    if run.path_info(target.path).fused and not _is_unfused(target.path):
-        for path in run.paths:
-            if path.fused and _is_unfused(path.name):
-                yield (target._replace(path=path.name), ""), (target, "")
+    unfused = [path.name for path in run.paths if siblings_of(path.name).without_add_relu]
+    if run.path_info(target.path).fused and target.path not in unfused:
+        for name in unfused:
+            yield (target._replace(path=name), ""), (target, "")
 
 
 def _residual(run: RunData, target: Target) -> Candidates:
-    if _is_unfused(target.path):
-        yield (target._replace(path=target.path.replace(UNFUSED_SUFFIX, ".contiguous")), ""), (target, "")
-
-
-def _is_unfused(path: str) -> bool:
-    return path.startswith(("torch.cpu.", "torch.cuda.")) and path.endswith(UNFUSED_SUFFIX)
+    if alone := siblings_of(target.path).without_add_relu:
+        yield (target._replace(path=alone), ""), (target, "")
 
 
 # Tuples, since making a changed Recipe checks every field again.

@@ -10,7 +10,6 @@ from bnaudit.report.maps import on_grid
 from bnaudit.report.statistics import ErrorStatistics, error_statistics
 from bnaudit.results import Measurement, Result
 from bnaudit.results.summary import grouped
-from bnaudit.wording import gist
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Detail:
     @classmethod
     def of(cls, result: Result, measurements: Sequence[Measurement]) -> "Detail":
         ranges = grouped(measurements, lambda m: m.recipe.range)
-        crashes = grouped((m for m in measurements if m.verdict == "crashed"), lambda m: gist(m.message))
+        crashes = grouped((m for m in measurements if m.verdict == "crashed"), lambda m: m.reason)
         return cls(
             result,
             {
@@ -44,6 +43,6 @@ class Detail:
                 (min(group, key=lambda m: m.recipe.elements), len(group))
                 for group in sorted(crashes.values(), key=len, reverse=True)
             ],
-            Counter(gist(m.message) for m in measurements if m.verdict == "unsupported").most_common(),
+            Counter(m.reason for m in measurements if m.verdict == "unsupported").most_common(),
             sum(not m.repeatable for m in measurements),
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bnaudit.formats import FORMATS
 from bnaudit.recipe import COUNTED_RANGES, PARAMS
 from bnaudit.results import Finding, Result, RunData, Target
-from bnaudit.results.measurement import MEASURED_VERDICTS
+from bnaudit.results.severity import MEASURED_VERDICTS
 
 _SETTING = {"cpu": "{}", "gpu": "{}", "torch": "torch {}", "cudnn": "cuDNN {}"}
 
@@ -42,7 +42,7 @@ class Overview:
             _tally(r.verdict for r in run.results),
             _tally(r.by_range["typical"].verdict for r in run.results if "typical" in r.by_range),
             counted,
-            [finding for finding in counted if narrow_range(run, finding) == "misses it"],
+            [finding for finding in counted if narrow_misses(run, finding)],
             list(by_title(counted).values()),
             setting(run),
         )
@@ -63,12 +63,10 @@ def is_counted(finding: Finding) -> bool:
     return any(name in COUNTED_RANGES for name in finding.ranges)
 
 
-def narrow_range(run: RunData, finding: Finding) -> str:
-    """What a usual unit test makes of a finding. A range that did not run has missed nothing."""
-    if "narrow" in finding.ranges:
-        return "sees it"
+def narrow_misses(run: RunData, finding: Finding) -> bool:
+    """Whether a usual unit test would miss the finding. A range that did not run has missed nothing."""
     narrow = next(r for r in run.results if r.target == finding.target).by_range.get("narrow")
-    return "misses it" if narrow and narrow.cases else "not run"
+    return "narrow" not in finding.ranges and bool(narrow and narrow.cases)
 
 
 def by_title(findings: Sequence[Finding]) -> dict[str, list[Finding]]:

@@ -13,10 +13,10 @@ from bnaudit.report import palette
 from bnaudit.results import LIMIT, LIMIT_BITS, bits_lost
 
 _FILTERS = (
-    *(wording.number, wording.compact, wording.percent, wording.ulps, wording.digits, wording.duration),
-    *(wording.power_of_two, wording.raised, wording.moment, wording.counted),
-    *(wording.gist, wording.abridged, palette.heat, bits_lost),
-)
+    wording.number, wording.compact, wording.percent, wording.ulps, wording.digits, wording.duration,
+    wording.power_of_two, wording.raised, wording.moment, wording.counted,
+    wording.gist, wording.abridged, palette.heat, bits_lost,
+)  # fmt: skip
 
 
 @cache

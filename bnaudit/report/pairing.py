@@ -1,14 +1,16 @@
-"""Two sets of measurements, held against each other on the inputs that they share."""
+"""Two ways of computing, held against each other on the inputs that they share."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.report.cells import Cell
-from bnaudit.results import LIMIT, Measurement
+from bnaudit.results import Measurement
+from bnaudit.results.case_errors import CaseErrors
+from bnaudit.results.regression import BETTER, WORSE, Rule
 from bnaudit.results.summary import grouped
 
-GROWTH = 2.0  # a smaller change in the ratio comes and goes with the order of summation
 _GRAVE = ("wrong", "crashed")
 
 Key = Callable[[Measurement], Hashable]
@@ -35,12 +37,13 @@ def pair_up(first: Iterable[Measurement], second: Iterable[Measurement], key: Ke
     others = counted_cases(second, key)
     pairs = [(m, others[shared]) for shared, m in counted_cases(first, key).items() if shared in others]
     typical = [pair for pair in pairs if pair[0].recipe.range == "typical"]
+    kinds = Counter(kind for pair in pairs for kind in _kinds_of_change(*pair))
     return Pairing(
         _by_range([a for a, _ in pairs]),
         _by_range([b for _, b in pairs]),
         cases=len(pairs),
-        worse=sum(_is_worse(b, a) for a, b in pairs),
-        better=sum(_is_worse(a, b) for a, b in pairs),
+        worse=kinds[WORSE],
+        better=kinds[BETTER],
         typical=len(typical),
         wrong=(sum(a.verdict in _GRAVE for a, _ in typical), sum(b.verdict in _GRAVE for _, b in typical)),
     )
@@ -51,18 +54,13 @@ def _by_range(measurements: Sequence[Measurement]) -> dict[str, Cell | None]:
     return {name: Cell.over(ranges.get(name, [])) for name in COUNTED_RANGES}
 
 
-def _is_worse(this: Measurement, other: Measurement) -> bool:
-    """A graver kind of fault; or else a worst ratio that is over the limit, and GROWTH times larger."""
-    if this.verdict == "sound":
-        return False
-    shared = this.outputs.keys() & other.outputs.keys()
-    (fault, ratio), (other_fault, other_ratio) = _harm(this, shared), _harm(other, shared)
-    if fault or other_fault:
-        return fault > other_fault
-    return ratio > LIMIT and ratio > GROWTH * other_ratio
+def _kinds_of_change(first: Measurement, second: Measurement) -> set[str]:
+    """The regression rule, from one way of computing to another.
 
-
-def _harm(measurement: Measurement, outputs: Iterable[str]) -> tuple[int, float]:
-    errors = [measurement.outputs[name] for name in outputs]
-    faulty = bool(measurement.fault) or any(error.fault for error in errors)
-    return 2 if measurement.verdict == "crashed" else int(faulty), max((e.ratio for e in errors), default=0.0)
+    Unlike two runs of one path, the two may offer different outputs and get different bits, as with cast
+    parameters. Neither is a loss of accuracy, so only shared outputs count, and digests do not.
+    """
+    if first.verdict == second.verdict == "sound":
+        return set()
+    rule = Rule(outputs=tuple(name for name in first.outputs if name in second.outputs))
+    return rule.kinds(replace(CaseErrors.of(first), digest=""), CaseErrors.of(second))

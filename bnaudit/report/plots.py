@@ -13,12 +13,13 @@ from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.report.cells import TOP_BITS, Cell
 from bnaudit.report.maps import HeatMap
 from bnaudit.report.palette import LIGHT, MARKERS, SERIES
 from bnaudit.report.speed import TimingTable
 from bnaudit.report.statistics import BIN_LABELS, ErrorStatistics
-from bnaudit.results import LIMIT_BITS, OUTPUTS
+from bnaudit.results import LIMIT_BITS
 from bnaudit.wording import compact, counted, number, printable
 
 
@@ -85,7 +86,7 @@ def _growth_axes(ax: Axes, sizes: Sequence[int]) -> dict[str, Artist]:
 def growth_frame(ax: Axes, sizes: Sequence[int], outputs: Sequence[str]) -> None:
     """The axes, the legend and the two slopes, which every path's curves share."""
     guides = _growth_axes(ax, sizes)
-    legend(ax, {**{name: Line2D([], [], **_series(OUTPUTS.index(name))) for name in outputs}, **guides})
+    legend(ax, {**{name: Line2D([], [], **_series(OUTPUT_NAMES.index(name))) for name in outputs}, **guides})
 
 
 def rival_growth(
@@ -102,7 +103,7 @@ def _curve(ax: Axes, losses: Mapping[int, Cell], series: int) -> Line2D:
 
 
 def growth_curves(ax: Axes, curves: Mapping[str, Mapping[int, Cell]]) -> list[Line2D]:
-    return [_curve(ax, curve, OUTPUTS.index(output)) for output, curve in curves.items()]
+    return [_curve(ax, curve, OUTPUT_NAMES.index(output)) for output, curve in curves.items()]
 
 
 def ulp_histogram(ax: Axes, statistics: ErrorStatistics) -> None:

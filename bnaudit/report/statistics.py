@@ -44,8 +44,13 @@ class ErrorStatistics:
         """A row of the report's table."""
         return [
             *(self.percentile(percent) for percent in PERCENTILES),
-            *(self.largest("max_ulp"), self.rms("rms_ulp"), self.mean("bias_ulp")),
-            *(self.largest("max_abs"), self.rms("rms_abs"), self.largest("max_rel"), self.rms("rms_rel")),
+            self.largest("max_ulp"),
+            self.rms("rms_ulp"),
+            self.mean("bias_ulp"),
+            self.largest("max_abs"),
+            self.rms("rms_abs"),
+            self.largest("max_rel"),
+            self.rms("rms_rel"),
             *(self.total(count) for count in ("non_finite", "overflowed", "ill_conditioned")),
         ]
 

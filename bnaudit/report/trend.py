@@ -1,18 +1,46 @@
 """Several runs side by side."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.report.cells import Cell
-from bnaudit.report.pairing import Pairing, counted_cases, pair_up
+from bnaudit.report.pairing import counted_cases
 from bnaudit.results import Finding, Measurement, Result, RunData, Target
+from bnaudit.results.case_errors import DECLINED, CaseErrors
+from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE, Rule
+
+
+@dataclass(frozen=True)
+class ChangeCounts:
+    cases: int
+    worse: int
+    better: int
+
+    @classmethod
+    def between(cls, before: Sequence[Measurement], after: Sequence[Measurement]) -> "ChangeCounts":
+        """Count by the rule of `compare`.
+
+        `compare` pairs only calls on equal thread counts, since it must blame the kernel. A trend pairs any,
+        so that it can show what threads do.
+        """
+        old, new = (
+            {m.recipe: m for m in side if m.recipe.range in COUNTED_RANGES} for side in (before, after)
+        )
+        pairs = (
+            (CaseErrors.of(old[recipe]), CaseErrors.of(new[recipe])) for recipe in old.keys() & new.keys()
+        )
+        changes = [Rule().kinds(was, now) for was, now in pairs if {was.state, now.state} != {DECLINED}]
+        counts = Counter(kind for kinds in changes for kind in kinds)
+        return cls(len(changes) - counts[NOT_COMPARABLE], counts[WORSE], counts[BETTER])
 
 
 @dataclass(frozen=True)
 class TrendPoint:
     result: Result
-    change: Pairing | None  # from the last run before it that measured the target
+    change: ChangeCounts | None  # from the last run before it that measured the target
 
 
 def _same_input(m: Measurement) -> Hashable:
@@ -32,7 +60,7 @@ def _steps(runs: Sequence[RunData], target: Target) -> list[TrendPoint | None]:
         result = next((result for result in run.results if result.target == target), None)
         if result and result.cases:
             steps.append(
-                TrendPoint(result, pair_up(before, run.by_target[target], _same_input) if before else None)
+                TrendPoint(result, ChangeCounts.between(before, run.by_target[target]) if before else None)
             )
             before = run.by_target[target]
         else:

@@ -1,24 +1,14 @@
 """What an audit finds, as plain data. Nothing here imports NumPy."""
 
 from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
-from bnaudit.results.measurement import (
-    LIMIT,
-    LIMIT_BITS,
-    OUTPUTS,
-    ULP_BIN_EDGES,
-    Measurement,
-    OutputError,
-    Target,
-    bits_lost,
-    worst_verdict,
-)
+from bnaudit.results.measurement import ULP_BIN_EDGES, Measurement, OutputError, Target
 from bnaudit.results.run import PathInfo, Plan, RunData
+from bnaudit.results.severity import LIMIT, LIMIT_BITS, Severity, bits_lost, worst_verdict
 from bnaudit.results.summary import Result, Tally
 
 __all__ = [
     "LIMIT",
     "LIMIT_BITS",
-    "OUTPUTS",
     "ULP_BIN_EDGES",
     "Finding",
     "Measurement",
@@ -28,6 +18,7 @@ __all__ = [
     "Result",
     "RunData",
     "SafeLimits",
+    "Severity",
     "SpotCheck",
     "Tally",
     "Target",

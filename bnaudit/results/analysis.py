@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bnaudit.recipe import RANGES
-from bnaudit.results.measurement import MEASURED_VERDICTS, Measurement, Target, bits_lost
+from bnaudit.results.measurement import Measurement, Target
+from bnaudit.results.severity import Severity, bits_lost, too_small_to_see
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,18 @@ class Finding:
     @property
     def visible(self) -> bool:
         """False for a loss under one ULP of the data's format, at the output's size."""
-        return self.verdict != "lossy" or self.worst.outputs[self.worst_output].size_ulps >= 1
+        error = self.worst.outputs.get(self.worst_output)
+        return error is None or not too_small_to_see(error.verdict, error.size_ulps)
 
     @property
     def harm(self) -> tuple[bool, int, bool, float]:
-        """Larger is worse."""
-        severity = MEASURED_VERDICTS.index(self.verdict)
-        is_ordinary = (self.harmful_from or self.ranges[0]) in RANGES[:2]
-        return self.visible, severity, is_ordinary, bits_lost(self.ratio)
+        """The order of a run's findings, where larger is worse.
+
+        It differs from Severity in asking what a user would suffer: an error that shows, and does so on
+        ordinary inputs, leads. NaN gets no lead, since it raises its own alarm and a finite error does not.
+        """
+        is_ordinary = (self.harmful_from or self.ranges[0]) in ("narrow", "typical")
+        return self.visible, Severity.of(self.verdict).rank, is_ordinary, bits_lost(self.ratio)
 
     def summary(self) -> dict[str, Any]:
         """The entry in `--json`."""

@@ -1,13 +1,13 @@
-"""What the gate keeps of a measurement."""
+"""What the regression rule looks at in a measurement, which is also what a baseline keeps."""
 
 import math
 from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context, Decimal
 
 from bnaudit.recipe import Recipe
-from bnaudit.results import Measurement, OutputError, PathInfo
+from bnaudit.results import LIMIT, Measurement, OutputError, PathInfo, Severity
 from bnaudit.results.measurement import FAULTS
-from bnaudit.wording import digits, gist, number
+from bnaudit.wording import digits, number
 
 MEASURED, DECLINED, CRASHED = "measured", "declined", "crashed"
 _THREE_DIGITS_UP = Context(prec=3, rounding=ROUND_CEILING)
@@ -15,7 +15,8 @@ _THREE_DIGITS_UP = Context(prec=3, rounding=ROUND_CEILING)
 
 def coarse(ratio: float) -> float:
     """Rounded up to a whole number of at most three digits, so that a last bit does not show in a diff."""
-    return float(_THREE_DIGITS_UP.create_decimal(Decimal(repr(float(max(math.ceil(ratio), 1))))))
+    whole = float(max(math.ceil(ratio), 1))
+    return whole if whole < 1000 else float(_THREE_DIGITS_UP.create_decimal(Decimal(repr(whole))))
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,26 @@ class CoarseError:
     ratio: float = 0.0
     fault: str = ""  # a key of FAULTS
     non_finite: int = 0
-    detail: str = field(default="", compare=False)  # the worst element; a baseline does not keep it
+    source: OutputError | None = field(default=None, compare=False)  # a baseline does not keep it
 
     @classmethod
     def of(cls, error: OutputError) -> "CoarseError":
-        detail = ""
-        if error.exact is not None and error.fault in ("", "non_finite"):
-            got = "NaN or inf" if error.got is None else digits(error.got, error.exact)
-            detail = f"{list(error.index)} is {got}, and should be {digits(error.exact, error.got)}"
-        return cls(coarse(error.ratio), error.fault, error.non_finite, detail)
+        return cls(coarse(error.ratio), error.fault, error.non_finite, error)
+
+    @property
+    def detail(self) -> str:
+        """The worst element in words, if it is known."""
+        error = self.source
+        if error is None or error.exact is None or error.fault not in ("", "non_finite"):
+            return ""
+        got = "NaN or inf" if error.got is None else digits(error.got, error.exact)
+        return f"{list(error.index)} is {got}, and should be {digits(error.exact, error.got)}"
+
+    @property
+    def severity(self) -> Severity:
+        """Its place among other coarse errors. They keep no verdict, so only a fault makes one `wrong`."""
+        verdict = "wrong" if self.fault else "lossy" if self.ratio > LIMIT else "sound"
+        return Severity.of(verdict, self.fault, self.ratio)
 
     def __str__(self) -> str:
         if self.non_finite:
@@ -50,7 +62,9 @@ class CaseErrors:
     state: str = MEASURED
     figures: dict[str, CoarseError] = field(default_factory=dict)
     fault: str = ""  # of the call as a whole
-    message: str = field(default="", compare=False)  # a baseline does not keep it
+    reason: str = field(
+        default="", compare=False
+    )  # for a crash, a fault or declining; a baseline does not keep it
 
     @classmethod
     def of(cls, measurement: Measurement) -> "CaseErrors":
@@ -60,23 +74,17 @@ class CaseErrors:
             {"unsupported": DECLINED, "crashed": CRASHED}.get(measurement.verdict, MEASURED),
             {name: CoarseError.of(error) for name, error in measurement.outputs.items()},
             measurement.fault,
-            measurement.message,
+            measurement.reason,
         )
 
     @classmethod
     def undeclared(cls, path: PathInfo, recipe: Recipe) -> "CaseErrors":
         """For a case that the path's declaration rules out."""
         reason = path.why_not(recipe.dtype, recipe.params) or f"it does not take {recipe.layout} tensors"
-        return cls(recipe, "", DECLINED, message=reason)
-
-    @property
-    def reason(self) -> str:
-        """The line of the message that says most. A dead worker's fate comes after its traceback."""
-        last = self.message.rpartition("\n")[2]
-        return last if last.startswith("The worker") else gist(self.message)
+        return cls(recipe, "", DECLINED, reason=reason)
 
     def __str__(self) -> str:
         if self.state != MEASURED:
             return self.state
-        worst = max(self.figures.values(), key=lambda f: (bool(f.fault), f.ratio), default=CoarseError())
+        worst = max(self.figures.values(), key=lambda error: error.severity, default=CoarseError())
         return FAULTS[self.fault] if self.fault else str(worst)

@@ -5,15 +5,13 @@ from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, NamedTuple
 
+from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import Recipe
+from bnaudit.results.severity import LIMIT, MEASURED_VERDICTS, Severity, is_visible, worst_verdict
+from bnaudit.wording import gist
 
-LIMIT = 32.0
-LIMIT_BITS = math.log2(LIMIT)
-WRONG_SHARE = 0.01  # over the limit and off by this share of the output's size is `wrong`, not just `lossy`
 MEASURE_VERSION = 1
 
-OUTPUTS = ("y", "save_mean", "save_invstd", "running_mean", "running_var", "dx", "dweight", "dbias", "dz")
-MEASURED_VERDICTS = ("sound", "lossy", "wrong", "crashed")  # from best to worst
 # Bin i of a histogram counts errors up to ULP_BIN_EDGES[i], and above the edge before it.
 ULP_BIN_EDGES = (*(2.0**k for k in range(-1, 25)), math.inf)
 
@@ -26,17 +24,6 @@ FAULTS = {
     "changed_input": "the call changed its input",
     "second_call": "a second identical call is off",
 }
-
-
-def bits_lost(ratio: float | None) -> float:
-    return math.log2(ratio) if ratio and ratio > 1 else 0.0
-
-
-def worst_verdict(verdicts: Iterable[str]) -> str:
-    """The worst of those that were measured. Declining every case is `unsupported`, and never a pass."""
-    return max(
-        (v for v in verdicts if v in MEASURED_VERDICTS), key=MEASURED_VERDICTS.index, default="unsupported"
-    )
 
 
 def without_defaults(record: Any) -> dict[str, Any]:
@@ -94,6 +81,19 @@ class OutputError:
     def correctly_rounded(self) -> float:
         return self.histogram[0] / sum(self.histogram) if self.histogram else 0.0
 
+    @property
+    def has_finite(self) -> bool:
+        """Whether any element is finite. If none is, the figures are 0 and mean nothing."""
+        return self.elements > self.non_finite + self.overflowed
+
+    @property
+    def severity(self) -> Severity:
+        return Severity.of(self.verdict, self.fault, self.ratio)
+
+    @property
+    def is_visible(self) -> bool:
+        return is_visible(self.verdict, self.size_ulps)
+
     def exceeds(self, limit: float = LIMIT) -> bool:
         return bool(self.fault) or self.ratio > limit
 
@@ -128,18 +128,26 @@ class Measurement:
     @property
     def ratio(self) -> float | None:
         """The worst output's, or None where nothing finite was measured."""
-        finite = (e.ratio for e in self.outputs.values() if e.elements > e.non_finite + e.overflowed)
-        return max(finite, default=None)
+        return max((e.ratio for e in self.outputs.values() if e.has_finite), default=None)
 
     @property
     def worst_output(self) -> str | None:
-        def harm(name: str) -> tuple[int, bool, float]:
-            error = self.outputs[name]
-            return MEASURED_VERDICTS.index(error.verdict), bool(error.fault), error.ratio
+        return max(self.outputs, key=lambda name: self.outputs[name].severity, default=None)
 
-        return max(self.outputs, key=harm, default=None)
+    @property
+    def reason(self) -> str:
+        """The line of the message that says most."""
+        # A worker that dies takes the digest with it, and how it died follows whatever it printed.
+        return self.message.rpartition("\n")[2] if self.fatal and not self.digest else gist(self.message)
 
-    def exceeds(self, limit: float = LIMIT, outputs: Iterable[str] = OUTPUTS) -> bool:
+    def severity_in(self, outputs: Iterable[str] = OUTPUT_NAMES) -> Severity:
+        """The worst verdict, fault and ratio among these outputs. Trouble with the whole call is in each."""
+        errors = [self.outputs[name] for name in outputs if name in self.outputs]
+        verdict = self.verdict if self.fault or not self.outputs else worst_verdict(e.verdict for e in errors)
+        fault = self.fault or any(e.fault for e in errors)
+        return Severity.of(verdict, fault, max((e.ratio for e in errors), default=None))
+
+    def exceeds(self, limit: float = LIMIT, outputs: Iterable[str] = OUTPUT_NAMES) -> bool:
         """Whether this fails a check with the user's own limit, on the outputs they chose."""
         if self.verdict == "crashed" or self.fault:
             return True

@@ -1,4 +1,8 @@
-"""Whether a case got worse or better. docs/gate.md states the rule."""
+"""Whether a case got worse or better: the one rule of the gate, `compare` and the report.
+
+It takes each output alone, where Severity takes the worst, so that a known loss hides no new one.
+docs/gate.md states it.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,13 +10,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bnaudit.errors import InputError, choose
+from bnaudit.outputs import OUTPUT_NAMES, SAVED_STATISTICS
 from bnaudit.recipe import Recipe
-from bnaudit.results import LIMIT, OUTPUTS
+from bnaudit.results import LIMIT
 from bnaudit.results.case_errors import CRASHED, DECLINED, MEASURED, CaseErrors, CoarseError
 
 WORSE, BETTER, NOT_COMPARABLE = "worse", "better", "not comparable"
 DEFAULT_FACTOR = 2.0
-_OPTIONAL_OUTPUTS = ("save_mean", "save_invstd")
 
 
 @dataclass(frozen=True)
@@ -52,18 +56,18 @@ def bounded(name: str, given: object, least: float) -> float:
 class Rule:
     factor: float = DEFAULT_FACTOR
     noise: float = LIMIT  # ratios up to this are all alike: any sound algorithm may give them
-    outputs: tuple[str, ...] = OUTPUTS
+    outputs: tuple[str, ...] = OUTPUT_NAMES
 
     @classmethod
     def chosen(cls, factor: object = None, noise: object = None, outputs: object = None) -> "Rule":
         return cls(
             DEFAULT_FACTOR if factor is None else bounded("factor", factor, 1),
             LIMIT if noise is None else bounded("noise", noise, 1),
-            choose("output", outputs, OUTPUTS),
+            choose("output", outputs, OUTPUT_NAMES),
         )
 
     def __str__(self) -> str:
-        only = "" if self.outputs == OUTPUTS else f", in {', '.join(self.outputs)}"
+        only = "" if self.outputs == OUTPUT_NAMES else f", in {', '.join(self.outputs)}"
         growth = "at all" if self.factor == 1 else f"more than {self.factor:g} times"
         return (
             "Worse means a new NaN, fault, crash or refusal, "
@@ -86,7 +90,14 @@ class Rule:
 
     def changes(self, old: CaseErrors, new: CaseErrors, threads: int = 1) -> list[Change]:
         digest = old.digest or new.digest
-        return [Change(old.recipe, *found, digest, threads) for found in self._differences(old, new)]
+        return [
+            Change(old.recipe, d.kind, d.output, d.old, d.new, d.detail, d.growth, digest, threads)
+            for d in self._differences(old, new)
+        ]
+
+    def kinds(self, old: CaseErrors, new: CaseErrors) -> set[str]:
+        """The ways in which the case changed. One output can be worse while another is better."""
+        return {difference.kind for difference in self._differences(old, new)}
 
     def _differences(self, old: CaseErrors, new: CaseErrors) -> Iterator[_Difference]:
         def whole(kind: str) -> _Difference:
@@ -121,7 +132,7 @@ class Rule:
         for name in self.outputs:
             before, after = old.figures.get(name), new.figures.get(name)
             if after is None:
-                if before and name not in _OPTIONAL_OUTPUTS and not _is_probe(old.recipe):
+                if before and name not in SAVED_STATISTICS and not _is_probe(old.recipe):
                     yield _Difference(WORSE, name, str(before), "not computed")
             elif before is None:
                 # Nothing excuses a loss in what is new, but any finite answer is better than a crash.

@@ -11,6 +11,7 @@ from bnaudit.results.measurement import Measurement, Target
 from bnaudit.results.summary import Result, grouped
 
 Environment = dict[str, str]
+KERNEL_PREFIX = "kernel."  # of the paths that users give as kernels
 
 
 def _tuples(value: Any) -> Any:
@@ -37,6 +38,11 @@ class PathInfo:
     script: str = ""  # see bnaudit.paths.base.KernelPath
     script_arrays: str = "torch"
     source_digest: str = ""  # of the file that holds a user's kernel
+
+    @property
+    def is_kernel(self) -> bool:
+        """Whether the user gave it as a kernel, and not by a registered name."""
+        return self.name.startswith(KERNEL_PREFIX)
 
     def why_not(self, dtype: str, params: str) -> str:
         """Why the path, by its own declaration, does not take this dtype and params; empty if it does."""

@@ -5,15 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import COUNTED_RANGES, LAYOUTS, RANGES
-from bnaudit.results.measurement import (
-    MEASURED_VERDICTS,
-    OUTPUTS,
-    Measurement,
-    Target,
-    bits_lost,
-    worst_verdict,
-)
+from bnaudit.results.measurement import Measurement, Target
+from bnaudit.results.severity import Severity, bits_lost, too_small_to_see
 
 
 @dataclass(frozen=True)
@@ -24,37 +19,24 @@ class Tally:
     failing: int
     declined: int
     non_finite: int  # cases with NaN or inf for a finite answer
-    size_ulps: (
-        float  # the largest error of an output over the limit, in ULPs of the data's format at its size
-    )
+    size_ulps: float  # the largest of the outputs that are over the limit
     worst: Measurement | None = field(repr=False)
 
     @classmethod
-    def of(cls, measurements: Sequence[Measurement], outputs: Sequence[str] = OUTPUTS) -> "Tally":
-        ran = [m for m in measurements if m.verdict != "unsupported"]
-        picked = [[m.outputs[name] for name in outputs if name in m.outputs] for m in ran]
+    def of(cls, measurements: Sequence[Measurement], outputs: Sequence[str] = OUTPUT_NAMES) -> "Tally":
+        rated = [(s, m) for m in measurements if (s := m.severity_in(outputs)).verdict != "unsupported"]
+        picked = [[m.outputs[name] for name in outputs if name in m.outputs] for _, m in rated]
         errors = [error for group in picked for error in group]
-        # A crash or a fault of the whole call counts against every output.
-        verdicts = [
-            m.verdict if m.fault or not m.outputs else worst_verdict(e.verdict for e in group)
-            for m, group in zip(ran, picked, strict=True)
-        ]
-        harms = {
-            (MEASURED_VERDICTS.index(verdict), max((e.ratio for e in group), default=0.0)): m
-            for m, verdict, group in zip(ran, verdicts, picked, strict=True)
-            if verdict != "unsupported"
-        }
+        severity, worst = max(rated, key=lambda pair: pair[0], default=(Severity.of("unsupported"), None))
         return cls(
-            verdict=worst_verdict(verdicts),
-            worst_ratio=max(
-                (e.ratio for e in errors if e.elements > e.non_finite + e.overflowed), default=None
-            ),
-            cases=sum(verdict != "unsupported" for verdict in verdicts),
-            failing=sum(verdict in MEASURED_VERDICTS[1:] for verdict in verdicts),
-            declined=len(measurements) - len(ran),
+            verdict=severity.verdict,
+            worst_ratio=max((e.ratio for e in errors if e.has_finite), default=None),
+            cases=len(rated),
+            failing=sum(s.verdict != "sound" for s, _ in rated),
+            declined=sum(m.verdict == "unsupported" for m in measurements),
             non_finite=sum(any(e.non_finite for e in group) for group in picked),
             size_ulps=max((e.size_ulps for e in errors if e.exceeds()), default=0.0),
-            worst=harms[max(harms)] if harms else None,
+            worst=worst,
         )
 
     @property
@@ -63,7 +45,7 @@ class Tally:
 
     @property
     def too_small_to_see(self) -> bool:
-        return self.verdict == "lossy" and self.size_ulps < 1
+        return too_small_to_see(self.verdict, self.size_ulps)
 
     def to_json(self) -> dict[str, Any]:
         figures = {key: value for key, value in vars(self).items() if key != "worst"}
@@ -104,7 +86,9 @@ class Result:
         counted = [m for name in COUNTED_RANGES for m in ranges.get(name, ())]
         layouts = grouped(counted, lambda m: m.recipe.layout)
         total = Tally.of(counted)
-        by_output = {name: Tally.of([m for m in counted if name in m.outputs], [name]) for name in OUTPUTS}
+        by_output = {
+            name: Tally.of([m for m in counted if name in m.outputs], [name]) for name in OUTPUT_NAMES
+        }
         verdict, reason = total.verdict, ""
         if unavailable and not total.cases:
             verdict, reason = "unavailable", unavailable

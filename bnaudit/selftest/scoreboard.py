@@ -13,6 +13,7 @@ from bnaudit.errors import InputError, unknown
 from bnaudit.inputs.grid import grid
 from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import RunData
+from bnaudit.results.run import KERNEL_PREFIX
 from bnaudit.selftest import catalogue, usual_checks
 from bnaudit.selftest.two_pass import TwoPass
 
@@ -99,7 +100,7 @@ def _entries(run: RunData, kernels: dict[str, TwoPass], compare: bool) -> Iterat
     recipes = (recipe for point in grid(run.plan) for recipe in point.recipes)
     failed = usual_checks.alarms(kernels, recipes) if compare else {}
     for result in run.results:
-        name = result.path.removeprefix("kernel.")
+        name = result.path.removeprefix(KERNEL_PREFIX)
         own = [OWN_CHECK] if result.verdict != "sound" else []
         alarms = (*own, *(check for check, names in failed.items() if name in names))
         named = tuple(finding.cause for finding in run.findings if finding.target == result.target)

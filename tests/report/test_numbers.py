@@ -3,9 +3,14 @@
 from dataclasses import replace
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from report.made_up import crashed, error, measured, run_of, swept, timed
 
 from bnaudit import wording
+from bnaudit.gate.compare.runs import compare_runs
+from bnaudit.paths import built_in
+from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.report.cells import Cell
 from bnaudit.report.choices import CHOICES, compare
 from bnaudit.report.maps import growth, magnitude_map
@@ -15,6 +20,7 @@ from bnaudit.report.speed import timing_tables
 from bnaudit.report.statistics import BIN_LABELS, ErrorStatistics
 from bnaudit.report.trend import history, mean_bits
 from bnaudit.results import PathInfo, Target
+from bnaudit.results.regression import Rule
 
 NAN = error(0.0, verdict="wrong", fault="non_finite", non_finite=8, histogram=(), got=None)
 A = Target("kernel.a", "fp16", "fp32")
@@ -90,7 +96,8 @@ def test_magnitudes_take_unit_scale_from_the_map():
         (measured(y=100.0), measured(y=201.0), True),
         (measured(y=1e9), measured(y=NAN), True),
         (measured(y=NAN), crashed(), True),
-        (measured(y=NAN), measured(y=NAN, dx=1e9), False),
+        (measured(y=NAN), measured(y=NAN, dx=1e9), True),
+        (measured(y=1.0, dx=5000.0), measured(y=4000.0, dx=5000.0), True),
         (replace(measured(), outputs={"y": error(1.0)}), measured(dx=1e9), False),
     ],
 )
@@ -158,12 +165,46 @@ def test_the_price_of_soundness_is_between_paths_that_do_the_same_work():
 
 def test_a_trend_counts_shared_cases_and_steps_over_a_run_without_the_path():
     old = run_of([measured(seed=0), measured(y=512.0, seed=1), measured(y=512.0, seed=2)])
-    new = run_of([measured(y=512.0, seed=0), measured(y=1024.0, seed=1), measured(seed=3)])
+    new = run_of([measured(y=512.0, seed=0), measured(y=512.0, seed=1), measured(seed=3)])
     runs = [old, run_of([measured("kernel.b")]), new]
     first, gap, last = history(runs)[A]
     assert (first.change, gap) == (None, None)
     assert (last.change.cases, last.change.worse, last.change.better) == (2, 1, 0)
-    assert mean_bits(runs, A) == {0: 4.5, 2: 9.5}
+    assert mean_bits(runs, A) == {0: 4.5, 2: 9}
+
+
+_ERRORS = st.sampled_from([1.0, 20.0, 33.0, 4000.0, 5000.0, 1e9, NAN])
+_OUTCOMES = st.one_of(
+    st.builds(measured, y=_ERRORS, dx=_ERRORS),
+    st.sampled_from(
+        [
+            crashed(),
+            replace(crashed(), verdict="unsupported"),
+            replace(measured(), verdict="wrong", fault="changed_input"),
+            replace(measured(), outputs={"y": error(1.0)}),
+        ]
+    ),
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(_OUTCOMES, _OUTCOMES)
+@example(measured(y=1.0, dx=5000.0), measured(y=4000.0, dx=5000.0))
+def test_a_trend_counts_what_compare_does(before, after):
+    old, new = (run_of([m, measured(seed=1)]) for m in (before, after))
+    (comparison,) = compare_runs(old, new, Rule(), COUNTED_RANGES).comparisons
+    change = history([old, new])[A][-1].change
+    assert (change.worse, change.better) == (comparison.counts["worse"], comparison.counts["better"])
+
+
+def test_every_declared_sibling_is_a_path():
+    declared = {name for path in built_in().values() for name in vars(path.siblings).values() if name}
+    assert len(declared) >= 5 and declared <= built_in().keys()
+
+
+def test_paths_are_not_paired_by_their_spelling():
+    run = run_of([measured("kernel.contiguous"), measured("kernel.channels_last", layout="channels_last")])
+    assert [compare(run, choice) for choice in CHOICES] == [[]] * len(CHOICES)
 
 
 @pytest.mark.parametrize(

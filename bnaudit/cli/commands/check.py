@@ -95,8 +95,16 @@ def command(
     from bnaudit.dumps.settings import CallSettings
 
     settings = CallSettings(
-        *(eps, momentum, training, relu, channel_axis, dtype, params),
-        *(biased_running_var, momentum_weights_old, saves_variance),
+        eps=eps,
+        momentum=momentum,
+        training=training,
+        relu=relu,
+        channel_axis=channel_axis,
+        dtype=dtype,
+        params=params,
+        biased_running_var=biased_running_var,
+        momentum_weights_old=momentum_weights_old,
+        saves_variance=saves_variance,
         from_terminal=True,
     ).with_values({})
     file, choices = file.expanduser(), names.parse_choices(key or ())

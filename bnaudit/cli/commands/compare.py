@@ -78,7 +78,6 @@ def command(
 
 
 def _summary(result: "RunComparison") -> dict[str, Any]:
-    from bnaudit.gate.compare.documents import KINDS
 
     kept = ("path", "dtype", "compared", "known_losses", "old_ratio", "new_ratio", "environment", "notes")
     results = [
@@ -86,7 +85,7 @@ def _summary(result: "RunComparison") -> dict[str, Any]:
             **{key: stored[key] for key in kept},
             "status": c.status,
             "reason": c.problem or c.skipped or None,
-            **{kind.replace(" ", "_"): len(c.cases(kind)) for kind in KINDS},
+            **c.counts,
             "changes": stored["changes"],
         }
         for c, stored in ((c, c.to_json()) for c in result.comparisons)

@@ -42,7 +42,16 @@ def command(
     from bnaudit.engine.request import SweepRequest
     from bnaudit.wording import counted
 
-    plan = SweepRequest(dtype or "fp32", None, None, params, range, layout, shape, preset, seed).plan()
+    request = SweepRequest(
+        dtype=dtype or "fp32",
+        params=params,
+        range=range,
+        layout=layout,
+        shape=shape,
+        preset=preset,
+        seed=seed,
+    )
+    plan = request.plan()
     if plan.layouts not in (("contiguous",), ("channels_last",)):
         raise InputError("an export has one layout: contiguous or channels_last")
     workers_for(plan, 1)  # refuses a shape that cannot fit in memory

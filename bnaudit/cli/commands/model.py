@@ -161,7 +161,7 @@ def _print_result(result: "Assessment") -> None:
     _print_list([f"{p.title} did not run: {p.failure}" for p in result.policies if p.failure])
 
     columns = kernel_columns(result.layers)
-    visible = [c for c in columns if c.is_visible]
+    visible = [c for c in columns if c.worst.is_visible]
     measured = [column for column in columns if column.worst.verdict != "unsupported"]
     terminal.say(f"Kernels: {len(visible)} of {len(measured)} lose enough to see in {result.dtype}")
     _print_list(

@@ -58,8 +58,24 @@ def command(
         raise InputError("--limit and --output apply only with --strict")
     strictness = Strictness.of(limit, output, range) if strict else None
     request = SweepRequest(
-        *(dtype, path, kernel, params, range, layout, shape, preset, seed, threads, like),
-        *(out and out.expanduser(), overwrite, resume, shard, jobs, timeout, scheduler or ""),
+        dtype=dtype,
+        path=path,
+        kernel=kernel,
+        params=params,
+        range=range,
+        layout=layout,
+        shape=shape,
+        preset=preset,
+        seed=seed,
+        threads=threads,
+        like=like,
+        out=out and out.expanduser(),
+        overwrite=overwrite,
+        resume=resume,
+        shard=shard,
+        jobs=jobs,
+        timeout=timeout,
+        scheduler=scheduler or "",
         command=shlex.join(["bnaudit", *context.obj]),
     )
     if strict and request.chosen_shard():

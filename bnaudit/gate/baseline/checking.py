@@ -34,9 +34,12 @@ def run_gate(gate: Gate, gated: GatedPath, *, update: bool, require: bool, only:
     """`only` is the digest of the one case to replay."""
     info, dtype = gated.info, gate.plan.dtypes[0]
     blank = Comparison(
-        *(info.name, dtype, gate.where, str(gate.rule)),
+        info.name,
+        dtype,
+        where=gate.where,
+        rule=str(gate.rule),
         baseline=gate.shown,
-        selector=selector_for(info.name, info.source),
+        selector=selector_for(info),
         rerun=gate.rerun,
     )
     if dtype in info.unavailable:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from bnaudit.errors import InputError, unknown
+from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import EXPANSION_VERSION, Recipe, Strides
-from bnaudit.results import OUTPUTS, Plan
+from bnaudit.results import Plan
 from bnaudit.results.case_errors import CRASHED, DECLINED, MEASURED, CaseErrors, CoarseError
 from bnaudit.results.measurement import FAULTS, MEASURE_VERSION
 from bnaudit.results.run import Environment
@@ -106,8 +107,8 @@ def _entry(stored: dict[str, Any], dtype: str) -> CaseErrors:
         raise unknown("state", state, (DECLINED, CRASHED))
     if not isinstance(digest, str) or (state == MEASURED and not (digest and rest)):
         raise ValueError("a measured case needs a digest and errors")
-    for name in rest.keys() - OUTPUTS:
-        raise unknown("output", name, OUTPUTS)
+    for name in rest.keys() - OUTPUT_NAMES:
+        raise unknown("output", name, OUTPUT_NAMES)
     figures = {name: _figure_from_json(figure) for name, figure in rest.items()}
     return CaseErrors(recipe, digest, state, figures, fault and _fault(fault))
 

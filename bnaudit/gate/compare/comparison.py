@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from bnaudit.recipe import Recipe
+from bnaudit.results import PathInfo
 from bnaudit.results.case_errors import CaseErrors
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE, Change, Rule
 from bnaudit.results.summary import grouped
@@ -48,6 +49,12 @@ class Comparison:
     def cases(self, kind: str) -> list[list[Change]]:
         """The changes of one kind, case by case: faults first, and then the largest."""
         return self._by_kind.get(kind, [])
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The number of cases of each kind, under the names that JSON and JUnit XML have."""
+        kinds = {"worse": WORSE, "better": BETTER, "not_comparable": NOT_COMPARABLE}
+        return {key: len(self.cases(kind)) for key, kind in kinds.items()}
 
     @property
     def status(self) -> str:
@@ -108,10 +115,11 @@ def _size(change: Change) -> float:
     return abs(round(math.log2(change.growth))) if change.growth else 0
 
 
-def selector_for(path: str, source: str) -> str:
-    if not path.startswith("kernel."):
-        return f"--path {shlex.quote(path)}"
-    return f"--kernel {shlex.quote(source)}" if source else ""
+def selector_for(path: PathInfo) -> str:
+    """The arguments that name the path to `bnaudit replay`; empty for a closure."""
+    if not path.is_kernel:
+        return f"--path {shlex.quote(path.name)}"
+    return f"--kernel {shlex.quote(path.source)}" if path.source else ""
 
 
 def replay_command(selector: str, recipe: Recipe, threads: int) -> str:

@@ -75,8 +75,7 @@ def _partners(old: RunData, new: RunData) -> dict[str, PathInfo]:
     """Paths pair by name. If each run has just one other kernel, the new one has replaced the old."""
     partners = {path.name: path for path in new.paths if any(path.name == p.name for p in old.paths)}
     gone, come = (
-        [path for path in run.paths if path.name not in partners and path.name.startswith("kernel.")]
-        for run in (old, new)
+        [path for path in run.paths if path.name not in partners and path.is_kernel] for run in (old, new)
     )
     return partners | ({gone[0].name: come[0]} if len(gone) == len(come) == 1 else {})
 
@@ -111,10 +110,11 @@ class _Sides:
             else:
                 unmatched.append(self._unmatched(was, candidates.get(was.recipe, [])))
         blank = Comparison(
-            *(self.path.name, self.before[0].recipe.dtype),
+            self.path.name,
+            self.before[0].recipe.dtype,
             changes=tuple(unmatched),
             environment=self._environment(),
-            selector=selector_for(self.path.name, self.path.source),
+            selector=selector_for(self.path),
         )
         comparison = paired(pairs, rule, blank)
         beyond = len(paired(outside, rule, Comparison("", "")).cases(WORSE))

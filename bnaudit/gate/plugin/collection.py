@@ -15,6 +15,7 @@ from bnaudit.gate.plugin.fixture import GateFixture, gate_config
 from bnaudit.gate.plugin.summary import results_of
 from bnaudit.paths import matching
 from bnaudit.paths.user import absolute_source
+from bnaudit.results.run import KERNEL_PREFIX
 
 
 def listed_gates(settings: GateConfig) -> dict[str, str]:
@@ -30,7 +31,7 @@ def listed_gates(settings: GateConfig) -> dict[str, str]:
         found = absolute_source(
             f"{settings.file.parent / Path(location).expanduser()}:{name}" if is_file else source
         )
-        if gates.setdefault(f"kernel.{name}", found) != found:
+        if gates.setdefault(KERNEL_PREFIX + name, found) != found:
             raise InputError(f"two kernels are named {name}")
     if not gates:
         raise InputError("it lists no path or kernel that takes the chosen dtypes and layouts")

@@ -9,7 +9,7 @@ import pytest
 from bnaudit.errors import InputError
 from bnaudit.gate.compare import text
 from bnaudit.gate.compare.comparison import FAILED, SAME, SKIPPED, UPDATED, Comparison
-from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE
+from bnaudit.results.regression import BETTER
 from bnaudit.results.summary import grouped
 from bnaudit.wording import printable
 
@@ -60,7 +60,7 @@ def _properties(result: Comparison) -> list[tuple[str, str]]:
     figures = {
         "status": result.status,
         "compared": result.compared,
-        **{kind.replace(" ", "_"): len(result.cases(kind)) for kind in (WORSE, BETTER, NOT_COMPARABLE)},
+        **result.counts,
         "known_losses": result.known_losses,
         "baseline_worst_ratio": result.old_ratio,
         "worst_ratio": result.new_ratio,

@@ -25,7 +25,7 @@ COLUMNS = 55
 
 # The settings of a case, as float64.
 N, EPS, MOMENTUM, U, TINY, TRAINING, RELU, PRECISE, BIASED, WEIGHTS_OLD, KINK = range(11)
-DATA_ROUNDOFF, DATA_SMALLEST_NORMAL = 11, 12
+DATA_ROUNDOFF, DATA_SMALLEST_NORMAL, SETTINGS = range(11, 14)
 
 Reference = tuple[Pointer, Pointer, Pointer]  # rows of exact values, their low parts, and sensitivities
 

@@ -10,7 +10,7 @@ from bnaudit.jit import Pointer
 from bnaudit.measure.fused import formulas
 from bnaudit.measure.fused.formulas import Reference
 from bnaudit.results import LIMIT, ULP_BIN_EDGES
-from bnaudit.results.measurement import WRONG_SHARE
+from bnaudit.results.severity import WRONG_SHARE
 
 UNIT_ROUNDOFF, SMALLEST_NORMAL, OVERFLOW = range(3)  # from OVERFLOW on, a value rounds to inf
 RATIO, MAX_ABS, MAX_REL, MAX_ULP, SIZE_ULPS, IS_WRONG = range(3, 9)

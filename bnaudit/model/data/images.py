@@ -23,9 +23,9 @@ Preprocess = Callable[[Any], Tensor]  # from a PIL image in RGB
 # Pillow would go by the contents, and some formats (EPS) start another program.
 _DECODERS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".ppm", ".pgm", ".avif", ".jp2", ".heic", ".heif"),
-)
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
+    ".ppm", ".pgm", ".avif", ".jp2", ".heic", ".heif",
+)  # fmt: skip
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CROP_SHARE = 0.875
 

@@ -17,28 +17,18 @@ class KernelColumn:
     worst_layer: str
     y_max_abs: float
 
-    @property
-    def is_visible(self) -> bool:
-        """Whether it is wrong, crashes, or loses a whole ULP of the data's format."""
-        return self.worst.verdict in ("wrong", "crashed") or (
-            self.worst.verdict == "lossy" and self.worst.size_ulps >= 1
-        )
-
 
 def kernel_columns(layers: Iterable[Layer]) -> list[KernelColumn]:
     groups: dict[tuple[str, str, str], list[tuple[KernelError, str]]] = {}
     for layer in layers:
         for error in layer.kernels:
             groups.setdefault(error.column, []).append((error, layer.name))
-    return [
-        KernelColumn(
-            key,
-            Counter(error.verdict for error, _ in group),
-            *max(group, key=lambda pair: pair[0].harm),
-            y_max_abs=max(error.y_max_abs for error, _ in group),
-        )
-        for key, group in groups.items()
-    ]
+    columns = []
+    for key, group in groups.items():
+        worst, worst_layer = max(group, key=lambda pair: pair[0].harm)
+        verdicts = Counter(error.verdict for error, _ in group)
+        columns.append(KernelColumn(key, verdicts, worst, worst_layer, max(e.y_max_abs for e, _ in group)))
+    return columns
 
 
 def worse_kernels(earlier: Iterable[KernelError], later: Iterable[KernelError]) -> tuple[KernelError, ...]:

@@ -27,7 +27,6 @@ from bnaudit.paths.user import path_of
 from bnaudit.recipe import LAYOUTS, PARAMS, Recipe, Strides
 from bnaudit.results import Measurement
 from bnaudit.results.measurement import FAULTS
-from bnaudit.wording import gist
 
 CAPTURED = "captured"  # the layout that has the model's own strides, where they are neither usual kind
 _STRIDES = {"contiguous": "contiguous", "channels_last": "channels_last", "strided": "cropped"}
@@ -162,7 +161,7 @@ def _with_strides_of(call: CapturedCall, path: KernelPath) -> KernelPath:
 
 
 def _summary(measurement: Measurement, layout: str) -> KernelError:
-    message = gist(measurement.message)
+    message = measurement.reason
     error = KernelError(
         measurement.path, layout, measurement.recipe.params, measurement.verdict, message=message
     )

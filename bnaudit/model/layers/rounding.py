@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from bnaudit.arrays import Array, round_to, ulp
+from bnaudit.case import VECTORS
 from bnaudit.formats import Format
 from bnaudit.model.casting import torch_dtype
 from bnaudit.model.layers.kernel_totals import worse_kernels
 from bnaudit.model.layers.kernels import layout_of
 from bnaudit.model.records import STALL_LIMIT, Layer
-from bnaudit.model.tracing.capture import VECTORS, CapturedCall
+from bnaudit.model.tracing.capture import CapturedCall
 
 _LARGEST_IS_WORST = (
-    *("n", "offset", "largest", "largest_std", "largest_running_var", "overflowing_inputs", "overflowing"),
-    *("underflowing", "underflow_shift", "stalling", "stall_shift", "cast_error", "kept_error"),
-)
+    "n", "offset", "largest", "largest_std", "largest_running_var", "overflowing_inputs", "overflowing",
+    "underflowing", "underflow_shift", "stalling", "stall_shift", "cast_error", "kept_error",
+)  # fmt: skip
 _SMALLEST_IS_WORST = ("smallest_std", "smallest_running_var")
 
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
+from bnaudit.case import VECTORS
 from bnaudit.model.casting import float_tensors
 from bnaudit.model.nested import address, tensors_in
-from bnaudit.model.tracing.capture import VECTORS, is_forward
+from bnaudit.model.tracing.capture import is_forward
 from bnaudit.model.tracing.dispatch import Interceptor, named_arguments, operator_name
 from bnaudit.model.tracing.modules import ModuleTracer
 

@@ -10,9 +10,9 @@ from bnaudit.model.nested import floats_in, map_floats
 from bnaudit.model.tracing.dispatch import Interceptor, operator_name
 
 _PRODUCTS = {
-    *("convolution", "_convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm"),
-    *("conv1d", "conv2d", "conv3d", "linear", "matmul"),  # inference mode leaves these whole
-}
+    "convolution", "_convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm",
+    "conv1d", "conv2d", "conv3d", "linear", "matmul",  # inference mode leaves these whole
+}  # fmt: skip
 _RANDOM_FILLS = {"bernoulli_", "uniform_", "normal_", "exponential_"}
 _RANDOM_FACTORIES = {"rand", "randn", "rand_like", "randn_like"}
 

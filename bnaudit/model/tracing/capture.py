@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnaudit.case import VECTORS
 from bnaudit.model.casting import float_tensors, is_batch_norm
 from bnaudit.model.tracing.dispatch import Interceptor, named_arguments, operator_name
 from bnaudit.model.tracing.modules import ROOT, ModuleTracer
 
-VECTORS = ("weight", "bias", "running_mean", "running_var")
 _FORWARD = {
-    *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
-    *("_native_batch_norm_legit_functional", "_batch_norm_with_update", "_batch_norm_no_update"),
-    *("batch_norm", "_batch_norm_impl_index"),  # inference mode leaves these whole
-}
+    "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training",
+    "_native_batch_norm_legit_functional", "_batch_norm_with_update", "_batch_norm_no_update",
+    "batch_norm", "_batch_norm_impl_index",  # inference mode leaves these whole
+}  # fmt: skip
 _BACKWARD = {"native_batch_norm_backward", "batch_norm_backward"}
 
 

@@ -30,7 +30,7 @@ class ModuleTracer(TorchFunctionMode):
         self.modules = dict(model.named_modules())
         self._tensors = {address(tensor): name for name, tensor in reversed(float_tensors(model).items())}
         self._stack: list[str] = []
-        self.ran: set[str] = set()
+        self._ran: set[str] = set()
         self.other_norms: dict[str, str] = {}  # by module
         self.in_other_norm = False  # torch computes instance norm with its batch-norm kernel
 
@@ -42,6 +42,10 @@ class ModuleTracer(TorchFunctionMode):
     def name_of(self, tensor: Tensor | None) -> str | None:
         """The parameter or buffer that `tensor` is, or is a view of."""
         return None if tensor is None else self._tensors.get(address(tensor))
+
+    def has_run(self, name: str) -> bool:
+        """Whether the module was called. A TorchScript one takes no hooks, so it is taken to have been."""
+        return name in self._ran or isinstance(self.modules[name], torch.jit.ScriptModule)
 
     def kind_of(self, name: str) -> str:
         module = self.modules[name]
@@ -57,7 +61,7 @@ class ModuleTracer(TorchFunctionMode):
 
                 def enter(*_: Any, name: str = name) -> None:
                     self._stack.append(name)
-                    self.ran.add(name)
+                    self._ran.add(name)
 
                 if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
                     hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))

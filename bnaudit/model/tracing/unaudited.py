@@ -12,7 +12,6 @@ from bnaudit.model.tracing.dispatch import Interceptor, operator_name
 from bnaudit.model.tracing.modules import ROOT, ModuleTracer
 
 _TELLTALES = {"rsqrt", "sqrt", "var", "var_mean", "std", "std_mean"}
-NEVER_CALLED = "a batch norm that the model never called"
 _NORM_NAME = re.compile(r"Norm(?!al)|Normali[sz]|BN\b|BN[123][dD]|Frozen")
 
 
@@ -38,11 +37,13 @@ def unaudited(tracer: ModuleTracer, hand_written: HandWritten, audited: Collecti
     found = []
     for name, module in tracer.modules.items():
         kind, is_leaf = tracer.kind_of(name), next(module.children(), None) is None
-        ran = name in tracer.ran or isinstance(module, torch.jit.ScriptModule)
+        ran = tracer.has_run(name)
         if name in tracer.other_norms:
             reason = f"{tracer.other_norms[name]}, not batch norm"
         elif is_batch_norm(module) and name not in audited:
-            reason = "a batch norm that never calls torch's operator" if ran else NEVER_CALLED
+            reason = "a batch norm that " + (
+                "never calls torch's operator" if ran else "the model never called"
+            )
         elif name in hand_written.modules:
             reason = f"calls {hand_written.modules[name]} itself, so it may be a hand-written normalisation"
         elif ran and is_leaf and name not in audited and _NORM_NAME.search(kind):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from bnaudit.case import Conventions
+from bnaudit.paths.base import Siblings
 from bnaudit.paths.cuda_device import UNTRIED
 from bnaudit.paths.library_bridge import Library, Prepared, library_path
 
@@ -55,8 +56,15 @@ def prepare_paddle(call: SimpleNamespace, data_format: str) -> Prepared:
 
     def compute() -> dict[str, Any]:
         y = paddle.nn.functional.batch_norm(
-            *(tensors["x"], *running.values(), tensors.get("weight"), tensors.get("bias")),
-            *(call.training, 1.0 - call.momentum, call.eps, data_format),
+            tensors["x"],
+            running["running_mean"],
+            running["running_var"],
+            tensors.get("weight"),
+            tensors.get("bias"),
+            training=call.training,
+            momentum=1.0 - call.momentum,
+            epsilon=call.eps,
+            data_format=data_format,
         )
         return with_gradients(paddle, {"y": y, **running}, tensors)
 
@@ -75,8 +83,15 @@ def prepare_paddle_fused(call: SimpleNamespace) -> Prepared:
     def compute() -> dict[str, Any]:
         # Its only public wrapper is for the old static graphs.
         y, mean, var, save_mean, save_invstd, _ = paddle._C_ops.fused_bn_add_activation(
-            *(tensors[name] for name in ("x", "z", "weight", "bias", "running_mean", "running_var")),
-            *(1.0 - call.momentum, call.eps, "relu"),
+            tensors["x"],
+            tensors["z"],
+            tensors["weight"],
+            tensors["bias"],
+            tensors["running_mean"],
+            tensors["running_var"],
+            1.0 - call.momentum,
+            call.eps,
+            "relu",
         )
         outputs = {"y": y, "running_mean": mean, "running_var": var}
         outputs = with_gradients(
@@ -120,8 +135,12 @@ PATHS = (
             helpers=_HELPERS,
             dtypes=("fp32", "fp64"),  # it has no 16-bit CPU kernel
             conventions=Conventions(biased_running_var=True, momentum_weights_old=True, fp32_scalars=True),
+            siblings=siblings,
         )
-        for data_format, layout in (("NCHW", "contiguous"), ("NHWC", "channels_last"))
+        for data_format, layout, siblings in (
+            ("NCHW", "contiguous", Siblings(channels_last="paddle.nhwc")),
+            ("NHWC", "channels_last", Siblings()),
+        )
     ),
     library_path(
         "paddle.fused_add_relu",

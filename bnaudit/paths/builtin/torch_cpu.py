@@ -5,7 +5,7 @@ from typing import Any
 
 from bnaudit.case import Case, Conventions, Outputs
 from bnaudit.formats import FORMATS
-from bnaudit.paths.base import KernelPath
+from bnaudit.paths.base import KernelPath, Siblings
 
 BACKENDS = ("native", "cudnn", "miopen")  # as torch._batch_norm_impl_index numbers them
 
@@ -80,13 +80,27 @@ def _why_no_onednn(dtype: str) -> str | None:
 
 
 PATHS = (
-    *(
-        KernelPath(f"torch.cpu.{layout}", run_dispatched, summary, layouts=(layout,), script=SCRIPT)
-        for layout, summary in (
-            ("contiguous", "PyTorch's CPU kernel on NCHW tensors"),
-            ("channels_last", "PyTorch's CPU kernel on NHWC tensors"),
-            ("strided", "PyTorch's CPU kernel on every other mix of strides"),
-        )
+    KernelPath(
+        "torch.cpu.contiguous",
+        run_dispatched,
+        "PyTorch's CPU kernel on NCHW tensors",
+        layouts=("contiguous",),
+        siblings=Siblings(channels_last="torch.cpu.channels_last"),
+        script=SCRIPT,
+    ),
+    KernelPath(
+        "torch.cpu.channels_last",
+        run_dispatched,
+        "PyTorch's CPU kernel on NHWC tensors",
+        layouts=("channels_last",),
+        script=SCRIPT,
+    ),
+    KernelPath(
+        "torch.cpu.strided",
+        run_dispatched,
+        "PyTorch's CPU kernel on every other mix of strides",
+        layouts=("strided",),
+        script=SCRIPT,
     ),
     KernelPath(
         "torch.cpu.onednn",
@@ -105,6 +119,7 @@ PATHS = (
         "relu(batch_norm(x) + z) as three CPU operators",
         layouts=("contiguous",),
         fused=True,
+        siblings=Siblings(without_add_relu="torch.cpu.contiguous"),
         script=ADD_RELU_SCRIPT,
     ),
 )

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from bnaudit.case import Case, Outputs
-from bnaudit.paths.base import KernelPath
+from bnaudit.paths.base import KernelPath, Siblings
 from bnaudit.paths.builtin.torch_cpu import ADD_RELU_SCRIPT, run_dispatched
 from bnaudit.paths.cuda_device import UNTRIED, gpu_versions, run_on_gpu, why_no_gpu
 
@@ -60,6 +60,7 @@ PATHS = (
         "relu(batch_norm(x) + z) as three CUDA operators",
         layouts=("contiguous", "channels_last"),
         fused=True,
+        siblings=Siblings(without_add_relu="torch.cuda.default"),
         script=ADD_RELU_SCRIPT,
     ),
 )

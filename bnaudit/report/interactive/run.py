@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from bnaudit.errors import InputError, NothingMeasuredError, choose, unknown
 from bnaudit.formats import parse_dtypes
+from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import COUNTED_RANGES, PARAMS, RANGES
 from bnaudit.report import write_report
 from bnaudit.report.interactive import table
-from bnaudit.results import OUTPUTS, Finding, Measurement, Result, RunData, SafeLimits, Tally, Target
+from bnaudit.results import Finding, Measurement, Result, RunData, SafeLimits, Tally, Target
 from bnaudit.wording import counted
 
 if TYPE_CHECKING:
@@ -87,8 +88,8 @@ class Run:
         return Run(part, self.folder)
 
     def worst(self, output: str | None = None, ranges: str | Sequence[str] = COUNTED_RANGES) -> Measurement:
-        """The case with the worst verdict, and among those the largest ratio, in one output or in any."""
-        outputs, chosen = choose("output", output, OUTPUTS), choose("range", ranges, RANGES)
+        """The worst case in one output or in any: by verdict, then any fault such as NaN, then the ratio."""
+        outputs, chosen = choose("output", output, OUTPUT_NAMES), choose("range", ranges, RANGES)
         cases = [m for group in self._data.by_target.values() for m in group if m.recipe.range in chosen]
         worst = Tally.of(cases, outputs).worst
         if worst is None:

@@ -9,29 +9,19 @@ from bnaudit import store
 from bnaudit.results import Measurement, OutputError, bits_lost
 
 _OF_RECIPE = (
-    *("dtype", "params", "range", "layout", "n", "channels", "values", "scale", "offset", "spread", "period"),
-    *("weights", "running", "gradient", "gradient_scale", "training", "eps", "momentum", "seed"),
-)
+    "dtype", "params", "range", "layout", "n", "channels", "values", "scale", "offset", "spread", "period",
+    "weights", "running", "gradient", "gradient_scale", "training", "eps", "momentum", "seed",
+)  # fmt: skip
 _OF_MEASUREMENT = ("stage", "series", "threads", "seconds", "implementation", "digest", "message")
 _OF_ERROR = (
-    *("ratio", "size_ulps", "max_abs", "rms_abs", "max_rel", "rms_rel", "max_ulp", "rms_ulp", "bias_ulp"),
-    *("correctly_rounded", "got", "exact"),
-)
+    "ratio", "size_ulps", "max_abs", "rms_abs", "max_rel", "rms_rel", "max_ulp", "rms_ulp", "bias_ulp",
+    "correctly_rounded", "got", "exact",
+)  # fmt: skip
 _COUNTS = ("elements", "non_finite", "overflowed", "ill_conditioned")
 COLUMNS = (
-    *(
-        "measurement",
-        "path",
-        *_OF_RECIPE[:4],
-        "output",
-        "verdict",
-        "bits_lost",
-        "fault",
-        *_OF_ERROR,
-        *_COUNTS,
-    ),
-    *("shape", "strides", *_OF_RECIPE[4:], *_OF_MEASUREMENT),
-)
+    "measurement", "path", *_OF_RECIPE[:4], "output", "verdict", "bits_lost", "fault", *_OF_ERROR, *_COUNTS,
+    "shape", "strides", *_OF_RECIPE[4:], *_OF_MEASUREMENT,
+)  # fmt: skip
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -54,7 +44,7 @@ def rows(measurements: Sequence[Measurement]) -> Iterator[dict[str, Any]]:
 
 def _figures(error: OutputError) -> dict[str, Any]:
     figures = {name: getattr(error, name) for name in ("verdict", "fault", *_COUNTS)}
-    if error.elements > error.non_finite + error.overflowed:  # otherwise a 0 would read as "no error"
+    if error.has_finite:
         figures |= {name: getattr(error, name) for name in _OF_ERROR} | {"bits_lost": bits_lost(error.ratio)}
     return figures
 

@@ -7,7 +7,17 @@ from bnaudit.paths import resolve
 from bnaudit.paths.builtin.paddle_functional import import_paddle
 
 FUSED = resolve("paddle.fused_add_relu")
-OUTPUTS = {"y", "save_mean", "save_invstd", "running_mean", "running_var", "dx", "dweight", "dbias", "dz"}
+OUTPUT_NAMES = {
+    "y",
+    "save_mean",
+    "save_invstd",
+    "running_mean",
+    "running_var",
+    "dx",
+    "dweight",
+    "dbias",
+    "dz",
+}
 
 
 @pytest.fixture
@@ -45,7 +55,7 @@ def test_the_adapter_is_sound_around_a_stand_in(paddle, monkeypatch):
 
     monkeypatch.setattr(paddle._C_ops, "fused_bn_add_activation", stand_in)
     measurement = measured(FUSED, "fp16")
-    assert ratios(measurement).keys() == OUTPUTS
+    assert ratios(measurement).keys() == OUTPUT_NAMES
     assert measurement.verdict == "sound", ratios(measurement)
 
 
@@ -60,5 +70,5 @@ def test_on_a_gpu():
     if reason := FUSED.why_unavailable("fp16"):
         pytest.skip(reason)
     measurement = measured(FUSED, "fp16", shape=(8, 32, 7, 7))
-    assert ratios(measurement).keys() == OUTPUTS
+    assert ratios(measurement).keys() == OUTPUT_NAMES
     assert measurement.verdict == "sound", ratios(measurement)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bnaudit.case import Case, Outputs
-from bnaudit.paths.base import KernelPath
+from bnaudit.paths.base import KernelPath, Siblings
 from bnaudit.paths.builtin.cudnn import library
 from bnaudit.paths.cuda_device import UNTRIED, gpu_versions, why_no_gpu_for
 from bnaudit.paths.standalone import inlined
@@ -74,7 +74,13 @@ def _path(name: str, adapter_function: str, mode: str, summary: str, **declared:
 
 
 PATHS = (
-    _path("cudnn.spatial", "run_spatial", "BATCHNORM_SPATIAL", "cuDNN in spatial mode"),
+    _path(
+        "cudnn.spatial",
+        "run_spatial",
+        "BATCHNORM_SPATIAL",
+        "cuDNN in spatial mode",
+        siblings=Siblings(persistent="cudnn.persistent"),
+    ),
     _path("cudnn.persistent", "run_persistent", "BATCHNORM_SPATIAL_PERSISTENT", "cuDNN in persistent mode"),
     _path(
         "cudnn.fused_add_relu",

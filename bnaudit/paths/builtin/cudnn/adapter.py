@@ -9,6 +9,7 @@ import torch
 
 from bnaudit.arrays import Array, same_bits
 from bnaudit.case import Case, Outputs
+from bnaudit.outputs import GRADIENT_OF, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.paths import cuda_device
 from bnaudit.paths.builtin.cudnn.call import BatchNormCall
 from bnaudit.paths.builtin.cudnn.library import (
@@ -19,7 +20,6 @@ from bnaudit.paths.builtin.cudnn.library import (
 )
 from bnaudit.paths.torch_bridge import clock, on_device, to_numpy
 
-_RUNNING = ("running_mean", "running_var")
 _PLAIN_KERNELS = ("bn_fw_", "bn_bw_")  # how the names of cuDNN's unfused kernels begin
 
 
@@ -45,19 +45,27 @@ class _CaseRun:
 
     def __init__(self, cudnn: Cudnn, mode: int, case: Case, tensors: dict[str, torch.Tensor]) -> None:
         self._case, self._tensors = case, tensors
-        x, *vectors = (tensors.get(name) for name in ("x", *_RUNNING, "weight", "bias"))
-        assert x is not None
-        mean, var, weight, bias = vectors
-        options = case.training, case.momentum, case.eps
-        self.call = BatchNormCall(cudnn, mode, x, mean, var, weight, bias, *options, tensors.get("z"))
+        self.call = BatchNormCall(
+            cudnn,
+            mode,
+            tensors["x"],
+            running_mean=tensors.get("running_mean"),
+            running_var=tensors.get("running_var"),
+            weight=tensors.get("weight"),
+            bias=tensors.get("bias"),
+            training=case.training,
+            momentum=case.momentum,
+            eps=case.eps,
+            z=tensors.get("z"),
+        )
         self.has_backward = case.training and case.dy is not None
 
     def forward(self) -> _Pass:
-        saved = ("save_mean", "save_invstd") if self._case.training else ()
-        return self._observe("forward", self.call.forward, ("y", *saved, *_RUNNING))
+        saved = SAVED_STATISTICS if self._case.training else ()
+        return self._observe("forward", self.call.forward, ("y", *saved, *RUNNING_STATISTICS))
 
     def backward(self) -> _Pass:
-        wanted = tuple(f"d{name}" for name in ("x", "weight", "bias", "z") if name in self._tensors)
+        wanted = tuple(gradient for gradient, name in GRADIENT_OF.items() if name in self._tensors)
         return self._observe("backward", partial(self.call.backward, self._tensors["dy"]), wanted)
 
     def passes(self) -> list[_Pass]:
@@ -115,7 +123,7 @@ def run_spatial(cudnn: Cudnn, case: Case, device: str) -> Outputs:
 def run_persistent(cudnn: Cudnn, case: Case, device: str) -> Outputs:
     """Only the outputs of passes that did something other than spatial mode does."""
     with _tensors_for(case, device) as tensors:
-        spare = {**tensors, **{name: tensors[name].clone() for name in _RUNNING if name in tensors}}
+        spare = {**tensors, **{name: tensors[name].clone() for name in RUNNING_STATISTICS if name in tensors}}
         run = _CaseRun(cudnn, BATCHNORM_SPATIAL_PERSISTENT, case, tensors)
         passes = run.passes()
         if all(p.ran_persistent_kernel for p in passes):

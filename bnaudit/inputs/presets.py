@@ -1,0 +1,64 @@
+"""How much work each preset does."""
+
+from dataclasses import dataclass
+
+from bnaudit.inputs import shapes
+from bnaudit.inputs.shapes import Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    map_shapes: tuple[Shape, ...]
+    offset_step: int  # in powers of two, as is the next
+    scale_step: int
+    mixed_cases: int
+    stride_rounds: int
+    resnet_channel_cut: int  # its layers get this many times fewer channels; 0 for one small layer alone
+    timing_shapes: tuple[Shape, ...]
+    search_examples: int
+    largest_n: int  # how far the safe limit on n is sought
+    spot_checks: int
+    patience: int  # diagnosis stops after so many failures in a row that show no new cause
+
+
+PRESETS = {
+    "quick": Preset(
+        map_shapes=shapes.QUICK_MAP,
+        offset_step=4,
+        scale_step=8,
+        mixed_cases=30,
+        stride_rounds=1,
+        resnet_channel_cut=0,
+        timing_shapes=shapes.TIMED[-1:],
+        search_examples=60,
+        largest_n=1 << 17,
+        spot_checks=3,
+        patience=8,
+    ),
+    "default": Preset(
+        map_shapes=shapes.MAP,
+        offset_step=2,
+        scale_step=4,
+        mixed_cases=160,
+        stride_rounds=2,
+        resnet_channel_cut=32,
+        timing_shapes=shapes.TIMED,
+        search_examples=250,
+        largest_n=1 << 19,
+        spot_checks=12,
+        patience=8,
+    ),
+    "deep": Preset(
+        map_shapes=(*shapes.MAP, shapes.LONGEST),
+        offset_step=1,
+        scale_step=2,
+        mixed_cases=3000,
+        stride_rounds=12,
+        resnet_channel_cut=1,
+        timing_shapes=shapes.resnet50(),
+        search_examples=4000,
+        largest_n=1 << 23,
+        spot_checks=100,
+        patience=40,
+    ),
+}
