@@ -21,10 +21,11 @@ import torch
 import torch.nn.functional as F
 
 import bnaudit
-from bnaudit.executor.environment import this_machine, usable_cores
+from bnaudit.executor.environment import this_machine
 from bnaudit.inputs import expand
 from bnaudit.inputs.expansion import digest, expand_values
 from bnaudit.inputs.shapes import resnet50
+from bnaudit.machine import usable_cores
 from bnaudit.measure.scorer import Scorer
 from bnaudit.paths.torch_bridge import to_numpy, to_torch
 from bnaudit.recipe import PLAIN_SHAPE, Recipe, Strides

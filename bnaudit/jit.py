@@ -1,23 +1,19 @@
-"""numba, set up once: a disk cache that is always writable, and raw access to memory.
+"""The decorators for compiled code, and its raw access to memory.
 
 Compiled code takes addresses in place of arrays. One compilation then serves every dtype and rank, and the
 inner loops carry no reference counts or index checks, which would keep LLVM from vectorising them.
 """
 
-import fcntl
-import gc
-import hashlib
-import os
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
+
+from bnaudit import jit_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer = Any
@@ -26,62 +22,22 @@ types: Any = numba.types  # its stubs leave most of it out
 FORMAT_CODES = {"fp32": 0, "fp16": 1, "bf16": 2, "fp64": 3}
 FP32_CODE, FP16_CODE, BF16_CODE, FP64_CODE = FORMAT_CODES.values()
 
-_PACKAGE = Path(__file__).parent
-
-
-def _cache_folder() -> str | None:
-    # numba notices an edit to a function's own file, but not to its callees', so all of them name the folder.
-    sources = [Path(__file__), _PACKAGE / "inputs/generator.py", *sorted(_PACKAGE.glob("measure/fused/*.py"))]
-    version = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:12]
-    roots = (
-        os.environ.get("NUMBA_CACHE_DIR"),
-        os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "bnaudit"),
-        os.path.join(tempfile.gettempdir(), f"bnaudit-{os.getuid()}"),
-    )
-    for root in filter(None, roots):
-        folder = os.path.join(root, version)
-        try:
-            os.makedirs(root, mode=0o700, exist_ok=True)
-            os.makedirs(folder, mode=0o700, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError:
-            continue
-        if os.stat(root).st_uid == os.getuid():  # the cache holds code, so never use somebody else's
-            return folder
-    return None
-
-
-_CACHE_FOLDER = _cache_folder()
-_OPTIONS: dict[str, Any] = {
-    "error_model": "numpy",
-    "no_cfunc_wrapper": True,
-    "no_rewrites": True,
-    "_nrt": False,
-}
-
-
-@contextmanager
-def _compiling(name: str) -> Iterator[None]:
-    """One process compiles a function, and any other waits to read it from the cache."""
-    with ExitStack() as stack:
-        if _CACHE_FOLDER:
-            with suppress(OSError):  # without a lock, the work is only done twice
-                fcntl.flock(stack.enter_context(open(f"{_CACHE_FOLDER}/{name}.lock", "w")), fcntl.LOCK_EX)
-        if gc.isenabled():  # it would take a tenth of the time
-            gc.disable()
-            stack.callback(gc.enable)
-        yield
+# The last two leave out work that no function here needs, and save a fifth of the time to compile.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 
 
 def entry(function: Function) -> Function:
-    """For a function that Python calls. It releases the GIL, so plain threads can share the work."""
-    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER or ""
-    try:
-        dispatcher = numba.njit(cache=bool(_CACHE_FOLDER), nogil=True, fastmath=False, **_OPTIONS)(function)
-    finally:
-        numba.config.CACHE_DIR = before
-    dispatcher.compile = _compiling(function.__name__)(dispatcher.compile)
-    return cast(Function, dispatcher)
+    """Compile a function that Python calls. It releases the GIL, so plain threads can share the work."""
+    dispatcher = None
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        nonlocal dispatcher
+        if dispatcher is None:
+            dispatcher = jit_cache.compiled(function, arguments, nogil=True, fastmath=False, **_OPTIONS)
+        return dispatcher(*arguments)
+
+    return cast(Function, call)
 
 
 def _helper(function: Function, fastmath: bool | set[str]) -> Function:
@@ -90,17 +46,17 @@ def _helper(function: Function, fastmath: bool | set[str]) -> Function:
 
 
 def strict(function: Function) -> Function:
-    """For a helper that needs IEEE arithmetic as written."""
+    """Compile a helper that needs IEEE arithmetic as written."""
     return _helper(function, False)
 
 
 def reordered(function: Function) -> Function:
-    """For a helper whose sums may go in any order, and so be vectorised. NaN and inf keep their meaning."""
+    """Compile a helper whose sums may go in any order, and so be vectorised. NaN and inf still count."""
     return _helper(function, {"reassoc", "contract"})
 
 
 def inlined(function: Function) -> Function:
-    """For a strict helper that calls large ones. numba optimises a callee again at each level above it."""
+    """Inline a strict helper that calls large ones, which numba would optimise again at each level."""
     return cast(Function, numba.njit(inline="always")(function))
 
 

@@ -74,11 +74,11 @@ class _Summary:
 
 
 def _page(config: pytest.Config, given: str) -> Path:
-    from bnaudit.report.page import is_foreign
+    from bnaudit.report.page import PAGE
 
     file = config.invocation_params.dir / os.path.expanduser(given)
-    if file.is_dir() or is_foreign(file):
-        raise pytest.UsageError(
-            f"--bnaudit-report would replace {given}, which is not a page that bnaudit wrote"
-        )
+    try:
+        PAGE.check(file)
+    except ValueError as error:
+        raise pytest.UsageError(f"--bnaudit-report: {error}") from None
     return file

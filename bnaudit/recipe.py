@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Annotated, Any
 
+from msgspec import Meta
+
+from bnaudit import typed_json
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import FORMATS, FP32, Format
 from bnaudit.outputs import RUNNING_STATISTICS
@@ -41,6 +44,11 @@ TYPICAL_SCALE = 8
 WIDE_SCALE = 32
 GRADIENT_SCALES = (-24, 16)
 SMALLEST_WIDE_EPS = 1e-12
+
+# What a stored recipe may hold. Past these the expansion's own arithmetic would overflow.
+_LARGEST_EXPONENT = 1000
+_Exponent = Annotated[int, Meta(ge=-_LARGEST_EXPONENT, le=_LARGEST_EXPONENT)]
+_Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 @dataclass(frozen=True)
@@ -82,14 +90,14 @@ class Recipe:
     params: str = "fp32"
     shape: tuple[int, ...] = (4, 2, 4, 4)
     values: str = "normal"
-    scale: int = 0  # x is drawn with a spread of about 2**scale; `uniform` spans exactly that width
-    offset: int = 0  # about |mean| / 2**scale
-    spread: int = 0  # channels after the first are up to 2**spread times smaller
-    period: int = 0  # each channel repeats after this many values, so a script can spell them out; 0: never
+    scale: _Exponent = 0  # x is drawn with a spread of about 2**scale; `uniform` spans exactly that width
+    offset: _Count = 0  # about |mean| / 2**scale
+    spread: Annotated[int, Meta(ge=0, le=_LARGEST_EXPONENT)] = 0  # channels lie up to 2**spread apart
+    period: _Count = 0  # each channel repeats after so many values, so a script can spell them out; 0: never
     weights: str = "normal"
     running: str = "zero"
     gradient: str = "independent"
-    gradient_scale: int = 0
+    gradient_scale: _Exponent = 0
     training: bool = True
     eps: float = 1e-5
     momentum: float = 0.1
@@ -222,10 +230,12 @@ class Recipe:
         return {"dtype": self.dtype, "params": self.params, **stored, "shape": list(self.shape)}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Recipe":
-        return cls(
-            **{**stored, "shape": tuple(stored["shape"]), "strides": Strides(**stored.get("strides", {}))}
-        )
+    def from_json(cls, stored: Any) -> "Recipe":
+        """Raises ValueError if `stored` is not a recipe."""
+        recipe = typed_json.convert(stored, cls)
+        if "shape" not in stored:
+            raise ValueError("it has no shape")
+        return recipe
 
 
 _DEFAULT = Recipe()

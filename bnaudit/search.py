@@ -7,8 +7,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
+from pathlib import Path
 from random import Random
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity, configuration
@@ -26,11 +27,16 @@ _MOST_BITS = 64.0  # what a fault or a crash scores
 
 
 class _EnoughShrinking(BaseException):
-    """Hypothesis has no limit on shrinking, and would take an Exception for a failing example."""
+    """Stops shrinking, which Hypothesis cannot limit. It would take an Exception for a failing example."""
+
+
+def _home_directory() -> Path:
+    home: Any = configuration.storage_directory(intent_to_write=False)
+    return home if isinstance(home, Path) else Path(home.path)  # newer releases wrap it
 
 
 class _Home:
-    """Hypothesis keeps caches in ./.hypothesis even without a database. This gives it a temporary folder."""
+    """A temporary folder for the caches that Hypothesis keeps in ./.hypothesis even without a database."""
 
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0
@@ -39,7 +45,7 @@ class _Home:
     def elsewhere(self) -> Iterator[None]:
         with self._lock:
             if not self._users:
-                self._before = vars(configuration).get("__hypothesis_home_directory")
+                self._before = _home_directory()
                 self._folder = tempfile.TemporaryDirectory(prefix="bnaudit-", ignore_cleanup_errors=True)
                 configuration.set_hypothesis_home_dir(self._folder.name)
             self._users += 1

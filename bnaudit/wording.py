@@ -91,6 +91,11 @@ def gist(text: str, most: int = 300) -> str:
     return line if len(line) <= most else line[:most] + "…"
 
 
+def one_line(error: BaseException) -> str:
+    """An exception's class and message, for a message of our own."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
 def abridged(text: str, most: int = 6000) -> str:
     """Both ends of a long message."""
     if len(text) <= most:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+RUNS = Path("bnaudit-runs")  # where results go without --out
+
 Dtypes = Annotated[
     list[str] | None,
     Option(
@@ -60,9 +62,9 @@ def new_folder(prefix: str = "") -> Path:
     import time
     from itertools import count
 
-    from bnaudit.store import writing
+    from bnaudit.store.files import writing
 
-    stem = Path("bnaudit-runs", prefix + time.strftime("%Y-%m-%d-%H%M%S"))
+    stem = RUNS / (prefix + time.strftime("%Y-%m-%d-%H%M%S"))
     with writing(stem.parent):
         stem.parent.mkdir(exist_ok=True)
         for attempt in count(1):

@@ -2,12 +2,9 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -51,26 +48,3 @@ def table(*columns: str, right_from: int | None = None) -> Table:
 
 def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2, allow_nan=False))
-
-
-@contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields a function of (stage, done, total). In a log, it prints a line for each stage."""
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
-    stderr = console(stderr=True)
-    with Progress(
-        *columns, console=stderr, transient=True, disable=not stderr.is_terminal, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task("", total=None)
-
-        def update(stage: str, done: int, total: int) -> None:
-            bar.update(task, description=stage, completed=done, total=total)
-            if not stderr.is_terminal and not done and total > 1:
-                stderr.print(f"{stage}: {total:,} steps")
-
-        yield update

@@ -14,17 +14,20 @@ from bnaudit.arrays import Array, decode
 from bnaudit.case import Case
 from bnaudit.diagnose import Diagnosis, numbered
 from bnaudit.dumps import exporting, names, reading
-from bnaudit.dumps.exporting import Exported, Manifest, ProgressCallback
+from bnaudit.dumps.exporting import Exported, Manifest
 from bnaudit.dumps.judging import named_arrays
 from bnaudit.dumps.names import FULL_SIZE_KEYS
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import as_computed
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.executor.environment import environment_key, usable_cores
+from bnaudit.executor.environment import environment_key
 from bnaudit.inputs.expansion import digest
+from bnaudit.inputs.presets import PRESETS
+from bnaudit.machine import usable_cores
 from bnaudit.measure.scorer import Scorer
 from bnaudit.measure.spot_check import spot_check
 from bnaudit.outputs import OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS
+from bnaudit.progress import Progress
 from bnaudit.recipe import COUNTED_RANGES, RANGES
 from bnaudit.results import (
     Finding,
@@ -32,14 +35,13 @@ from bnaudit.results import (
     OutputError,
     PathInfo,
     RunData,
-    SpotCheck,
     Tally,
     worst_verdict,
 )
 from bnaudit.results.summary import grouped
+from bnaudit.store.tensor_files import SUFFIXES
 
 DECLINED = "unsupported.txt"
-_SPOT_CHECKS, _SPOT_CHECK_ELEMENTS = 3, 512
 _ENVIRONMENT = {"cpu": "the program's own machine", "bnaudit": __version__}
 _UNDIAGNOSED = (
     "undiagnosed",
@@ -70,7 +72,7 @@ def _outputs(
     folder: Path, exported: Exported, case: Case, settings: CallSettings, choices: Mapping[str, str]
 ) -> dict[str, Array]:
     """What the program wrote for one case: in the case's folder, or in one file named like it."""
-    places = [folder / f"{exported.folder}{suffix}" for suffix in ("", *reading.SUFFIXES)]
+    places = [folder / f"{exported.folder}{suffix}" for suffix in ("", *SUFFIXES)]
     inputs, outputs = exporting.as_written(case, exported.recipe), {}
     for place in filter(Path.exists, places):
         for name, array in _read(place, settings, choices).items():
@@ -118,7 +120,7 @@ def _measure(
     """The measurement, and the outputs that this case could have had but did not."""
     recipe, case = exported.recipe, exporting.values_of(exported.recipe, fused)
     if digest(case) != exported.digest:
-        raise InputError(f"{exporting.MANIFEST} is damaged: case {exported.folder} does not match its digest")
+        raise exporting.FORMAT.damage(exporting.MANIFEST, f"case {exported.folder} does not match its digest")
     blank = Measurement(
         path,
         recipe,
@@ -200,20 +202,13 @@ def _findings(measurements: Sequence[Measurement], manifest: Manifest) -> tuple[
     return tuple(replace(finding, repro="") for finding in findings)
 
 
-def _spot_check(manifest: Manifest) -> SpotCheck:
-    recipes = [case.recipe for case in manifest.cases if case.recipe.range in COUNTED_RANGES]
-    small = [r for r in recipes if 1 < r.n <= r.elements <= _SPOT_CHECK_ELEMENTS]
-    picked = sorted(small, key=lambda recipe: recipe.offset)[-_SPOT_CHECKS:]
-    return SpotCheck.combined([spot_check(exporting.values_of(recipe, manifest.fused)) for recipe in picked])
-
-
 def gather(
     folder: Path,
     manifest: Manifest,
     name: str,
     settings: CallSettings,
     choices: Mapping[str, str],
-    progress: ProgressCallback,
+    progress: Progress,
 ) -> RunData:
     started, measured = time.monotonic(), []
     path = PathInfo(
@@ -223,8 +218,7 @@ def gather(
         fused=manifest.fused,
         conventions=settings.conventions.declared(),
     )
-    for done, exported in enumerate(manifest.cases):
-        progress("check", done, len(manifest.cases))
+    for exported in progress.track("check", manifest.cases, len(manifest.cases)):
         measured.append(_measure(folder, exported, manifest.fused, path.name, settings, choices))
     measurements = _with_missing(measured)
     if not any(m.outputs for m in measurements):
@@ -239,7 +233,11 @@ def gather(
         tuple(measurements),
         environments={environment_key(_ENVIRONMENT): _ENVIRONMENT},
         findings=_findings(measurements, manifest),
-        spot_check=_spot_check(manifest),
+        spot_check=spot_check(
+            (case.recipe for case in manifest.cases),
+            PRESETS[manifest.plan.preset].spot_checks,
+            fused=manifest.fused,
+        ),
         complete=True,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         seconds=round(time.monotonic() - started, 1),

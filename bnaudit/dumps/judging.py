@@ -12,8 +12,8 @@ from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import assemble, is_torch, to_array
 from bnaudit.engine.strictness import Strictness
 from bnaudit.errors import InputError, unknown
-from bnaudit.executor.environment import usable_cores
 from bnaudit.formats import parse_format
+from bnaudit.machine import keeping_subnormals, usable_cores
 from bnaudit.measure.scorer import Scorer
 from bnaudit.outputs import RUNNING_STATISTICS
 from bnaudit.results import OutputError, bits_lost, worst_verdict
@@ -108,6 +108,7 @@ def _in_own_axes(error: OutputError, channel_axis: int) -> OutputError:
     return replace(error, index=tuple(index))
 
 
+@keeping_subnormals()
 def _judge(
     found: dict[str, list[str]],
     values: Mapping[str, Any],

@@ -1,13 +1,10 @@
 """How much of a sweep this machine can run at once."""
 
 import math
-import os
-from contextlib import suppress
-from pathlib import Path
 
 from bnaudit.errors import InputError
-from bnaudit.executor.environment import usable_cores
 from bnaudit.formats import FORMATS
+from bnaudit.machine import available_bytes, usable_cores
 from bnaudit.results import Plan
 
 MOST_DEFAULT_JOBS = 8
@@ -15,16 +12,6 @@ _WORKER_BYTES = 500 << 20
 # Tensors of the case's size alive at once: x, dy and z as drawn, laid out, and copied for the kernel;
 # its outputs; and its temporaries. Sliced tensors take twice the room.
 _TENSORS, _TENSORS_IF_STRIDED = 14, 20
-
-
-def available_bytes() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError, IndexError):
-        limits.append(int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024)
-    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
 
 
 def workers_for(plan: Plan, asked: int | None) -> int:

@@ -10,17 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from bnaudit import paths as registry
-from bnaudit.errors import DEFAULT_TIMEOUT, InputError, choose, listed, unknown
+from bnaudit.errors import DEFAULT_TIMEOUT, InputError, choose, listed
 from bnaudit.formats import parse_dtypes
 from bnaudit.inputs.grid import GridPoint
-from bnaudit.inputs.presets import PRESETS
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.user import absolute_source, path_of
 from bnaudit.recipe import LAYOUTS, PARAMS, RANGES, Recipe
 from bnaudit.results import Plan, RunData
+from bnaudit.results.measurement import MOST_THREADS
 from bnaudit.results.summary import grouped
-
-MOST_THREADS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +63,6 @@ class SweepRequest:
             )
 
     def plan(self, basis: Plan | None = None) -> Plan:
-        if self.preset is not None and self.preset.lower() not in PRESETS:
-            raise unknown("preset", self.preset, PRESETS)
         chosen: dict[str, Any] = {
             "dtypes": parse_dtypes(self.dtype),
             "params": self.params and choose("params", self.params, PARAMS),

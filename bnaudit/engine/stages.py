@@ -1,6 +1,6 @@
 """The stages of a sweep. Each adds to the run."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,24 +9,21 @@ from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.inputs import grid
 from bnaudit.inputs.grid import GridPoint
 from bnaudit.inputs.presets import PRESETS
+from bnaudit.progress import Progress
 from bnaudit.recipe import COUNTED_RANGES, Recipe
-from bnaudit.results import Measurement, PathInfo, RunData, SafeLimits, SpotCheck, Target
+from bnaudit.results import Measurement, PathInfo, RunData, SafeLimits, Target
 from bnaudit.store import RunFolder
 
 T = TypeVar("T")
 Answer = TypeVar("Answer")
-ProgressCallback = Callable[[str, int, int], None]  # the stage, steps done, and steps in all
-
 _REPEAT_EVERY = 3  # state that one call leaves to the next shows on most inputs
-_SPOT_CHECK_ELEMENTS = 512
-_SPOT_CHECK_SHARE = 1e-3
 
 
 class RunBuilder:
     """A run in the making."""
 
     def __init__(
-        self, run: RunData, executor: Supervisor, folder: RunFolder | None, progress: ProgressCallback
+        self, run: RunData, executor: Supervisor, folder: RunFolder | None, progress: Progress
     ) -> None:
         self._run, self._executor, self._folder, self._progress = run, executor, folder, progress
         self._plan, self._preset = run.plan, PRESETS[run.plan.preset]
@@ -60,13 +57,7 @@ class RunBuilder:
         return items[index - 1 :: count]
 
     def _each(self, stage: str, task: Callable[[T], Answer], items: Sequence[T]) -> Iterator[Answer]:
-        return self._counted(stage, self._executor.each(task, items), len(items))
-
-    def _counted(self, stage: str, answers: Iterable[Answer], total: int) -> Iterator[Answer]:
-        self._progress(stage, 0, total)
-        for done, answer in enumerate(answers, 1):
-            yield answer
-            self._progress(stage, done, total)
+        return self._progress.track(stage, self._executor.each(task, items), len(items))
 
     def _takes(self, path: PathInfo, recipe: Recipe) -> bool:
         return path.accepts(recipe) and (not path.compiles or grid.suits_compiling(recipe, self._plan))
@@ -150,7 +141,7 @@ class RunBuilder:
             )
         ]
         unsound = {m.target for m in self._measurements if m.exceeds() and m.recipe.range in COUNTED_RANGES}
-        for measurements in self._counted("timing", map(self._executor.measure, jobs), len(jobs)):
+        for measurements in self._progress.track("timing", map(self._executor.measure, jobs), len(jobs)):
             self._add(measurements)
             for m in (m for m in measurements if m.exceeds() and m.target not in unsound):
                 unsound.add(m.target)
@@ -160,20 +151,8 @@ class RunBuilder:
                 )
 
     def spot_check(self) -> None:
-        from bnaudit.inputs import expand
         from bnaudit.measure.spot_check import spot_check
 
-        small = {
-            m.recipe
-            for m in self._measurements
-            if m.outputs and 1 < m.recipe.n <= m.recipe.elements <= _SPOT_CHECK_ELEMENTS
-        }
-        recipes = sorted(
-            (r for r in small if r.range in COUNTED_RANGES), key=lambda r: (r.offset, repr(r)), reverse=True
-        )
-        picked = recipes[:: max(1, len(recipes) // self._preset.spot_checks)][: self._preset.spot_checks]
-        picked = picked or [m.recipe.but(shape=(4, 2, 4, 4)) for m in self._measurements[:1]]
-        checks = self._counted("spot check", (spot_check(expand(recipe)) for recipe in picked), len(picked))
-        self._change(spot_check=SpotCheck.combined(list(checks)))
-        if self._run.spot_check.worst_share > _SPOT_CHECK_SHARE:
-            raise RuntimeError(f"the verdicts cannot be trusted: {self._run.spot_check.describe()}")
+        self._progress.start("spot check")
+        measured = [m for m in self._measurements if m.outputs] or self._measurements[:1]
+        self._change(spot_check=spot_check((m.recipe for m in measured), self._preset.spot_checks))

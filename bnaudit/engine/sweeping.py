@@ -11,21 +11,20 @@ from bnaudit import store
 from bnaudit.engine.capacity import workers_for
 from bnaudit.engine.merging import difference
 from bnaudit.engine.request import SweepRequest, cases_digest, points_of
-from bnaudit.engine.stages import ProgressCallback, RunBuilder
+from bnaudit.engine.stages import RunBuilder
 from bnaudit.errors import InputError
 from bnaudit.executor import Supervisor, open_executor
 from bnaudit.inputs.grid import GridPoint, grid
+from bnaudit.machine import keeping_subnormals
 from bnaudit.paths.base import KernelPath
+from bnaudit.progress import Progress
 from bnaudit.results import Plan, RunData
 
 
-def _silent(stage: str, done: int, total: int) -> None:
-    pass
-
-
-def sweep(request: SweepRequest, progress: ProgressCallback = _silent, *, in_workers: bool = True) -> RunData:
+@keeping_subnormals()
+def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers: bool = True) -> RunData:
     """Without `in_workers`, only paths that need a worker get one, unless the request asks for jobs."""
-    started = time.monotonic()
+    started, progress = time.monotonic(), progress or Progress()
     with ExitStack() as stack:
         folder = None
         if request.out:
@@ -37,7 +36,7 @@ def sweep(request: SweepRequest, progress: ProgressCallback = _silent, *, in_wor
         plan, points = _planned(request, earlier, model)
         shard = request.chosen_shard() or (earlier.shard if earlier else None)
         executor = stack.enter_context(_executor(request, plan, request.paths(earlier or model), in_workers))
-        progress("starting", 0, 1)
+        progress.start("starting")
         paths = tuple(executor.describe(plan.dtypes))
         run = RunData(
             plan,

@@ -10,6 +10,7 @@ from typing import Any
 from bnaudit.errors import InputError
 from bnaudit.executor.base import Executor, Job, Observation
 from bnaudit.executor.workers import WorkerPool
+from bnaudit.extras import require
 from bnaudit.results import PathInfo
 
 _CONNECT_SECONDS = 10
@@ -39,12 +40,9 @@ def _release(token: str) -> None:
 
 class Cluster(Executor):
     def __init__(self, address: str, sources: Sequence[str], timeout: float) -> None:
+        distributed = require("distributed", "dask", "--scheduler")
         try:
-            from distributed import Client
-        except ImportError:
-            raise InputError("--scheduler needs Dask: in the clone, run pip install '.[dask]'") from None
-        try:
-            self._client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+            self._client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
         try:

@@ -2,17 +2,13 @@
 
 import hashlib
 import json
-import os
 import platform
 from functools import cache
 from pathlib import Path
 
 from bnaudit import __version__
+from bnaudit.machine import usable_cores
 from bnaudit.results.run import Environment
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _processor() -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from bnaudit.executor.base import Executor, Job, Observation
 from bnaudit.executor.measuring import Measurer
+from bnaudit.machine import keeping_subnormals
 from bnaudit.paths.base import KernelPath
 from bnaudit.results import PathInfo
 
@@ -19,7 +20,7 @@ class InProcess(Executor):
         return [path.info(tuple(dtypes)) for path in self._paths]
 
     def observe(self, job: Job) -> list[Observation]:
-        with self._lock:
+        with self._lock, keeping_subnormals():
             return list(self._measurer.run(job))
 
     def close(self) -> None:

@@ -16,6 +16,7 @@ from bnaudit.executor.base import Call, Job, Observation
 from bnaudit.executor.environment import environment_key, this_machine
 from bnaudit.inputs.expansion import digest, expand_values, with_residual
 from bnaudit.inputs.memory import StridedCase
+from bnaudit.machine import keeping_subnormals
 from bnaudit.measure.scorer import Scorer
 from bnaudit.paths.base import KernelPath
 from bnaudit.recipe import Recipe
@@ -62,7 +63,7 @@ def _pinned(threads: int) -> Iterator[None]:
     try:
         yield
     finally:
-        torch.set_flush_denormal(False)
+        torch.set_flush_denormal(False)  # as it was, since measuring runs inside keeping_subnormals
         torch.set_default_dtype(dtype)
         if torch.get_num_threads() != before:
             torch.set_num_threads(before)
@@ -199,6 +200,7 @@ def _with_second_call(
     return replace(first, outputs=worse, verdict=worst_verdict(error.verdict for error in worse.values()))
 
 
+@keeping_subnormals()
 def measure_values(
     values: Case | None, recipe: Recipe, paths: Sequence[KernelPath], threads: int = 1
 ) -> list[Measurement]:

@@ -54,6 +54,7 @@ class _Server:
                 self._paths.append(resolve(source))
         self._measurer = Measurer({path.name: path for path in self._paths}, self._foreign_code)
         torch.set_num_threads(1)
+        torch.set_flush_denormal(False)  # importing a kernel may have turned it on
         if any(path.device == "cuda" for path in self._paths) and torch.cuda.is_available():
             torch.cuda.set_device(slot % torch.cuda.device_count())
         if slot == 1:

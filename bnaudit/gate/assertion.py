@@ -10,6 +10,7 @@ from bnaudit.gate.compare.comparison import replay_command, selector_for
 from bnaudit.gate.gated_path import is_glob, named
 from bnaudit.gate.options import applies, plan_for
 from bnaudit.inputs.grid import grid
+from bnaudit.progress import Progress
 from bnaudit.results import LIMIT, RunData
 from bnaudit.results.case_errors import CaseErrors
 from bnaudit.wording import printable
@@ -52,7 +53,7 @@ def assert_accurate(
         targets = (
             t for path in paths for t in plan.targets(path) if every_dtype or applies(path, plan, t.dtype)
         )
-        builder = RunBuilder(RunData(plan, paths, tuple(targets)), executor, None, lambda *_: None)
+        builder = RunBuilder(RunData(plan, paths, tuple(targets)), executor, None, Progress())
         builder.measure_grid(grid(plan))
         run = replace(builder.run, complete=True)
     if failures := strictness.failures(run, () if is_glob(kernel) else [path.name for path in paths]):

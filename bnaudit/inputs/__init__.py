@@ -1,9 +1,11 @@
 """The inputs that kernels are audited on: which recipes, and the tensors that each stands for."""
 
 from bnaudit.case import Case
+from bnaudit.machine import keeping_subnormals
 from bnaudit.recipe import Recipe
 
 
+@keeping_subnormals()
 def expand(recipe: Recipe, *, fused: bool = False) -> Case:
     """The recipe's tensors, with its strides. `fused` adds z and the ReLU."""
     # Imported here, so that planning a sweep does not wait for numba.

@@ -19,11 +19,11 @@ from bnaudit.model.layers.kernels import Kernel, choose_paths, open_kernels
 from bnaudit.model.loading import LoadedModel, load_model
 from bnaudit.model.mode_audit import ModeAudit
 from bnaudit.model.policies.advice import name_list
-from bnaudit.model.progress import Bar, progress_bar
 from bnaudit.model.records import Assessment, Unaudited
 from bnaudit.model.request import AuditRequest, parse_formats, parse_operators, parse_policies, parse_shape
 from bnaudit.model.result import DataSummary, ModelAudit
 from bnaudit.model.running.isolation import own_settings
+from bnaudit.progress import Progress, progress_bar
 from bnaudit.wording import counted
 
 
@@ -89,12 +89,15 @@ def audit_model(
     check_exists(batches)
     with own_settings(request.seed, request.threads), progress_bar(progress) as bar:
         chosen, skipped = choose_paths(paths, kernels)
-        bar.say("loading the model")
+        bar.start("loading the model")
         loaded = _loaded(model, weights)
         source = open_data(batches, loaded, request)
         with open_kernels(chosen, skipped, request.dtypes, request.threads) as judges:
-            passes = [ModeAudit(loaded.model, mode, request, judges, bar.say) for mode in request.modes]
-            bar.expect(source.length and source.length + train * max(source.length, steps))
+            passes = [ModeAudit(loaded.model, mode, request, judges, bar.detail) for mode in request.modes]
+            bar.start(
+                " and ".join(request.modes),
+                source.length and source.length + train * max(source.length, steps),
+            )
             left_out = _stream(source.batches(loaded), passes, request.steps, bar)
             results = tuple(result for each in passes for result in each.assessments())
     if request.max_accuracy_drop is not None and not results[0].labelled:
@@ -122,23 +125,23 @@ def _loaded(model: nn.Module | str, weights: str | os.PathLike[str] | None) -> L
     return LoadedModel(type(inner := unwrapped(model)).__name__, inner)
 
 
-def _stream(batches: Iterator[Batch], passes: Sequence[ModeAudit], steps: int, bar: Bar) -> int:
+def _stream(batches: Iterator[Batch], passes: Sequence[ModeAudit], steps: int, bar: Progress) -> int:
     """Returns the number of batches that training left out."""
     latest, left_out = None, 0
     for batch in batches:
         for each in passes:
-            bar.begin(each.mode, each.steps)
             # As drop_last would: batch norm over features has no variance to estimate from one sample.
             if each.mode == "train" and latest is not None and batch.size == 1 < latest.size:
                 left_out += 1
             else:
                 each.take(batch)
                 latest = batch if each.mode == "train" else latest
+            bar.advance()
     if not passes[0].steps:
         raise InputError("there are no batches; an iterator that has been read once is empty")
     while latest is not None and passes[-1].steps < steps:
-        bar.begin("train", passes[-1].steps)
         passes[-1].take(latest, repeated=True)
+        bar.advance()
     return left_out
 
 

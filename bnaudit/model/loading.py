@@ -8,13 +8,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from bnaudit.errors import InputError
+from bnaudit.extras import require
 from bnaudit.model.data.images import Preprocess
-from bnaudit.model.data.sample_files import read_tensors
-from bnaudit.model.running.isolation import one_line
 from bnaudit.paths.user import import_source
+from bnaudit.store.tensor_files import read_whole
+from bnaudit.wording import one_line
 
 SPEC_FORMS = "hf:NAME, timm:NAME, torchvision:NAME or FILE.py:FACTORY"
 
@@ -40,12 +42,7 @@ def load_model(spec: str, weights: Path | None = None) -> LoadedModel:
         loaded = _from_factory(spec)
     else:
         package, load = _HUBS[source]
-        try:
-            library = import_module(package)
-        except Exception as error:  # a torchvision built for another torch raises RuntimeError
-            raise InputError(
-                f"{spec} needs {package}: pip install 'bnaudit[{source}]' ({one_line(error)})"
-            ) from None
+        library = require(package, source, spec)
         try:
             with _restricted_pickle():
                 loaded = load(library, spec, name, state is None)
@@ -63,11 +60,11 @@ def load_model(spec: str, weights: Path | None = None) -> LoadedModel:
 
 
 def _state_dict(file: Path) -> dict[str, Any]:
-    stored = read_tensors(file)
+    stored = read_whole(file)
     for key in ("state_dict", "model_state_dict", "model"):  # as training scripts wrap it
         if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
             stored = stored[key]
-    if not isinstance(stored, Mapping) or file.suffix.lower() == ".npz":
+    if not isinstance(stored, Mapping) or any(isinstance(value, np.ndarray) for value in stored.values()):
         raise InputError(f"{file} holds no state dict")
     is_parallel = all(str(key).startswith("module.") for key in stored)
     return {str(key).removeprefix("module." * is_parallel): value for key, value in stored.items()}

@@ -8,19 +8,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bnaudit.errors import InputError, unknown
+from bnaudit.extras import require
 from bnaudit.formats import parse_format
 from bnaudit.model.policies.advice import Bounds
 from bnaudit.model.records import Advice, Assessment, Layer, Unaudited
 from bnaudit.model.request import AuditRequest
-from bnaudit.store import REPORT, write_atomically, writing
+from bnaudit.store import REPORT
+from bnaudit.store.files import FileKind, FolderKind, write_atomically
+from bnaudit.store.versioned import StoredFormat
 from bnaudit.wording import counted
 
 if TYPE_CHECKING:
-    import pandas
     from matplotlib.axes import Axes
 
-FORMAT, VERSION = "bnaudit-model", 1
+FORMAT = StoredFormat("bnaudit-model", "model audit", {"version": 1})
 SUMMARY = "model.json"
+AUDIT_FOLDER = FolderKind(FileKind("an audit", f'"{FORMAT.name}"'), SUMMARY, (REPORT,))
 
 
 @dataclass(frozen=True)
@@ -87,20 +90,16 @@ class ModelAudit:
             for result in self.results
         ]
         whole = {
-            "format": FORMAT,
-            "version": VERSION,
+            **FORMAT.header(),
             **asdict(self),
             "results": results,
             "failures": self.failures,
         }
         return {key: _standard(value) for key, value in whole.items()}
 
-    def to_dataframe(self) -> "pandas.DataFrame":
+    def to_dataframe(self) -> Any:
         """A pandas row for each layer, dtype and mode."""
-        try:
-            import pandas
-        except ImportError as error:
-            raise ImportError("to_dataframe needs pandas: pip install 'bnaudit[pandas]'") from error
+        pandas = require("pandas", "pandas", "to_dataframe")
         rows = [{"mode": result.mode, **_layer(layer)} for result in self.results for layer in result.layers]
         return pandas.DataFrame(rows).drop(columns="kernels")
 
@@ -129,9 +128,7 @@ class ModelAudit:
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write `model.json` and `index.html` into `folder`."""
         place = Path(folder).expanduser()
-        check_folder(place, overwrite)
-        with writing(place):
-            place.mkdir(parents=True, exist_ok=True)
+        AUDIT_FOLDER.check(place, overwrite=overwrite)
         write_atomically(
             place / SUMMARY, json.dumps(self.summary(), separators=(",", ":"), allow_nan=False) + "\n"
         )
@@ -146,21 +143,6 @@ class ModelAudit:
         lines += [f"Not audited: {entry.name} ({entry.reason})" for entry in self.unaudited]
         lines += [f"Unreadable: {name} ({reason})" for name, reason in self.data.unreadable.items()]
         return "\n".join(lines)
-
-
-def check_folder(folder: Path, overwrite: bool) -> None:
-    """Refuse a place where saving would fail, or would destroy something."""
-    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.exists(place))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write to {folder}: {nearest} is not a writable folder")
-    if os.path.exists(folder / SUMMARY):
-        with writing(folder), (folder / SUMMARY).open("rb") as stream:
-            if FORMAT.encode() not in stream.read(100):  # other programs call their files model.json too
-                raise InputError(f"{folder} holds a {SUMMARY} that is not an audit; choose another --out")
-        if not overwrite:
-            raise InputError(f"{folder} already holds an audit; choose another --out, or pass --overwrite")
-    elif os.path.exists(folder / REPORT):
-        raise InputError(f"{folder} holds an {REPORT} that is not a model's audit; choose another --out")
 
 
 def _layer(layer: Layer) -> dict[str, Any]:

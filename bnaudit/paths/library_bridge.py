@@ -18,6 +18,7 @@ import numpy as np
 
 from bnaudit.arrays import decode, format_of
 from bnaudit.case import INPUTS, Case, Outputs
+from bnaudit.extras import install_hint
 from bnaudit.formats import FP32
 from bnaudit.outputs import RUNNING_STATISTICS
 from bnaudit.paths.base import KernelPath
@@ -56,7 +57,7 @@ class Library:
         missing = [name for name in self.packages if not getattr(find_spec(name), "origin", None)]
         if not missing:
             return None
-        return f"needs {' and '.join(missing)}; in a clone of bnaudit, run: pip install '.[{self.extra}]'"
+        return f"needs {' and '.join(missing)}; {install_hint(self.extra)}"
 
     def versions(self) -> dict[str, str]:
         return {name: _installed_version(package) for name, package in self.packages.items()}

@@ -1,9 +1,11 @@
 """Users' own kernels as paths."""
 
+import ast
 import hashlib
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -18,6 +20,7 @@ from bnaudit.paths.base import KernelPath
 from bnaudit.paths.cuda_device import gpu_versions
 from bnaudit.recipe import LAYOUTS
 from bnaudit.results.run import KERNEL_PREFIX
+from bnaudit.wording import one_line
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -216,8 +219,8 @@ def import_source(source: str) -> Any:
     try:
         module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
     except (Exception, SystemExit) as error:
-        detail = " ".join(str(error).split())
-        raise InputError(f"cannot import {location}: {type(error).__name__}: {detail}") from error
+        cause = _relative_import_advice(error, Path(location), name) or one_line(error)
+        raise InputError(f"cannot import {location}: {cause}") from error
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -225,6 +228,23 @@ def import_source(source: str) -> Any:
         raise InputError(
             f"{location} has no {name!r}; it defines {', '.join(own[:12]) or 'no function'}"
         ) from None
+
+
+def _relative_import_advice(error: BaseException, file: Path, name: str) -> str:
+    """Say how to give the file as a module, if it failed for being part of a package."""
+    if type(error) is not ImportError or file.suffix != ".py":
+        return ""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    imports = (node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.ImportFrom))
+    level = max((node.level for node in imports if node.lineno == last.lineno), default=0)
+    if last.filename != str(file) or not 0 < level < len(file.parents):
+        return ""
+    root = next(folder for folder in file.parents[level:] if not (folder / "__init__.py").exists())
+    module = ".".join(file.relative_to(root).with_suffix("").parts)
+    return (
+        f"line {last.lineno} has a relative import, which works only inside its package; "
+        f"give it as {module}:{name}, from the folder {root}"
+    )
 
 
 def load_kernel(source: str) -> KernelPath:

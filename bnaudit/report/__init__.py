@@ -13,9 +13,9 @@ def write_report(runs: Sequence[RunData], file: Path, names: Sequence[str] = ())
     with _collector_paused():
         # Imported here, so that a page without plots does not wait for matplotlib.
         from bnaudit.report.assembly import report_page
-        from bnaudit.report.page import write_page
+        from bnaudit.store.files import write_atomically
 
-        write_page(file, report_page(runs, names))
+        write_atomically(file, report_page(runs, names))
 
 
 @contextmanager

@@ -4,14 +4,15 @@ A page's template extends `base.html`, and may import `parts.html`. Every value 
 """
 
 from functools import cache
-from pathlib import Path
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from bnaudit import __version__, store, wording
+from bnaudit import __version__, wording
 from bnaudit.report import palette
 from bnaudit.results import LIMIT, LIMIT_BITS, bits_lost
+from bnaudit.store.files import FileKind
 
+PAGE = FileKind("a page", '<meta name="generator" content="bnaudit ')
 _FILTERS = (
     wording.number, wording.compact, wording.percent, wording.ulps, wording.digits, wording.duration,
     wording.power_of_two, wording.raised, wording.moment, wording.counted,
@@ -44,20 +45,3 @@ def _environment(package: str) -> Environment:
 def render(template: str, /, package: str = "bnaudit.report", **context: object) -> str:
     """Fill a template from the `templates` folder of `package`, or else from this package's."""
     return wording.printable(_environment(package).get_template(template).render(context))
-
-
-def is_foreign(file: Path) -> bool:
-    """Whether writing a page there would replace something else than an earlier page."""
-    try:
-        with file.open("rb") as stream:
-            start = stream.read(1000)
-    except OSError:
-        return False  # nothing is there, or writing will say what is wrong
-    return bool(start) and b'<meta name="generator" content="bnaudit ' not in start
-
-
-def write_page(file: Path, page: str) -> None:
-    """Write the whole page, or leave what was there."""
-    with store.writing(file):
-        file.parent.mkdir(parents=True, exist_ok=True)
-    store.write_atomically(file, page)

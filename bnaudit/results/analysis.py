@@ -89,11 +89,6 @@ class Finding:
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "worst": self.worst.to_json(), "smallest": self.smallest.to_json()}
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Finding":
-        cases = {key: Measurement.from_json(stored[key]) for key in ("worst", "smallest")}
-        return cls(**{**stored, **cases, "ranges": tuple(stored["ranges"])})
-
 
 @dataclass(frozen=True)
 class SafeLimits:
@@ -122,10 +117,6 @@ class SafeLimits:
         return (
             f"sound up to n = {n}, |mean|/std = {offset}, magnitudes 2^{self.min_scale} to 2^{self.max_scale}"
         )
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "SafeLimits":
-        return cls(**{**stored, "unbounded": tuple(stored["unbounded"])})
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import Recipe
-from bnaudit.results.severity import LIMIT, MEASURED_VERDICTS, Severity, is_visible, worst_verdict
+from bnaudit.results.severity import LIMIT, Severity, is_visible, worst_verdict
 from bnaudit.wording import gist
 
 MEASURE_VERSION = 1
+MOST_THREADS = 1024
+Threads = Annotated[int, Meta(ge=1, le=MOST_THREADS)]
 
 # Bin i of a histogram counts errors up to ULP_BIN_EDGES[i], and above the edge before it.
 ULP_BIN_EDGES = (*(2.0**k for k in range(-1, 25)), math.inf)
@@ -97,10 +101,6 @@ class OutputError:
     def exceeds(self, limit: float = LIMIT) -> bool:
         return bool(self.fault) or self.ratio > limit
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "OutputError":
-        return cls(**{**stored, **{key: tuple(stored.get(key, ())) for key in ("histogram", "index")}})
-
 
 @dataclass(frozen=True)
 class Measurement:
@@ -111,7 +111,7 @@ class Measurement:
     fault: str = ""  # of the call as a whole: `changed_input` or `second_call`
     message: str = ""  # a traceback, the reason for declining, or the detail of a fault
     digest: str = ""  # of the input bits
-    threads: int = 1
+    threads: Threads = 1
     stage: str = "grid"  # grid, search, diagnosis or timing
     series: str = ""  # the part of the grid: see bnaudit.inputs.grid
     implementation: str = ""
@@ -156,14 +156,3 @@ class Measurement:
     def to_json(self) -> dict[str, Any]:
         outputs = {name: without_defaults(error) for name, error in self.outputs.items()}
         return {**without_defaults(self), "recipe": self.recipe.to_json(), "outputs": outputs}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Measurement":
-        if stored["verdict"] not in (*MEASURED_VERDICTS, "unsupported"):
-            raise ValueError(f"unknown verdict {stored['verdict']!r}")
-        rebuilt = {
-            "recipe": Recipe.from_json(stored["recipe"]),
-            "outputs": {name: OutputError.from_json(error) for name, error in stored["outputs"].items()},
-            "notes": tuple(stored.get("notes", ())),
-        }
-        return cls(**{**stored, **rebuilt})

@@ -4,18 +4,16 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from bnaudit.errors import InputError, unknown
 from bnaudit.formats import FORMATS
 from bnaudit.recipe import LAYOUTS, PARAMS, RANGES, Recipe
 from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
-from bnaudit.results.measurement import Measurement, Target
+from bnaudit.results.measurement import Measurement, Target, Threads
 from bnaudit.results.summary import Result, grouped
 
+PRESET_NAMES = ("quick", "default", "deep")
 Environment = dict[str, str]
 KERNEL_PREFIX = "kernel."  # of the paths that users give as kernels
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(_tuples(item) for item in value) if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)
@@ -56,10 +54,6 @@ class PathInfo:
         usable = recipe.dtype not in self.unavailable and not self.why_not(recipe.dtype, recipe.params)
         return usable and recipe.layout in self.layouts
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "PathInfo":
-        return cls(**{key: _tuples(value) for key, value in stored.items()})
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -71,9 +65,25 @@ class Plan:
     layouts: tuple[str, ...] = LAYOUTS
     preset: str = "default"
     seed: int = 0
-    threads: int = 1
+    threads: Threads = 1
     shapes: tuple[tuple[int, ...], ...] = ()
     like: str = ""  # a digest of the cases, where they were taken from another run
+
+    def __post_init__(self) -> None:
+        for kind, given, known in (
+            ("dtype", self.dtypes, FORMATS),
+            ("params", self.params, PARAMS),
+            ("range", self.ranges, RANGES),
+            ("layout", self.layouts, LAYOUTS),
+            ("preset", [self.preset], PRESET_NAMES),
+        ):
+            if not given:
+                raise InputError(f"no {kind} is chosen")
+            for name in given:
+                if name not in known:
+                    raise unknown(kind, name, known)
+        for shape in self.shapes:
+            Recipe(shape=shape)
 
     def params_for(self, dtype: str) -> tuple[str, ...]:
         """fp32 data has one kind of parameters under two names, and fp64 data only cast ones."""
@@ -85,10 +95,6 @@ class Plan:
         return [
             Target(path.name, dtype, params) for dtype in self.dtypes for params in self.params_for(dtype)
         ]
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        return cls(**{key: _tuples(value) for key, value in stored.items()})
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 
 from bnaudit.engine import sweeping
 from bnaudit.engine.request import SweepRequest
-from bnaudit.engine.stages import ProgressCallback
 from bnaudit.errors import InputError, unknown
 from bnaudit.inputs.grid import grid
+from bnaudit.progress import Progress
 from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import RunData
 from bnaudit.results.run import KERNEL_PREFIX
@@ -107,22 +107,18 @@ def _entries(run: RunData, kernels: dict[str, TwoPass], compare: bool) -> Iterat
         yield KernelScore(name, result.dtype, kernels[name].cause, result.verdict, named, alarms)
 
 
-def selftest(
-    request: SweepRequest, patterns: Sequence[str], compare: bool, progress: ProgressCallback
-) -> Scoreboard:
+def selftest(request: SweepRequest, patterns: Sequence[str], compare: bool, progress: Progress) -> Scoreboard:
     """Sweep each kernel in the dtypes where its fault applies. `compare` adds the usual checks."""
     chosen, entries = chosen_kernels(patterns), list[KernelScore]()
     for dtype in request.plan().dtypes:
         if not (kernels := {name: kernel for name, kernel in chosen.items() if dtype in kernel.dtypes}):
             continue
 
-        def report(stage: str, done: int, total: int, dtype: str = dtype) -> None:
-            progress(f"{dtype} {stage}", done, total)
-
+        progress.prefix = dtype
         options: dict[str, Any] = {"params": "cast" if dtype == "fp64" else "fp32", "range": COUNTED_RANGES}
         sources = [f"{catalogue.__name__}:{name}" for name in kernels]
-        run = sweeping.sweep(replace(request, dtype=dtype, kernel=sources, timed=False, **options), report)
-        report("usual checks", 0, 1)
+        run = sweeping.sweep(replace(request, dtype=dtype, kernel=sources, timed=False, **options), progress)
+        progress.start("usual checks")
         entries += _entries(run, kernels, compare)
     if not entries:
         raise InputError("none of these kernels has its fault in these dtypes")

@@ -84,6 +84,8 @@ def test_a_path_that_measures_nothing_never_passes(bnaudit_command):
         ("sweep --no-such-flag", "--no-such-flag"),
         ("replay", "RUN and FINDING"),
         ("replay --case {} --path torch.cpu.contiguous", "recipe"),
+        ('replay --case {"shape":[2,2],"eps":"1e-5"} --path torch.cpu.contiguous', "`$.eps`; write it like"),
+        ('replay --case {"shape":[2,2],"scale":9999} --path torch.cpu.contiguous', "`$.scale`"),
         ("merge nowhere --out merged", "nowhere"),
         ("selftest --only nothing", "nothing"),
     ],
@@ -94,6 +96,22 @@ def test_bad_input_gets_one_line_and_leaves_nothing(bnaudit_command, tmp_path, a
     assert (done.status, done.out) == (2, "")
     assert named in done.err and len(done.err.splitlines()) == 1
     assert [path.name for path in tmp_path.iterdir()] == ["broken.py"]
+
+
+def test_a_file_with_a_relative_import_is_told_its_name_as_a_module(bnaudit_command, tmp_path):
+    (package := tmp_path / "acme_ops" / "norm").mkdir(parents=True)
+    for file, text in {
+        "../__init__.py": "",
+        "__init__.py": "",
+        "impl.py": "from torch.nn.functional import batch_norm",
+        "bn.py": "from .impl import batch_norm",
+    }.items():
+        (package / file).write_text(text)
+    refused = bnaudit_command("sweep", *SMALL, "--kernel", "acme_ops/norm/bn.py:batch_norm")
+    assert (
+        refused.status == 2 and f"as acme_ops.norm.bn:batch_norm, from the folder {tmp_path}\n" in refused.err
+    )
+    assert bnaudit_command("sweep", *SMALL, "--kernel", "acme_ops.norm.bn:batch_norm").status == 0
 
 
 @pytest.mark.parametrize("name", [store.HEADER, store.REPORT])

@@ -202,7 +202,12 @@ def test_a_spoilt_case_is_refused(answered, first, spoil, message, refusal):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 2', "comes from a newer bnaudit"),
-        ('"cases"', '"case"', "is damaged: it lacks 'cases'"),
+        ('"cases"', '"case"', "missing required field `cases`"),
+        (
+            '"series"',
+            '"note": 1, "series"',
+            "unknown field 'note': choose from folder, series, recipe, digest",
+        ),
         ('"00001"', '"../00001"', "numbered folders"),
         ('"digest": "', '"digest": "0', "does not match its digest"),
         ("{", "", "is damaged"),
@@ -247,14 +252,14 @@ class TestExportFolder:
 
     def test_other_files_are_never_replaced(self, refusal):
         Path("mine/00001").mkdir(parents=True)
-        assert "is not an export" in refusal("export", "--out", "mine", *SMALL, "--overwrite")
+        assert "not part of an export" in refusal("export", "--out", "mine", *SMALL, "--overwrite")
         assert Path("mine/00001").exists()
 
     def test_a_failed_export_leaves_nothing_in_the_way(self, monkeypatch, refusal):
         def full_disk(*_):
             raise OSError(28, "No space left on device")
 
-        monkeypatch.setattr(exporting.store, "write_atomically", full_disk)
+        monkeypatch.setattr(exporting, "write_atomically", full_disk)
         assert "No space left" in refusal("export", "--out", "cases", *SMALL)
         assert not list(Path("cases").iterdir())
 

@@ -326,9 +326,9 @@ def test_pickled_code_is_never_run(saved, refusal):
         (lambda: None, "cannot read it: No such file"),
         (lambda: Path("it").touch(), "it is empty"),
         (lambda: Path("it").mkdir(), "x is missing from it: it holds no arrays"),
-        (lambda: Path("it").write_text("x,y\n1,2\n"), "is not an .npz, .safetensors or .pt file"),
+        (lambda: Path("it").write_text("x,y\n1,2\n"), "is not a tensor file"),
         (lambda: (as_folder(numpy_call()) / "x.npy").rename("it"), "give the folder"),
-        (lambda: torch.save([torch.ones(1)], "it"), "holds a list, not a dict"),
+        (lambda: torch.save([torch.ones(1)], "it"), "or list, not a dict"),
         (
             lambda: as_npz(numpy_call() | {"bias": np.full(3, np.inf)}).rename("it"),
             "NaN or inf in the inputs (bias)",

@@ -6,11 +6,12 @@ import pytest
 
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.cases import gate_cases
-from bnaudit.gate.baseline.file import DamagedBaselineError, file_name, read_baseline, write_baseline
+from bnaudit.gate.baseline.file import file_name, read_baseline, write_baseline
 from bnaudit.gate.options import plan_for
 from bnaudit.recipe import COUNTED_RANGES, GRADIENTS, LAYOUTS, TENSOR_STRIDES, VALUES, WEIGHTS
 from bnaudit.results import PathInfo
 from bnaudit.results.case_errors import CaseErrors, CoarseError
+from bnaudit.store.versioned import DamagedError
 
 SAMPLE = Path(__file__).with_name("baseline_v1.json")
 
@@ -68,25 +69,29 @@ def test_ordinary_variations_read_the_same(tmp_path, saved):
             "merge-conflict markers, from line 11",
         ),
         ("\n]\n}", "", "is damaged"),
-        ('"y":1', '"y":NaN', "nan is not an error figure"),
-        ('"y":1', '"y":Infinity', "inf is not an error figure"),
+        ('"y":1', '"y":NaN', r"nan is not a finite number - at `\$.cases\[0\].y`"),
+        ('"y":1', '"y":Infinity', "inf is not a finite number"),
         ('"y":1', '"why":1', "unknown output 'why'"),
         ('"y":1', '"y":"fine"', "unknown fault 'fine'"),
-        ('"digest"', '"hash"', "it lacks 'digest'"),
+        ('"digest"', '"hash"', "missing required field `digest`"),
         ('"shape":[3,4,5,7]', '"shape":[3,4,50000,70000]', "shape cannot be"),
-        ('"shape":[3,4,5,7]', '"shape":[3,4,5,7],"scale":"big"', "scale cannot be 'big'"),
+        (
+            '"shape":[3,4,5,7]',
+            '"shape":[3,4,5,7],"scale":"big"',
+            r"got `str` - at `\$.cases\[\d+\].case.scale`",
+        ),
         ('"version": 1', '"version": "one"', "version cannot be 'one'"),
     ],
 )
 def test_damage_is_named(tmp_path, old, new, cause):
     assert old in SAMPLE.read_text()
-    with pytest.raises(DamagedBaselineError, match=cause):
+    with pytest.raises(DamagedError, match=cause):
         read(tmp_path, SAMPLE.read_text().replace(old, new, 1))
 
 
 def test_a_case_that_a_merge_doubled_is_damage(tmp_path):
     lines = SAMPLE.read_text().splitlines()
-    with pytest.raises(DamagedBaselineError, match="a case twice"):
+    with pytest.raises(DamagedError, match="a case twice"):
         read(tmp_path, "\n".join([*lines[:11], *lines[10:]]))
 
 
@@ -94,7 +99,7 @@ def test_a_case_that_a_merge_doubled_is_damage(tmp_path):
 def test_a_newer_file_is_not_mistaken_for_damage(tmp_path, key):
     with pytest.raises(InputError, match="newer bnaudit") as caught:
         read(tmp_path, SAMPLE.read_text().replace(f'"{key}": 1', f'"{key}": 99'))
-    assert not isinstance(caught.value, DamagedBaselineError)
+    assert not isinstance(caught.value, DamagedError)
 
 
 def test_file_names_are_safe_and_distinct():

@@ -52,15 +52,17 @@ def test_compiled_code_is_cached_outside_a_read_only_install_even_without_a_home
     before = sorted(install.rglob("*"))
     environment = {key: value for key, value in os.environ.items() if key != "NUMBA_CACHE_DIR"}
     environment |= {"HOME": str(blocked), "XDG_CACHE_HOME": "", "TMPDIR": str(temporary)}
+    environment |= {"NUMBA_DEBUG_CACHE": "1"}
     script = (
         "from bnaudit.inputs import generator as g; import numpy; words = numpy.ones(9, 'i8');"
-        "g.checksum(words.ctypes.data, 9); print(g.__file__, len(g.checksum.stats.cache_hits))"
+        "g.checksum(words.ctypes.data, 9); print(g.__file__)"
     )
     for hits in (0, 1):
         printed = subprocess.check_output(
             [sys.executable, "-B", "-c", script], env=environment, cwd=install.parent, text=True
         )
-        assert printed.strip() == f"{install / 'inputs' / 'generator.py'} {hits}"
+        assert printed.splitlines()[-1] == str(install / "inputs" / "generator.py")
+        assert printed.count("data loaded from") == hits
     assert sorted(install.rglob("*")) == before
     assert list(temporary.rglob("*.nbc"))
 

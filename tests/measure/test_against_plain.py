@@ -12,7 +12,7 @@ from bnaudit.inputs import expand
 from bnaudit.measure import scorer
 from bnaudit.measure.plain import PlainMeasure, reference_arguments
 from bnaudit.measure.scorer import Scorer
-from bnaudit.measure.spot_check import spot_check
+from bnaudit.measure.spot_check import spot_check_case
 from bnaudit.recipe import TENSOR_STRIDES, Recipe, Strides
 from bnaudit.results import LIMIT, ULP_BIN_EDGES
 
@@ -73,7 +73,7 @@ def test_the_plain_figures_agree(dtype, strides):
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_mpmaths_answers_score_nothing(dtype):
     for recipe in wide_recipes(dtype, 64):
-        assert spot_check(expand(recipe, fused=recipe.seed % 3 == 0)).worst_share < 1e-3, recipe
+        assert spot_check_case(expand(recipe, fused=recipe.seed % 3 == 0)).worst_share < 1e-3, recipe
 
 
 @pytest.mark.parametrize("fused", [False, True])

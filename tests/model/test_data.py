@@ -141,7 +141,7 @@ def test_pickled_objects_are_not_loaded(tmp_path, suffix):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("suffix", sample_files.SUFFIXES)
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors", ".pt"])
 @pytest.mark.parametrize("content", [b"", b"PK\x03\x04 cut short"])
 def test_a_damaged_file_is_named(tmp_path, suffix, content):
     (tmp_path / f"data{suffix}").write_bytes(content)

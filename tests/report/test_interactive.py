@@ -78,7 +78,7 @@ def test_csv_needs_no_pandas_and_holds_no_formula(tmp_path, monkeypatch):
     with (tmp_path / "run.csv").open(newline="", encoding="utf-8") as stream:
         y, _, crash = csv.DictReader(stream)
     assert (y["bias_ulp"], crash["message"]) == ("-0.25", f"'{AWKWARD},\n@line")
-    with pytest.raises(ImportError, match=r"bnaudit\[pandas\]"):
+    with pytest.raises(ImportError, match=r"\.\[pandas\]"):
         run.to_dataframe()
 
 

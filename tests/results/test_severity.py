@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from report.made_up import crashed, error, measured
@@ -30,7 +31,7 @@ BEST_TO_WORST = [
     ids=["measurement", "table cell", "a model's kernel"],
 )
 def test_every_ranking_agrees(key):
-    assert sorted(BEST_TO_WORST[::-1], key=key) == BEST_TO_WORST
+    assert all(key(better) < key(worse) for better, worse in pairwise(BEST_TO_WORST))
 
 
 @pytest.mark.parametrize("count", range(1, len(BEST_TO_WORST) + 1))

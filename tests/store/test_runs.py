@@ -60,7 +60,7 @@ def test_line_endings_and_a_bom_do_not_matter(copy):
         (store.HEADER, lambda text: text[:200], "damaged"),
         (store.HEADER, lambda text: "[]", "not a bnaudit run"),
         (store.HEADER, lambda text: text.replace('"version": 1', '"version": 99'), "newer bnaudit"),
-        (store.HEADER, lambda text: text.replace('"plan"', '"nalp"'), "lacks 'plan'"),
+        (store.HEADER, lambda text: text.replace('"plan"', '"nalp"'), "missing required field `plan`"),
         (store.MEASUREMENTS, lambda text: text[:-50], "damaged at line"),
         (store.MEASUREMENTS, lambda text: text.partition("\n")[2], "should have"),
         (store.MEASUREMENTS, lambda text: text.replace('"sound"', '"fine"', 1), "line 1"),

@@ -122,6 +122,7 @@ def command(
     from bnaudit.cli import summary
     from bnaudit.dumps.answers import gather
     from bnaudit.engine.strictness import Strictness
+    from bnaudit.progress import progress_bar
 
     of_one_call = {"eps": eps, "momentum": momentum, "training or --eval": training, "relu": relu}
     _refuse(
@@ -135,8 +136,8 @@ def command(
         raise InputError(f"{file} is not a folder of answers")
     manifest = exporting.read_manifest((inputs or file).expanduser())
     if out:
-        store.RunFolder(out.expanduser(), overwrite=overwrite).close()  # refuse it before the work
-    with terminal.progress_bar() as progress:
+        store.RUN_FOLDER.check(out.expanduser(), overwrite=overwrite)  # before the work
+    with progress_bar() as progress:
         run = gather(file, manifest, name or "answers", settings, choices, progress)
     run = replace(run, command=shlex.join(["bnaudit", *context.obj]))
     folder = out.expanduser() if out else options.new_folder()

@@ -47,16 +47,17 @@ def command(
     from bnaudit.gate.compare import documents
     from bnaudit.gate.compare.runs import ADVICE, compare_runs
     from bnaudit.recipe import COUNTED_RANGES, RANGES
-    from bnaudit.report.page import is_foreign
+    from bnaudit.report.page import PAGE
     from bnaudit.results.regression import Rule
 
     rule, counting = Rule.chosen(factor, noise, outputs), choose("range", ranges or COUNTED_RANGES, RANGES)
     if as_json and markdown == STDOUT:
         raise InputError("--json and --markdown - both need stdout; give the Markdown a file")
     markdown_file = None if markdown == STDOUT else markdown
-    for file, is_others in ((html, is_foreign), (markdown_file, documents.is_foreign_markdown)):
-        if file and not overwrite and is_others(file):
-            raise InputError(f"{file} is not a file that bnaudit wrote; choose another, or pass --overwrite")
+    for file, kind in ((html, PAGE), (markdown_file, documents.MARKDOWN)):
+        if file:
+            kind.check(file, overwrite=overwrite)
+
     result = compare_runs(store.read_run(old), store.read_run(new), rule, counting, require)
     title = f"Batch-norm accuracy: {new} against {old}"
     if html:

@@ -40,6 +40,7 @@ def command(
     from bnaudit.dumps.exporting import export
     from bnaudit.engine.capacity import workers_for
     from bnaudit.engine.request import SweepRequest
+    from bnaudit.progress import progress_bar
     from bnaudit.wording import counted
 
     request = SweepRequest(
@@ -56,7 +57,7 @@ def command(
         raise InputError("an export has one layout: contiguous or channels_last")
     workers_for(plan, 1)  # refuses a shape that cannot fit in memory
     out = out.expanduser()
-    with terminal.progress_bar() as progress:
+    with progress_bar() as progress:
         manifest = export(plan, fused, out, overwrite, progress)
     terminal.say(f"Wrote {counted(len(manifest.cases), 'case')} to {out}.")
     terminal.say(

@@ -75,11 +75,11 @@ def command(
 
     from bnaudit.cli import terminal
     from bnaudit.model.audit import audit_model
-    from bnaudit.model.result import check_folder
+    from bnaudit.model.result import AUDIT_FOLDER
     from bnaudit.store import REPORT
     from bnaudit.wording import counted
 
-    check_folder(out.expanduser() if out else Path("bnaudit-runs", "model"), overwrite)
+    AUDIT_FOLDER.check(out.expanduser() if out else options.RUNS / "model", overwrite=overwrite)
     with redirect_stdout(sys.stderr):  # a model may print
         audit = audit_model(
             spec,

@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -27,7 +26,7 @@ def command(
     """Run one finding again, and print got and expected. Exits 1 while the fault is there."""
     from dataclasses import replace
 
-    from bnaudit import store
+    from bnaudit import store, typed_json
     from bnaudit.cli import terminal
     from bnaudit.engine.request import SweepRequest
     from bnaudit.executor import Call, Job, open_executor
@@ -36,9 +35,10 @@ def command(
     stored, output, digest = None, None, ""
     if case is not None and run is None and (path or kernel):
         try:
-            recipe = Recipe.from_json(json.loads(case))
-        except (ValueError, TypeError, KeyError) as problem:
-            raise InputError(f"--case is not a recipe: {problem}") from None
+            recipe = Recipe.from_json(typed_json.parse(case))
+        except ValueError as problem:
+            example = '{"dtype":"fp16","shape":[3,4,5,7],"eps":1e-5}'
+            raise InputError(f"--case is not a recipe: {problem}; write it like {example}") from None
     elif case is None and run and finding:
         stored = store.read_run(run)
         by_id = {found.id: found for found in stored.findings}

@@ -3,8 +3,6 @@ from typing import Annotated
 
 import typer
 
-from bnaudit.errors import InputError
-
 SIDE_BY_SIDE = Path("bnaudit-runs.html")
 
 
@@ -25,17 +23,14 @@ def command(
     from bnaudit import store
     from bnaudit.cli import terminal
     from bnaudit.report import write_report
-    from bnaudit.report.page import is_foreign
+    from bnaudit.report.page import PAGE
 
     stored = [store.read_run(run) for run in runs]
     folders = [store.run_folder(run) for run in runs]
     place = out.expanduser() if out else folders[0] if len(runs) == 1 else SIDE_BY_SIDE
     is_file = place.suffix.lower() in (".html", ".htm") and not place.is_dir()
     file = place if is_file else place / store.REPORT
-    if not overwrite and is_foreign(file):
-        raise InputError(
-            f"{file} is not a page that bnaudit wrote; choose another --out, or pass --overwrite"
-        )
+    PAGE.check(file, overwrite=overwrite)
     write_report(stored, file, _names(folders))
     terminal.say(f"Report: {file}")
 

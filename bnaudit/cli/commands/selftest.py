@@ -49,10 +49,11 @@ def command(
     from bnaudit.cli import terminal
     from bnaudit.engine.request import SweepRequest
     from bnaudit.errors import listed
+    from bnaudit.progress import progress_bar
     from bnaudit.selftest.scoreboard import selftest
 
     request = SweepRequest(dtype=dtype, preset=preset, seed=seed, jobs=jobs)
-    with terminal.progress_bar() as progress:
+    with progress_bar() as progress:
         board = selftest(request, listed(only), not no_compare, progress)
     if as_json:
         terminal.print_json(board.to_json())

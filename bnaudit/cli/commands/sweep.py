@@ -53,6 +53,7 @@ def command(
     from bnaudit.engine import sweeping
     from bnaudit.engine.request import SweepRequest
     from bnaudit.engine.strictness import Strictness
+    from bnaudit.progress import progress_bar
 
     if not strict and (limit is not None or output):
         raise InputError("--limit and --output apply only with --strict")
@@ -82,7 +83,7 @@ def command(
         raise InputError("one shard cannot pass a gate; give --strict to `bnaudit merge`")
     folder = request.out or options.new_folder()
     try:
-        with terminal.progress_bar() as progress:
+        with progress_bar() as progress:
             run = sweeping.sweep(replace(request, out=folder), progress)
     except KeyboardInterrupt:
         if (folder / store.HEADER).exists():

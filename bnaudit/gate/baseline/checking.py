@@ -6,13 +6,14 @@ from pathlib import Path
 
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.cases import gate_cases
-from bnaudit.gate.baseline.file import OPTIONS, Baseline, DamagedBaselineError, read_baseline, write_baseline
+from bnaudit.gate.baseline.file import OPTIONS, Baseline, read_baseline, write_baseline
 from bnaudit.gate.compare.comparison import Comparison, differences, paired, selector_for
 from bnaudit.gate.gated_path import GatedPath
 from bnaudit.recipe import Recipe
 from bnaudit.results import Plan
 from bnaudit.results.case_errors import CRASHED, MEASURED, CaseErrors
 from bnaudit.results.regression import Rule
+from bnaudit.store.versioned import DamagedError
 from bnaudit.wording import counted
 
 
@@ -53,7 +54,7 @@ def run_gate(gate: Gate, gated: GatedPath, *, update: bool, require: bool, only:
         if not os.path.lexists(gate.file):
             raise InputError(f"no baseline at {gate.shown}; write it with: {gate.update_command}")
         return _check(gate, gated, read_baseline(gate.file, gate.shown), blank, only)
-    except DamagedBaselineError as error:
+    except DamagedError as error:
         remedy = f"restore it from version control, or write it anew with: {gate.update_command}"
         return replace(blank, problem=f"{error}; {remedy}")
     except InputError as error:
@@ -78,7 +79,7 @@ def _compared(
 
 def _check(gate: Gate, gated: GatedPath, old: Baseline, blank: Comparison, only: str) -> Comparison:
     if old.plan.dtypes != gate.plan.dtypes:
-        raise DamagedBaselineError(f"{gate.shown} holds {old.plan.dtypes[0]} cases")
+        raise DamagedError(f"{gate.shown} holds {old.plan.dtypes[0]} cases")
     if changed := _changed_options(old.plan, gate.plan):
         raise InputError(
             f"{gate.shown} is for other options ({changed}); write it anew with: {gate.update_command}"
@@ -107,7 +108,7 @@ def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
     old, notes = None, []
     try:
         old = read_baseline(gate.file, gate.shown) if gate.file.exists() else None
-    except DamagedBaselineError as error:
+    except DamagedError as error:
         notes.append(f"not compared with the old baseline, since {error}")
     # The old cases run too, or a change in the choice of cases could hide a loss.
     kept = set(recipes)

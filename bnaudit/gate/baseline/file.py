@@ -2,31 +2,60 @@
 
 import hashlib
 import json
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from bnaudit.errors import InputError, unknown
-from bnaudit.outputs import OUTPUT_NAMES
+from msgspec import Meta
+
+from bnaudit import typed_json
+from bnaudit.errors import unknown
+from bnaudit.outputs import OUTPUTS
 from bnaudit.recipe import EXPANSION_VERSION, Recipe, Strides
 from bnaudit.results import Plan
-from bnaudit.results.case_errors import CRASHED, DECLINED, MEASURED, CaseErrors, CoarseError
+from bnaudit.results.case_errors import MEASURED, CaseErrors, CoarseError
 from bnaudit.results.measurement import FAULTS, MEASURE_VERSION
 from bnaudit.results.run import Environment
-from bnaudit.store import write_atomically, writing
+from bnaudit.store.files import write_atomically
+from bnaudit.store.versioned import StoredFormat
 
-FORMAT = "bnaudit-baseline"
-VERSIONS = {"version": 1, "expansion_version": EXPANSION_VERSION, "measure_version": MEASURE_VERSION}
+FORMAT = StoredFormat(
+    "bnaudit-baseline",
+    "baseline",
+    {"version": 1, "expansion_version": EXPANSION_VERSION, "measure_version": MEASURE_VERSION},
+)
 OPTIONS = ("params", "ranges", "layouts", "shapes", "threads")  # the fields of a Plan that a gate chooses
 LARGEST_CASE = 1 << 28  # elements; a slip in a hand-edited shape must not take all memory
-_CONFLICT_MARKER = re.compile(r"^(<{7}|={7}|>{7})(\s|$)", re.MULTILINE)
 _LONGEST_NAME = 100
 
 
-class DamagedBaselineError(InputError):
-    """The file holds nothing that an update would lose."""
+_Ratio = Annotated[float, Meta(ge=1)]
+
+
+@dataclass(frozen=True)
+class _NonFinite:
+    non_finite: Annotated[int, Meta(ge=0)]
+    ratio: _Ratio
+
+
+@dataclass(frozen=True)
+class _StoredBaseline:
+    path: str
+    dtype: str
+    options: dict[str, Any]
+    environment: Environment
+    cases: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class _StoredCase:
+    """A line, less its outputs."""
+
+    case: dict[str, Any]
+    digest: str
+    state: Literal["measured", "declined", "crashed"] = "measured"
+    fault: str = ""
 
 
 @dataclass(frozen=True)
@@ -54,13 +83,13 @@ def _figure_to_json(figure: CoarseError) -> object:
     return figure.fault or ratio
 
 
-def _figure_from_json(stored: Any) -> CoarseError:
+def _figure_from_json(stored: Any, at: str) -> CoarseError:
     if isinstance(stored, str):
         return CoarseError(1.0, _fault(stored))
-    ratio, count = (stored["ratio"], stored["non_finite"]) if isinstance(stored, dict) else (stored, 0)
-    if not (1 <= ratio < math.inf and 0 <= count < math.inf):  # against NaN, nothing would ever be worse
-        raise ValueError(f"{stored} is not an error figure")
-    return CoarseError(float(ratio), "non_finite" if count else "", int(count))
+    if not isinstance(stored, dict):
+        return CoarseError(typed_json.convert(stored, _Ratio, at))
+    counted = typed_json.convert(stored, _NonFinite, at)
+    return CoarseError(counted.ratio, "non_finite" if counted.non_finite else "", counted.non_finite)
 
 
 def _fault(name: str) -> str:
@@ -76,15 +105,12 @@ def _case_to_json(recipe: Recipe) -> dict[str, Any]:
     return stored | ({"strides": recipe.layout} if recipe.layout == "channels_last" else {})
 
 
-def _case_from_json(stored: dict[str, Any], dtype: str) -> Recipe:
+def _case_from_json(stored: dict[str, Any], dtype: str, at: str) -> Recipe:
     strides = stored.get("strides", {})
     spelled_out = vars(Strides.uniform(strides)) if isinstance(strides, str) else strides
-    recipe = Recipe.from_json({**stored, "dtype": dtype, "strides": spelled_out})
-    for key, plain in vars(Recipe()).items():
-        if not isinstance(value := getattr(recipe, key), type(plain)):
-            raise ValueError(f"{key} cannot be {value!r}")
-    if not all(isinstance(size, int) for size in recipe.shape) or recipe.elements > LARGEST_CASE:
-        raise ValueError(f"shape cannot be {recipe.shape}")
+    recipe = typed_json.convert({**stored, "dtype": dtype, "strides": spelled_out}, Recipe, at)
+    if recipe.elements > LARGEST_CASE:
+        raise ValueError(f"shape cannot be {recipe.shape} - at `{at}`")
     return recipe
 
 
@@ -99,18 +125,16 @@ def _line(entry: CaseErrors) -> str:
     return "{" + ", ".join(fields) + "}"
 
 
-def _entry(stored: dict[str, Any], dtype: str) -> CaseErrors:
-    rest = dict(stored)
-    recipe, digest = _case_from_json(rest.pop("case"), dtype), rest.pop("digest")
-    state, fault = rest.pop("state", MEASURED), rest.pop("fault", "")
-    if state not in (MEASURED, DECLINED, CRASHED):
-        raise unknown("state", state, (DECLINED, CRASHED))
-    if not isinstance(digest, str) or (state == MEASURED and not (digest and rest)):
-        raise ValueError("a measured case needs a digest and errors")
-    for name in rest.keys() - OUTPUT_NAMES:
-        raise unknown("output", name, OUTPUT_NAMES)
-    figures = {name: _figure_from_json(figure) for name, figure in rest.items()}
-    return CaseErrors(recipe, digest, state, figures, fault and _fault(fault))
+def _entry(stored: dict[str, Any], dtype: str, at: str) -> CaseErrors:
+    fields = _StoredCase.__annotations__
+    line = typed_json.convert({key: stored[key] for key in stored if key in fields}, _StoredCase, at)
+    for name in stored.keys() - fields.keys() - OUTPUTS.keys():
+        raise ValueError(f"{unknown('output', name, OUTPUTS)} - at `{at}`")
+    figures = {name: _figure_from_json(stored[name], f"{at}.{name}") for name in stored if name in OUTPUTS}
+    if line.state == MEASURED and not (line.digest and figures):
+        raise ValueError(f"a measured case needs a digest and errors - at `{at}`")
+    recipe = _case_from_json(line.case, dtype, f"{at}.case")
+    return CaseErrors(recipe, line.digest, line.state, figures, line.fault and _fault(line.fault))
 
 
 def _order(entry: CaseErrors) -> tuple[object, ...]:
@@ -120,8 +144,7 @@ def _order(entry: CaseErrors) -> tuple[object, ...]:
 
 def write_baseline(file: Path, baseline: Baseline) -> None:
     header = {
-        "format": FORMAT,
-        **VERSIONS,
+        **FORMAT.header(),
         "path": baseline.path,
         "dtype": baseline.plan.dtypes[0],
         "options": {name: getattr(baseline.plan, name) for name in OPTIONS},
@@ -129,47 +152,17 @@ def write_baseline(file: Path, baseline: Baseline) -> None:
     }
     fields = "".join(f'"{key}": {json.dumps(value)},\n' for key, value in header.items())
     cases = ",\n".join(_line(entry) for entry in sorted(baseline.entries, key=_order))
-    with writing(file):
-        file.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(file.resolve(), f'{{\n{fields}"cases": [\n{cases}\n]\n}}\n')
 
 
 def read_baseline(file: Path, shown: str) -> Baseline:
-    """`shown` is the file's name in messages."""
-    try:
-        content = file.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {shown}: {error.strerror}") from None
-    try:
-        text = content.decode(json.detect_encoding(content))
-        marker = _CONFLICT_MARKER.search(text)
-        stored = None if marker else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DamagedBaselineError(f"{shown} is damaged: {error if content else 'it is empty'}") from None
-    if marker:
-        line = text.count("\n", 0, marker.start()) + 1
-        raise DamagedBaselineError(f"{shown} has merge-conflict markers, from line {line}")
-    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-        raise InputError(f"{shown} is not a bnaudit baseline; move it away")
-    for key, known in VERSIONS.items():
-        if isinstance(stored.get(key), int) and stored[key] > known:
-            raise InputError(
-                f"{shown} comes from a newer bnaudit ({key} {stored[key]}, not {known}); upgrade to read it"
-            )
-    try:
-        return _from_json(stored)
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise DamagedBaselineError(f"{shown} is damaged: {cause}") from None
-
-
-def _from_json(stored: dict[str, Any]) -> Baseline:
-    for key, known in VERSIONS.items():
-        if stored[key] not in range(1, known + 1):
-            raise ValueError(f"{key} cannot be {stored[key]!r}")
-    plan = Plan.from_json({"dtypes": [stored["dtype"]], **{key: stored["options"][key] for key in OPTIONS}})
-    entries = tuple(_entry(case, stored["dtype"]) for case in stored["cases"])
-    if len({entry.recipe for entry in entries}) < len(entries):
-        raise ValueError("it holds a case twice")
-    environment = {str(key): str(value) for key, value in stored["environment"].items()}
-    return Baseline(str(stored["path"]), plan, environment, entries)
+    """Read a baseline, which messages call `shown`."""
+    stored = FORMAT.read(file, _StoredBaseline, shown)
+    with FORMAT.blaming(shown):
+        if stored.options.keys() != set(OPTIONS):
+            raise ValueError(f"its options must be {', '.join(OPTIONS)}")
+        plan = typed_json.convert({"dtypes": [stored.dtype], **stored.options}, Plan, "$.options")
+        entries = tuple(_entry(case, stored.dtype, f"$.cases[{i}]") for i, case in enumerate(stored.cases))
+        if len({entry.recipe for entry in entries}) < len(entries):
+            raise ValueError("it holds a case twice")
+    return Baseline(stored.path, plan, stored.environment, entries)

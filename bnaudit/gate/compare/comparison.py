@@ -104,11 +104,6 @@ class Comparison:
         changes = [{**vars(change), "recipe": change.recipe.to_json()} for change in self.changes]
         return {**asdict(replace(self, changes=())), "changes": changes}
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Comparison":
-        changes = (Change(**{**c, "recipe": Recipe.from_json(c["recipe"])}) for c in stored["changes"])
-        return cls(**{**stored, "changes": tuple(changes), "notes": tuple(stored["notes"])})
-
 
 def _size(change: Change) -> float:
     """How far the ratio moved, either way, to the nearest power of two: among equals, small cases lead."""

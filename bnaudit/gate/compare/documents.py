@@ -6,9 +6,9 @@ from pathlib import Path
 
 from bnaudit.gate.compare import text
 from bnaudit.gate.compare.comparison import SKIPPED, Comparison
-from bnaudit.report.page import render, write_page
+from bnaudit.report.page import render
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE
-from bnaudit.store import write_atomically, writing
+from bnaudit.store.files import FileKind, write_atomically
 from bnaudit.wording import counted, printable
 
 KINDS = (WORSE, NOT_COMPARABLE, BETTER)
@@ -16,7 +16,7 @@ COLUMNS = ("Path", "Result", "Compared", *(kind.capitalize() for kind in KINDS),
 ROWS_IN_HTML = 200  # cases of each kind, for each path and dtype
 ROWS_IN_MARKDOWN = 5
 LONGEST_COMMENT = 60_000  # GitHub refuses comments past 65,536 characters
-_MARKDOWN_MARK = "<!-- bnaudit compare -->"
+MARKDOWN = FileKind("a comparison", "<!-- bnaudit compare -->")
 _MARKDOWN_SPECIALS = re.compile(r"([\\`*_\[\]<>|~&$#!@:])")
 
 
@@ -63,7 +63,7 @@ def write_html(
         most=ROWS_IN_HTML,
         spread=text.spread,
     )
-    write_page(file, page)
+    write_atomically(file, page)
 
 
 def _plain(content: object) -> str:
@@ -106,7 +106,7 @@ def _section(comparison: Comparison) -> list[str]:
 
 def markdown(comparisons: Sequence[Comparison], title: str, problems: Sequence[str] = ()) -> str:
     ranked = _ranked(comparisons)
-    lines = [_MARKDOWN_MARK, f"## {_plain(title)}", "", f"**{verdict(comparisons, problems)}**", ""]
+    lines = [MARKDOWN.mark, f"## {_plain(title)}", "", f"**{verdict(comparisons, problems)}**", ""]
     lines += [line for problem in problems for line in (_plain(f"Failed because {problem}."), "")]
     lines += _table(COLUMNS, [row(c) for c in ranked])
     lines += [line for rule in dict.fromkeys(c.rule for c in ranked if c.rule) for line in (_plain(rule), "")]
@@ -120,17 +120,7 @@ def markdown(comparisons: Sequence[Comparison], title: str, problems: Sequence[s
     return "\n".join(lines)
 
 
-def is_foreign_markdown(file: Path) -> bool:
-    """Whether writing there would lose something that bnaudit did not write."""
-    if not file.is_file():
-        return file.exists()
-    with writing(file), file.open("rb") as stream:
-        return stream.read(len(_MARKDOWN_MARK)) not in (b"", _MARKDOWN_MARK.encode())
-
-
 def write_markdown(
     file: Path, comparisons: Sequence[Comparison], title: str, problems: Sequence[str]
 ) -> None:
-    with writing(file):
-        file.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(file, markdown(comparisons, title, problems))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from bnaudit import typed_json
 from bnaudit.errors import InputError
 from bnaudit.gate.compare import text
 from bnaudit.gate.compare.comparison import FAILED, SAME, SKIPPED, UPDATED, Comparison
@@ -70,7 +71,9 @@ def _properties(result: Comparison) -> list[tuple[str, str]]:
 
 
 def _received(reports: list[str]) -> list[Comparison]:
-    results = [Comparison.from_json(stored) for report in reports for stored in json.loads(report)]
+    results = [
+        result for report in reports for result in typed_json.convert(json.loads(report), list[Comparison])
+    ]
     results.sort(key=lambda result: result.where)
     # Workers cannot see each other's writes.
     for file, writers in grouped([r for r in results if r.written], lambda r: r.baseline).items():

@@ -6,7 +6,6 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,9 @@ import torch
 from torch import Tensor
 
 from bnaudit.errors import InputError
+from bnaudit.extras import require
 from bnaudit.model.data.batches import NO_LABEL, Batch
-from bnaudit.model.running.isolation import one_line
+from bnaudit.wording import counted, one_line
 
 Preprocess = Callable[[Any], Tensor]  # from a PIL image in RGB
 
@@ -57,21 +57,17 @@ def list_images(root: Path, seed: int) -> Listing:
         images += [Path(folder, name).relative_to(root) for name in found]
         strays += len(files) - len(found)
     if not images:
-        raise InputError(f"no images in {root}; it has {strays} other file{'s' * (strays != 1)}")
+        raise InputError(f"no images in {root}; it has {counted(strays, 'other file')}")
     images.sort(key=lambda path: hashlib.sha256(os.fsencode(f"{seed}/{path.as_posix()}")).digest())
     return Listing(root, tuple(images), strays)
 
 
-def _need_pillow() -> None:
-    if find_spec("PIL") is None:
-        raise InputError("images need Pillow: pip install 'bnaudit[images]'")
+def _pillow() -> Any:
+    return require("PIL.Image", "images", "reading images")
 
 
 def blank(size: tuple[int, int]) -> Any:
-    _need_pillow()
-    from PIL import Image
-
-    return Image.new("RGB", size)
+    return _pillow().new("RGB", size)
 
 
 def prepared(preprocess: Preprocess, image: Any, name: object) -> Tensor:
@@ -83,7 +79,7 @@ def prepared(preprocess: Preprocess, image: Any, name: object) -> Tensor:
 
 def read_image(file: Path) -> Any:
     """Upright, in RGB. Alpha is dropped, as torchvision's and timm's own loaders drop it."""
-    _need_pillow()
+    _pillow()
     from PIL import Image, ImageOps
 
     Image.init()

@@ -1,7 +1,5 @@
-"""Reading tensors from .npy, .npz, .safetensors and .pt files, never by unrestricted pickle."""
+"""Samples and their labels from a tensor file."""
 
-import pickle
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,44 +10,15 @@ from torch import Tensor
 
 from bnaudit.errors import InputError
 from bnaudit.model.data.batches import LABEL_KEYS, Batch, from_numpy
-from bnaudit.model.running.isolation import one_line
+from bnaudit.store.tensor_files import read_whole
 
-SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".bin")
 _INPUT_KEYS = ("x", "images", "inputs", "input", "pixel_values", "data", "arr_0")
 _LABEL_KEYS = (*LABEL_KEYS, "y", "targets", "target", "arr_1")
 
 
-def read_tensors(file: Path) -> Any:
-    """A tensor or array, or a container of them. The file is mapped into memory where its format allows."""
-    suffix = file.suffix.lower()
-    if not file.is_file():
-        raise InputError(f"no such file: {file}")
-    if suffix not in SUFFIXES:
-        raise InputError(f"{file} is not a tensor file ({', '.join(SUFFIXES)})")
-    try:
-        if suffix == ".npy":
-            return np.lib.format.open_memmap(file, mode="r")
-        if suffix == ".npz":
-            with file.open("rb") as stream, np.lib.npyio.NpzFile(stream) as arrays:
-                return dict(arrays)
-        if suffix == ".safetensors":
-            from safetensors.torch import load_file
-
-            return load_file(file)
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    except ImportError:
-        raise InputError(f"reading {file} needs safetensors: pip install 'bnaudit[safetensors]'") from None
-    except pickle.UnpicklingError:
-        raise InputError(
-            f"{file} is damaged, or holds pickled objects, which bnaudit does not load"
-        ) from None
-    except Exception as error:  # each reader has its own, and many for a damaged file
-        raise InputError(f"cannot read {file}: {one_line(error)}") from error
-
-
 def inputs_and_labels(file: Path) -> tuple[Any, Any]:
     """Samples along the first axis, and their class indices or None."""
-    stored = read_tensors(file)
+    stored = read_whole(file)
     if isinstance(stored, Mapping):
         label_key = next((key for key in _LABEL_KEYS if key in stored), None)
         others = [key for key in stored if key != label_key]

@@ -11,7 +11,8 @@ from bnaudit.model.records import FRAGILE_ROUNDOFFS, STALL_LIMIT, Assessment, Ke
 from bnaudit.model.report.plots import PLOTS
 from bnaudit.report.cells import Cell
 from bnaudit.report.figures import chart
-from bnaudit.report.page import render, write_page
+from bnaudit.report.page import render
+from bnaudit.store.files import write_atomically
 
 if TYPE_CHECKING:
     from bnaudit.model.result import ModelAudit
@@ -66,4 +67,4 @@ def _figures(result: Assessment) -> list[tuple[str, str, Markup]]:
 def write_model_report(audit: "ModelAudit", file: Path) -> None:
     helpers = {"figures": _figures, "kernel_columns": kernel_columns, "loss": loss}
     limits = {"FRAGILE_ROUNDOFFS": FRAGILE_ROUNDOFFS, "STALL_LIMIT": STALL_LIMIT}
-    write_page(file, render("model.html", "bnaudit.model.report", audit=audit, **helpers, **limits))
+    write_atomically(file, render("model.html", "bnaudit.model.report", audit=audit, **helpers, **limits))

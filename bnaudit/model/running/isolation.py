@@ -14,10 +14,7 @@ from torch import Tensor, nn
 from bnaudit.errors import InputError
 from bnaudit.model.nested import address, tensors_in
 from bnaudit.model.tracing.dispatch import Interceptor
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+from bnaudit.wording import one_line
 
 
 def private_copy(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:

@@ -12,7 +12,8 @@ from bnaudit.errors import InputError
 from bnaudit.model.data.batches import Batch
 from bnaudit.model.nested import floats_in
 from bnaudit.model.running.arithmetic import Arithmetic, Float64Throughout
-from bnaudit.model.running.isolation import default_dtype, one_line, seeded
+from bnaudit.model.running.isolation import default_dtype, seeded
+from bnaudit.wording import one_line
 
 FP16_LOSS_SCALE = 2.0**16  # where torch.amp.GradScaler starts
 _SCALE_STEP = 8

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from bnaudit.case import Conventions
+from bnaudit.extras import install_hint
 from bnaudit.paths.library_bridge import Library, Prepared, library_path
 
 KERAS = Library("keras", {"keras": "keras", "tensorflow": "tensorflow"})
@@ -73,7 +74,7 @@ def _why_unavailable(dtype: str) -> str | None:
     if reason := KERAS.why_missing():
         return reason
     if (version := KERAS.versions()["keras"]).startswith("2."):  # its layer is another program altogether
-        return f"needs Keras 3, not {version}; in a clone of bnaudit, run: pip install '.[keras]'"
+        return f"needs Keras 3, not {version}; {install_hint(KERAS.extra)}"
     return None
 
 

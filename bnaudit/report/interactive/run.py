@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bnaudit.errors import InputError, NothingMeasuredError, choose, unknown
+from bnaudit.extras import require
 from bnaudit.formats import parse_dtypes
 from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import COUNTED_RANGES, PARAMS, RANGES
@@ -122,12 +123,7 @@ class Run:
 
     def to_dataframe(self) -> Any:
         """A pandas row for each path, case and output. Its `measurement` indexes `self.measurements`."""
-        try:
-            import pandas
-        except ImportError as error:
-            raise ImportError(
-                "to_dataframe needs pandas: pip install 'bnaudit[pandas]'; to_csv does not"
-            ) from error
+        pandas = require("pandas", "pandas", "to_dataframe, unlike to_csv,")
         return pandas.DataFrame(list(table.rows(self.measurements)), columns=table.COLUMNS)
 
     def to_csv(self, file: str | PathLike[str]) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bnaudit import store
 from bnaudit.results import Measurement, OutputError, bits_lost
+from bnaudit.store.files import writing
 
 _OF_RECIPE = (
     "dtype", "params", "range", "layout", "n", "channels", "values", "scale", "offset", "spread", "period",
@@ -51,7 +51,7 @@ def _figures(error: OutputError) -> dict[str, Any]:
 
 def write_csv(measurements: Sequence[Measurement], file: Path) -> None:
     with (
-        store.writing(file),
+        writing(file),
         file.open("w", newline="", encoding="utf-8", errors="backslashreplace") as stream,
     ):
         writer = csv.DictWriter(stream, COLUMNS)

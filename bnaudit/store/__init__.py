@@ -1,0 +1,25 @@
+"""Files: reading those that bnaudit stored, writing without losing anything, and opening users' tensors."""
+
+from bnaudit.store.runs import (
+    HEADER,
+    MEASUREMENTS,
+    REPORT,
+    RUN_FOLDER,
+    RunFolder,
+    read_attachments,
+    read_run,
+    run_folder,
+    write_run,
+)
+
+__all__ = [
+    "HEADER",
+    "MEASUREMENTS",
+    "REPORT",
+    "RUN_FOLDER",
+    "RunFolder",
+    "read_attachments",
+    "read_run",
+    "run_folder",
+    "write_run",
+]

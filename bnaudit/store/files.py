@@ -1,0 +1,105 @@
+"""Writing files, and deciding whether a place may be written to. Nothing of the user's is ever lost."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bnaudit.errors import InputError
+
+_SEARCHED_BYTES = 1 << 24  # for a file's mark, which a formatter may have moved to the end
+
+
+@contextmanager
+def writing(place: Path) -> Iterator[None]:
+    """Report an OSError as bad input that names the place."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write to {place}: {error.strerror or error}") from None
+
+
+def write_atomically(file: Path, content: str | bytes) -> None:
+    """Write a file and any folders above it. Readers see the old one or the new, even on a full disk."""
+    temporary = file.with_name(f".{file.name}.{os.getpid()}.tmp")
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("wb") as stream:
+                stream.write(data)
+                stream.flush()
+                os.fsync(stream.fileno())
+            temporary.replace(file)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def nearest_existing(place: Path) -> Path:
+    return next(p for p in (place, *place.absolute().parents) if os.path.exists(p))
+
+
+def _check_writable(place: Path, folder: Path) -> None:
+    nearest = nearest_existing(folder)
+    if not nearest.is_dir():
+        raise InputError(f"cannot write to {place}: {'it' if nearest == place else nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write to {place}: {nearest} is not writable")
+
+
+@dataclass(frozen=True)
+class FileKind:
+    """A file that bnaudit writes."""
+
+    noun: str  # with its article
+    mark: str  # text that every such file holds
+
+    def is_foreign(self, file: Path) -> bool:
+        """Whether something else is there, which writing would destroy."""
+        if not file.is_file():
+            return file.exists()
+        with writing(file), file.open("rb") as stream:
+            content = stream.read(_SEARCHED_BYTES)
+        return bool(content) and self.mark.encode() not in content
+
+    def check(self, file: Path, *, overwrite: bool | None = None) -> None:
+        """Refuse a place that cannot be written, or that holds another's file.
+
+        An earlier file of this kind is made from other data, so it is replaced freely. `overwrite` replaces
+        any file, and is None where the command has no such option.
+        """
+        if file.is_dir():
+            raise InputError(f"cannot write to {file}: it is a folder")
+        _check_writable(file, file.parent)
+        if not overwrite and self.is_foreign(file):
+            option = "" if overwrite is None else ", or pass --overwrite"
+            raise InputError(f"{file} is not {self.noun} that bnaudit wrote; choose another place{option}")
+
+
+@dataclass(frozen=True)
+class FolderKind:
+    """A folder that bnaudit writes, which one file in it identifies."""
+
+    kind: FileKind
+    main: str
+    others: tuple[str, ...]  # globs for what else bnaudit may write or remove there
+
+    def check(self, folder: Path, *, overwrite: bool, option: str = "--overwrite") -> bool:
+        """Refuse a place that cannot be written, or where something would be lost. Says if it holds one.
+
+        An earlier result is replaced only with `overwrite`, and another's files never.
+        """
+        _check_writable(folder, folder)
+        main, noun = folder / self.main, self.kind.noun
+        if not main.exists():
+            foreign = sorted(path.name for pattern in self.others for path in folder.glob(pattern))
+        else:
+            foreign = [self.main] if self.kind.is_foreign(main) else []
+        if foreign:
+            raise InputError(
+                f"{folder} holds {foreign[0]}, which is not part of {noun}; choose another --out"
+            )
+        if main.exists() and not overwrite:
+            raise InputError(f"{folder} already holds {noun}; choose another --out, or pass {option}")
+        return main.exists()

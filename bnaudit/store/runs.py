@@ -1,0 +1,244 @@
+"""Runs on disk: `run.json` and `measurements.jsonl`. docs/formats.md describes both."""
+
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import IO, Self
+
+from bnaudit import __version__, typed_json
+from bnaudit.errors import InputError, unknown
+from bnaudit.outputs import OUTPUTS
+from bnaudit.recipe import EXPANSION_VERSION, RANGES
+from bnaudit.results import Finding, Measurement, PathInfo, Plan, RunData, SafeLimits, SpotCheck, Target
+from bnaudit.results.measurement import FAULTS, MEASURE_VERSION
+from bnaudit.results.run import Environment
+from bnaudit.results.severity import MEASURED_VERDICTS
+from bnaudit.store.files import FileKind, FolderKind, write_atomically, writing
+from bnaudit.store.versioned import StoredFormat
+
+FORMAT = StoredFormat(
+    "bnaudit-run",
+    "run",
+    {"version": 1, "expansion_version": EXPANSION_VERSION, "measure_version": MEASURE_VERSION},
+    fix="restore it from a copy, or sweep again",
+)
+HEADER, MEASUREMENTS, REPORT, SCRIPTS = "run.json", "measurements.jsonl", "index.html", "repro"
+_COMPRESSED, _LOCK = f"{MEASUREMENTS}.gz", ".lock"
+RUN_FOLDER = FolderKind(
+    FileKind("a run", f'"{FORMAT.name}"'), HEADER, (MEASUREMENTS, _COMPRESSED, REPORT, SCRIPTS)
+)
+
+
+@dataclass(frozen=True)
+class _Header:
+    """The fields of run.json. They are those of RunData, with a count in place of the measurements."""
+
+    environments: dict[str, Environment]
+    searched: int
+    complete: bool
+    command: str
+    created: str
+    seconds: float
+    shard: tuple[int, int] | None
+    remarks: tuple[str, ...]
+    targets: tuple[Target, ...]
+    measurements: int | None
+    plan: Plan
+    paths: tuple[PathInfo, ...]
+    findings: tuple[Finding, ...]
+    limits: tuple[SafeLimits, ...]
+    spot_check: SpotCheck
+
+    def __post_init__(self) -> None:
+        planned = {target for path in self.paths for target in self.plan.targets(path)}
+        concluded = (finding.target for finding in self.findings), (limits.target for limits in self.limits)
+        for target in (set(self.targets) - planned) | (set().union(*concluded) - set(self.targets)):
+            raise ValueError(f"{target} is not part of this run")
+        for finding in self.findings:
+            _check_names(finding.worst)
+            _check_names(finding.smallest)
+            if not finding.ranges or not set(finding.ranges) <= set(RANGES):
+                raise ValueError(f"the ranges of {finding.id} cannot be {list(finding.ranges)}")
+        for limits in self.limits:
+            if limits.n is not None and None in (limits.offset, limits.min_scale, limits.max_scale):
+                raise ValueError(f"the limits of {limits.target} are incomplete")
+
+
+def _check_names(measurement: Measurement) -> None:
+    if measurement.verdict not in MEASURED_VERDICTS and measurement.verdict != "unsupported":
+        raise unknown("verdict", measurement.verdict, (*MEASURED_VERDICTS, "unsupported"))
+    if measurement.fault and measurement.fault not in FAULTS:
+        raise unknown("fault", measurement.fault, FAULTS)
+    if not measurement.outputs and measurement.verdict in ("sound", "lossy"):
+        raise ValueError(f"a {measurement.verdict} case has no outputs")
+    for name, error in measurement.outputs.items():
+        if name not in OUTPUTS:
+            raise unknown("output", name, OUTPUTS)
+        if error.verdict not in MEASURED_VERDICTS:
+            raise unknown("verdict", error.verdict, MEASURED_VERDICTS)
+        if error.fault and error.fault not in FAULTS:
+            raise unknown("fault", error.fault, FAULTS)
+
+
+def _lines(measurements: Iterable[Measurement]) -> bytes:
+    return "".join(
+        json.dumps(m.to_json(), separators=(",", ":"), allow_nan=False) + "\n" for m in measurements
+    ).encode()
+
+
+def _header(run: RunData) -> str:
+    stored = {
+        **FORMAT.header(),
+        "written_by": __version__,
+        **{key: getattr(run, key) for key in _Header.__annotations__},
+        "measurements": len(run.measurements) if run.complete else None,
+        "plan": asdict(run.plan),
+        "paths": [asdict(path) for path in run.paths],
+        "findings": [finding.to_json() for finding in run.findings],
+        "limits": [asdict(limits) for limits in run.limits],
+        "spot_check": asdict(run.spot_check),
+    }
+    return json.dumps(stored, indent=1, allow_nan=False) + "\n"
+
+
+class RunFolder:
+    """The right to write a run. Only one process has it for a folder at a time."""
+
+    def __init__(self, folder: Path, *, overwrite: bool = False, resume: bool = False) -> None:
+        from filelock import FileLock, Timeout
+
+        self.path, self._is_new = folder, not folder.exists()
+        self._stream: IO[bytes] | None = None
+        RUN_FOLDER.check(folder, overwrite=True)  # before a lock is put in a folder that is not ours
+        self._lock = FileLock(folder / _LOCK, timeout=0)
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise InputError(f"another bnaudit is writing to {folder}; choose another --out") from None
+        try:
+            self.holds_a_run = RUN_FOLDER.check(
+                folder, overwrite=overwrite or resume, option="--overwrite or --resume"
+            )
+        except InputError:
+            self.close()
+            raise
+
+    def begin(self, run: RunData) -> None:
+        """Replace whatever run is here with this unfinished one."""
+        with writing(self.path):
+            if not run.measurements:  # first, or a crash could leave them under the new run's name
+                for name in (MEASUREMENTS, _COMPRESSED):
+                    (self.path / name).unlink(missing_ok=True)
+            self.describe(run)
+            write_atomically(self.path / MEASUREMENTS, _lines(run.measurements))
+            for name in (REPORT, _COMPRESSED):
+                (self.path / name).unlink(missing_ok=True)
+            for script in (self.path / SCRIPTS).glob("F[0-9]*"):
+                script.unlink()
+            self._stream = (self.path / MEASUREMENTS).open("ab", buffering=0)
+
+    def describe(self, run: RunData) -> None:
+        write_atomically(self.path / HEADER, _header(replace(run, complete=False)))
+
+    def append(self, measurements: Sequence[Measurement]) -> None:
+        assert self._stream, "begin() comes first"
+        rest = _lines(measurements)
+        with writing(self.path / MEASUREMENTS):
+            while rest:
+                rest = rest[self._stream.write(rest) :]
+
+    def finish(self, run: RunData, attachments: dict[str, bytes]) -> None:
+        """Write the scripts and then the header. `attachments` are files that the scripts read, by path."""
+        assert self._stream, "begin() comes first"
+        scripts = {finding.repro: finding.script.encode() for finding in run.findings if finding.repro}
+        with writing(self.path):
+            os.fsync(self._stream.fileno())
+            for name, content in (scripts | attachments).items():
+                write_atomically(self.path / SCRIPTS / Path(name).name, content)
+        write_atomically(self.path / HEADER, _header(run))
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.close()
+        with suppress(OSError):
+            (self.path / _LOCK).unlink()
+            if self._is_new:
+                self.path.rmdir()  # succeeds only if nothing was written
+        self._lock.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def write_run(
+    folder: Path, run: RunData, *, overwrite: bool = False, attachments: dict[str, bytes] | None = None
+) -> None:
+    with RunFolder(folder, overwrite=overwrite) as target:
+        target.begin(replace(run, measurements=()))
+        target.append(run.measurements)
+        target.finish(run, attachments or {})
+
+
+def run_folder(given: str | os.PathLike[str]) -> Path:
+    """The folder of a run, given it or one of its files."""
+    place = Path(given).expanduser()
+    return place.parent if place.name in (HEADER, *RUN_FOLDER.others) and place.is_file() else place
+
+
+def read_run(given: str | os.PathLike[str]) -> RunData:
+    folder = run_folder(given)
+    if not (folder / HEADER).is_file():
+        raise InputError(
+            f"{folder} is not a run: {f'it has no {HEADER}' if folder.exists() else 'no such folder'}"
+        )
+    header = FORMAT.read(folder / HEADER, _Header)
+    measurements = tuple(_read_measurements(folder, header))
+    if header.complete and len(measurements) != header.measurements:
+        raise FORMAT.damage(
+            folder, f"it has {len(measurements)} measurements, and should have {header.measurements}"
+        )
+    return RunData(**{**vars(header), "measurements": measurements})
+
+
+def _read_measurements(folder: Path, header: _Header) -> Iterator[Measurement]:
+    file = folder / MEASUREMENTS if (folder / MEASUREMENTS).exists() else folder / _COMPRESSED
+    if not file.exists():
+        if header.complete:
+            raise FORMAT.damage(folder, f"it has no {MEASUREMENTS}")
+        return
+    targets = set(header.targets)
+    try:
+        with gzip.open(file) if file.name == _COMPRESSED else file.open("rb") as stream:
+            for number, line in enumerate(stream, 1):
+                try:
+                    if line.strip():
+                        yield _measurement(line, targets)
+                except ValueError as error:
+                    if header.complete or line.endswith(b"\n"):  # an interrupted write leaves half a line
+                        raise FORMAT.damage(file, error, number) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _measurement(line: bytes, targets: set[Target]) -> Measurement:
+    measurement = typed_json.convert(typed_json.parse(line), Measurement)
+    _check_names(measurement)
+    if measurement.target not in targets:
+        raise ValueError(f"{measurement.target} is not part of this run")
+    return measurement
+
+
+def read_attachments(folder: Path, finding: Finding) -> dict[str, bytes]:
+    """The files beside a finding's script, by suffix."""
+    files = (folder / SCRIPTS).glob(f"{Path(finding.repro).stem}.*") if finding.repro else ()
+    return {file.suffix: file.read_bytes() for file in files if file.suffix != ".py"}

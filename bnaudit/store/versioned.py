@@ -1,0 +1,80 @@
+"""The reader of every JSON file that bnaudit stores: it checks the format, the versions and each field."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bnaudit import typed_json
+from bnaudit.errors import InputError
+
+T = TypeVar("T")
+
+_CONFLICT_MARKER = re.compile(r"^(<{7}|={7}|>{7})(\s|$)", re.MULTILINE)
+
+
+class DamagedError(InputError):
+    """One of bnaudit's files cannot be read, so writing it anew loses nothing."""
+
+
+@dataclass(frozen=True)
+class StoredFormat:
+    name: str  # in the file's field `format`
+    noun: str
+    versions: Mapping[str, int]  # the newest known, by field
+    fix: str = ""  # for a damaged file
+
+    def header(self) -> dict[str, Any]:
+        """The fields that a file of this format starts with."""
+        return {"format": self.name, **self.versions}
+
+    def read(self, file: Path, model: type[T], shown: str = "") -> T:
+        """Read the fields that the dataclass `model` has. `shown` is the file's name in messages.
+
+        Other top-level fields, such as a user's own note, are left alone.
+        """
+        shown = shown or str(file)
+        try:
+            content = file.read_bytes()
+        except OSError as error:
+            raise InputError(f"cannot read {shown}: {error.strerror}") from None
+        with self.blaming(shown):
+            stored = _parsed(content)
+        if not isinstance(stored, dict) or stored.get("format") != self.name:
+            raise InputError(f"{shown} is not a bnaudit {self.noun}")
+        for key, known in self.versions.items():
+            if type(stored.get(key)) is int and stored[key] > known:
+                raise InputError(
+                    f"{shown} comes from a newer bnaudit ({key} {stored[key]}, not {known}); "
+                    "upgrade to read it"
+                )
+        with self.blaming(shown):
+            for key in self.versions:
+                if type(stored.get(key)) is not int or stored[key] < 1:
+                    raise ValueError(f"{key} cannot be {stored.get(key)!r}")
+            return typed_json.convert({k: v for k, v in stored.items() if k in model.__annotations__}, model)
+
+    def damage(self, shown: object, cause: object, line: int | None = None) -> DamagedError:
+        where, fix = f" at line {line}" if line else "", f"; {self.fix}" if self.fix else ""
+        return DamagedError(f"{shown} is damaged{where}: {cause}{fix}")
+
+    @contextmanager
+    def blaming(self, shown: object) -> Iterator[None]:
+        """Report a ValueError as damage to this file."""
+        try:
+            yield
+        except ValueError as error:
+            raise self.damage(shown, error) from None
+
+
+def _parsed(content: bytes) -> Any:
+    text = content.decode(json.detect_encoding(content))
+    if marker := _CONFLICT_MARKER.search(text):
+        line = text.count("\n", 0, marker.start()) + 1
+        raise ValueError(f"it has merge-conflict markers, from line {line}")
+    if not text.strip():
+        raise ValueError("it is empty")
+    return typed_json.parse(text)

@@ -1,0 +1,53 @@
+"""Every command asks one rule whether it may write to a place."""
+
+from pathlib import Path
+
+import pytest
+
+from bnaudit.errors import InputError
+from bnaudit.store.files import FileKind, FolderKind
+
+NOTE = FileKind("a note", "by us")
+BOOK = FolderKind(NOTE, "main.txt", ("page*",))
+
+
+@pytest.mark.parametrize(
+    ("held", "plainly", "with_overwrite"),
+    [
+        ({}, False, False),
+        ({"mine.txt": "x"}, False, False),
+        ({"main.txt": "by us", "page1": ""}, "already holds a note", True),
+        ({"main.txt": ""}, "already holds a note", True),
+        ({"main.txt": "by them"}, "main.txt, which is not part", "main.txt, which is not part"),
+        ({"page1": ""}, "page1, which is not part", "page1, which is not part"),
+    ],
+)
+def test_a_folder(tmp_path, held, plainly, with_overwrite):
+    for name, text in held.items():
+        (tmp_path / name).write_text(text)
+    for overwrite, expected in ((False, plainly), (True, with_overwrite)):
+        if isinstance(expected, bool):
+            assert BOOK.check(tmp_path, overwrite=overwrite) is expected
+        else:
+            with pytest.raises(InputError, match=expected):
+                BOOK.check(tmp_path, overwrite=overwrite)
+
+
+def test_a_file(tmp_path):
+    file = tmp_path / "note"
+    for text in ("", "made by us"):
+        file.write_text(text)
+        NOTE.check(file)
+    file.write_text("mine")
+    NOTE.check(file, overwrite=True)
+    for place, words in ((file, "not a note"), (file / "below", "not a folder"), (tmp_path, "is a folder")):
+        with pytest.raises(InputError, match=words):
+            NOTE.check(place)
+
+
+@pytest.mark.parametrize(("command", "name"), [("sweep", "run.json"), ("export", "export.json")])
+def test_another_programs_file_outlives_overwrite(bnaudit_command, command, name):
+    Path(name).write_text('{"lr": 0.1}')
+    done = bnaudit_command(command, "--out", ".", "--overwrite")
+    assert done.status == 2 and name in done.err
+    assert [(file.name, file.read_text()) for file in Path().iterdir()] == [(name, '{"lr": 0.1}')]
