@@ -48,7 +48,7 @@ for seed in range(networks):
     planted = seed % BLOCKS
     for result in bnaudit.audit_model(network(seed, planted), seed=seed, **options).results:
         is_named = result.fragile == result.advice.layers == (f"bn{planted}",)
-        counts[f"planted, {result.dtype} {result.mode}: exactly that layer named and cured"] += is_named
+        counts[f"planted, {result.dtype} {result.mode}: exactly that layer named and fixed"] += is_named
         if not is_named:
             print(f"seed {seed}, bn{planted} planted, {result.mode}: {result.advice.text}")
 for what, count in counts.items():

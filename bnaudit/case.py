@@ -57,7 +57,10 @@ class Conventions:
         return {name: True for name, chosen in vars(self).items() if chosen}
 
     def as_received(self, case: Case) -> Case:
-        """With eps and momentum as the kernel gets them. Like any input, they are judged as rounded."""
+        """The case with eps and momentum as the kernel gets them.
+
+        Like any input, they are judged as rounded.
+        """
         if not self.fp32_scalars:
             return case
         old = self.momentum_weights_old

@@ -1,4 +1,4 @@
-"""The failures that are the user's to mend, and the exit status of each."""
+"""The failures that are the user's to fix, and the exit status of each."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches

@@ -77,8 +77,6 @@ def _page(config: pytest.Config, given: str) -> Path:
     from bnaudit.report.page import PAGE
 
     file = config.invocation_params.dir / os.path.expanduser(given)
-    try:
-        PAGE.check(file)
-    except ValueError as error:
-        raise pytest.UsageError(f"--bnaudit-report: {error}") from None
+    if PAGE.is_foreign(file):  # other trouble waits for the end, so that the gates still run
+        raise pytest.UsageError(f"--bnaudit-report would replace {given}, which bnaudit did not write")
     return file

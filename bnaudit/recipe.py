@@ -231,7 +231,7 @@ class Recipe:
 
     @classmethod
     def from_json(cls, stored: Any) -> "Recipe":
-        """Raises ValueError if `stored` is not a recipe."""
+        """Build a recipe from its JSON. Raises ValueError if `stored` is not one."""
         recipe = typed_json.convert(stored, cls)
         if "shape" not in stored:
             raise ValueError("it has no shape")

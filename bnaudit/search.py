@@ -84,7 +84,7 @@ def _score(measurement: Measurement) -> float:
 
 
 def _for_compiled(recipe: Recipe) -> Recipe:
-    """Only the values vary, so that the grid's compiled programs serve."""
+    """The recipe on a shape and constants of the grid's, so that its compiled programs serve."""
     present = {
         axis: "normal" if axis == "weights" else "zero"
         for axis in ("weights", "running")

@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
 
 def number(value: float | None) -> str:
-    """About three digits, with an exponent only where the plain form would be long."""
+    """A number to about three digits, with an exponent only where the plain form would be long."""
     if value is None:
         return "–"
     if 99.95 <= abs(value) < 1e6:
@@ -31,7 +31,7 @@ def number(value: float | None) -> str:
 
 
 def ulps(count: float) -> str:
-    """An error beside an exact answer of 0 is some 1e40 ULP, and such digits say nothing."""
+    """A count of ULPs. Beside an exact answer of 0 it is some 1e40, so large ones are cut off."""
     return f"{'>1e9' if count > 1e9 else number(count)} ULP"
 
 
@@ -52,7 +52,7 @@ def compact(count: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Never rounds to all or to none."""
+    """A share as a percentage, which never rounds to all or to none."""
     if share in (0, 1):
         return f"{share:.0%}"
     return "<0.1%" if share < 0.001 else ">99.9%" if share > 0.999 else f"{share:.1%}"

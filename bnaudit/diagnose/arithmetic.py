@@ -45,7 +45,10 @@ def _implied_statistics(trial: Trial, recipe: Recipe) -> tuple[Array, Array]:
 
 
 def by_cancellation(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Move a channel away from zero, keeping its sum exact. Only a one-pass variance then loses digits."""
+    """Test for cancellation in a one-pass variance.
+
+    Move a channel away from zero, keeping its sum exact. Only a one-pass variance then loses digits.
+    """
     own = symptom.recipe
     is_off_centre = own.offset or own.values == "constant"
     if symptom.output in (*MEANS, "dbias") or not own.training or own.n < 2 or not is_off_centre:
@@ -89,7 +92,10 @@ def _when_moved(lab: Lab, recipe: Recipe, deviations: Array, digits: int) -> Exp
 
 
 def by_first_value(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """A one-pass variance around the first value cancels when that value is far out."""
+    """Test for a variance that is shifted by the channel's first value.
+
+    A one-pass variance around the first value cancels when that value is far out.
+    """
     own = symptom.recipe
     if own.values != "outlier_first" or symptom.output in (*MEANS, "dbias") or lab.path.compiles:
         return None
@@ -121,7 +127,10 @@ def on_exact_sums(lab: Lab, recipe: Recipe, output: str, offset: int) -> Trial |
 
 
 def _is_in_the_sums(lab: Lab, symptom: Symptom, shortest: Symptom) -> bool:
-    """A long channel also gives rare values their chance, and brings a sum nearer the end of its range."""
+    """Whether an error that grows with n comes from rounding in the sums.
+
+    It rules out two other reasons to fail only at large n: a sum that overflows, and a rare bad element.
+    """
     own = symptom.recipe
     # Scaling by a power of two changes no rounding.
     step = -3 if is_large(own) or own.gradient_scale > 4 else 3
@@ -132,7 +141,7 @@ def _is_in_the_sums(lab: Lab, symptom: Symptom, shortest: Symptom) -> bool:
 
 
 def by_length(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Errors that only long reductions have."""
+    """Test for rounding that piles up in long sums."""
     own, output = symptom.recipe, symptom.output
     if own.n <= _SHORT or (not own.training and output not in GRADIENT_SUMS):
         return None

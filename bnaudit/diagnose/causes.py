@@ -15,7 +15,7 @@ class Cause(NamedTuple):
 
 CAUSES = {
     "one_pass_variance": Cause(
-        "The variance is a difference of large sums, which cancel",
+        "Cancellation: the variance is a difference of large sums",
         "Subtract the mean before squaring, or merge counts, means and squared deviations (Welford, Chan).",
     ),
     "serial_summation": Cause(
@@ -83,7 +83,7 @@ CAUSES = {
     ),
     "crash": Cause(
         "The call fails",
-        "Mend the failure, or raise NotImplementedError for inputs that the kernel does not take.",
+        "Fix the failure, or raise NotImplementedError for inputs that the kernel does not take.",
     ),
     "unknown": Cause(
         "No experiment explains this error",

@@ -26,7 +26,7 @@ _FEW_VALUES, _AFFORDABLE = 32, 1 << 14
 
 
 def _by_forward_pass(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Gradients are built on the forward pass's statistics, so they inherit its faults."""
+    """Explain a gradient's error by that of y, since both are built on the same statistics."""
     if symptom.output not in ("dweight", "dx"):
         return None
     own = symptom.recipe
@@ -56,7 +56,10 @@ def _by_milder_input(lab: Lab, symptom: Symptom) -> Explanation | None:
 
 
 def _by_longer_channel(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """On a few values any rounding looms large, and many formulas agree by chance."""
+    """Explain an error on a short channel by what a longer one shows.
+
+    On a few values any rounding looms large, and many formulas agree by chance.
+    """
     own = symptom.recipe
     if not 1 < own.n < _FEW_VALUES or structure.on_small_integers(lab, symptom):
         return None
@@ -89,7 +92,7 @@ def _first(lab: Lab, symptom: Symptom, experiments: Sequence[Experiment]) -> Exp
 
 
 def _affordable(lab: Lab, symptom: Symptom) -> Symptom:
-    """The experiments hold whole tensors in float64, so they use a shorter channel if that will do."""
+    """The symptom on a shorter channel if that shows it, since experiments hold whole tensors in float64."""
     while symptom.recipe.n > _AFFORDABLE and (shorter := lab.shorter(symptom.recipe, 4)) != symptom.recipe:
         seen = symptom.seen_in(lab.measure(shorter))
         if not seen or seen.capped_ratio < 4 * LIMIT:

@@ -34,7 +34,10 @@ def with_channels(shape: Shape, channels: int) -> Shape:
 
 
 def shortened(shape: Shape, factor: int) -> Shape:
-    """With n cut about `factor` times, longest axes first. None falls to 1, as that picks the kernel."""
+    """The shape with n cut about `factor` times, longest axes first.
+
+    None falls to 1, which picks a kernel.
+    """
     sizes = list(shape)
     for _ in range(factor.bit_length() - 1):
         axis = max((a for a in range(len(sizes)) if a != 1), key=sizes.__getitem__)
@@ -80,18 +83,18 @@ class Lab:
         return [(seen.measurement, seen.arrays) for seen in self._executor.observe(job)]
 
     def can_run(self, recipe: Recipe) -> bool:
-        """A path that takes any strides is safe to try on the dense layouts too."""
+        """Whether the path takes this layout. One that takes any strides takes the dense layouts too."""
         return recipe.layout in self.path.layouts or "strided" in self.path.layouts
 
     def measure(self, recipe: Recipe) -> Measurement | None:
-        """None if the path cannot be asked."""
+        """Measure the recipe, once. None if the path cannot be asked."""
         if recipe not in self._measured:
             answers = self._run([recipe], None, False) if self.can_run(recipe) else []
             self._measured[recipe] = answers[0][0] if answers else None
         return self._measured[recipe]
 
     def in_sequence(self, recipes: list[Recipe]) -> list[Measurement]:
-        """One after the other in one process, with nothing in between."""
+        """Measure the recipes one after the other in one process, with nothing in between."""
         if (key := tuple(recipes)) not in self._sequences:
             self._sequences[key] = [measurement for measurement, _ in self._run(recipes, None, False)]
         return self._sequences[key]
@@ -101,7 +104,7 @@ class Lab:
         return self.conventions.as_received(with_residual(case, recipe) if self.path.fused else case)
 
     def trial(self, recipe: Recipe, output: str, values: Case | None = None) -> Trial | None:
-        """None unless the path returned a usable y and `output`."""
+        """Call the path and keep its tensors. None unless it returned a usable y and `output`."""
         for measurement, arrays in self._run([recipe], values, True):
             errors = measurement.outputs
             if all(name in errors and errors[name].fault in ("", "non_finite") for name in ("y", output)):
@@ -121,7 +124,7 @@ class Lab:
         )
 
     def widened(self, recipe: Recipe, channels: int) -> Recipe:
-        """With enough channels that no result is luck, where that is cheap."""
+        """The recipe with enough channels that no result is luck, where that is cheap."""
         is_cheap = not self.path.compiles and recipe.n * channels <= 1 << 16
         return (
             recipe.but(shape=with_channels(recipe.shape, channels))
@@ -130,13 +133,13 @@ class Lab:
         )
 
     def rescaled(self, recipe: Recipe, step: int) -> Recipe:
-        """With x times 2**step, and eps in proportion unless that would need another compiled program."""
+        """The recipe with x times 2**step, and eps in proportion unless that needs a new compilation."""
         return recipe.but(
             scale=recipe.scale + step, eps=recipe.eps * (1 if self.path.compiles else 4.0**step)
         )
 
     def shorter(self, recipe: Recipe, factor: int) -> Recipe:
-        """With a smaller n. A path that compiles each shape goes straight to one that it has."""
+        """The recipe with a smaller n. A path that compiles each shape goes to one that it has."""
         if self.path.compiles:
             return recipe.but(shape=min(recipe.shape, PLAIN_SHAPE, key=lambda s: math.prod(s) // s[1]))
         return recipe.but(shape=shortened(recipe.shape, factor))

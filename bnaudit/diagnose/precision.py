@@ -41,7 +41,7 @@ def _in_rank(shape: Shape, rank: int) -> Shape:
 
 
 def _with_sixteen_values(lab: Lab, own: Recipe) -> Recipe:
-    """Dividing by 16 needs no rounding."""
+    """A plain input with n = 16, since dividing by that needs no rounding."""
     shape = own.shape if lab.path.compiles else _in_rank((4, 64, 2, 2), len(own.shape))
     return plain(own).but(shape=shape, running=own.running)
 
@@ -51,7 +51,10 @@ def _signs(recipe: Recipe) -> Array:
 
 
 def _backward_cause(lab: Lab, symptom: Symptom) -> Explanation:
-    """With x = ±3, ±5 and so on, 1/std needs rounding, while the normalised values and their sums do not."""
+    """Tell a rounded statistic from a rounded sum, in the backward pass.
+
+    With x = ±3, ±5 and so on, 1/std needs rounding, while the normalised values and their sums do not.
+    """
     recipe = _with_sixteen_values(lab, symptom.recipe)
     trial = None
     if recipe.training and symptom.output != "dbias":
@@ -65,7 +68,10 @@ def _backward_cause(lab: Lab, symptom: Symptom) -> Explanation:
 
 
 def _needs_a_rounded_mean(lab: Lab, symptom: Symptom) -> bool:
-    """Twelve integers away from zero add up exactly in 16 bits, while their mean needs rounding."""
+    """Whether the error comes from rounding the mean, and not its sum.
+
+    Twelve integers away from zero add up exactly in 16 bits, while their mean needs rounding.
+    """
     own = symptom.recipe
     recipe = lab.widened(plain(own).but(shape=_in_rank(SMALL_SHAPE, len(own.shape))), 16)
     deviations = _signs(recipe)
@@ -94,7 +100,7 @@ def _forward_cause(lab: Lab, symptom: Symptom) -> Explanation:
 
 
 def by_precision(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Errors of the size of a rounding to a narrow format, on short reductions too."""
+    """Test for a rounding to a 16-bit format, which has a known size and shows on short channels too."""
     own, output = symptom.recipe, symptom.output
     roundings = FEW_ROUNDINGS * (
         1 if output in FULL_SIZE else math.sqrt(own.n)
@@ -117,7 +123,10 @@ def by_precision(lab: Lab, symptom: Symptom) -> Explanation | None:
 
 
 def by_overflowing_sum(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Terms of 1,024 fit fp16, and so does a sum of 12. A sum of 105 does not."""
+    """Test for a sum that is held in fp16 and overflows.
+
+    Terms of 1,024 fit fp16, and so does a sum of 12. A sum of 105 does not.
+    """
     own, outcomes = symptom.recipe, []
     if own.dtype != "fp16" or not symptom.error.non_finite or not own.training:
         return None
@@ -134,7 +143,10 @@ def by_overflowing_sum(lab: Lab, symptom: Symptom) -> Explanation | None:
 
 
 def _is_fixed_point(lab: Lab, recipe: Recipe) -> bool:
-    """Fixed point loses bits with each halving; a float keeps all of them until it runs out."""
+    """Whether the kernel accumulates in fixed point.
+
+    Fixed point loses bits with each halving; a float keeps all of them until it runs out.
+    """
     lost = {}
     for scale in range(-2, -24, -2):
         measurement = lab.measure(plain(recipe).but(scale=scale))
@@ -147,7 +159,10 @@ def _is_fixed_point(lab: Lab, recipe: Recipe) -> bool:
 
 
 def by_magnitude(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Batch norm hardly cares about scale, so a kernel that does has run out of range."""
+    """Test for overflow or underflow, by rescaling the input.
+
+    Batch norm hardly cares about scale, so a kernel that does has run out of range.
+    """
     own = symptom.recipe
     weights = "normal" if own.weights in ("tiny", "large") else own.weights
     unit = own.but(scale=0, spread=0, gradient_scale=0, weights=weights, eps=1e-5)

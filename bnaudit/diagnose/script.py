@@ -32,7 +32,7 @@ def strided(dense, strides, offset):
 
 
 def _number(value: float, fmt: Format | None) -> str:
-    """Exact, or with `fmt` the fewest digits that round to the same value."""
+    """A literal for the value: exact, or with `fmt` the fewest digits that round to it."""
     for digits in range(max(fmt.precision // 4, 1), 10) if fmt else ():
         short = float(f"{value:.{digits}g}")
         # torch rounds to 16 bits by way of fp32, so both routes must agree.

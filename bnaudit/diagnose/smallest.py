@@ -49,7 +49,7 @@ def smallest(lab: Lab, simple: Simplified) -> Symptom:
         )
 
     def shows(recipe: Recipe) -> Symptom | None:
-        """It must still need what the failure needed, or it may have slipped to another cause."""
+        """The symptom on this recipe, if it needs what the failure needed. Otherwise its cause may differ."""
         if recipe == own:
             return start
         if (recipe.n == 1 and own.n > 1) or (
@@ -59,11 +59,11 @@ def smallest(lab: Lab, simple: Simplified) -> Symptom:
         seen = start.as_bad_in(lab.measure(recipe))
         if seen and seen.recipe.n < 8 <= own.n and "long" in simple.needs:
             return None
-        cures: dict[str, Any] = {
+        fixes: dict[str, Any] = {
             axis: PLAIN[axis] for axis in simple.needs & {"offset", "scale", "gradient_scale"}
         }
-        cures |= {"strides": plainest_strides(lab.path.layouts)} if "strides" in simple.needs else {}
-        return None if seen and cures and start.as_bad_in(lab.measure(recipe.but(**cures))) else seen
+        fixes |= {"strides": plainest_strides(lab.path.layouts)} if "strides" in simple.needs else {}
+        return None if seen and fixes and start.as_bad_in(lab.measure(recipe.but(**fixes))) else seen
 
     tries = 30 if own.elements <= 1 << 14 else 8
     rungs = shrink([*sizes, *axes.values()], lambda rungs: bool(shows(built(rungs))), own.seed, tries)

@@ -17,7 +17,7 @@ from bnaudit.results.measurement import FAULTS
 GROSS_SHARE = 0.04  # of an output's size: more than a few roundings to any format can add up to
 
 
-def _cured_by_layout(lab: Lab, symptom: Symptom) -> str:
+def _fixed_by_layout(lab: Lab, symptom: Symptom) -> str:
     """A dense layout in which the same values come out right."""
     for name in ("contiguous", "channels_last"):
         dense = symptom.recipe.but(strides=Strides.uniform(name))
@@ -27,11 +27,11 @@ def _cured_by_layout(lab: Lab, symptom: Symptom) -> str:
 
 
 def by_fault(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Failures that are not a matter of accuracy."""
+    """Explain a failure that is not a matter of accuracy."""
     message, fault = symptom.measurement.message, symptom.fault
     if fault == "crashed":
         last = message.strip().rpartition("\n")[2][:200]
-        if not symptom.measurement.fatal and (layout := _cured_by_layout(lab, symptom)):
+        if not symptom.measurement.fatal and (layout := _fixed_by_layout(lab, symptom)):
             return Explanation(
                 "stride_handling", f"It runs on {layout} tensors, and on these fails with: {last}"
             )
@@ -63,7 +63,7 @@ def _errors_by_history(lab: Lab, recipe: Recipe, output: str) -> tuple[float, fl
 
 
 def by_history(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Tried on a plain input too: if results depend on earlier calls, no other experiment holds."""
+    """Test whether results depend on earlier calls. If they do, no other experiment holds."""
     own, output = plain(symptom.recipe), symptom.output
     recipe = own.but(shape=PLAIN_SHAPE, strides=plainest_strides(lab.path.layouts), seed=0)
     errors = _errors_by_history(lab, recipe, output)
@@ -93,7 +93,7 @@ def by_strides(lab: Lab, symptom: Symptom) -> Explanation | None:
     )
     for recipe in (exact, exact.but(gradient="independent", seed=1), plain(symptom.recipe)):
         seen = symptom.seen_in(lab.measure(recipe))
-        if seen and seen.share > GROSS_SHARE and (layout := _cured_by_layout(lab, seen)):
+        if seen and seen.share > GROSS_SHARE and (layout := _fixed_by_layout(lab, seen)):
             return Explanation(
                 "stride_handling",
                 f"On ordinary values {seen.describe()}; made {layout}, the same values come out right.",
@@ -144,7 +144,10 @@ class _Spikes:
 
 
 def by_influence(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Every value of a channel must count alike, and for that channel alone."""
+    """Test for dropped or misplaced elements, by making one value large.
+
+    Every value of a channel must count alike, and for that channel alone.
+    """
     recipe, output = symptom.recipe, symptom.output
     if not (recipe.has_outlier or symptom.seen_in(lab.measure(plain(recipe)))):
         return None
@@ -158,7 +161,7 @@ def by_influence(lab: Lab, symptom: Symptom) -> Explanation | None:
     if any(r[2] for r in responses.values()):
         words = f"Changing one value of channel {spikes.channel} changes {output} in other channels."
         return Explanation("stride_handling", words)
-    needs_layout = _cured_by_layout(lab, symptom)
+    needs_layout = _fixed_by_layout(lab, symptom)
     if needs_layout and spikes.misplaces_elements():
         return None
     for shares, limit in ((sizes, 0.05), (alongs, 0.0 if needs_layout else 0.25)):

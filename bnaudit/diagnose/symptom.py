@@ -76,7 +76,7 @@ class Symptom:
         return next(found, None)
 
     def as_bad_in(self, m: Measurement | None) -> "Symptom | None":
-        """Only if it is of much the same size, since a far smaller error may have another cause."""
+        """The same trouble at much the same size, since a far smaller error may have another cause."""
         seen = self.seen_in(m)
         floor = min(self.capped_ratio, max(self.capped_ratio / _AS_BAD, 2 * LIMIT))
         return seen if seen and seen.capped_ratio >= floor and seen.is_wrong >= self.is_wrong else None

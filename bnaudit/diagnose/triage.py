@@ -47,7 +47,7 @@ class _Study:
         )
 
     def resembles(self, other: Symptom) -> bool:
-        """A looser test, for what is left when the looking stops."""
+        """Whether another symptom is loosely like this one, for what is left when the looking stops."""
         own = self.original
         if self.explanation.cause == "stride_handling":  # it has no slight form
             return False

@@ -93,7 +93,7 @@ def _is_same(array: Array, exported: Array) -> bool:
 
 
 def _as_scored(name: str, array: Array, case: Case, exported: Exported) -> Array:
-    """With the channels on axis 1, and in its input's format if it was only widened from that."""
+    """An answer with its channels on axis 1, and in its input's format if it was only widened from that."""
     if name in FULL_SIZE_KEYS and array.ndim == case.x.ndim:
         array = np.moveaxis(array, exporting.channel_axis(exported.recipe), 1)
     elif name not in FULL_SIZE_KEYS and array.size == max(array.shape, default=1):
@@ -154,7 +154,10 @@ def _measure(
 
 
 def _with_missing(measured: Sequence[tuple[Measurement, set[str]]]) -> list[Measurement]:
-    """An output given for some cases is owed for all like them, or stopping early would pass."""
+    """Mark the outputs that the program left out.
+
+    An output given for some cases is owed for all like them, or stopping early would pass.
+    """
     offered: dict[object, set[str]] = defaultdict(set)
     for m, _ in measured:
         offered[m.target, m.recipe.training].update(m.outputs)
@@ -172,7 +175,7 @@ def _first_failing(m: Measurement) -> str:
 
 
 def _finding(failing: list[Measurement], output: str, manifest: Manifest) -> Finding:
-    """No cause can be sought without running the program again, so a finding points at its cases."""
+    """A finding that points at its cases. No cause can be sought without running the program again."""
     counted = [m for m in failing if m.recipe.range in COUNTED_RANGES] or failing
     worst = Tally.of(counted, [output] if output else OUTPUT_NAMES).worst or counted[0]
     smallest = min(counted, key=lambda m: (m.recipe.elements, RANGES.index(m.recipe.range)))

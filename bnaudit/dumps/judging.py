@@ -174,7 +174,10 @@ def check_file(
     output: object = None,
     threads: int | None = None,
 ) -> Judgement:
-    """`choices` names the key of any tensor that the aliases would miss or mistake."""
+    """Judge the call in a file.
+
+    `choices` names the key of any tensor that the aliases would miss or mistake.
+    """
     with reading.open_dump(file) as entries:
         keys = list(entries)
         found = names.candidates(keys, choices)

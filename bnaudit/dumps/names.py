@@ -72,7 +72,10 @@ NAMES = tuple(name for name in _ALIASES if name not in _UNSETTLED)
 
 
 def recognise(key: str) -> str | None:
-    """Letter case, punctuation and a prefix such as `bn1.` or `layer/` do not matter."""
+    """Our name for a key, or None.
+
+    Letter case, punctuation and a prefix such as `bn1.` or `layer/` do not matter.
+    """
     parts = re.split(r"[./\\]", key.lower().removesuffix(":0"))
     tails = (re.sub(r"[^a-z0-9]", "", "".join(parts[start:])) for start in range(len(parts)))
     return next((_BY_ALIAS[tail] for tail in tails if tail in _BY_ALIAS), None)

@@ -17,7 +17,7 @@ _FLAGS = ("training", "relu", "biased_running_var", "momentum_weights_old", "sav
 
 @dataclass(frozen=True, kw_only=True)
 class CallSettings:
-    """None leaves a choice to the file, and then to the default."""
+    """What is known of a call besides its tensors. None leaves a choice to the file, then to the default."""
 
     eps: float | None = None
     momentum: float | None = None  # in the kernel's own convention
@@ -33,7 +33,7 @@ class CallSettings:
     from_torch: bool = False  # live torch tensors, whose channels are on axis 1 unless told otherwise
 
     def with_values(self, values: Mapping[str, Any]) -> "CallSettings":
-        """Checked, with the gaps filled from scalars of any library, or their text."""
+        """These settings, checked, with the gaps filled from scalars of any library, or their text."""
         given = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _ORIGINS}
         given = {**values, **{name: value for name, value in given.items() if value is not None}}
         return replace(self, **{name: _parse(name, value) for name, value in given.items()})

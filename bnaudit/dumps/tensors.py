@@ -24,7 +24,7 @@ def is_torch(value: object) -> bool:
 
 
 def _numpy(value: Any) -> Array:
-    """With bfloat16 as two-byte voids, which is also how np.save leaves the bfloat16 of JAX."""
+    """The value as a NumPy array. bfloat16 becomes two-byte voids, as np.save leaves that of JAX."""
     if not is_torch(value):
         return np.asarray(value)
     import torch
@@ -77,7 +77,7 @@ def narrowed(array: Array, fmt: Format) -> Array | None:
 
 
 def as_computed(array: Array, fmt: Format) -> Array:
-    """Stored as `fmt` if it was only widened from that. One that was kept wider is judged as it is."""
+    """The array as `fmt` if it was only widened from that. One that was kept wider stays as it is."""
     narrow = narrowed(array, fmt) if array.itemsize > fmt.itemsize else None
     return array if narrow is None else narrow
 
@@ -93,7 +93,7 @@ def _in_true_format(x: Array, settings: CallSettings) -> Array:
 
 
 def _axis_shown_by(vector: Array, rank: int) -> int | None:
-    """(1, C, 1, 1) and (C, 1, 1) broadcast along one axis alone."""
+    """The axis that a vector broadcasts along, if its shape tells, as (1, C, 1, 1) and (C, 1, 1) do."""
     long_axes = [axis for axis, size in enumerate(vector.shape, rank - vector.ndim) if size > 1]
     is_telling = (
         len(long_axes) == 1 and 1 < vector.ndim <= rank and (vector.ndim == rank or long_axes[0] < rank - 1)
@@ -153,7 +153,7 @@ def _check_presence(names: set[str], settings: CallSettings) -> None:
 
 
 def assemble(arrays: Mapping[str, Array], settings: CallSettings) -> AssembledCall:
-    """`arrays` has x and y at least, under our names."""
+    """Make a case and its outputs of `arrays`, which has x and y at least, under our names."""
     _check_presence(set(arrays), settings)
     shape = arrays["x"].shape
     if not 2 <= len(shape) <= 5 or 0 in shape:

@@ -15,7 +15,10 @@ _TENSORS, _TENSORS_IF_STRIDED = 14, 20
 
 
 def workers_for(plan: Plan, asked: int | None) -> int:
-    """As many as were asked for or there are cores, if they fit. Refuses a shape that never would."""
+    """The number of workers: as asked, or one for each core, as far as memory allows.
+
+    It refuses a shape that would not fit even one.
+    """
     largest = max(plan.shapes, key=math.prod, default=(1,))
     tensors = _TENSORS_IF_STRIDED if "strided" in plan.layouts else _TENSORS
     needed = _WORKER_BYTES + math.prod(largest) * tensors * max(

@@ -23,7 +23,7 @@ from bnaudit.results.summary import grouped
 
 @dataclass(frozen=True, kw_only=True)
 class SweepRequest:
-    """None leaves a choice to the run that is resumed or imitated, or else to the default."""
+    """A sweep's options. None leaves a choice to the run that is resumed or imitated, or to the default."""
 
     dtype: object = None
     path: object = None

@@ -116,7 +116,7 @@ class RunBuilder:
         self._change(findings=findings, limits=tuple(limits))
 
     def time(self) -> None:
-        """One call at a time, since they would slow each other."""
+        """Time the paths, one call at a time, since they would slow each other."""
         alive, points = self._alive(), grid.timing_points(self._plan)
         cores = min((int(e["cores"]) for e in self._run.environments.values()), default=1)
 

@@ -23,7 +23,10 @@ from bnaudit.results import Plan, RunData
 
 @keeping_subnormals()
 def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers: bool = True) -> RunData:
-    """Without `in_workers`, only paths that need a worker get one, unless the request asks for jobs."""
+    """Run every stage of a sweep, and store it if the request names a folder.
+
+    Without `in_workers`, only paths that need a worker get one, unless the request asks for jobs.
+    """
     started, progress = time.monotonic(), progress or Progress()
     with ExitStack() as stack:
         folder = None

@@ -21,7 +21,9 @@ def open_executor(
     timeout: float = DEFAULT_TIMEOUT,
     scheduler: str = "",
 ) -> Supervisor:
-    """A path given as text (a registered name, FILE.py:NAME or MODULE:NAME) runs in `jobs` workers, or on the
+    """Start whatever runs these paths.
+
+    A path given as text (a registered name, FILE.py:NAME or MODULE:NAME) runs in `jobs` workers, or on the
     cluster. One given as an object runs in this process, unless it is `isolated`.
     """
     sources = [p if isinstance(p, str) else p.name for p in paths if isinstance(p, str) or p.isolated]

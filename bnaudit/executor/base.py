@@ -45,7 +45,7 @@ class Observation:
 
 
 class Executor(ABC):
-    """Any number of threads may use one at once; `slots` of them make progress."""
+    """Runs jobs. Any number of threads may use one at once; `slots` of them make progress."""
 
     slots = 1
 

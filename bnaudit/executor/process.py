@@ -38,7 +38,7 @@ class WorkerDiedError(Exception):
 
 
 class WorkerProcess:
-    """Its output goes to a temporary file, so that a kernel's prints never reach ours."""
+    """A running worker. Its output goes to a temporary file, so that a kernel's prints never reach ours."""
 
     def __init__(self, slot: int) -> None:
         ours, theirs = socket.socketpair()
@@ -121,7 +121,7 @@ class WorkerProcess:
         return text.decode(errors="replace").partition("\nExtension modules:")[0].strip()[-_LOG_TAIL:]
 
     def kill(self) -> None:
-        """Safe to call from any thread."""
+        """Kill the worker. Any thread may call this."""
         if self._process.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)

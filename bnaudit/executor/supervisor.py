@@ -14,7 +14,7 @@ DEATHS_ALLOWED = 3
 
 
 class Supervisor(Executor):
-    """Call `describe` first: that is where it learns which part runs which path."""
+    """Routes each call to the part that runs its path. Call `describe` first, where it learns which."""
 
     def __init__(self, parts: Sequence[Executor], slots: int) -> None:
         self.slots, self._parts = slots, parts

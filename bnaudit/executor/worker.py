@@ -63,7 +63,7 @@ class _Server:
 
     @contextmanager
     def _foreign_code(self) -> Iterator[None]:
-        """The time limit, and the blame for a death, apply only in here."""
+        """Mark the user's code. The time limit, and the blame for a death, apply only in here."""
         self._clock[:] = ENTERED.pack(time.monotonic())
         try:
             yield

@@ -23,7 +23,10 @@ class _Slot:
 
 
 class WorkerPool(Executor):
-    """`sources` are registered names, FILE.py:NAME or MODULE:NAME. Only the workers import them."""
+    """Worker processes that run paths.
+
+    `sources` are registered names, FILE.py:NAME or MODULE:NAME. Only the workers import them.
+    """
 
     def __init__(self, sources: Sequence[str], slots: int = 1, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.slots, self._sources, self._timeout = slots, tuple(sources), timeout
@@ -48,7 +51,7 @@ class WorkerPool(Executor):
         return paths
 
     def observe(self, job: Job) -> list[Observation]:
-        """Stops after a call that kills its worker, so that the caller can decide whether to go on."""
+        """Run the job, but stop after a call that kills its worker: the caller decides whether to go on."""
         observations: list[Observation] = []
         with self._borrowed() as slot:
             for is_retry in (False, True):

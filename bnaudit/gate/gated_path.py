@@ -33,7 +33,7 @@ class GatedPath:
     executor: Supervisor
 
     def entries(self, recipes: Sequence[Recipe], threads: int) -> dict[Recipe, CaseErrors]:
-        """A recipe is absent if the path kept killing its workers before its turn."""
+        """Measure the recipes. One is absent if the path kept killing its workers before its turn."""
         calls = tuple(Call(self.info.name, recipe) for recipe in recipes if self.info.accepts(recipe))
         entries = {m.recipe: CaseErrors.of(m) for m in self.executor.measure(Job(calls, threads))}
         return entries | {r: CaseErrors.undeclared(self.info, r) for r in recipes if not self.info.accepts(r)}

@@ -51,7 +51,7 @@ def _vectors(recipe: Recipe, stream: str, count: int, kind: str) -> Array:
 
 
 def _finite(vectors: tuple[Array, Array], fmt: Format) -> list[Array]:
-    """Both in one go, since for a small case NumPy's cost is all in the calls."""
+    """Round two vectors to `fmt`, short of inf. Both go at once, as NumPy's cost is all in the calls."""
     both = encode(np.minimum(np.maximum(vectors, -fmt.largest), fmt.largest), fmt)
     return [both[0].copy(), both[1].copy()]
 

@@ -200,7 +200,7 @@ def fill(
 
 @jit.entry
 def checksum(address: int, count: int) -> int:
-    """Of `count` 64-bit words. Changing any one of them changes it."""
+    """A checksum of `count` 64-bit words. Changing any one of them changes it."""
     words, total = jit.i64_at(address), 0
     for i in range(count):
         total += _hash(words[i], i)

@@ -41,7 +41,7 @@ def scales(dtype: str) -> range:
 
 
 def largest_offset_exponent(dtype: str) -> int:
-    """A little past the point where the format has no digits left for the spread."""
+    """log2 of the largest |mean|/std: a little past where the format has no digits left for the spread."""
     return FORMATS[dtype].precision + 2
 
 

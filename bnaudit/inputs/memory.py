@@ -63,7 +63,7 @@ def _aligned(length: int, dtype: np.dtype[np.generic]) -> Array:
 
 
 def _same_memory(a: Array, b: Array) -> bool:
-    """In pieces, which stay in the cache and need no large temporary."""
+    """Whether the bytes are equal. It goes in pieces, which stay in the cache and need no temporary."""
     if a.nbytes <= _PIECE_BYTES:
         return a.tobytes() == b.tobytes()
     step = _PIECE_BYTES // a.itemsize

@@ -22,7 +22,9 @@ def reference_arguments(case: Case, conventions: Conventions) -> dict[str, Any]:
 
 
 class PlainMeasure:
-    """`exact` and `sensitivity` map each output's name to float64 values.
+    """The measure of one case, in plain NumPy.
+
+    `exact` and `sensitivity` map each output's name to float64 values.
 
     For a fused case, pass the kernel's outputs, since its own ReLU mask stands near the kink.
     """

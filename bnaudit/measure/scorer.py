@@ -237,7 +237,7 @@ def _merged(parts: list[Array]) -> Array:
 
 
 def _figures(*values: float) -> list[float]:
-    """Four digits are all that anyone reads, and they keep stored runs small."""
+    """Round to four digits, which are all that anyone reads, and keep stored runs small."""
     if not sum(map(abs, values)) < tally.CEILING:
         values = tuple(value if value < tally.CEILING else tally.CEILING for value in values)
     return list(map(float, ("%.4g " * len(values) % values).split()))

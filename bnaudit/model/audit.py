@@ -126,7 +126,7 @@ def _loaded(model: nn.Module | str, weights: str | os.PathLike[str] | None) -> L
 
 
 def _stream(batches: Iterator[Batch], passes: Sequence[ModeAudit], steps: int, bar: Progress) -> int:
-    """Returns the number of batches that training left out."""
+    """Give each batch to each mode. Returns the number of batches that training left out."""
     latest, left_out = None, 0
     for batch in batches:
         for each in passes:

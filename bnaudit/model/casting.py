@@ -90,7 +90,10 @@ def keep_batchnorm_fp32(model: Model, dtype: object, layers: str | Iterable[str]
 
 
 def _narrow_output(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
-    """Hand-written arithmetic on fp32 statistics gives fp32, which the next layer would refuse."""
+    """Cast a kept layer's output to the format of its input.
+
+    Hand-written arithmetic on fp32 statistics gives fp32, which the next layer would refuse.
+    """
     given = inputs[0] if inputs else None
     if isinstance(given, Tensor) and isinstance(output, Tensor) and given.dtype in HALVES:
         return output.to(given.dtype) if output.dtype == torch.float32 else output

@@ -33,7 +33,7 @@ class LoadedModel:
 
 
 def load_model(spec: str, weights: Path | None = None) -> LoadedModel:
-    """`weights` is a state dict to use instead of the pretrained one."""
+    """Load the model that `spec` names. `weights` is a state dict to use instead of the pretrained one."""
     source, _, name = spec.partition(":")
     if not name:
         raise InputError(f"a model is given as {SPEC_FORMS}, not {spec!r}")
@@ -72,7 +72,7 @@ def _state_dict(file: Path) -> dict[str, Any]:
 
 @contextmanager
 def _restricted_pickle() -> Iterator[None]:
-    """torchvision and older timm ask torch.load for unrestricted pickle. This overrules them."""
+    """Force restricted pickle on torch.load, even where torchvision or an older timm asks otherwise."""
     names = ("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
     before = {name: os.environ.pop(name) for name in names if name in os.environ}
     os.environ[names[0]] = "1"
@@ -130,7 +130,7 @@ def _from_hf(transformers: Any, spec: str, name: str, pretrained: bool) -> Loade
 
 @contextmanager
 def _quiet(logging: Any) -> Iterator[None]:
-    """Its progress bars would tear ours."""
+    """Hide the progress bars of transformers, which would tear ours."""
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:

@@ -27,7 +27,7 @@ from bnaudit.model.tracing.unaudited import HandWritten, unaudited
 
 
 class ModeAudit:
-    """Holds a copy of the model for each policy, and totals. It keeps no batch and no activation."""
+    """The audit in one mode: a copy of the model for each policy, and totals. It keeps no activation."""
 
     def __init__(
         self,
@@ -54,7 +54,10 @@ class ModeAudit:
         self.unaudited: dict[str, Unaudited] = {}
 
     def take(self, batch: Batch, *, repeated: bool = False) -> None:
-        """`repeated` gives a batch again, only to move the running statistics on by a step."""
+        """Run one batch through every copy.
+
+        `repeated` gives it again, only to move the running statistics.
+        """
         seed, backward = self._request.seed + self.steps, self.mode == "train" and not repeated
         plain = (
             self._run(self._plain, batch, seed, False)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def address(tensor: Tensor) -> int:
-    """Of the memory beneath a tensor, which its views share."""
+    """The address of the memory beneath a tensor, which its views share."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 

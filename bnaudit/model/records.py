@@ -173,7 +173,10 @@ class PolicyResult:
 
 @dataclass(frozen=True)
 class Advice:
-    """`keep_batchnorm_fp32(model, dtype, layers)` was run on every batch, and gave `checked`."""
+    """Which layers to keep in fp32.
+
+    `keep_batchnorm_fp32(model, dtype, layers)` was run on every batch, and gave `checked`.
+    """
 
     verdict: str  # `all_safe`, `keep`, or `not_enough` where even keeping every layer misses the bound
     layers: tuple[str, ...]

@@ -52,7 +52,7 @@ class ModelAudit:
     command: str = ""
 
     def result(self, dtype: object = None, mode: str = "eval") -> Assessment:
-        """With no dtype, the first that was asked for."""
+        """The assessment in one dtype and mode; with no dtype, the first that was asked for."""
         name = self.request.dtypes[0] if dtype is None else parse_format(dtype).name
         for result in self.results:
             if (result.dtype, result.mode) == (name, mode):
@@ -62,7 +62,7 @@ class ModelAudit:
 
     @property
     def advice(self) -> Advice | None:
-        """For the first dtype, in eval."""
+        """The advice for the first dtype, in eval."""
         return self.result().advice
 
     @property
@@ -151,7 +151,7 @@ def _layer(layer: Layer) -> dict[str, Any]:
 
 
 def _standard(value: Any) -> Any:
-    """JSON has no inf, and nobody reads past six digits."""
+    """The value as standard JSON: inf becomes null, and floats keep six digits."""
     if isinstance(value, dict):
         return {key: _standard(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -90,7 +90,7 @@ def _driver_version() -> str:
 
 @contextmanager
 def declining_when_full() -> Iterator[None]:
-    """A case too large for the card is unsupported. CUDA and Triton say so with a plain RuntimeError."""
+    """Decline a case that is too large for the card. CUDA and Triton say so with a plain RuntimeError."""
     import torch
 
     try:

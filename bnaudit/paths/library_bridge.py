@@ -52,7 +52,7 @@ class Library:
     packages: dict[str, str]  # import name: the name that it is installed under
 
     def why_missing(self, dtype: str = "") -> str | None:
-        """Looks without importing, since these libraries take seconds to load."""
+        """Why the library cannot be used, or None. It imports nothing, since these take seconds to load."""
         # A mere folder of that name on sys.path has a spec too, but no origin.
         missing = [name for name in self.packages if not getattr(find_spec(name), "origin", None)]
         if not missing:

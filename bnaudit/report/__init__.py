@@ -20,7 +20,7 @@ def write_report(runs: Sequence[RunData], file: Path, names: Sequence[str] = ())
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Its passes over a run's many records find nothing, and took a seventh of the time."""
+    """Pause the garbage collector, whose passes over a run's many records cost a seventh of the time."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -52,7 +52,7 @@ def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
 
 
 def _magnitude_maps(run: RunData, outputs: Sequence[str]) -> dict[str, dict[str, HeatMap]]:
-    """By dtype, since each has its own range of magnitudes, and then by output."""
+    """The maps over magnitude: by dtype, since each has its own range, and then by output."""
     maps = {}
     for dtype in run.plan.dtypes:
         rows = {str(target): group for target, group in run.by_target.items() if target.dtype == dtype}

@@ -22,7 +22,7 @@ class Cell:
 
     @classmethod
     def of(cls, tally: Tally | None) -> "Cell | None":
-        """None where nothing was measured."""
+        """The cell for a tally, or None where nothing was measured."""
         if tally is None or not tally.cases:
             return None
         return cls(tally.verdict, tally.worst_ratio, tally.size_ulps, bool(tally.non_finite))
@@ -53,12 +53,12 @@ class Cell:
 
     @property
     def has_figure(self) -> bool:
-        """False where a number of bits would make a crash, a NaN or another fault look mild."""
+        """Whether to show bits. They would make a crash, a NaN or another fault look mild."""
         return not self.severity.fault
 
     @property
     def height(self) -> float:
-        """On a plot's scale of bits."""
+        """Its place on a plot's scale of bits."""
         return bits_lost(self.severity.ratio_up_to(2.0**TOP_BITS))
 
     @property
@@ -71,7 +71,7 @@ class Cell:
 
     @property
     def fill(self) -> str:
-        """This and `ink` name colours of the palette, for where there is no style sheet."""
+        """Its background in the palette, for where there is no style sheet. `ink` is its text's colour."""
         return "panel" if self.too_small_to_see else f"heat{self.level}"
 
     @property

@@ -20,7 +20,7 @@ _HALF_WIDTH_LETTERS = 25
 
 
 def growth_charts(run: RunData) -> dict[Target, Markup]:
-    """One frame serves every target, which keeps their scales equal."""
+    """Each target's chart of error against n. One frame serves all, which keeps their scales equal."""
     curves = {target: own for target, group in run.by_target.items() if (own := growth(group))}
     if not curves:
         return {}
@@ -85,7 +85,7 @@ def trend_charts(runs: Sequence[RunData], targets: Sequence[Target]) -> dict[str
 
 
 def _legend_below(draw: Callable[..., None], description: str, names: Sequence[str], more: int = 0) -> Markup:
-    """The legend has `names`, and `more` short entries."""
+    """Draw a chart with room beneath it for a legend of `names`, and `more` short entries."""
     columns = 2 if max(map(len, names)) <= _HALF_WIDTH_LETTERS else 1
     below = math.ceil((len(names) + more) / columns) * _LEGEND_LINE + 0.15
     height = SIZE[1] - 0.5 + below

@@ -94,7 +94,7 @@ class ChoiceRow:
 
     @property
     def second_name(self) -> str:
-        """Without the prefix that it shares with the first."""
+        """The second path's name, without the prefix that it shares with the first."""
         return self.second[0].path.removeprefix(self.first[0].path.rpartition(".")[0] + ".")
 
 

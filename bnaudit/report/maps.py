@@ -67,7 +67,7 @@ def magnitude_map(rows: Mapping[str, Sequence[Measurement]], output: str) -> Hea
 
 
 def _magnitudes(measurements: Sequence[Measurement]) -> list[Measurement]:
-    """The grid measures a recipe once, so the cases of unit scale are in its map."""
+    """The cases that vary the scale. The grid measures a recipe once, so unit scale is in its map."""
     scaled = on_grid(measurements, "magnitude")
     shapes = {m.recipe.shape for m in scaled}
     return scaled + [

@@ -61,7 +61,7 @@ def _series(index: int) -> dict[str, Any]:
 
 
 def _bits_axis(ax: Axes) -> dict[str, Artist]:
-    """Returns the legend's entry for the sound band."""
+    """Set up the y axis for bits lost. Returns the legend's entry for the sound band."""
     ticks = range(0, TOP_BITS + 1, 4)
     ax.set_yticks(ticks, [*map(str, ticks[:-1]), f"≥{TOP_BITS}"])
     ax.set(ylim=(-0.7, TOP_BITS + 0.7), ylabel="bits lost")
@@ -69,7 +69,7 @@ def _bits_axis(ax: Axes) -> dict[str, Artist]:
 
 
 def _growth_axes(ax: Axes, sizes: Sequence[int]) -> dict[str, Artist]:
-    """Returns the legend's entries for the two slopes and the band."""
+    """Set up the axes for error against n. Returns the legend's entries for the slopes and the band."""
     low, high = min(sizes), max(sizes)
     band = _bits_axis(ax)
     ax.set(xscale="log", xlim=(low / 1.3, high * 1.3), xlabel="n, the values in each channel")
@@ -113,7 +113,7 @@ def ulp_histogram(ax: Axes, statistics: ErrorStatistics) -> None:
 
 
 def speed(ax: Axes, table: TimingTable, order: Sequence[str], **legend_placing: Any) -> None:
-    """A line joins a path's timings. The marker is hollow on the fewest threads, and filled on more."""
+    """Plot bits lost against time. A line joins a path's timings, hollow on the fewest threads."""
     band = _bits_axis(ax)
     entries: dict[str, Artist] = {}
     for timed_path in table.paths:

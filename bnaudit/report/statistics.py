@@ -17,7 +17,7 @@ BIN_LABELS = ("≤½", *(f"≤{compact(edge)}" for edge in _SHOWN_EDGES[1:-1]), 
 
 @dataclass(frozen=True)
 class ErrorStatistics:
-    """Shares and means give each case the same weight, so that the largest tensors do not drown the rest."""
+    """One output's errors over many cases. Each weighs the same, or large tensors would drown the rest."""
 
     errors: Sequence[OutputError]
     shares: Sequence[float]  # over ULP_BIN_EDGES; empty where no element was finite
@@ -30,7 +30,7 @@ class ErrorStatistics:
 
     @property
     def histogram(self) -> list[float]:
-        """Over BIN_LABELS."""
+        """The shares in the bins of BIN_LABELS."""
         return [math.fsum(self.shares[start:stop]) for start, stop in _SHOWN_BINS]
 
     def percentile(self, percent: float) -> float | None:

@@ -55,7 +55,7 @@ class Finding:
 
     @property
     def visible(self) -> bool:
-        """False for a loss under one ULP of the data's format, at the output's size."""
+        """Whether it shows: false for a loss under one ULP of the data's format, at the output's size."""
         error = self.worst.outputs.get(self.worst_output)
         return error is None or not too_small_to_see(error.verdict, error.size_ulps)
 

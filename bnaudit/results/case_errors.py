@@ -14,7 +14,7 @@ _THREE_DIGITS_UP = Context(prec=3, rounding=ROUND_CEILING)
 
 
 def coarse(ratio: float) -> float:
-    """Rounded up to a whole number of at most three digits, so that a last bit does not show in a diff."""
+    """Round up to a whole number of at most three digits, so that a last bit does not show in a diff."""
     whole = float(max(math.ceil(ratio), 1))
     return whole if whole < 1000 else float(_THREE_DIGITS_UP.create_decimal(Decimal(repr(whole))))
 
@@ -79,7 +79,7 @@ class CaseErrors:
 
     @classmethod
     def undeclared(cls, path: PathInfo, recipe: Recipe) -> "CaseErrors":
-        """For a case that the path's declaration rules out."""
+        """The record of a case that the path's declaration rules out."""
         reason = path.why_not(recipe.dtype, recipe.params) or f"it does not take {recipe.layout} tensors"
         return cls(recipe, "", DECLINED, reason=reason)
 

@@ -42,7 +42,7 @@ class _Difference(NamedTuple):
 
 
 def _is_probe(recipe: Recipe) -> bool:
-    """With one value per channel there is no variance, so a refusal is as right as an answer."""
+    """Whether it trains on one value per channel, where a refusal is as right as an answer."""
     return recipe.training and recipe.n == 1
 
 

@@ -86,7 +86,7 @@ class Plan:
             Recipe(shape=shape)
 
     def params_for(self, dtype: str) -> tuple[str, ...]:
-        """fp32 data has one kind of parameters under two names, and fp64 data only cast ones."""
+        """The kinds of parameters for a dtype. For fp32 the two are one, and fp64 has only cast ones."""
         if dtype == "fp64":
             return tuple(p for p in self.params if p == "cast")
         return self.params[:1] if dtype == "fp32" else self.params
@@ -136,7 +136,7 @@ class RunData:
 
     @property
     def whole(self) -> bool:
-        """Finished, and not just one shard. No other run may pass a gate."""
+        """Whether it is finished, and not just one shard. No other run may pass a gate."""
         return self.complete and self.shard is None
 
     def path_info(self, name: str) -> PathInfo:

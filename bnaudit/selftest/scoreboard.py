@@ -35,7 +35,7 @@ class KernelScore:
 
     @property
     def naming(self) -> str:
-        """One wrong cause spoils the right one beside it. `unknown` is no guess, so it does not."""
+        """Whether its cause is right, wrong or unknown. A wrong one beside the right one makes it wrong."""
         named = set(self.named) - {"unknown"}
         return "right" if named == {self.cause} else "wrong" if named else "unknown"
 

@@ -40,7 +40,7 @@ class TwoPass:
         return tensor.to(torch.promote_types(self.storage, torch.float32))
 
     def stored(self, tensor: Tensor) -> Tensor:
-        """Rounded to the data's format, and widened again."""
+        """Round to the data's format, and widen again."""
         return tensor.to(self.storage).to(tensor.dtype)
 
     def rows(self, tensor: Tensor) -> Tensor:

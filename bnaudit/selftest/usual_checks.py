@@ -57,7 +57,7 @@ def _is_close(got: Tensors, expected: _Expected) -> bool:
 
 
 def _is_same(got: Tensors, expected: _Expected) -> bool:
-    """Close to eager PyTorch, or no more than a few times as far from float64 as it is."""
+    """Whether it is close to eager PyTorch, or at most a few times as far from float64 as that is."""
     from torch._dynamo.utils import same
 
     return bool(same(expected.in_eager, got, expected.in_float64, log_error=lambda *_: None))

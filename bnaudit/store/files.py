@@ -63,18 +63,18 @@ class FileKind:
             content = stream.read(_SEARCHED_BYTES)
         return bool(content) and self.mark.encode() not in content
 
-    def check(self, file: Path, *, overwrite: bool | None = None) -> None:
-        """Refuse a place that cannot be written, or that holds another's file.
+    def check(self, file: Path, *, overwrite: bool) -> None:
+        """Refuse a place that cannot be written, or without `overwrite` one that holds another's file.
 
-        An earlier file of this kind is made from other data, so it is replaced freely. `overwrite` replaces
-        any file, and is None where the command has no such option.
+        An earlier file of this kind can be made again from a run, so it is replaced freely.
         """
         if file.is_dir():
             raise InputError(f"cannot write to {file}: it is a folder")
         _check_writable(file, file.parent)
         if not overwrite and self.is_foreign(file):
-            option = "" if overwrite is None else ", or pass --overwrite"
-            raise InputError(f"{file} is not {self.noun} that bnaudit wrote; choose another place{option}")
+            raise InputError(
+                f"{file} is not {self.noun} that bnaudit wrote; choose another place, or pass --overwrite"
+            )
 
 
 @dataclass(frozen=True)

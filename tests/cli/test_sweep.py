@@ -21,7 +21,7 @@ def test_a_sweep_prints_a_summary_and_leaves_a_run_and_a_report(bnaudit_command,
     assert [path.name for path in tmp_path.iterdir()] == ["bnaudit-runs"]
 
 
-def test_from_a_faulty_kernel_to_its_cure(bnaudit_command, tmp_path):
+def test_from_a_faulty_kernel_to_its_fix(bnaudit_command, tmp_path):
     chosen = kernels("algorithms", "one_pass", "two_pass")
     done = bnaudit_command("sweep", *SMALL, *chosen, "--out", "run", "--json", "--strict")
     assert done.status == 1
@@ -42,8 +42,8 @@ def test_from_a_faulty_kernel_to_its_cure(bnaudit_command, tmp_path):
     script = subprocess.run([sys.executable, f"run/{finding['repro']}"], capture_output=True, text=True)
     assert script.returncode == 1 and "got" in script.stdout and "expected" in script.stdout
     assert bnaudit_command("replay", "run", "F1").status == 1
-    cured = bnaudit_command("replay", "run", "f1", *kernels("algorithms", "two_pass"))
-    assert cured.status == 0 and "gone" in cured.out
+    fixed = bnaudit_command("replay", "run", "f1", *kernels("algorithms", "two_pass"))
+    assert fixed.status == 0 and "gone" in fixed.out
     missing = bnaudit_command("replay", "run", "F9")
     assert missing.status == 2 and "F9" in missing.err
 

@@ -16,7 +16,7 @@ SMALL = {"dtype": "fp16", "params": "fp32", "preset": "quick", "shape": (3, 4, 5
         *("dropped_tail", "backward_lacks_variance_term", "updates_in_eval", "overwrites_gradient"),
     ],
 )
-def test_one_fault_gives_one_finding_whose_script_fails_until_it_is_mended(name, tmp_path, run_script):
+def test_one_fault_gives_one_finding_whose_script_fails_until_it_is_fixed(name, tmp_path, run_script):
     run = bnaudit.sweep(f"{catalogue.__name__}:{name}", **SMALL, out=tmp_path)
     (finding,) = run.findings
     assert finding.cause == catalogue.FAULTY[name].cause

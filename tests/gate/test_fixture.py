@@ -311,7 +311,7 @@ def test_the_figures_reach_junit_and_the_page(gated):
 
 
 def test_the_page_replaces_no_other_file_and_is_never_lost_in_silence(gated):
-    assert "test_bn.py is not a page" in gated.run("--bnaudit-report=test_bn.py", status=4).text
+    assert "would replace test_bn.py" in gated.run("--bnaudit-report=test_bn.py", status=4).text
     assert "cannot write" in gated.fails("--bnaudit-report=test_bn.py/gate.html")
 
 

@@ -37,11 +37,11 @@ def test_a_planted_layer_is_named_and_the_advice_cures_it(build, word, advise):
     result = bnaudit.audit_model(model, x.split(4), advise=advise, **QUICK).result()
     assert result.fragile == result.advice.layers == ("bn1",)
     assert word in result.layers[1].reasons[0]
-    cured = eval(result.advice.code, {"bnaudit": bnaudit, "model": copy.deepcopy(model)})
+    fixed = eval(result.advice.code, {"bnaudit": bnaudit, "model": copy.deepcopy(model)})
     assert error_of(copy.deepcopy(model).half(), model, x) > 0.1
-    assert error_of(cured, model, x) == pytest.approx(result.advice.checked.error, rel=0.1)
+    assert error_of(fixed, model, x) == pytest.approx(result.advice.checked.error, rel=0.1)
     assert result.advice.checked.error < 2e-3
-    assert cured.bn0.weight.dtype == torch.float16
+    assert fixed.bn0.weight.dtype == torch.float16
 
 
 def test_an_underflow_that_eps_hides_is_counted_but_harmless():

@@ -62,9 +62,9 @@ def test_a_layer_planted_in_resnet50_is_the_one_named(photos):
     assert (
         result.fragile == result.advice.layers == ("resnet.encoder.stages.2.layers.0.layer.1.normalization",)
     )
-    cured = bnaudit.keep_batchnorm_fp32(copy.deepcopy(model), "fp16", result.advice.layers)
+    fixed = bnaudit.keep_batchnorm_fp32(copy.deepcopy(model), "fp16", result.advice.layers)
     with torch.no_grad():  # on torch's own fp16 convolutions
-        exact, got = model(**batch).logits, cured(batch["pixel_values"].half()).logits
+        exact, got = model(**batch).logits, fixed(batch["pixel_values"].half()).logits
     assert (got - exact).norm() / exact.norm() < 3e-3 < 0.02 < result.policy("cast").error
 
 

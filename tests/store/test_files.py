@@ -37,12 +37,12 @@ def test_a_file(tmp_path):
     file = tmp_path / "note"
     for text in ("", "made by us"):
         file.write_text(text)
-        NOTE.check(file)
+        NOTE.check(file, overwrite=False)
     file.write_text("mine")
     NOTE.check(file, overwrite=True)
     for place, words in ((file, "not a note"), (file / "below", "not a folder"), (tmp_path, "is a folder")):
         with pytest.raises(InputError, match=words):
-            NOTE.check(place)
+            NOTE.check(place, overwrite=False)
 
 
 @pytest.mark.parametrize(("command", "name"), [("sweep", "run.json"), ("export", "export.json")])

@@ -55,7 +55,9 @@ def _stride_traits(recipe: Recipe) -> Iterator[Hashable]:
 
 
 def gate_cases(path: PathInfo, plan: Plan) -> list[Recipe]:
-    """A trait is a coincidence that a fault may need, and a case is kept if it is the first to have one.
+    """Choose the cases for a new baseline.
+
+    A trait is a coincidence that a fault may need, and a case is kept if it is the first to have one.
 
     The grid goes from plain cases to mixed ones, so no trait is left to a case where another could mask it.
     """

@@ -32,7 +32,7 @@ class Gate:
 
 
 def run_gate(gate: Gate, gated: GatedPath, *, update: bool, require: bool, only: str = "") -> Comparison:
-    """`only` is the digest of the one case to replay."""
+    """Replay a baseline, or with `update` write it. `only` is the digest of the one case to replay."""
     info, dtype = gated.info, gate.plan.dtypes[0]
     blank = Comparison(
         info.name,

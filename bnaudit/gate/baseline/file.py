@@ -69,7 +69,7 @@ class Baseline:
 
 
 def file_name(name: str) -> str:
-    """Safe on every file system, and different for different names even where case is ignored."""
+    """A name that is safe on every file system, and stays distinct even where case is ignored."""
     plain = re.sub(r"[^A-Za-z0-9_.\[\]-]+", "_", name).lstrip(".-")[:_LONGEST_NAME]
     if plain != name or not name or name != name.lower():
         plain += "-" + hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:6]

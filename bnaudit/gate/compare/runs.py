@@ -34,7 +34,10 @@ class RunComparison:
 def compare_runs(
     old: RunData, new: RunData, rule: Rule, ranges: Sequence[str], require: bool = False
 ) -> RunComparison:
-    """Only cases in `ranges` count. With `require`, whatever the new run left out is a failure."""
+    """Compare every path and dtype of two runs.
+
+    Only cases in `ranges` count. With `require`, whatever the new run left out is a failure.
+    """
     partners = _partners(old, new)
     before, after = (
         grouped((m for group in run.by_target.values() for m in group), lambda m: (m.path, m.recipe.dtype))
@@ -72,7 +75,10 @@ def compare_runs(
 
 
 def _partners(old: RunData, new: RunData) -> dict[str, PathInfo]:
-    """Paths pair by name. If each run has just one other kernel, the new one has replaced the old."""
+    """The new path for each old one.
+
+    Paths pair by name. If each run has just one other kernel, the new one has replaced the old.
+    """
     partners = {path.name: path for path in new.paths if any(path.name == p.name for p in old.paths)}
     gone, come = (
         [path for path in run.paths if path.name not in partners and path.is_kernel] for run in (old, new)

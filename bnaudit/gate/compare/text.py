@@ -42,7 +42,7 @@ def _in_full(comparison: Comparison, changes: Sequence[Change]) -> list[str]:
 
 
 def spread(cases: Sequence[Sequence[Change]]) -> str:
-    """What the cases have in common often points to the cause."""
+    """What the cases have in common, which often points to the cause."""
     recipes = [changes[0].recipe for changes in cases]
     tallies = (
         Counter(change.output or "the call" for changes in cases for change in changes),

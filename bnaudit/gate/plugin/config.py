@@ -45,7 +45,7 @@ def config_errors(file: Path) -> Iterator[None]:
 
 
 def read_config(root: Path) -> GateConfig:
-    """From the nearest pyproject.toml at or above `root`."""
+    """Read the nearest pyproject.toml at or above `root`."""
     files = (folder / "pyproject.toml" for folder in (root, *root.parents))
     file = next((file for file in files if file.is_file()), root / "pyproject.toml")
     try:

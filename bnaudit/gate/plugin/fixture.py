@@ -83,7 +83,10 @@ class GateFixture:
     def run(
         self, kernel: object, plan: Plan, rule: Rule, folder: Path, name: str, *, every_dtype: bool
     ) -> None:
-        """Without `every_dtype`, a dtype that the path does not declare runs only if it has a baseline."""
+        """Run a gate for each path and dtype, and fail the test if any fails.
+
+        Without `every_dtype`, a dtype that the path does not declare runs only if it has a baseline.
+        """
         __tracebackhide__ = True
         done = len(self._results)
         try:

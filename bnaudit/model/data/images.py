@@ -78,7 +78,7 @@ def prepared(preprocess: Preprocess, image: Any, name: object) -> Tensor:
 
 
 def read_image(file: Path) -> Any:
-    """Upright, in RGB. Alpha is dropped, as torchvision's and timm's own loaders drop it."""
+    """Read an image upright and in RGB. Alpha is dropped, as by torchvision's and timm's own loaders."""
     _pillow()
     from PIL import Image, ImageOps
 

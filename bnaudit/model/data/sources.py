@@ -50,7 +50,7 @@ class DataSource:
 
 
 def check_exists(data: object) -> None:
-    """So that a mistyped path is heard of before a model is downloaded."""
+    """Refuse a mistyped path, before a model is downloaded."""
     if isinstance(data, str | os.PathLike) and not (os.fspath(data) and Path(data).expanduser().exists()):
         raise InputError(f"no such file or folder: {data}")
 
@@ -91,7 +91,7 @@ def _length(given: Iterable[Any]) -> int | None:
 
 
 def _guessed_shape(model: nn.Module) -> tuple[int, ...]:
-    """From the first layer that says how many channels it takes."""
+    """Guess a sample's shape from the first layer that says how many channels it takes."""
     for module in model.modules():
         for kinds, sizes in _SIZES_AFTER_CHANNELS:
             if isinstance(module, kinds):
@@ -100,7 +100,7 @@ def _guessed_shape(model: nn.Module) -> tuple[int, ...]:
 
 
 def _working_shape(loaded: LoadedModel) -> tuple[int, ...]:
-    """For random input, when the user named no shape."""
+    """A shape of random input that the model takes, when the user named none."""
     if loaded.preprocess is not None:
         return tuple(images.prepared(loaded.preprocess, images.blank(DEFAULT_SHAPE[1:]), "an image").shape)
     shape = _guessed_shape(loaded.model)

@@ -112,7 +112,7 @@ class ExactLayer:
 
 
 def _over(numerator: Array, denominator: Array) -> Array:
-    """With eps = 0 a constant channel divides by zero."""
+    """Divide, with 0 / 0 as 0, which a constant channel gives when eps is 0."""
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(numerator == 0, 0.0, numerator / denominator)
 

@@ -29,7 +29,7 @@ class Bounds:
 
     @classmethod
     def of(cls, kept: PolicyResult, dtype: str, request: AuditRequest) -> "Bounds":
-        """From the result of keeping every layer, which is all that advice about batch norm can reach."""
+        """Bounds near the result of keeping every layer, which is all that advice can reach."""
         roundoff = FORMATS[dtype].unit_roundoff
         ceiling = min(CEILING_ROUNDOFFS * roundoff, CEILING)
         near_kept = WORSE_THAN_KEPT * (math.inf if kept.error is None else kept.error)
@@ -65,7 +65,7 @@ def keep_for(layers: Iterable[Layer]) -> Keep:
 
 
 def _required(layers: Iterable[Layer]) -> Keep:
-    """A stall takes hundreds of steps to show, so a few good steps do not excuse it."""
+    """The layers that can stall, which are always kept: a stall takes hundreds of steps to show."""
     return keep_for(layer for layer in layers if layer.stalls)
 
 
@@ -165,12 +165,12 @@ def advise(
 
 
 def _on_gradients(result: PolicyResult, kept: PolicyResult, dtype: str) -> str:
-    """The bound on gradients is relative to keeping every layer, so meeting it does not make them good."""
+    """A sentence on the gradient error. Its bound is relative, so meeting that does not make it small."""
     beside = "" if result is kept or kept.failure else f" ({number(kept.gradient_error)} with all kept)"
     text = f" The gradient error is {number(result.gradient_error)}{beside}"
     if (kept.gradient_error or 0) > CEILING:
         return (
-            f"{text}: that is large, and keeping batch norm does not cure it. "
+            f"{text}: that is large, and keeping batch norm does not fix it. "
             f"Only a training run shows whether {dtype} will do."
         )
     return f"{text}; weight updates were not audited."

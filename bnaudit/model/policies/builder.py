@@ -63,7 +63,7 @@ class Policies:
 
     @cached_property
     def _operators(self) -> tuple[str, ...]:
-        """A name that the model never calls would pass for a policy that costs nothing."""
+        """The operators to cast. One that is never called is refused, or it would look free of cost."""
         watcher = LowPrecisionOperators((), torch.float32)
         Runner(private_copy(self.model), around_forward=lambda: watcher).run(
             self.first.batch, self.first.seed

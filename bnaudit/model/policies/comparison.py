@@ -61,7 +61,7 @@ def correct(outcome: StepResult, batch: Batch) -> tuple[int, int]:
 
 
 def _top_class(scores: Tensor) -> Tensor:
-    """-1 for a row with NaN, whose argmax could be right by luck."""
+    """Each row's best class, or -1 for a row with NaN, whose argmax could be right by luck."""
     return scores.argmax(1).masked_fill(scores.isnan().any(1), -1)
 
 

@@ -35,7 +35,7 @@ class _Product:
 
 
 class FoldFinder(Interceptor):
-    """Follows the data through one run in eval mode, since the order of a model's modules proves nothing."""
+    """Finds what can be folded by following the data, since the order of modules proves nothing."""
 
     def __init__(self, tracer: ModuleTracer) -> None:
         super().__init__()

@@ -17,13 +17,13 @@ _OPERATOR_METHODS = {
 
 
 def plain_name(name: str) -> str:
-    """`add` for add_, __iadd__ and aten.add.Tensor's `add.Tensor`."""
+    """An operator's plain name: `add` for add_, __iadd__ and add.Tensor."""
     stripped = name.partition(".")[0].strip("_")
     return _OPERATOR_METHODS.get(stripped, stripped)
 
 
 class LowPrecisionOperators(TorchFunctionMode):
-    """A chosen operator gets all its operands rounded to `dtype`, and its result is widened again."""
+    """Rounds all the operands of the chosen operators to `dtype`, and widens their results again."""
 
     def __init__(self, names: Collection[str], dtype: torch.dtype) -> None:
         super().__init__()

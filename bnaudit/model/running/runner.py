@@ -61,7 +61,7 @@ class Runner:
     lowers_scale: bool = False  # when a gradient overflows, as a GradScaler does
 
     def run(self, batch: Batch, seed: int, *, backward: bool = False) -> StepResult:
-        """Runs with one seed drop the same units. No weight is ever updated."""
+        """Run one batch. Runs with one seed drop the same units, and no weight is ever updated."""
         args, kwargs = batch.inputs(self.input_dtype)
         try:
             with seeded(seed), torch.set_grad_enabled(backward), self._arithmetic():

@@ -13,7 +13,7 @@ class Interceptor(TorchDispatchMode):
 
 
 def operator_name(func: Any) -> str:
-    """`add` for aten.add.Tensor."""
+    """The operator's name: `add` for aten.add.Tensor."""
     return str(func.overloadpacket.__name__)
 
 

@@ -33,7 +33,7 @@ class HandWritten(Interceptor):
 
 
 def unaudited(tracer: ModuleTracer, hand_written: HandWritten, audited: Collection[str]) -> list[Unaudited]:
-    """After a run in which the modules `audited` took part in a batch-norm call."""
+    """List what normalises but was not audited, after a run in which `audited` called batch norm."""
     found = []
     for name, module in tracer.modules.items():
         kind, is_leaf = tracer.kind_of(name), next(module.children(), None) is None

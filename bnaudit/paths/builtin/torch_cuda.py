@@ -44,7 +44,7 @@ def _path(name: str, run: Callable[..., Outputs], summary: str, **declared: Any)
         device="cuda",
         why_unavailable=why_no_gpu,
         libraries=gpu_versions,
-        isolated=True,  # one bad access spoils the process's CUDA context for good
+        isolated=True,  # one bad access corrupts the process's CUDA context for good
         **declared,
     )
 

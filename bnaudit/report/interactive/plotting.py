@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Plots:
-    """Each method draws on `ax`, or on a new pyplot figure, and returns the Axes."""
+    """A run's plots. Each method draws on `ax`, or on a new pyplot figure, and returns the Axes."""
 
     def __init__(self, data: RunData) -> None:
         self._data = data

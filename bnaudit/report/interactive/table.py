@@ -26,7 +26,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def rows(measurements: Sequence[Measurement]) -> Iterator[dict[str, Any]]:
-    """A call that crashed, was declined or is faulty as a whole has a row of its own, with no output."""
+    """The table's rows. A call that crashed, was declined or is faulty as a whole has one with no output."""
     for index, m in enumerate(measurements):
         case = {
             "measurement": index,
@@ -60,5 +60,5 @@ def write_csv(measurements: Sequence[Measurement], file: Path) -> None:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula; after an apostrophe, it is text."""
+    """Put an apostrophe before text that starts like a formula, which a spreadsheet would run."""
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value

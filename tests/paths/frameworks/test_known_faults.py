@@ -1,6 +1,6 @@
 """The faults that docs/frameworks.md lists, on inputs small enough to check by hand.
 
-A library may mend any of them, so each test asserts that bnaudit agrees with a direct call, and not that the
+A library may fix any of them, so each test asserts that bnaudit agrees with a direct call, and not that the
 library stays broken.
 """
 

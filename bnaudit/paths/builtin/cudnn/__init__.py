@@ -67,7 +67,7 @@ def _path(name: str, adapter_function: str, mode: str, summary: str, **declared:
         device="cuda",
         why_unavailable=_why_no_cudnn,
         libraries=gpu_versions,
-        isolated=True,  # cuDNN can abort, segfault or spoil the CUDA context
+        isolated=True,  # cuDNN can abort, segfault or corrupt the CUDA context
         script=_BINDING + _SCRIPT_ENDING.format(mode=mode),
         **{"layouts": ("contiguous", "channels_last"), **declared},
     )

@@ -121,7 +121,7 @@ def run_spatial(cudnn: Cudnn, case: Case, device: str) -> Outputs:
 
 
 def run_persistent(cudnn: Cudnn, case: Case, device: str) -> Outputs:
-    """Only the outputs of passes that did something other than spatial mode does."""
+    """Run persistent mode, and keep only the passes that did something other than spatial mode does."""
     with _tensors_for(case, device) as tensors:
         spare = {**tensors, **{name: tensors[name].clone() for name in RUNNING_STATISTICS if name in tensors}}
         run = _CaseRun(cudnn, BATCHNORM_SPATIAL_PERSISTENT, case, tensors)

@@ -35,7 +35,9 @@ def _lies_as(tensor: torch.Tensor, channels_last: bool) -> bool:
 
 
 class BatchNormCall:
-    """Everything is allocated here, so that `forward` and `backward` run cuDNN's kernels and no others.
+    """One batch norm through cuDNN.
+
+    Everything is allocated here, so that `forward` and `backward` run cuDNN's kernels and no others.
 
     `y` and the other outputs start as NaN. Reused memory may hold an earlier right answer, which would hide
     an element that cuDNN left unwritten. With `z` it computes relu(BN(x) + z).
@@ -201,7 +203,7 @@ class BatchNormCall:
         )
 
     def backward(self, dy: torch.Tensor) -> None:
-        """After `forward`, in training: cuDNN has no backward pass for eval mode."""
+        """Compute the gradients, after `forward` in training. cuDNN has no backward pass for eval mode."""
         self._check_like_x(dy)
         self._join_torchs_stream()
         fused = self.z is not None

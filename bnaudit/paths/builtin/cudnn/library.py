@@ -71,7 +71,7 @@ class CudnnError(RuntimeError):
 
     @property
     def is_refusal(self) -> bool:
-        """A bad parameter (2xxx), not supported (3xxx) or too large for the card: nothing ran."""
+        """Whether nothing ran: a bad parameter (2xxx), not supported (3xxx) or too large for the card."""
         return self.status // 1000 in (2, 3) or self.status == STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED
 
 

@@ -49,7 +49,7 @@ PATHS = (
         fused=True,
         why_unavailable=_why_no_triton,
         libraries=_versions,
-        isolated=True,  # one bad access spoils the process's CUDA context for good
+        isolated=True,  # one bad access corrupts the process's CUDA context for good
         script=inlined(Path(__file__).parent, "kernels", "tiling", "function")
         + "\nbatch_norm = with_statistics\n",
     ),

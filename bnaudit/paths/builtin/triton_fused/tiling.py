@@ -47,7 +47,7 @@ class Tiling:
 
     @property
     def arguments(self) -> dict[str, int]:
-        """For the kernels that pass over the tensors."""
+        """The arguments of the kernels that pass over the tensors."""
         innermost = self.channels if self.channels_last else self.image
         return {
             **{name: getattr(self, name) for name in ("n", "channels", "image", "steps")},
@@ -59,7 +59,7 @@ class Tiling:
 
     @property
     def merge_arguments(self) -> dict[str, int]:
-        """For the kernels that merge the parts' sums."""
+        """The arguments of the kernels that merge the parts' sums."""
         block = next((size for size in (16, 128) if self.parts <= size), _MERGE_TILE)
         return {
             "channels": self.channels,
