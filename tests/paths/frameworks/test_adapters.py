@@ -134,9 +134,9 @@ def test_a_write_to_an_input_inside_paddle_would_be_seen(monkeypatch):
 
     real = paddle.nn.functional.batch_norm
 
-    def scribbling(x, *arguments):
+    def scribbling(x, *arguments, **options):
         x.detach().scale_(2.0)
-        return real(x, *arguments)
+        return real(x, *arguments, **options)
 
     monkeypatch.setattr(paddle.nn.functional, "batch_norm", scribbling)
     assert measured(path).fault == "changed_input"

@@ -165,5 +165,5 @@ def test_the_benchmarks_contenders_agree(path, request, benchmark_script):
     from bnaudit.paths.builtin.cudnn.library import torchs_cudnn
 
     cudnn = request.getfixturevalue("host").cudnn if INTERPRETED else torchs_cudnn()
-    steps = benchmark_script("gpu_speed").paths(cudnn, path.device, (4, 8, 5, 5), torch.float16)
+    steps = benchmark_script("gpu_speed").contenders(cudnn, path.device, (4, 8, 5, 5), torch.float16)
     assert steps.keys() == {"triton", "unfused", "cudnn"}
