@@ -74,7 +74,7 @@ class _Summary:
 
 
 def _page(config: pytest.Config, given: str) -> Path:
-    from bnaudit.report.page import PAGE
+    from bnaudit.store.files import PAGE
 
     file = config.invocation_params.dir / os.path.expanduser(given)
     if PAGE.is_foreign(file):  # other trouble waits for the end, so that the gates still run

@@ -88,7 +88,7 @@ class Recipe:
 
     dtype: str = "fp32"
     params: str = "fp32"
-    shape: tuple[int, ...] = (4, 2, 4, 4)
+    shape: tuple[_Count, ...] = (4, 2, 4, 4)
     values: str = "normal"
     scale: _Exponent = 0  # x is drawn with a spread of about 2**scale; `uniform` spans exactly that width
     offset: _Count = 0  # about |mean| / 2**scale
@@ -232,6 +232,8 @@ class Recipe:
     @classmethod
     def from_json(cls, stored: Any) -> "Recipe":
         """Build a recipe from its JSON. Raises ValueError if `stored` is not one."""
+        if isinstance(stored, dict):  # typed by hand, where 1e3 is a natural way to write an offset
+            stored = {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in stored.items()}
         recipe = typed_json.convert(stored, cls)
         if "shape" not in stored:
             raise ValueError("it has no shape")

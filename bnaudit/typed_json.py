@@ -35,7 +35,10 @@ def convert(stored: Any, model: type[T], at: str = "$") -> T:
 def _refuse_leftovers(stored: dict[str, Any] | list[Any], value: Any, at: str) -> None:
     """Refuse what msgspec lets through: NaN, and an unknown field, which could change a record's meaning."""
     if is_dataclass(value):
-        value = vars(value)
+        # msgspec leaves defaults to the class, and code that goes through vars() must find every field.
+        fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
+        object.__setattr__(value, "__dict__", fields)
+        value = fields
     is_object = isinstance(stored, dict)
     for key, item in stored.items() if isinstance(stored, dict) else enumerate(stored):
         kind = type(item)

@@ -19,6 +19,7 @@ from bnaudit.dumps.judging import named_arrays
 from bnaudit.dumps.names import FULL_SIZE_KEYS
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import as_computed
+from bnaudit.engine.capacity import check_fits
 from bnaudit.errors import InputError, NothingMeasuredError
 from bnaudit.executor.environment import environment_key
 from bnaudit.inputs.expansion import digest
@@ -118,6 +119,7 @@ def _measure(
     choices: Mapping[str, str],
 ) -> tuple[Measurement, set[str]]:
     """The measurement, and the outputs that this case could have had but did not."""
+    check_fits(exported.recipe.shape, [exported.recipe.dtype], [exported.recipe.layout])
     recipe, case = exported.recipe, exporting.values_of(exported.recipe, fused)
     if digest(case) != exported.digest:
         raise exporting.FORMAT.damage(exporting.MANIFEST, f"case {exported.folder} does not match its digest")

@@ -17,6 +17,7 @@ from bnaudit.progress import Progress
 from bnaudit.recipe import EXPANSION_VERSION, Recipe
 from bnaudit.results import Plan
 from bnaudit.store.files import FileKind, FolderKind, nearest_existing, write_atomically, writing
+from bnaudit.store.tensor_files import SUFFIXES
 from bnaudit.store.versioned import StoredFormat
 
 MANIFEST = "export.json"
@@ -91,8 +92,8 @@ def _make_room(out: Path, needed: int, overwrite: bool) -> None:
     for name in earlier:  # with their answers, which would otherwise pass for answers to the new cases
         if (out / name).is_dir():
             shutil.rmtree(out / name)
-        for answer in out.glob(f"{name}.*"):
-            answer.unlink()
+        for suffix in SUFFIXES:
+            (out / f"{name}{suffix}").unlink(missing_ok=True)
 
 
 def export(plan: Plan, fused: bool, out: Path, overwrite: bool, progress: Progress) -> Manifest:

@@ -1,6 +1,7 @@
 """How much of a sweep this machine can run at once."""
 
 import math
+from collections.abc import Sequence
 
 from bnaudit.errors import InputError
 from bnaudit.formats import FORMATS
@@ -14,22 +15,21 @@ _WORKER_BYTES = 500 << 20
 _TENSORS, _TENSORS_IF_STRIDED = 14, 20
 
 
-def workers_for(plan: Plan, asked: int | None) -> int:
-    """The number of workers: as asked, or one for each core, as far as memory allows.
-
-    It refuses a shape that would not fit even one.
-    """
-    largest = max(plan.shapes, key=math.prod, default=(1,))
-    tensors = _TENSORS_IF_STRIDED if "strided" in plan.layouts else _TENSORS
-    needed = _WORKER_BYTES + math.prod(largest) * tensors * max(
-        FORMATS[dtype].itemsize for dtype in plan.dtypes
-    )
+def check_fits(shape: tuple[int, ...], dtypes: Sequence[str], layouts: Sequence[str]) -> int:
+    """Refuse a case that cannot fit in memory. Returns how many workers could hold one each."""
+    tensors = _TENSORS_IF_STRIDED if "strided" in layouts else _TENSORS
+    needed = _WORKER_BYTES + math.prod(shape) * tensors * max(FORMATS[dtype].itemsize for dtype in dtypes)
     available = available_bytes()
-    if needed > available and plan.shapes:
+    if needed > max(available, 2 * _WORKER_BYTES):  # a small case is always worth the try
         raise InputError(
-            f"shape {largest} needs about {needed >> 30:,} GiB of memory, "
+            f"shape {shape} needs about {needed >> 30:,} GiB of memory, "
             f"and {available / 2**30:.1f} GiB is free; "
             "keep N, H and W and cut the channels, which are independent"
         )
-    wanted = asked or min(usable_cores() // plan.threads, MOST_DEFAULT_JOBS)
-    return max(1, min(wanted, available // needed))
+    return max(1, available // needed)
+
+
+def workers_for(plan: Plan, asked: int | None) -> int:
+    """The number of workers: as asked, or one for each core, as far as memory allows."""
+    room = check_fits(max(plan.shapes, key=math.prod, default=(1,)), plan.dtypes, plan.layouts)
+    return max(1, min(room, asked or min(usable_cores() // plan.threads, MOST_DEFAULT_JOBS)))

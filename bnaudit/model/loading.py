@@ -13,6 +13,7 @@ from torch import nn
 
 from bnaudit.errors import InputError
 from bnaudit.extras import require
+from bnaudit.model.data.batches import from_numpy
 from bnaudit.model.data.images import Preprocess
 from bnaudit.paths.user import import_source
 from bnaudit.store.tensor_files import read_whole
@@ -64,10 +65,15 @@ def _state_dict(file: Path) -> dict[str, Any]:
     for key in ("state_dict", "model_state_dict", "model"):  # as training scripts wrap it
         if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
             stored = stored[key]
-    if not isinstance(stored, Mapping) or any(isinstance(value, np.ndarray) for value in stored.values()):
+    if not isinstance(stored, Mapping):
         raise InputError(f"{file} holds no state dict")
     is_parallel = all(str(key).startswith("module.") for key in stored)
-    return {str(key).removeprefix("module." * is_parallel): value for key, value in stored.items()}
+    return {
+        str(key).removeprefix("module." * is_parallel): from_numpy(value)
+        if isinstance(value, np.ndarray)
+        else value
+        for key, value in stored.items()
+    }
 
 
 @contextmanager

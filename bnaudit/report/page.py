@@ -10,9 +10,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from bnaudit import __version__, wording
 from bnaudit.report import palette
 from bnaudit.results import LIMIT, LIMIT_BITS, bits_lost
-from bnaudit.store.files import FileKind
 
-PAGE = FileKind("a page", '<meta name="generator" content="bnaudit ')
 _FILTERS = (
     wording.number, wording.compact, wording.percent, wording.ulps, wording.digits, wording.duration,
     wording.power_of_two, wording.raised, wording.moment, wording.counted,

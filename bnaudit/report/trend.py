@@ -58,7 +58,7 @@ def _steps(runs: Sequence[RunData], target: Target) -> list[TrendPoint | None]:
     before = None
     for run in runs:
         result = next((result for result in run.results if result.target == target), None)
-        if result and result.cases:
+        if result and run.by_target[target]:
             steps.append(
                 TrendPoint(result, ChangeCounts.between(before, run.by_target[target]) if before else None)
             )

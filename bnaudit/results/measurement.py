@@ -60,7 +60,7 @@ class OutputError:
     """How far one output is from exact. Every figure is finite, and is taken over the finite elements."""
 
     verdict: str
-    ratio: float = 0.0
+    ratio: Annotated[float, Meta(ge=0)] = 0.0
     fault: str = ""  # a key of FAULTS
     size_ulps: float = 0.0  # the largest error, in ULPs of the data's format at the output's size
     elements: int = 0

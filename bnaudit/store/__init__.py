@@ -1,9 +1,9 @@
 """Files: reading those that bnaudit stored, writing without losing anything, and opening users' tensors."""
 
+from bnaudit.store.files import REPORT
 from bnaudit.store.runs import (
     HEADER,
     MEASUREMENTS,
-    REPORT,
     RUN_FOLDER,
     RunFolder,
     read_attachments,

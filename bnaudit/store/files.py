@@ -8,8 +8,6 @@ from pathlib import Path
 
 from bnaudit.errors import InputError
 
-_SEARCHED_BYTES = 1 << 24  # for a file's mark, which a formatter may have moved to the end
-
 
 @contextmanager
 def writing(place: Path) -> Iterator[None]:
@@ -20,11 +18,20 @@ def writing(place: Path) -> Iterator[None]:
         raise InputError(f"cannot write to {place}: {error.strerror or error}") from None
 
 
+def _check_regular(file: Path) -> None:
+    """Refuse a folder, a device or a pipe, which an atomic write would replace and not write to."""
+    if file.exists() and not file.is_file():
+        raise InputError(
+            f"cannot write to {file}: it is {'a folder' if file.is_dir() else 'not a regular file'}"
+        )
+
+
 def write_atomically(file: Path, content: str | bytes) -> None:
     """Write a file and any folders above it. Readers see the old one or the new, even on a full disk."""
     temporary = file.with_name(f".{file.name}.{os.getpid()}.tmp")
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     with writing(file):
+        _check_regular(file)
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
             with temporary.open("wb") as stream:
@@ -54,13 +61,14 @@ class FileKind:
 
     noun: str  # with its article
     mark: str  # text that every such file holds
+    within: int = 1 << 24  # bytes from the start. A formatter may move a JSON file's mark to its end
 
     def is_foreign(self, file: Path) -> bool:
         """Whether something else is there, which writing would destroy."""
         if not file.is_file():
             return file.exists()
         with writing(file), file.open("rb") as stream:
-            content = stream.read(_SEARCHED_BYTES)
+            content = stream.read(self.within)
         return bool(content) and self.mark.encode() not in content
 
     def check(self, file: Path, *, overwrite: bool) -> None:
@@ -68,13 +76,16 @@ class FileKind:
 
         An earlier file of this kind can be made again from a run, so it is replaced freely.
         """
-        if file.is_dir():
-            raise InputError(f"cannot write to {file}: it is a folder")
+        _check_regular(file)
         _check_writable(file, file.parent)
         if not overwrite and self.is_foreign(file):
             raise InputError(
                 f"{file} is not {self.noun} that bnaudit wrote; choose another place, or pass --overwrite"
             )
+
+
+PAGE = FileKind("a page", '<meta name="generator" content="bnaudit ', within=1000)
+REPORT = "index.html"  # the page in a folder of results
 
 
 @dataclass(frozen=True)
@@ -95,7 +106,8 @@ class FolderKind:
         if not main.exists():
             foreign = sorted(path.name for pattern in self.others for path in folder.glob(pattern))
         else:
-            foreign = [self.main] if self.kind.is_foreign(main) else []
+            known = {self.main: self.kind} | ({REPORT: PAGE} if REPORT in self.others else {})
+            foreign = [name for name, kind in known.items() if kind.is_foreign(folder / name)]
         if foreign:
             raise InputError(
                 f"{folder} holds {foreign[0]}, which is not part of {noun}; choose another --out"

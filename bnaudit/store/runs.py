@@ -18,7 +18,7 @@ from bnaudit.results import Finding, Measurement, PathInfo, Plan, RunData, SafeL
 from bnaudit.results.measurement import FAULTS, MEASURE_VERSION
 from bnaudit.results.run import Environment
 from bnaudit.results.severity import MEASURED_VERDICTS
-from bnaudit.store.files import FileKind, FolderKind, write_atomically, writing
+from bnaudit.store.files import REPORT, FileKind, FolderKind, write_atomically, writing
 from bnaudit.store.versioned import StoredFormat
 
 FORMAT = StoredFormat(
@@ -27,8 +27,8 @@ FORMAT = StoredFormat(
     {"version": 1, "expansion_version": EXPANSION_VERSION, "measure_version": MEASURE_VERSION},
     fix="restore it from a copy, or sweep again",
 )
-HEADER, MEASUREMENTS, REPORT, SCRIPTS = "run.json", "measurements.jsonl", "index.html", "repro"
-_COMPRESSED, _LOCK = f"{MEASUREMENTS}.gz", ".lock"
+HEADER, MEASUREMENTS, SCRIPTS = "run.json", "measurements.jsonl", "repro"
+_COMPRESSED, _LOCK = f"{MEASUREMENTS}.gz", ".bnaudit.lock"
 RUN_FOLDER = FolderKind(
     FileKind("a run", f'"{FORMAT.name}"'), HEADER, (MEASUREMENTS, _COMPRESSED, REPORT, SCRIPTS)
 )
@@ -133,6 +133,7 @@ class RunFolder:
     def begin(self, run: RunData) -> None:
         """Replace whatever run is here with this unfinished one."""
         with writing(self.path):
+            self._remove_scripts()
             if not run.measurements:  # first, or a crash could leave them under the new run's name
                 for name in (MEASUREMENTS, _COMPRESSED):
                     (self.path / name).unlink(missing_ok=True)
@@ -140,9 +141,14 @@ class RunFolder:
             write_atomically(self.path / MEASUREMENTS, _lines(run.measurements))
             for name in (REPORT, _COMPRESSED):
                 (self.path / name).unlink(missing_ok=True)
-            for script in (self.path / SCRIPTS).glob("F[0-9]*"):
-                script.unlink()
             self._stream = (self.path / MEASUREMENTS).open("ab", buffering=0)
+
+    def _remove_scripts(self) -> None:
+        """Remove those of the earlier run, and none of the user's. If its header is damaged they stay."""
+        with suppress(InputError):
+            for finding in FORMAT.read(self.path / HEADER, _Header).findings:
+                for suffix in (".py", ".npz") if finding.repro else ():
+                    (self.path / SCRIPTS / (Path(finding.repro).stem + suffix)).unlink(missing_ok=True)
 
     def describe(self, run: RunData) -> None:
         write_atomically(self.path / HEADER, _header(replace(run, complete=False)))

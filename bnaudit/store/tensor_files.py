@@ -134,7 +134,7 @@ def _torch_contents(file: Path, mapped: bool) -> Contents:
 
     try:
         with file.open("rb") as stream, warnings.catch_warnings(action="ignore"):
-            # Given a name, torch goes by its ending; and only a name can be mapped.
+            # Only a name can be mapped.
             stored = torch.load(
                 file if mapped else stream, map_location="cpu", weights_only=True, mmap=mapped
             )
@@ -174,6 +174,7 @@ def _zip_contents(file: Path, stack: ExitStack, mapped: bool, most_bytes: float)
         raise InputError(
             f"{file} is TorchScript; save a dict of tensors with torch.save or torch::pickle_save"
         )
+    mapped = mapped and file.suffix != ".safetensors"  # torch would go by that ending
     mapped = mapped and all(member.compress_type == zipfile.ZIP_STORED for member in members)
     if not mapped:
         _refuse_too_large(sum(member.file_size for member in members), file, most_bytes)
@@ -214,6 +215,7 @@ def _contents(file: Path, stack: ExitStack, mapped: bool, most_bytes: float) -> 
     if start[8:] == b"{":
         return _safetensors_contents(file, stack, mapped)
     if start.startswith(npy.MAGIC_PREFIX):
+        _npy_entry(partial(FileIO, file), file.stat().st_size, str(file)).declared_bytes()  # refuses a pickle
         return _mapped(partial(npy.open_memmap, file, mode="r"))
     if start.startswith(pickle.PROTO):
         return _old_torch_contents(file)

@@ -86,6 +86,7 @@ def test_a_path_that_measures_nothing_never_passes(bnaudit_command):
         ("replay --case {} --path torch.cpu.contiguous", "recipe"),
         ('replay --case {"shape":[2,2],"eps":"1e-5"} --path torch.cpu.contiguous', "`$.eps`; write it like"),
         ('replay --case {"shape":[2,2],"scale":9999} --path torch.cpu.contiguous', "`$.scale`"),
+        ('replay --case {"shape":[4611686018427387904,4]} --path torch.cpu.contiguous', "memory"),
         ("merge nowhere --out merged", "nowhere"),
         ("selftest --only nothing", "nothing"),
     ],

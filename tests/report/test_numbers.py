@@ -197,6 +197,11 @@ def test_a_trend_counts_what_compare_does(before, after):
     assert (change.worse, change.better) == (comparison.counts["worse"], comparison.counts["better"])
 
 
+def test_a_trend_counts_a_path_that_now_declines_everything():
+    runs = run_of([measured()]), run_of([replace(crashed(), verdict="unsupported")])
+    assert history(runs)[A][-1].change.worse == 1
+
+
 def test_every_declared_sibling_is_a_path():
     declared = {name for path in built_in().values() for name in vars(path.siblings).values() if name}
     assert len(declared) >= 5 and declared <= built_in().keys()

@@ -1,12 +1,16 @@
 """Every command asks one rule whether it may write to a place."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from bnaudit import store
 from bnaudit.errors import InputError
-from bnaudit.store.files import FileKind, FolderKind
+from bnaudit.store.files import FileKind, FolderKind, write_atomically
 
+RUN = Path(__file__).with_name("run_v1")
 NOTE = FileKind("a note", "by us")
 BOOK = FolderKind(NOTE, "main.txt", ("page*",))
 
@@ -31,6 +35,32 @@ def test_a_folder(tmp_path, held, plainly, with_overwrite):
         else:
             with pytest.raises(InputError, match=expected):
                 BOOK.check(tmp_path, overwrite=overwrite)
+
+
+def test_a_pipe_is_never_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for write in (lambda: NOTE.check(pipe, overwrite=True), lambda: write_atomically(pipe, "")):
+        with pytest.raises(InputError, match="not a regular file"):
+            write()
+    assert pipe.is_fifo()
+
+
+def test_notes_that_quote_a_comparison_are_the_users(bnaudit_command):
+    assert bnaudit_command("compare", RUN, RUN, "--markdown", "ours.md").status == 0
+    Path("notes.md").write_text("# Mine\n" + Path("ours.md").read_text())
+    assert bnaudit_command("compare", RUN, RUN, "--markdown", "ours.md").status == 0
+    assert bnaudit_command("compare", RUN, RUN, "--markdown", "notes.md").status == 2
+
+
+def test_replacing_a_run_spares_the_users_scripts_and_page(tmp_path):
+    run = store.read_run(RUN)
+    store.write_run(tmp_path, run)
+    (mine := tmp_path / "repro" / "F16_kernel.py").touch()
+    store.write_run(tmp_path, replace(run, findings=()), overwrite=True)
+    assert list(mine.parent.iterdir()) == [mine]
+    (tmp_path / store.REPORT).write_text("mine")
+    with pytest.raises(InputError, match=store.REPORT):
+        store.write_run(tmp_path, run, overwrite=True)
 
 
 def test_a_file(tmp_path):

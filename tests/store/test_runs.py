@@ -9,6 +9,7 @@ from bnaudit import store
 from bnaudit.engine.request import cases_digest, points_of
 from bnaudit.inputs import expand
 from bnaudit.inputs.expansion import digest
+from bnaudit.recipe import Recipe, Strides
 
 SAMPLE = Path(__file__).parent / "run_v1"  # as bnaudit 0.1 wrote it; never made again
 
@@ -46,6 +47,20 @@ def test_a_released_run_still_gives_its_inputs():
 def test_a_released_run_that_took_its_cases_from_another_can_be_resumed():
     run = store.read_run(SAMPLE)
     assert cases_digest(points_of(run, run.plan)) == "2e2a2004d3cffa24"
+
+
+def test_a_record_that_was_read_has_every_field_in_order():
+    recipe = store.read_run(SAMPLE).measurements[0].recipe
+    assert list(vars(recipe).items()) == list(vars(recipe.but()).items())
+    assert vars(Recipe.from_json({"shape": [2, 2], "strides": {"dy": "stepped"}}).strides) == vars(
+        Strides(dy="stepped")
+    )
+
+
+def test_a_whole_number_may_be_written_as_a_float():
+    assert Recipe.from_json({"shape": [2, 2], "offset": 1e3, "eps": 1.0}) == Recipe(
+        shape=(2, 2), offset=1000, eps=1.0
+    )
 
 
 def test_line_endings_and_a_bom_do_not_matter(copy):

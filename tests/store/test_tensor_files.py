@@ -54,6 +54,14 @@ def test_a_pt_that_was_zipped_again_is_not_mapped_as_it_lies(tmp_path):
     assert torch.equal(read_whole(tmp_path / "small.ckpt")["x"], torch.arange(4096.0))
 
 
+def test_weights_come_from_any_kind_of_file(bnaudit_command):
+    weights = networks.plain().state_dict()
+    np.savez("w.npz", **weights)
+    torch.save(weights, "misnamed.safetensors")
+    for name in ("w.npz", "misnamed.safetensors"):
+        assert bnaudit_command(*MODEL, "--input-shape", "3,8,8", "--weights", name).status == 0
+
+
 def test_samples_stay_on_disk(tmp_path):
     np.save(tmp_path / "x.npy", np.ones((4, 3)))
     assert isinstance(read_whole(tmp_path / "x.npy"), np.memmap)

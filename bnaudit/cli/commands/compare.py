@@ -47,13 +47,15 @@ def command(
     from bnaudit.gate.compare import documents
     from bnaudit.gate.compare.runs import ADVICE, compare_runs
     from bnaudit.recipe import COUNTED_RANGES, RANGES
-    from bnaudit.report.page import PAGE
     from bnaudit.results.regression import Rule
+    from bnaudit.store.files import PAGE
 
     rule, counting = Rule.chosen(factor, noise, outputs), choose("range", ranges or COUNTED_RANGES, RANGES)
     if as_json and markdown == STDOUT:
         raise InputError("--json and --markdown - both need stdout; give the Markdown a file")
     markdown_file = None if markdown == STDOUT else markdown
+    if html and markdown_file and html.resolve() == markdown_file.resolve():
+        raise InputError("--html and --markdown need a file each")
     for file, kind in ((html, PAGE), (markdown_file, documents.MARKDOWN)):
         if file:
             kind.check(file, overwrite=overwrite)

@@ -28,6 +28,7 @@ def command(
 
     from bnaudit import store, typed_json
     from bnaudit.cli import terminal
+    from bnaudit.engine.capacity import check_fits
     from bnaudit.engine.request import SweepRequest
     from bnaudit.executor import Call, Job, open_executor
     from bnaudit.recipe import Recipe
@@ -52,6 +53,7 @@ def command(
         terminal.say(terminal.text(f"{chosen.id} {chosen.cause}", "bold"), f": {chosen.title}")
     else:
         raise InputError("give RUN and FINDING, or --case with --path or --kernel")
+    check_fits(recipe.shape, [recipe.dtype], [recipe.layout])
     sources = SweepRequest(path=path, kernel=kernel, threads=threads, timeout=timeout).paths(stored)
     if len(sources) != 1:
         raise InputError(f"replay runs one path, and {len(sources)} were named")

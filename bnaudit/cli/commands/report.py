@@ -23,7 +23,7 @@ def command(
     from bnaudit import store
     from bnaudit.cli import terminal
     from bnaudit.report import write_report
-    from bnaudit.report.page import PAGE
+    from bnaudit.store.files import PAGE
 
     stored = [store.read_run(run) for run in runs]
     folders = [store.run_folder(run) for run in runs]

@@ -16,7 +16,8 @@ COLUMNS = ("Path", "Result", "Compared", *(kind.capitalize() for kind in KINDS),
 ROWS_IN_HTML = 200  # cases of each kind, for each path and dtype
 ROWS_IN_MARKDOWN = 5
 LONGEST_COMMENT = 60_000  # GitHub refuses comments past 65,536 characters
-MARKDOWN = FileKind("a comparison", "<!-- bnaudit compare -->")
+_MARK = "<!-- bnaudit compare -->"
+MARKDOWN = FileKind("a comparison", _MARK, within=len(_MARK))  # pasted into the user's notes, it is theirs
 _MARKDOWN_SPECIALS = re.compile(r"([\\`*_\[\]<>|~&$#!@:])")
 
 
@@ -106,7 +107,7 @@ def _section(comparison: Comparison) -> list[str]:
 
 def markdown(comparisons: Sequence[Comparison], title: str, problems: Sequence[str] = ()) -> str:
     ranked = _ranked(comparisons)
-    lines = [MARKDOWN.mark, f"## {_plain(title)}", "", f"**{verdict(comparisons, problems)}**", ""]
+    lines = [_MARK, f"## {_plain(title)}", "", f"**{verdict(comparisons, problems)}**", ""]
     lines += [line for problem in problems for line in (_plain(f"Failed because {problem}."), "")]
     lines += _table(COLUMNS, [row(c) for c in ranked])
     lines += [line for rule in dict.fromkeys(c.rule for c in ranked if c.rule) for line in (_plain(rule), "")]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bnaudit.errors import InputError
+from bnaudit.machine import keeping_subnormals
 from bnaudit.model.nested import address, tensors_in
 from bnaudit.model.tracing.dispatch import Interceptor
 from bnaudit.wording import one_line
@@ -110,6 +111,7 @@ def own_settings(seed: int, threads: int) -> Iterator[None]:
         _setting(attention.get_fastpath_enabled, attention.set_fastpath_enabled, False),
         default_dtype(torch.float32),
         seeded(seed),
+        keeping_subnormals(),
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),
     ):
