@@ -1,12 +1,14 @@
 """What goes into a batch-norm call, and what comes out."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from bnaudit.arrays import Array, format_of, round_to
 from bnaudit.formats import FP32, Format
-from bnaudit.outputs import RUNNING_STATISTICS
+from bnaudit.outputs import GRADIENT_OF, RUNNING_STATISTICS
 
 VECTORS = ("weight", "bias", *RUNNING_STATISTICS)  # the inputs with one value for each channel
+DRAWN = "_drawn_by_bnaudit"  # an attribute of a dy that is no sign of a backward pass
 INPUTS = ("x", *VECTORS, "dy", "z")
 
 
@@ -25,6 +27,11 @@ class Case:
     training: bool = True
     eps: float = 1e-5
     momentum: float = 0.1  # the weight of the new statistic, whatever the kernel's own convention
+    storage_offsets: Mapping[str, int] = field(
+        default_factory=dict
+    )  # of the tensors that have one, in elements
+    frozen: tuple[str, ...] = ()  # the tensors whose gradient is not asked for
+    autograd: str = "enabled"  # under no_grad or inference_mode, the caller wants y alone
 
     @property
     def format(self) -> Format:
@@ -37,6 +44,14 @@ class Case:
     @property
     def n(self) -> int:
         return int(self.x.size // self.channels)
+
+    def wanted_gradients(self) -> dict[str, str]:
+        """The gradients that the call asks for, each with its tensor."""
+        if self.dy is None or self.autograd != "enabled":
+            return {}
+        return {
+            g: name for g, name in GRADIENT_OF.items() if name in self.tensors() and name not in self.frozen
+        }
 
     def tensors(self) -> dict[str, Array]:
         return {name: tensor for name in INPUTS if (tensor := getattr(self, name)) is not None}

@@ -10,6 +10,7 @@ from bnaudit import typed_json
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import FORMATS, FP32, Format
 from bnaudit.outputs import RUNNING_STATISTICS
+from bnaudit.wording import counted
 
 EXPANSION_VERSION = 1  # of the rule that turns a recipe into bits
 
@@ -21,7 +22,8 @@ PARAMS = ("fp32", "cast")
 # Each axis is listed from the plainest value, which is the direction in which Hypothesis shrinks.
 TYPICAL_VALUES = ("normal", "uniform", "relu", "heavy_tailed", "sparse")
 OUTLIER_VALUES = ("outlier_first", "outlier_last", "outlier_anywhere")
-VALUES = (*TYPICAL_VALUES, "constant", "two_valued", "integers", "sorted", *OUTLIER_VALUES)
+BASIC_VALUES = (*TYPICAL_VALUES, "constant", "two_valued", "integers", "sorted", *OUTLIER_VALUES)
+VALUES = (*BASIC_VALUES, "drifting")  # normal values on a slope. The grid's first series pick from the others
 TYPICAL_WEIGHTS = ("initial", "normal", "absent", "uniform", "negative", "zero")
 WEIGHTS = (*TYPICAL_WEIGHTS, "tiny", "large")
 RUNNING = ("zero", "initial", "matching", "absent")
@@ -36,6 +38,10 @@ TENSOR_STRIDES = (
 PARAMETER_STRIDES = ("contiguous", "stepped", "expanded")
 RUNNING_STRIDES = ("contiguous", "stepped")  # the kernel writes these, so they never overlap themselves
 SHARING_STRIDES = ("expanded", "pooled")
+FREEZABLE = ("x", "weight", "bias", "z")
+AUTOGRAD_MODES = ("enabled", "no_grad", "inference_mode")
+CALL_AXES = ("storage", "frozen", "autograd", "threads")  # a recipe's fields that leave its values alone
+MOST_THREADS = 1024
 
 PLAIN_SHAPE = (3, 4, 5, 7)  # small, with every size different and n = 105, so that no division is exact
 NARROW_ELEMENTS = 4096
@@ -49,6 +55,7 @@ SMALLEST_WIDE_EPS = 1e-12
 _LARGEST_EXPONENT = 1000
 _Exponent = Annotated[int, Meta(ge=-_LARGEST_EXPONENT, le=_LARGEST_EXPONENT)]
 _Count = Annotated[int, Meta(ge=0, le=2**62)]
+_Offset = Annotated[int, Meta(ge=0, le=1 << 20)]
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,34 @@ class Strides:
 
 
 @dataclass(frozen=True)
+class StorageOffsets:
+    """How many elements into its storage each tensor starts, as `x[1:]` does. It stays as dense as it was."""
+
+    x: _Offset = 0
+    dy: _Offset = 0
+    z: _Offset = 0
+    parameters: _Offset = 0
+    running: _Offset = 0
+
+    @classmethod
+    def uniform(cls, offset: int) -> "StorageOffsets":
+        return cls(offset, offset, offset, offset, offset)
+
+    def of(self, tensor: str) -> int:
+        """The offset of one of a case's tensors. The second of a pair has twice that of the first."""
+        vectors = {
+            "weight": self.parameters,
+            "bias": 2 * self.parameters,
+            "running_mean": self.running,
+            "running_var": 2 * self.running,
+        }
+        return vectors[tensor] if tensor in vectors else int(getattr(self, tensor))
+
+    def nonzero(self) -> dict[str, int]:
+        return {tensor: offset for tensor, offset in vars(self).items() if offset}
+
+
+@dataclass(frozen=True)
 class Recipe:
     """Everything that `bnaudit.inputs.expand` needs to build the same bits on any machine."""
 
@@ -103,6 +138,10 @@ class Recipe:
     momentum: float = 0.1
     strides: Strides = field(default_factory=Strides)
     seed: int = 0
+    storage: StorageOffsets = field(default_factory=StorageOffsets)
+    frozen: tuple[str, ...] = ()  # those of FREEZABLE whose gradient is not asked for
+    autograd: str = "enabled"  # in any other mode the caller wants y alone
+    threads: Annotated[int, Meta(ge=0, le=MOST_THREADS)] = 0  # 0 leaves the count to the run
 
     def __post_init__(self) -> None:
         for kind, given, known in (
@@ -117,6 +156,8 @@ class Recipe:
             ("strides of z", self.strides.z, TENSOR_STRIDES),
             ("strides of the parameters", self.strides.parameters, PARAMETER_STRIDES),
             ("strides of the running statistics", self.strides.running, RUNNING_STRIDES),
+            ("autograd mode", self.autograd, AUTOGRAD_MODES),
+            *(("frozen tensor", name, FREEZABLE) for name in self.frozen),
         ):
             if given not in known:
                 raise unknown(kind, given, known)
@@ -171,7 +212,7 @@ class Recipe:
         if self.dtype != "fp16" and (smallest < -WIDE_SCALE or self.magnitude > WIDE_SCALE):
             return "extreme"
         if not (
-            self.values in TYPICAL_VALUES
+            (self.values in TYPICAL_VALUES or self.values == "drifting")
             and self.weights in TYPICAL_WEIGHTS
             and self.offset <= TYPICAL_OFFSET
             and max(-smallest, self.scale, abs(self.gradient_scale)) <= TYPICAL_SCALE
@@ -191,7 +232,25 @@ class Recipe:
             and (self.eps, self.momentum, self.running) == (1e-5, 0.1, "initial")
             and self.elements <= NARROW_ELEMENTS
             and self.strides == Strides.uniform(self.strides.x)
+            and not self.call_axes
         )
+
+    @property
+    def call_axes(self) -> tuple[str, ...]:
+        """Those of CALL_AXES in which it differs from a plain call."""
+        return tuple(axis for axis in CALL_AXES if getattr(self, axis) != PLAIN_CALL[axis])
+
+    def called_plainly(self) -> "Recipe":
+        return self.but(**PLAIN_CALL) if self.call_axes else self
+
+    def values_only(self) -> "Recipe":
+        """The recipe without all that leaves its values as they are."""
+        return self.but(strides=self.strides.sharing, **PLAIN_CALL)
+
+    @property
+    def has_no_variance(self) -> bool:
+        """Whether it trains on one value per channel, where a refusal is as right as an answer."""
+        return self.training and self.n == 1
 
     def but(self, **changes: Any) -> "Recipe":
         return replace(self, **changes)
@@ -200,6 +259,7 @@ class Recipe:
         """The input in words, leaving out what is ordinary."""
         words = [f"{self.dtype} {self.values.replace('_', ' ')} x of shape {self.shape}", f"n = {self.n:,}"]
         odd_strides = (f"{key} {name}" for key, name in vars(self.strides).items() if name != "contiguous")
+        offsets = " / ".join(f"{tensor} {offset}" for tensor, offset in self.storage.nonzero().items())
         optional = (
             (self.offset, f"|mean|/std about {self.offset:,}"),
             (self.scale, f"scale 2^{self.scale}"),
@@ -216,6 +276,10 @@ class Recipe:
             (self.gradient_scale, f"dy scale 2^{self.gradient_scale}"),
             (self.eps != 1e-5, f"eps {self.eps:g}"),
             (self.momentum != 0.1, f"momentum {self.momentum:g}"),
+            (offsets, f"storage offsets: {offsets}"),
+            (self.frozen, f"no gradient wanted for {' or '.join(self.frozen)}"),
+            (self.autograd != "enabled", f"under {self.autograd}"),
+            (self.threads, f"on {counted(self.threads, 'thread')}"),
         )
         return ", ".join(words + [text for shown, text in optional if shown])
 
@@ -227,6 +291,10 @@ class Recipe:
             stored["strides"] = {
                 key: name for key, name in vars(self.strides).items() if name != "contiguous"
             }
+        if "storage" in stored:
+            stored["storage"] = self.storage.nonzero()
+        if "frozen" in stored:
+            stored["frozen"] = list(self.frozen)
         return {"dtype": self.dtype, "params": self.params, **stored, "shape": list(self.shape)}
 
     @classmethod
@@ -241,3 +309,4 @@ class Recipe:
 
 
 _DEFAULT = Recipe()
+PLAIN_CALL: dict[str, Any] = {axis: getattr(_DEFAULT, axis) for axis in CALL_AXES}

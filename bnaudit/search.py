@@ -18,11 +18,13 @@ from hypothesis.errors import Flaky, NoSuchExample
 
 from bnaudit import strategies
 from bnaudit.executor import Call, Executor, Job
-from bnaudit.recipe import PLAIN_SHAPE, Recipe, Strides
+from bnaudit.inputs import dispatch, shapes
+from bnaudit.recipe import AUTOGRAD_MODES, PLAIN_SHAPE, Recipe, StorageOffsets, Strides
 from bnaudit.results import Measurement, PathInfo, Plan
 
 T = TypeVar("T")
 
+_MOST_ELEMENTS = 1 << 18
 _MOST_BITS = 64.0  # what a fault or a crash scores
 
 
@@ -91,7 +93,37 @@ def _for_compiled(recipe: Recipe) -> Recipe:
         if getattr(recipe, axis) == "absent"
     }
     strides = recipe.strides if recipe.layout != "strided" else Strides.uniform("stepped")
-    return recipe.but(shape=PLAIN_SHAPE, eps=1e-5, momentum=0.1, strides=strides, **present)
+    return recipe.called_plainly().but(shape=PLAIN_SHAPE, eps=1e-5, momentum=0.1, strides=strides, **present)
+
+
+@st.composite
+def _production_shapes(draw: st.DrawFn) -> tuple[int, ...]:
+    """Real widths, with other sizes on and beside the block sizes."""
+    sizes = [draw(st.sampled_from(shapes.WIDTHS))]
+    for _ in range(draw(st.integers(1, 4))):
+        room, least = _MOST_ELEMENTS // math.prod(sizes), 2 if len(sizes) == 1 else 1
+        sizes.append(draw(st.sampled_from([size for size in shapes.EXTENTS if least <= size <= room])))
+    channels, *others = sizes
+    batch, *image = draw(st.permutations(others))
+    return batch, channels, *image
+
+
+@st.composite
+def _as_in_production(draw: st.DrawFn, recipes: st.SearchStrategy[Recipe]) -> Recipe:
+    """A recipe, at times with a production shape, and at times called in another way."""
+    recipe = draw(recipes)
+    if draw(st.booleans()):
+        recipe = recipe.but(shape=draw(_production_shapes()))
+    offsets = st.sampled_from((0, *dispatch.STORAGE_OFFSETS))
+    axes: dict[str, st.SearchStrategy[Any]] = {
+        "storage": st.builds(
+            StorageOffsets, x=offsets, dy=offsets, z=offsets, parameters=offsets, running=offsets
+        ),
+        "frozen": st.sampled_from(dispatch.FROZEN),
+        "autograd": st.sampled_from(AUTOGRAD_MODES[1:]),
+        "threads": st.sampled_from(dispatch.THREAD_COUNTS),
+    }
+    return recipe.but(**{axis: draw(values) for axis, values in axes.items() if draw(st.integers(0, 3)) == 3})
 
 
 def climb(
@@ -107,12 +139,14 @@ def climb(
     if not ranges or not layouts:
         return kept, tried
     failures: list[BaseException] = []
+    recipes = strategies.recipes(dtype=dtype, params=params, range=ranges, layout=layouts[-1])
 
     @hypothesis.seed(f"{plan.seed} {dtype} {params}")
     @_settings(examples, Phase.generate, Phase.target)
-    @hypothesis.given(strategies.recipes(dtype=dtype, params=params, range=ranges, layout=layouts[-1]))
+    @hypothesis.given(_as_in_production(recipes))
     def attempt(drawn: Recipe) -> None:
         nonlocal tried
+        drawn = plan.with_its_threads(drawn)
         variants = [
             drawn if name == layouts[-1] else drawn.but(strides=Strides.uniform(name)) for name in layouts
         ]

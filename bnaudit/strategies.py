@@ -45,11 +45,12 @@ def recipes(
 
 def tensors(recipe: Recipe) -> dict[str, Any]:
     """The recipe's inputs as torch tensors with their strides, under the names that `bnaudit.check` takes."""
-    from bnaudit.case import INPUTS
+    from bnaudit.case import DRAWN, INPUTS
     from bnaudit.inputs import expand
-    from bnaudit.paths.torch_bridge import to_torch
+    from bnaudit.paths.torch_bridge import tensors_of
 
-    present = {name: to_torch(array) for name, array in expand(recipe).tensors().items()}
+    present = tensors_of(expand(recipe))
+    setattr(present["dy"], DRAWN, True)
     options = {"training": recipe.training, "momentum": recipe.momentum, "eps": recipe.eps}
     return {name: present.get(name) for name in INPUTS if name != "z"} | options
 
@@ -115,7 +116,7 @@ def _recipes(
     running = axes.RUNNING if recipe.training else ("matching",) if typical else axes.RUNNING[:3]
     gradient_scales = (-axes.TYPICAL_SCALE, axes.TYPICAL_SCALE) if typical else (axes.GRADIENT_SCALES[0], 13)
     recipe = recipe.but(
-        values=one_of(axes.TYPICAL_VALUES if typical else axes.VALUES),
+        values=one_of(axes.TYPICAL_VALUES if typical else axes.BASIC_VALUES),
         scale=draw(st.integers(scales[0], scales[-1])),
         offset=1 << offset_bits >> 1,
         spread=draw(st.integers(0, 4 if typical else 16)),

@@ -33,7 +33,7 @@ def fused(x, *arguments, z):
 
 
 def only_contiguous(x, *arguments):
-    return two_pass(x.as_strided(x.shape, x.contiguous().stride(), 0), *arguments)
+    return two_pass(x.as_strided(x.shape, x.contiguous().stride(), x.storage_offset()), *arguments)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """The `bnaudit` command. Each module in `commands` is a subcommand, and imports its needs only when run."""
 
+import io
 import os
 import re
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Annotated
@@ -75,9 +77,6 @@ def run(arguments: Sequence[str]) -> int:
         return _complain(error, EXIT_NOTHING_MEASURED)
     except (KeyboardInterrupt, typer.Abort):
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
     except Exception as error:
         if hasattr(error, "format_message"):  # the parser's own errors, whose class typer does not export
             return _complain(error.format_message(), EXIT_BAD_INPUT)
@@ -85,8 +84,33 @@ def run(arguments: Sequence[str]) -> int:
         return _complain("this is a bug in bnaudit; please report it with the traceback above", EXIT_BUG)
 
 
+class _Outlasting(io.TextIOWrapper):
+    """A stream that discards its output once the reader has gone, as `head` does.
+
+    The command then ends with its own status. rich and click would make it 1, which means a failed gate.
+    """
+
+    def write(self, text: str) -> int:
+        with self._outlasting():
+            super().write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._outlasting():
+            super().flush()
+
+    @contextmanager
+    def _outlasting(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+
+
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdout, sys.stderr = (
+        _Outlasting(stream.buffer, stream.encoding, "backslashreplace", line_buffering=True)
+        for stream in (sys.stdout, sys.stderr)
+    )
     sys.setswitchinterval(0.0005)  # or a worker's answer waits 5 ms for a thread that is computing
     sys.exit(run(sys.argv[1:]))

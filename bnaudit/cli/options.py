@@ -1,9 +1,14 @@
 """Options that several commands share. Their values are checked further down, for Python callers too."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
+
+from bnaudit.errors import InputError
+
+if TYPE_CHECKING:
+    from bnaudit.results.strictness import Strictness
 
 RUNS = Path("bnaudit-runs")  # where results go without --out
 
@@ -49,12 +54,34 @@ Out = Annotated[
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already in --out.")]
 Strict = Annotated[bool, Option("--strict", help="Exit 1 unless every result is within the limit.")]
+RequireAll = Annotated[
+    bool,
+    Option(
+        "--require-all", help="As --strict, and fail too if a path declines a case that it did not rule out."
+    ),
+]
 Limit = Annotated[float | None, Option(metavar="RATIO", help="The limit for --strict.  [default: 32]")]
 JudgedOutputs = Annotated[
     list[str] | None,
     Option("--output", metavar="NAME", help="Outputs that --strict judges, such as y,dx.  [default: all]"),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
+
+
+def strictness(
+    strict: bool,
+    require_all: bool,
+    limit: float | None,
+    output: list[str] | None,
+    range: list[str] | None = None,
+) -> "Strictness | None":
+    from bnaudit.results.strictness import Strictness
+
+    if strict or require_all:
+        return Strictness.of(limit, output, range, require_all=require_all)
+    if limit is not None or output:
+        raise InputError("--limit and --output apply only with --strict")
+    return None
 
 
 def new_folder(prefix: str = "") -> Path:

@@ -12,12 +12,13 @@ from bnaudit import paths as registry
 from bnaudit import store
 from bnaudit.cli import terminal
 from bnaudit.cli.terminal import say, text
-from bnaudit.engine.strictness import Strictness
 from bnaudit.errors import EXIT_GATE_FAILED, NothingMeasuredError
 from bnaudit.recipe import RANGES
 from bnaudit.report import write_report
 from bnaudit.report.cells import Cell
 from bnaudit.results import Finding, Result, RunData, Tally
+from bnaudit.results.strictness import Strictness
+from bnaudit.results.summary import grouped
 from bnaudit.wording import counted, gist
 
 _MOST_ROWS = 12
@@ -32,7 +33,6 @@ def conclude(
     folder: Path,
     as_json: bool,
     strictness: Strictness | None = None,
-    named: Collection[str] = (),
 ) -> None:
     """Write the report, print the run, and end as its result demands."""
     write_report([run], folder / store.REPORT)
@@ -44,7 +44,7 @@ def conclude(
         raise NothingMeasuredError(
             f"nothing could be measured: {run.results[0].path}: {run.results[0].reason}"
         )
-    if strictness and (failures := strictness.failures(run, named)):
+    if strictness and (failures := strictness.failures(run)):
         for line in failures:
             say("--strict failed: ", line, stderr=True)
         raise typer.Exit(EXIT_GATE_FAILED)
@@ -55,18 +55,39 @@ def _bits(tally: Tally | None) -> str:
     return loss.label(1) if loss else "-"
 
 
+def _verdict(result: Result, suffix: str = "") -> Text:
+    return terminal.verdict(
+        result.verdict, "*" * (not result.coverage.is_full and bool(result.cases)) + suffix
+    )
+
+
+def _print_scopes(results: list[Result]) -> None:
+    """Say what each starred verdict leaves out. The user's own choices hold for all, and come once."""
+    partial = [r for r in results if r.cases and not r.coverage.is_full]
+    for gaps, group in grouped(
+        (r for r in partial if r.coverage.gaps), lambda r: (r.path, r.coverage.gaps)
+    ).items():
+        if len(group) == 1 or len(results) <= _MOST_ROWS:
+            for r in group:
+                say(text(f"* {r.target}: {r.describe()}", "yellow"))
+        else:
+            say(text(f"* {gaps[0]}: {'; '.join(gaps[1])}", "yellow"))
+    if partial and not all(r.coverage.gaps for r in partial):
+        say(text(f"* {'; '.join(partial[0].coverage.narrowed)}", "yellow"))
+
+
 def _by_range(results: list[Result]) -> Table:
     table = terminal.table("path", "dtype", "params", "verdict", *RANGES, right_from=4)
     for r in results:
         tallies = [r.by_range.get(name) for name in RANGES]
         cells = [text(_bits(t), terminal.VERDICT_STYLES.get(t.verdict, "") if t else "") for t in tallies]
-        table.add_row(text(r.path), r.dtype, r.params, terminal.verdict(r.verdict), *cells)
+        table.add_row(text(r.path), r.dtype, r.params, _verdict(r), *cells)
     return table
 
 
 def _by_dtype(results: list[Result]) -> Table:
     kinds = list(dict.fromkeys(r.target._replace(path="") for r in results))
-    cells = {r.target: terminal.verdict(r.verdict, f" {_bits(r.total)}") for r in results}
+    cells = {r.target: _verdict(r, f" {_bits(r.total)}") for r in results}
     names = (f"{kind.dtype} cast" if kind.chosen_params == "cast" else kind.dtype for kind in kinds)
     table = terminal.table("path", *names)
     for path in dict.fromkeys(r.path for r in results):
@@ -90,11 +111,13 @@ def _print_finding(finding: Finding) -> None:
         f" {finding.target}: {finding.cause}{where}{size}",
     )
     detail = (
-        gist(finding.smallest.reason, 100)
+        gist(finding.smallest.reason, 200)
         if finding.verdict == "crashed"
         else finding.smallest.recipe.describe()
     )
     say(text(f"    smallest input: {detail}" if finding.verdict != "crashed" else f"    {detail}", "dim"))
+    if finding.verdict == "crashed":
+        say(text(f"    {finding.remedy}", "dim"))
 
 
 def _print_findings(findings: tuple[Finding, ...]) -> None:
@@ -122,11 +145,15 @@ def _families(names: Collection[str]) -> str:
 
 
 def _print_unmeasured(run: RunData) -> None:
-    measured = {(r.path, r.dtype) for r in run.results if r.by_range and (r.cases or "extreme" in r.by_range)}
+    measured = {(r.path, r.dtype) for r in run.results if any(tally.cases for tally in r.by_range.values())}
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for r in run.results:
-        if (r.path, r.dtype) not in measured:
+        if (r.path, r.dtype) not in measured and not any(path == r.path for path, _ in measured):
             groups[r.verdict, r.reason].append(r.path)
+        elif (r.path, r.dtype) not in measured:
+            groups[r.verdict, r.reason].append(f"{r.path} {r.dtype}")
+        elif r.coverage.undeclared and not r.cases:  # with one kind of parameters, it declined everything
+            groups[r.verdict, r.reason].append(str(r.target))
     for (verdict, reason), names in groups.items():
         say(terminal.verdict(verdict), f" {_families(names)}: {gist(reason)}")
     present = {path.name for path in run.paths}
@@ -147,11 +174,13 @@ def _print_summary(run: RunData, folder: Path) -> None:
             if "torch" in e
         )
     )
-    cases = counted(sum(len(group) for group in run.by_target.values()), "measurement")
+    tried = [m for group in run.by_target.values() for m in group]
+    cases = counted(sum(not m.is_declined for m in tried), "measurement")
     shard = f", shard {run.shard[0]}/{run.shard[1]}" if run.shard else ""
     say(Text(f"{cases} in {run.seconds:.0f} s{shard}", "bold"), f" ({machines})" if machines else "")
     if shown := [r for r in run.results if any(tally.cases for tally in r.by_range.values())]:
         terminal.console().print(_by_range(shown) if len(shown) <= _MOST_ROWS else _by_dtype(shown))
+        _print_scopes(shown)
         say(text(_LEGEND, "dim"))
     _print_findings(run.findings)
     _print_unmeasured(run)

@@ -13,7 +13,7 @@ class Diagnosis(NamedTuple):
     inputs: bytes | None = None  # an .npz for its script, where they are too many to spell out
 
 
-def joined(diagnoses: Iterable[Diagnosis]) -> list[Diagnosis]:
+def one_for_each_cause(diagnoses: Iterable[Diagnosis]) -> list[Diagnosis]:
     """One for each path, dtype, params and cause."""
     groups: dict[object, list[Diagnosis]] = {}
     for diagnosis in diagnoses:

@@ -61,6 +61,20 @@ CAUSES = {
         "Index each tensor by its own strides, or make all of them dense in one layout first. "
         "A size-1 axis lets a tensor pass for both layouts.",
     ),
+    "storage_offset": Cause(
+        "A view that starts inside its storage is mishandled",
+        "Address each tensor from data_ptr(), not from its storage's start, and check the alignment of every "
+        "pointer before a vector load.",
+    ),
+    "thread_dependence": Cause(
+        "The result is wrong on more than one thread",
+        "Check how the work is split, the remainder included, and how the threads' partial sums are merged.",
+    ),
+    "partial_request": Cause(
+        "The result is wrong when only some outputs or gradients are wanted",
+        "Compute all that the wanted outputs depend on: dx needs both sums even with frozen parameters, and "
+        "training updates the running statistics under no_grad too.",
+    ),
     "range_overflow": Cause(
         "An intermediate overflows, underflows or is flushed to zero",
         "Hold intermediates in a format with the range for them, and keep subnormals.",
@@ -83,7 +97,8 @@ CAUSES = {
     ),
     "crash": Cause(
         "The call fails",
-        "Fix the failure, or raise NotImplementedError for inputs that the kernel does not take.",
+        "Fix the failure. To decline inputs that the kernel does not take, raise NotImplementedError in its "
+        "own code, and declare a missing backward pass with @bnaudit.kernel(forward_only=True).",
     ),
     "unknown": Cause(
         "No experiment explains this error",

@@ -105,7 +105,9 @@ def explain(lab: Lab, symptom: Symptom) -> Explanation:
     symptom = symptom if symptom.fault else _affordable(lab, symptom)
     by_range = precision.by_overflowing_sum, precision.by_magnitude
     found = _first(
-        lab, symptom, (structure.by_fault, _by_longer_channel, *_DIRECT, _by_milder_input, *by_range)
+        lab,
+        symptom,
+        (structure.by_call, structure.by_fault, _by_longer_channel, *_DIRECT, _by_milder_input, *by_range),
     )
     if found is None:
         return Explanation("unknown", f"{symptom.describe()}, and none of the experiments explains it.")

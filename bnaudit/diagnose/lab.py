@@ -11,7 +11,7 @@ from bnaudit.inputs.expansion import expand_values, with_residual
 from bnaudit.inputs.grid import compiled_shapes
 from bnaudit.inputs.shapes import Shape
 from bnaudit.measure.plain import PlainMeasure
-from bnaudit.recipe import PLAIN_SHAPE, Recipe
+from bnaudit.recipe import COUNTED_RANGES, PLAIN_SHAPE, Recipe
 from bnaudit.results import Measurement, PathInfo, Plan
 
 SMALL_SHAPE = (3, 4, 2, 2)
@@ -92,6 +92,13 @@ class Lab:
             answers = self._run([recipe], None, False) if self.can_run(recipe) else []
             self._measured[recipe] = answers[0][0] if answers else None
         return self._measured[recipe]
+
+    def failures(self) -> list[Measurement]:
+        """Every failure that `measure` has seen, in the path's own layouts and the ranges that count."""
+        failing = (m for m in self._measured.values() if m and m.exceeds())
+        return [
+            m for m in failing if m.recipe.layout in self.path.layouts and m.recipe.range in COUNTED_RANGES
+        ]
 
     def in_sequence(self, recipes: list[Recipe]) -> list[Measurement]:
         """Measure the recipes one after the other in one process, with nothing in between."""

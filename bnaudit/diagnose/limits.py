@@ -11,8 +11,9 @@ from bnaudit.inputs import grid
 from bnaudit.inputs.presets import PRESETS
 from bnaudit.inputs.shapes import Shape
 from bnaudit.recipe import PLAIN_SHAPE, Recipe
-from bnaudit.results import SafeLimits, Target
+from bnaudit.results import Measurement, SafeLimits, Target
 
+_AXES = ("n", "offset", "min_scale", "max_scale")
 _FRESH_SEEDS = (1_000_003, 2_000_003)  # past any that the grid uses
 _LONG_CHANNEL = 1 << 14  # past this, one fresh input is enough: so many values leave little to luck
 
@@ -40,6 +41,10 @@ class _Prober:
             verdicts.add(measurement.verdict)
         return "sound" in verdicts
 
+    def is_declined(self, recipe: Recipe) -> bool:
+        answers = (self._lab.measure(recipe.but(strides=strides)) for strides in self._strides)
+        return all(answer is not None and answer.is_declined for answer in answers)
+
     def is_confirmed(self, recipe: Recipe) -> bool:
         return self.is_sound(recipe, _FRESH_SEEDS[: 1 if recipe.n > _LONG_CHANNEL else None])
 
@@ -54,9 +59,14 @@ class _Prober:
 
 
 def safe_limits(lab: Lab, target: Target) -> SafeLimits:
+    """Step along each axis from plain inputs, for as long as the path stays sound."""
     prober, plain = _Prober(lab), Recipe(target.dtype, target.params, PLAIN_SHAPE, seed=lab.plan.seed)
+
+    def none(stopped_at: Recipe) -> SafeLimits:
+        return SafeLimits(*target, unmeasured=_AXES if prober.is_declined(stopped_at) else ())
+
     if not prober.is_sound(plain):
-        return SafeLimits(*target)
+        return none(plain)
     if lab.path.compiles:
         shapes = [shape for shape in grid.compiled_shapes(lab.plan) if plain.but(shape=shape).n > plain.n]
     else:
@@ -66,7 +76,7 @@ def safe_limits(lab: Lab, target: Target) -> SafeLimits:
     tried = {"n": [plain.but(shape=shape, values="relu") for shape in (PLAIN_SHAPE, *shapes)]}
     sound = {"n": prober.sound_part(tried["n"])}
     if not sound["n"]:
-        return SafeLimits(*target)
+        return none(tried["n"][0])
     longest, wide = sound["n"][-1].shape, grid.scales(target.dtype)
     offsets = (0, *(1 << e for e in range(grid.largest_offset_exponent(target.dtype) + 1)))
     tried |= {
@@ -80,8 +90,26 @@ def safe_limits(lab: Lab, target: Target) -> SafeLimits:
         when_short = prober.sound_part(tried[axis])
         sound[axis] = prober.sound_part([step.but(shape=longest) for step in when_short])
         if not sound[axis]:
-            return SafeLimits(*target)
+            return none(tried[axis][0].but(shape=longest))
     limits: dict[str, Any] = {
         axis: read.get(axis, lambda r: r.scale)(steps[-1]) for axis, steps in sound.items()
     }
-    return SafeLimits(*target, **limits, unbounded=tuple(a for a in sound if len(sound[a]) == len(tried[a])))
+    beyond = {axis: tried[axis][len(sound[axis])] for axis in _AXES if len(sound[axis]) < len(tried[axis])}
+    return SafeLimits(
+        *target,
+        **limits,
+        unbounded=tuple(axis for axis in _AXES if axis not in beyond),
+        unmeasured=tuple(axis for axis, step in beyond.items() if prober.is_declined(step)),
+    )
+
+
+def clear_of(lab: Lab, limits: SafeLimits, failures: Sequence[Measurement]) -> SafeLimits:
+    """Draw the limits in until they hold no failure, each time along an axis that the failure needs."""
+    for failure in sorted(failures, key=lambda m: (m.recipe.elements, repr(m.recipe))):
+        if limits.contains(own := failure.recipe):
+            milder = (
+                () if failure.fatal else (own.but(offset=0, scale=0), own.but(offset=0), own.but(scale=0))
+            )
+            still_failing = (r for r in milder if r != own and (m := lab.measure(r)) and m.exceeds())
+            limits = limits.without(next(still_failing, own))
+    return limits

@@ -15,7 +15,7 @@ from bnaudit.diagnose.symptom import Symptom
 from bnaudit.formats import FP32, Format
 from bnaudit.inputs.memory import GAP_VALUE, element_strides
 from bnaudit.measure.plain import PlainMeasure
-from bnaudit.outputs import BACKWARD, FULL_SIZE, GRADIENT_OF, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.outputs import BACKWARD, FULL_SIZE, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.recipe import Recipe
 
 _MOST_NUMBERS = 400  # in one tensor; more go to a file beside the script
@@ -59,7 +59,8 @@ def _strided_tensors(case: Case, recipe: Recipe) -> list[str]:
     return [
         name
         for name, tensor in case.tensors().items()
-        if element_strides(recipe.strides.of(name), tensor.shape)
+        if recipe.storage.of(name)
+        or element_strides(recipe.strides.of(name), tensor.shape)
         != element_strides("contiguous", tensor.shape)
     ]
 
@@ -92,6 +93,7 @@ def _input_lines(case: Case, recipe: Recipe, device: str | None, in_file: dict[s
         if device and name in _strided_tensors(case, recipe):
             layout = recipe.strides.of(name)
             strides, offset = element_strides(layout, tensor.shape)
+            offset += recipe.storage.of(name)
             lines.append(f"{name} = strided({name}, {strides}, {offset})  # {layout.replace('_', '-')}")
     wanted = (*VECTORS, *(() if device else ("dy", "z")))
     if absent := [name for name in wanted if getattr(case, name) is None]:
@@ -99,22 +101,22 @@ def _input_lines(case: Case, recipe: Recipe, device: str | None, in_file: dict[s
     return lines
 
 
-def _torch_call(case: Case, recipe: Recipe) -> list[str]:
-    leaves = {
-        gradient: name
-        for gradient, name in GRADIENT_OF.items()
-        if case.dy is not None and name in case.tensors()
-    }
+def _torch_call(case: Case, recipe: Recipe, leaves: dict[str, str]) -> list[str]:
+    """A call that asks for what the measured one did, since that can pick the kernel."""
     arguments = (
         f"x, running_mean, running_var, weight, bias, {recipe.training}, {recipe.momentum}, {recipe.eps}"
     )
-    lines = [f"leaves = [t.requires_grad_() for t in ({', '.join(leaves.values())},)]"] if leaves else []
+    tracked = list(leaves.values())
+    if recipe.autograd != "enabled":
+        tracked = [name for name in ("weight", "bias") if name in case.tensors()]
+    lines = [f"leaves = [t.requires_grad_() for t in ({', '.join(tracked)},)]"] if tracked else []
     lines += [
+        *([f"@torch.{recipe.autograd}()"] if recipe.autograd != "enabled" else []),
         "def outputs():",
         f"    y = batch_norm({arguments}{', z=z' if case.relu else ''})",
         '    named = dict(zip(("y", "save_mean", "save_invstd"), y if isinstance(y, tuple) else (y,)))',
     ]
-    if leaves:
+    if case.dy is not None:
         lines.append(
             f'    gradients = torch.autograd.grad(named["y"], leaves, dy, materialize_grads=True)\n'
             f"    named.update(zip({tuple(leaves)}, gradients))"
@@ -200,21 +202,27 @@ def standalone_script(lab: Lab, symptom: Symptom, cause: str) -> tuple[str, byte
     header = [f"# {line}" for line in textwrap.wrap(f"{about} Exits 1 while the fault is there.", 106)]
     if not path.script:
         return "\n".join([*header, *_through_bnaudit(lab, symptom), ""]), None
-    case = lab.values(recipe)
-    if not path.backward or (symptom.output and symptom.output not in BACKWARD):
+    case = replace(lab.values(recipe), frozen=recipe.frozen, autograd=recipe.autograd)
+    leaves = case.wanted_gradients() if path.backward else {}
+    if not leaves or (symptom.output and symptom.output not in BACKWARD):
         case = replace(case, dy=None)
     in_torch, in_file = path.script_arrays == "torch", dict[str, Array]()
     inputs = _input_lines(case, recipe, path.device if in_torch else None, in_file)
     parts = [
         [*header, "import sys", "import numpy", *(["import torch"] if in_torch else [])],
-        [f"torch.set_num_threads({threads})" if in_torch else f"THREADS = {threads}", path.script.rstrip()],
+        [
+            f"torch.set_num_threads({threads})"
+            if in_torch
+            else f"THREADS, ONLY_Y = {threads}, {recipe.autograd != 'enabled'}",
+            path.script.rstrip(),
+        ],
         [
             f"shape = {recipe.shape}",
             _FILLED,
             *([_STRIDED] if in_torch and _strided_tensors(case, recipe) else []),
         ],
         inputs,
-        _torch_call(case, recipe) if in_torch else _numpy_call(recipe),
+        _torch_call(case, recipe, leaves) if in_torch else _numpy_call(recipe),
         _verdict_lines(lab, symptom, case),
     ]
     archive = io.BytesIO()

@@ -6,7 +6,7 @@ from typing import Any
 
 from bnaudit.diagnose.lab import Lab, with_channels
 from bnaudit.diagnose.symptom import Symptom
-from bnaudit.recipe import Recipe, Strides
+from bnaudit.recipe import CALL_AXES, PLAIN_CALL, Recipe, Strides
 from bnaudit.results import Measurement
 
 PLAIN: dict[str, Any] = {
@@ -43,6 +43,7 @@ class Simplified:
         tests = {
             "strides": other.layout == own.layout
             and (other.strides.x == other.strides.dy) >= (own.strides.x == own.strides.dy),
+            **{axis: axis in other.call_axes for axis in CALL_AXES},
             "eval": not other.training,
             "long": other.n >= min(own.n / 16, 4096) and other.n > LONG / 4,
             "channels": other.channels > 4,
@@ -81,6 +82,13 @@ def simplified(lab: Lab, symptom: Symptom, *, keep_size: bool = True) -> Simplif
     def reset_shape() -> bool:
         return any(reset(shape=shape) for shape in lab.plain_shapes())
 
+    needs: set[str] = set()
+    if not attempt(current.recipe.called_plainly()):
+        needs = {axis for axis in current.recipe.call_axes if not reset(**{axis: PLAIN_CALL[axis]})}
+        for tensor in current.recipe.storage.nonzero():
+            reset(storage=replace(current.recipe.storage, **{tensor: 0}))
+        for tensor in current.recipe.frozen:
+            reset(frozen=tuple(name for name in current.recipe.frozen if name != tensor))
     if not reset_shape() and not lab.path.compiles:
         any(
             reset(shape=with_channels(current.recipe.shape, c))
@@ -89,7 +97,6 @@ def simplified(lab: Lab, symptom: Symptom, *, keep_size: bool = True) -> Simplif
         )
         while current.recipe.n > LONG and attempt(lab.shorter(current.recipe, 4)):
             pass
-    needs = set()
     if not current.recipe.training and not reset(training=True):
         needs.add("eval")
     if not reset(strides=plainest_strides(lab.path.layouts)):

@@ -11,10 +11,17 @@ from bnaudit.diagnose.lab import SMALL_SHAPE, Lab, Trial, as_rows, with_rows
 from bnaudit.diagnose.simplify import plain, plainest_strides
 from bnaudit.diagnose.symptom import Symptom, capped_ratio
 from bnaudit.outputs import BACKWARD, FULL_SIZE, MEANS, channel_of
-from bnaudit.recipe import PLAIN_SHAPE, SHARING_STRIDES, Recipe, Strides
+from bnaudit.recipe import PLAIN_CALL, PLAIN_SHAPE, SHARING_STRIDES, Recipe, Strides
 from bnaudit.results.measurement import FAULTS
 
 GROSS_SHARE = 0.04  # of an output's size: more than a few roundings to any format can add up to
+_CLEARLY_SMALLER = 16
+_CALL_CAUSES = {
+    "storage": ("storage_offset", "at the start of their storage"),
+    "frozen": ("partial_request", "with every gradient wanted"),
+    "autograd": ("partial_request", "with autograd on"),
+    "threads": ("thread_dependence", "on the run's own thread count"),
+}
 
 
 def _fixed_by_layout(lab: Lab, symptom: Symptom) -> str:
@@ -26,11 +33,35 @@ def _fixed_by_layout(lab: Lab, symptom: Symptom) -> str:
     return ""
 
 
+def by_call(lab: Lab, symptom: Symptom) -> Explanation | None:
+    """Test whether the same values come out right in a plain call, on this input and on a fresh one."""
+    own = symptom.recipe
+    if symptom.measurement.fatal or symptom.fault not in ("", "crashed"):
+        return None
+    for axis in own.call_axes:
+        fresh = symptom.seen_in(lab.measure(own.but(seed=own.seed + 1)))
+        if fresh and all(_is_right_without(lab, seen, axis) for seen in (symptom, fresh)):
+            cause, fixed = _CALL_CAUSES[axis]
+            trouble = (
+                symptom.describe() if symptom.output else f"it fails with {symptom.measurement.reason[:200]}"
+            )
+            return Explanation(cause, f"On two inputs {trouble}; {fixed}, the same values come out right.")
+    return None
+
+
+def _is_right_without(lab: Lab, symptom: Symptom, axis: str) -> bool:
+    plainly = lab.measure(symptom.recipe.but(**{axis: PLAIN_CALL[axis]}))
+    if not plainly or not symptom.is_gone_in(plainly):
+        return False
+    # Another order of summation moves a ratio a little, and may move it across the limit.
+    return capped_ratio(plainly.outputs.get(symptom.output)) <= symptom.capped_ratio / _CLEARLY_SMALLER
+
+
 def by_fault(lab: Lab, symptom: Symptom) -> Explanation | None:
     """Explain a failure that is not a matter of accuracy."""
     message, fault = symptom.measurement.message, symptom.fault
     if fault == "crashed":
-        last = message.strip().rpartition("\n")[2][:200]
+        last = symptom.measurement.reason[:200]
         if not symptom.measurement.fatal and (layout := _fixed_by_layout(lab, symptom)):
             return Explanation(
                 "stride_handling", f"It runs on {layout} tensors, and on these fails with: {last}"

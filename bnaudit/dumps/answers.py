@@ -19,6 +19,7 @@ from bnaudit.dumps.judging import named_arrays
 from bnaudit.dumps.names import FULL_SIZE_KEYS
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import as_computed
+from bnaudit.dumps.unread import Unread, absent_outputs
 from bnaudit.engine.capacity import check_fits
 from bnaudit.errors import InputError, NothingMeasuredError
 from bnaudit.executor.environment import environment_key
@@ -57,12 +58,15 @@ _NO_ANSWER = (
 )
 
 
-def _read(place: Path, settings: CallSettings, choices: Mapping[str, str]) -> dict[str, Array]:
+def _read(place: Path, case: Case, settings: CallSettings, choices: Mapping[str, str]) -> dict[str, Array]:
     with reading.open_dump(place) as entries:
         present = {name: key for name, key in choices.items() if not key or key in entries}
-        found = names.settle_statistics(names.candidates(entries, present), settings.is_training)
-        found = {name: keys for name, keys in found.items() if name not in names.SETTINGS}
+        every = names.settle_statistics(names.candidates(entries, present), settings.is_training)
+        found = {name: keys for name, keys in every.items() if name not in names.SETTINGS}
         values = reading.load(entries, (key for keys in found.values() for key in keys), place)
+        found = names.with_values(found, values)
+        unread = Unread.of(place, entries, every, choices)
+        unread.ask_about(absent_outputs(case, found), case.x.size, case.x.shape[1])
     try:
         return named_arrays(found, values, settings)
     except InputError as error:
@@ -76,7 +80,7 @@ def _outputs(
     places = [folder / f"{exported.folder}{suffix}" for suffix in ("", *SUFFIXES)]
     inputs, outputs = exporting.as_written(case, exported.recipe), {}
     for place in filter(Path.exists, places):
-        for name, array in _read(place, settings, choices).items():
+        for name, array in _read(place, case, settings, choices).items():
             if name in outputs:
                 raise InputError(f"{place} holds {name}, and so does another answer to that case; remove one")
             if name in names.OUTPUT_OF_KEY:

@@ -98,6 +98,10 @@ def _make_room(out: Path, needed: int, overwrite: bool) -> None:
 
 def export(plan: Plan, fused: bool, out: Path, overwrite: bool, progress: Progress) -> Manifest:
     planned = [(point.series, recipe) for point in grid(plan) for recipe in point.recipes]
+    # A file has no storage offset or thread count, and the program chooses its outputs.
+    planned = list(
+        dict.fromkeys((series, recipe.called_plainly()) for series, recipe in planned if series != "calls")
+    )
     if not planned:
         raise InputError("these options leave no case to export")
     needed = sum(recipe.elements * recipe.format.itemsize * (2 + fused) for _, recipe in planned)
@@ -112,7 +116,9 @@ def export(plan: Plan, fused: bool, out: Path, overwrite: bool, progress: Progre
             stored = {
                 **FORMAT.header(),
                 "written_by": __version__,
-                "plan": asdict(plan),
+                "plan": {
+                    key: value for key, value in asdict(plan).items() if key not in ("pins_threads", "named")
+                },
                 "fused": fused,
             }
             stored["cases"] = [{**vars(case), "recipe": case.recipe.to_json()} for case in cases]

@@ -1,6 +1,6 @@
 """A wrong setting looks like a wrong kernel, so a failure is tried under the usual mix-ups."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -19,6 +19,7 @@ from bnaudit.results import OutputError
 
 _USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6)
 _USUAL_MOMENTA = (0.1, 0.01, 0.001)
+UNMASKING = "give only the elements that count, as an (n, C) array"
 _NARROWER = ("fp32", "fp16", "bf16")
 
 
@@ -60,11 +61,50 @@ def _one_channel(arrays: Mapping[str, Array], axis: int, channel: int) -> dict[s
     }
 
 
+def _is_sound_forward(channel: Mapping[str, Array], x: Array, y: Array, settings: CallSettings) -> bool:
+    """Whether y is sound for a rearrangement of one channel's x into one or more."""
+    parameters = {
+        name: np.repeat(channel[name], x.shape[1]) for name in ("weight", "bias") if name in channel
+    }
+    return _is_sound("y", {"x": x, "y": y, **parameters}, replace(settings, channel_axis=1, training=True))
+
+
+def _kept(mask: Array, shape: tuple[int, ...], axis: int, channel: int) -> Array | None:
+    """A mask's values for one channel, if it has x's shape, broadcasts to it, or lacks the channel axis."""
+    if mask.shape == shape[:axis] + shape[axis + 1 :]:
+        mask = np.expand_dims(mask, axis)
+    with suppress(ValueError, TypeError):
+        return np.asarray(np.moveaxis(np.broadcast_to(mask, shape), axis, 1)[:, channel, None] != 0)
+    return None
+
+
+def _other_operators(
+    arrays: Mapping[str, Array],
+    settings: CallSettings,
+    axis: int,
+    channel: int,
+    masks: Iterable[tuple[str, Array]],
+) -> Iterator[str]:
+    """Operators that are taken for batch norm."""
+    one = _one_channel(arrays, axis, channel)
+    x, y = one["x"], one["y"]
+    if x.ndim > 2 and len(x) > 1 and _is_sound_forward(one, x.swapaxes(0, 1), y.swapaxes(0, 1), settings):
+        yield "the worst channel of y is sound as an instance norm, which normalises each sample alone"
+    for key, mask in masks:
+        kept = _kept(mask, arrays["x"].shape, axis, channel)
+        parts = () if kept is None else (kept, ~kept)  # some masks mark the padding
+        if any(_is_sound_forward(one, x[part][:, None], y[part][:, None], settings) for part in parts):
+            yield f"the worst channel of y is sound as a batch norm masked by {key}; {UNMASKING}"
+        else:
+            yield f"{key} was not read; if the statistics leave out masked elements, {UNMASKING}"
+
+
 def hints(
     arrays: Mapping[str, Array],
     settings: CallSettings,
     call: AssembledCall,
     errors: Mapping[str, OutputError],
+    masks: Iterable[tuple[str, Array]],
 ) -> Iterator[str]:
     failing = [name for name, error in errors.items() if error.exceeds() and error.index]
     if "y" in failing:  # whatever explains y may explain the rest
@@ -76,6 +116,8 @@ def hints(
             and _is_sound("y", arrays, replace(settings, channel_axis=-1))
         ):
             yield f"y is sound with {settings.option('channel_axis', -1)}"
+        channel = channel_of("y", errors["y"].index)
+        yield from _other_operators(arrays, settings, call.channel_axis, channel, masks)
     for name in failing:
         if name in RUNNING_STATISTICS and same_bits(call.outputs[name], getattr(call.case, name)):
             yield f"new_{name} equals {name}; if the call updates it in place, copy it first"

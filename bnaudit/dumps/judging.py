@@ -6,18 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from bnaudit.arrays import Array, format_of, same_bits
+from bnaudit.case import DRAWN
 from bnaudit.dumps import names, reading
-from bnaudit.dumps.hints import hints
+from bnaudit.dumps.hints import UNMASKING, hints
 from bnaudit.dumps.settings import CallSettings
-from bnaudit.dumps.tensors import assemble, is_torch, to_array
-from bnaudit.engine.strictness import Strictness
+from bnaudit.dumps.tensors import AssembledCall, assemble, is_torch, to_array
+from bnaudit.dumps.unread import Unread, absent_outputs, ask_about_dy
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import parse_format
 from bnaudit.machine import keeping_subnormals, usable_cores
 from bnaudit.measure.scorer import Scorer
-from bnaudit.outputs import RUNNING_STATISTICS
-from bnaudit.results import OutputError, bits_lost, worst_verdict
+from bnaudit.outputs import BACKWARD, OUTPUTS, RUNNING_STATISTICS
+from bnaudit.recipe import Recipe, Strides
+from bnaudit.results import OutputError, PathInfo, Plan, bits_lost, worst_verdict
+from bnaudit.results.case_errors import CaseErrors, CoarseError
+from bnaudit.results.coverage import Coverage
 from bnaudit.results.measurement import FAULTS
+from bnaudit.results.strictness import Strictness
 
 _KEYS_SHOWN = 12
 
@@ -31,6 +36,7 @@ class Judgement:
     passed: whether every output is free of faults and within the caller's own limit.
     outputs: each output's ratio, verdict, worst element and plain error figures.
     hints: settings under which a failing output would be sound.
+    coverage: what was judged, and what a whole batch norm has besides.
     """
 
     verdict: str
@@ -40,13 +46,14 @@ class Judgement:
     outputs: dict[str, OutputError] = field(repr=False)
     call: dict[str, Any] = field(repr=False)  # the call as it was understood
     hints: tuple[str, ...] = ()
-    ignored: tuple[str, ...] = field(default=(), repr=False)  # keys that played no part
+    ignored: tuple[str, ...] = field(default=(), repr=False)  # keys and files that played no part
+    coverage: Coverage = field(default_factory=Coverage, repr=False)
 
     def __bool__(self) -> bool:
         return self.passed
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"coverage": self.coverage.to_json()}
 
     def describe_call(self) -> str:
         call = self.call
@@ -65,6 +72,7 @@ class Judgement:
         for name, error in self.outputs.items():
             lost = f"ratio {error.ratio:.3g}, {bits_lost(error.ratio):.1f} bits lost"
             lines.append(f"  {name}: {error.verdict}, {lost}; {describe_worst(error)}")
+        lines += [f"  covers {self.coverage.scope}"] if self.coverage.shortfall else []
         return "\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)])
 
 
@@ -86,6 +94,9 @@ def named_arrays(
             advice = f"choose with --key {name}={keys[0]}" if settings.from_terminal else "give only one"
             raise InputError(f"{name} is ambiguous: {' and '.join(keys[:_KEYS_SHOWN])} differ; {advice}")
         arrays[name] = first
+    for name in arrays.keys() & names.FULL_SIZE_KEYS:
+        if "y" in arrays and arrays[name].shape == (1, *arrays["y"].shape):  # np.savez(input=(x,))
+            arrays[name] = arrays[name][0]
     return arrays
 
 
@@ -108,6 +119,26 @@ def _in_own_axes(error: OutputError, channel_axis: int) -> OutputError:
     return replace(error, index=tuple(index))
 
 
+def _coverage(call: AssembledCall, errors: Mapping[str, OutputError]) -> Coverage:
+    case = call.case
+    recipe = Recipe(
+        shape=case.x.shape,
+        training=case.training,
+        running="absent" if case.running_mean is None else "matching",
+        frozen=tuple(name for name in ("weight", "bias") if getattr(case, name) is None),
+        strides=Strides.uniform("contiguous" if call.channel_axis == 1 else "channels_last"),
+    )
+    attempt = CaseErrors(recipe, "", figures={name: CoarseError.of(error) for name, error in errors.items()})
+    coverage = Coverage.of([attempt], PathInfo("", fused=case.z is not None), Plan())
+    given, coarser = case.tensors(), []
+    for name in errors:
+        source = OUTPUTS[name].input if OUTPUTS[name].input in given else "x"
+        own, its = format_of(call.outputs[name]), format_of(given[source])
+        if own.unit_roundoff > max(its.unit_roundoff, case.format.unit_roundoff):
+            coarser.append(f"{name} is judged only as {own.name}, though {source} is {its.name}")
+    return replace(coverage, gaps=(*coverage.gaps, *coarser))
+
+
 @keeping_subnormals()
 def _judge(
     found: dict[str, list[str]],
@@ -117,6 +148,8 @@ def _judge(
     limit: float | None,
     output: object,
     threads: int | None,
+    unread: Unread | None = None,
+    is_drawn: bool = False,
 ) -> Judgement:
     if threads is not None and not (isinstance(threads, int) and threads >= 1):
         raise InputError(f"threads must be a whole number, 1 or more, not {threads!r}")
@@ -135,6 +168,12 @@ def _judge(
     call = assemble(arrays, settings)
     if absent := [name for name in strictness.outputs if wanted and name not in call.outputs]:
         raise InputError(f"{absent[0]} was asked for, but is missing")
+    sizes = call.case.x.size, call.case.x.shape[1]
+    if not wanted:
+        if unread:
+            unread.ask_about(absent_outputs(call.case, arrays), *sizes)
+        if not is_drawn:
+            ask_about_dy(arrays, unread.declared if unread else (), settings)
     scorer = Scorer(call.case, settings.conventions, threads or usable_cores())
     scored = scorer.score(call.outputs, any_format=True)
     # Running statistics that rightly stayed as they were in eval have no error to give.
@@ -147,6 +186,8 @@ def _judge(
     if not errors:
         raise InputError(f"{wanted[0]} has no exact value with one value a channel")
     case, used = call.case, {*settings_keys, *(key for group in found.values() for key in group)}
+    if unread and any(error.exceeds(strictness.limit) for error in errors.values()):
+        unread.ask_about((name for name in ("weight", "bias", "z") if name not in arrays), *sizes)
     return Judgement(
         verdict=worst_verdict(error.verdict for error in errors.values()),
         worst_ratio=max((e.ratio for e in errors.values() if e.has_finite), default=None),
@@ -161,8 +202,9 @@ def _judge(
             "formats": {name: format_of(call.outputs[name]).name for name in errors},
             "keys": {name: group[0] for name, group in found.items()},
         },
-        hints=tuple(hints(arrays, settings, call, errors)),
-        ignored=tuple(key for key in keys if key not in used),
+        hints=tuple(hints(arrays, settings, call, errors, unread.masks() if unread else ())),
+        coverage=_coverage(call, errors),
+        ignored=tuple(key for key in (*keys, *(unread.files if unread else ())) if key not in used),
     )
 
 
@@ -189,7 +231,10 @@ def check_file(
         overridden = {name for name in names.SETTINGS if getattr(settings, name) is not None}
         needed = (key for name, group in found.items() if name not in overridden for key in group)
         values = reading.load(entries, needed, file)
-    return _judge(found, values, keys, settings, limit, output, threads)
+        unread, found = Unread.of(file, entries, found, choices), names.with_values(found, values)
+        for name in {"x", "y"} - found.keys():
+            raise InputError(f"{name} in {file} is None")
+        return _judge(found, values, keys, settings, limit, output, threads, unread)
 
 
 def check(
@@ -227,7 +272,9 @@ def check(
 
     Raises ValueError if the tensors do not make one call with an exact answer.
     """
-    values = {key: value for key, value in tensors.items() if value is not None}
+    values = {key: value for key, value in tensors.items() if not reading.is_nothing(value)}
+    if "mask" in values:
+        raise InputError(f"there is no mask in a batch norm as check knows it; {UNMASKING}")
     for key in tensors:
         if names.recognise(key) is None and key != "num_batches_tracked":  # which a state_dict has
             raise unknown("tensor", key, (name for name in names.NAMES if name not in names.SETTINGS))
@@ -247,4 +294,8 @@ def check(
         saves_variance=saves_variance,
         from_torch=is_torch(values[found["x"][0]]),
     )
-    return _judge(found, values, list(values), settings, limit, output, threads)
+    # `strategies.tensors` gives dy to all. A gradient given as None, though, is one that went missing.
+    is_drawn = hasattr(tensors.get("dy"), DRAWN) and not any(
+        names.recognise(key) in BACKWARD for key in tensors
+    )
+    return _judge(found, values, list(values), settings, limit, output, threads, is_drawn=is_drawn)

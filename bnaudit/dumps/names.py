@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from bnaudit.case import INPUTS, VECTORS
 from bnaudit.errors import InputError, listed, unknown
-from bnaudit.outputs import FULL_SIZE, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.outputs import BACKWARD, FULL_SIZE, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 
 # A file holds a running statistic from before the call too, so there the output is called new_running_mean.
 KEY_OF_OUTPUT = {name: f"new_{name}" if name in RUNNING_STATISTICS else name for name in OUTPUTS}
@@ -68,6 +68,17 @@ _ALIASES: dict[str, Iterable[str]] = {
 }
 _BY_ALIAS = {alias: name for name, aliases in _ALIASES.items() for alias in aliases}
 _UNSETTLED = ("mean", "var", "old_mean", "old_var")
+_NORM_PREFIX = re.compile(r"^(sync)?(bn|batchnorm|norm)")
+_LOOSE_GRADIENTS = {  # too short or too odd to be read without asking
+    form.format(alias): f"d{aliases[0]}"
+    for aliases in (_X, _Y, _Z, _WEIGHT, _BIAS)
+    for alias in aliases
+    for form in ("g{}", "{}bar", "delta{}", "{}diff", "dl{}", "dld{}", "{}gradient", "gradient{}")
+}
+_STATISTICS = {
+    **{kind: (f"save_{kind}", f"new_running_{kind}") for kind in _SPELLINGS},
+    **{f"running_{kind}": (f"running_{kind}", f"new_running_{kind}") for kind in _SPELLINGS},
+}
 NAMES = tuple(name for name in _ALIASES if name not in _UNSETTLED)
 
 
@@ -79,6 +90,29 @@ def recognise(key: str) -> str | None:
     parts = re.split(r"[./\\]", key.lower().removesuffix(":0"))
     tails = (re.sub(r"[^a-z0-9]", "", "".join(parts[start:])) for start in range(len(parts)))
     return next((_BY_ALIAS[tail] for tail in tails if tail in _BY_ALIAS), None)
+
+
+def _words(key: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", key)]
+
+
+def _of_a_norm(key: str) -> str | None:
+    """Our name for a key such as bn_weight or batchNorm1Bias."""
+    return _BY_ALIAS.get(_NORM_PREFIX.sub("", "".join(_words(key)), count=1))
+
+
+def resembled(key: str) -> list[str]:
+    """The names that a key or file which we do not recognise might stand for, the likeliest first."""
+    words = _words(key)
+    runs = (
+        "".join(words[start : start + length])
+        for length in range(min(len(words), 4), 0, -1)
+        for start in range(len(words) - length + 1)
+    )
+    guesses = [name for run in runs if (name := _BY_ALIAS.get(run) or _LOOSE_GRADIENTS.get(run))]
+    if not set(guesses) & {"dy", *BACKWARD} and any(word.startswith("grad") for word in words):
+        guesses += sorted(BACKWARD, key=lambda name: name != "dx")
+    return list(dict.fromkeys(name for guess in guesses for name in _STATISTICS.get(guess, (guess,))))
 
 
 def outputs(given: object) -> list[str]:
@@ -105,12 +139,29 @@ def candidates(keys: Iterable[str], choices: Mapping[str, str]) -> dict[str, lis
     for key in keys:
         if key not in choices.values() and (name := recognise(key)):
             found[name].append(key)
+    prefixed = defaultdict(list)
+    for key in keys:
+        if (
+            key not in choices.values()
+            and not recognise(key)
+            and (name := _of_a_norm(key))
+            and name not in found
+        ):
+            prefixed[name].append(key)
     for key in choices.values():
         if key and key not in keys:
             raise unknown("key", key, keys[:40])
     return {
-        name: [*group] for name, group in (found | {n: [k] for n, k in choices.items()}).items() if any(group)
+        name: [*group]
+        for name, group in (found | prefixed | {n: [k] for n, k in choices.items()}).items()
+        if any(group)
     }
+
+
+def with_values(found: Mapping[str, list[str]], values: Mapping[str, object]) -> dict[str, list[str]]:
+    """Without the keys that turned out to hold None."""
+    kept = {name: [key for key in keys if values.get(key, key) is not None] for name, keys in found.items()}
+    return {name: keys for name, keys in kept.items() if keys}
 
 
 def settle_statistics(found: Mapping[str, list[str]], training: bool) -> dict[str, list[str]]:

@@ -13,6 +13,11 @@ MOST_BYTES = 16 << 30
 _DEEPEST_NESTING = 4
 
 
+def is_nothing(value: object) -> bool:
+    """Whether it is None, or the (None,) that a hook is given for a gradient that is not wanted."""
+    return value is None or (isinstance(value, tuple) and len(value) == 1 and value[0] is None)
+
+
 def _flattened(
     mapping: Mapping[Any, Any], prefix: str, seen: set[int], depth: int = 0
 ) -> Iterator[tuple[str, Any]]:
@@ -20,7 +25,7 @@ def _flattened(
     for key, value in mapping.items():
         if isinstance(value, Mapping) and depth < _DEEPEST_NESTING and id(value) not in seen:
             yield from _flattened(value, f"{prefix}{key}.", seen, depth + 1)
-        elif value is not None:
+        elif not is_nothing(value):
             yield f"{prefix}{key}", value
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bnaudit.arrays import Array, decode, encode, format_of, is_float
-from bnaudit.case import INPUTS, VECTORS, Case
+from bnaudit.case import VECTORS, Case
 from bnaudit.dumps.names import FULL_SIZE_KEYS, KEY_OF_OUTPUT, OUTPUT_OF_KEY
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.errors import InputError
@@ -23,7 +23,7 @@ def is_torch(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def _numpy(value: Any) -> Array:
+def as_numpy(value: Any) -> Array:
     """The value as a NumPy array. bfloat16 becomes two-byte voids, as np.save leaves that of JAX."""
     if not is_torch(value):
         return np.asarray(value)
@@ -38,8 +38,12 @@ def _numpy(value: Any) -> Array:
 
 def to_array(name: str, value: Any, settings: CallSettings) -> Array:
     """A torch, NumPy or JAX array as one of our four formats."""
+    if isinstance(value, tuple | list) and any(getattr(item, "ndim", 0) for item in value):
+        if len(value) > 1:
+            raise InputError(f"{name} is a {type(value).__name__} of {len(value)} values; name each tensor")
+        (value,) = value  # as a hook is given it
     try:
-        array = _numpy(value)
+        array = as_numpy(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} cannot be read as an array: {str(error).splitlines()[0]}") from None
     kind = array.dtype.kind
@@ -173,7 +177,13 @@ def assemble(arrays: Mapping[str, Array], settings: CallSettings) -> AssembledCa
             array = as_computed(array, format_of(x))
         ready[name] = np.moveaxis(array, axis, 1) if name in FULL_SIZE_KEYS else array.reshape(-1)
     case = Case(
-        **{name: ready[name] for name in INPUTS if name in ready},
+        ready["x"],
+        weight=ready.get("weight"),
+        bias=ready.get("bias"),
+        running_mean=ready.get("running_mean"),
+        running_var=ready.get("running_var"),
+        dy=ready.get("dy"),
+        z=ready.get("z"),
         relu=bool(settings.relu),
         training=settings.is_training,
         eps=1e-5 if settings.eps is None else settings.eps,

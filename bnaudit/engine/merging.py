@@ -1,20 +1,32 @@
 """Joining the shards of one sweep."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
+from functools import reduce
 from pathlib import Path
 
 from bnaudit import store
-from bnaudit.diagnose import Diagnosis, joined, numbered
+from bnaudit.diagnose import Diagnosis, numbered, one_for_each_cause
 from bnaudit.errors import InputError
-from bnaudit.results import RunData, SpotCheck
+from bnaudit.recipe import COUNTED_RANGES
+from bnaudit.results import Measurement, PathInfo, RunData, SafeLimits, SpotCheck
+from bnaudit.results.summary import grouped
+
+
+def _modules(path: PathInfo) -> dict[str, str]:
+    """The digests of a kernel's modules, under names that do not depend on where the checkout is."""
+    root = os.path.commonpath([os.path.dirname(file) for file in path.modules]) if path.modules else ""
+    location = path.source.rpartition(":")[0]
+    root = os.path.dirname(location) if os.path.isabs(location) else root
+    return {os.path.relpath(file, root): digest for file, digest in path.modules.items()}
 
 
 def difference(a: RunData, b: RunData) -> str:
     """Why two runs are not parts of one sweep; empty if they are."""
-    for (key, first), second in zip(asdict(a.plan).items(), asdict(b.plan).values(), strict=True):
-        if first != second:
+    for key in (field.name for field in fields(a.plan) if field.compare):
+        if (first := getattr(a.plan, key)) != (second := getattr(b.plan, key)):
             return f"they differ in {key} ({first} and {second})"
     if odd := {path.name for path in a.paths} ^ {path.name for path in b.paths}:
         return f"only one has {', '.join(sorted(odd))}"
@@ -22,6 +34,9 @@ def difference(a: RunData, b: RunData) -> str:
         other = b.path_info(path.name)
         if path.source_digest != other.source_digest:
             return f"the source of {path.name} differs between them"
+        own, others = _modules(path), _modules(other)
+        if edited := sorted(file for file in own.keys() & others.keys() if own[file] != others[file]):
+            return f"{edited[0]}, which {path.name} loads, differs between them"
         if path.unavailable.keys() != other.unavailable.keys():
             return f"{path.name} is available to only one of them"
     return ""
@@ -46,6 +61,12 @@ def _check(folders: Sequence[Path], runs: Sequence[RunData]) -> None:
             raise InputError(f"shard {index}/{counts[0]} is {'given more than once' if given else 'missing'}")
 
 
+def _clear_of(limits: SafeLimits, failures: Sequence[Measurement]) -> SafeLimits:
+    """One shard's limits, drawn in to leave out what the others saw fail. The plainest failures go first."""
+    recipes = sorted((m.recipe for m in failures), key=lambda r: (bool(r.offset), bool(r.scale)))
+    return reduce(SafeLimits.without, recipes, limits)
+
+
 def merge(given: Sequence[Path], out: Path, *, overwrite: bool = False) -> RunData:
     folders = [store.run_folder(place) for place in given]
     if any(out.resolve() == folder.resolve() for folder in folders):
@@ -57,16 +78,20 @@ def merge(given: Sequence[Path], out: Path, *, overwrite: bool = False) -> RunDa
         for folder, run in zip(folders, runs, strict=True)
         for finding in run.findings
     ]
-    findings, attachments = numbered(joined(found))
+    findings, attachments = numbered(one_for_each_cause(found))
+    seen = [m for run in runs for m in (*run.measurements, *(finding.smallest for finding in run.findings))]
+    failures = grouped(
+        (m for m in seen if m.exceeds() and m.recipe.range in COUNTED_RANGES), lambda m: m.target
+    )
+    limits = [_clear_of(own, failures.get(own.target, [])) for run in runs for own in run.limits]
     merged = replace(
         runs[0],
         shard=None,
         measurements=tuple(m for run in runs for m in run.measurements),
         environments={key: value for run in runs for key, value in run.environments.items()},
         findings=findings,
-        limits=tuple(
-            sorted((x for run in runs for x in run.limits), key=lambda x: runs[0].targets.index(x.target))
-        ),
+        limits=tuple(sorted(limits, key=lambda x: runs[0].targets.index(x.target))),
+        timings_count=any(run.timings_count for run in runs),
         spot_check=SpotCheck.combined([run.spot_check for run in runs]),
         searched=sum(run.searched for run in runs),
         remarks=tuple(dict.fromkeys(remark for run in runs for remark in run.remarks)),

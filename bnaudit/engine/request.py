@@ -14,11 +14,21 @@ from bnaudit.errors import DEFAULT_TIMEOUT, InputError, choose, listed
 from bnaudit.formats import parse_dtypes
 from bnaudit.inputs.grid import GridPoint
 from bnaudit.paths.base import KernelPath
-from bnaudit.paths.user import absolute_source, path_of
-from bnaudit.recipe import LAYOUTS, PARAMS, RANGES, Recipe
-from bnaudit.results import Plan, RunData
-from bnaudit.results.measurement import MOST_THREADS
+from bnaudit.paths.importing import absolute_source
+from bnaudit.paths.user import path_of
+from bnaudit.recipe import CALL_AXES, LAYOUTS, MOST_THREADS, PARAMS, RANGES, Recipe
+from bnaudit.results import Measurement, Plan, RunData
+from bnaudit.results.strictness import Strictness
 from bnaudit.results.summary import grouped
+
+NAMEABLE = ("dtypes", "params", "ranges", "layouts")  # choices that a gate must cover, if the user made them
+
+
+class _Unpinned(int):
+    """A count that was not chosen, which is told from an equal one that was."""
+
+
+UNPINNED = _Unpinned(1)  # the default of `threads`: one, except in the cases that are about threads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +55,7 @@ class SweepRequest:
     scheduler: str = ""
     command: str = ""
     timed: bool = True
+    strictness: Strictness | None = None
 
     def __post_init__(self) -> None:
         for name in ("threads", "jobs"):
@@ -70,9 +81,14 @@ class SweepRequest:
             "layouts": self.layout and choose("layout", self.layout, LAYOUTS),
             "preset": self.preset and self.preset.lower(),
             "shapes": parse_shapes(self.shape),
-            "threads": self.threads,
+            "threads": self.threads and int(self.threads),
         }
-        plan = replace(basis or Plan(), **{key: value for key, value in chosen.items() if value})
+        chosen = {key: value for key, value in chosen.items() if value}
+        plan = replace(basis or Plan(), **chosen)
+        if not (self.resume and basis):  # which goes on as it began, whatever options are given again
+            pins_threads = plan.pins_threads or ("threads" in chosen and self.threads is not UNPINNED)
+            named = (name for name in NAMEABLE if name in chosen or name in plan.named)
+            plan = replace(plan, pins_threads=pins_threads, named=tuple(named))
         if not any(plan.params_for(dtype) for dtype in plan.dtypes):
             raise InputError("fp64 data has only cast parameters; leave out --params fp32")
         return plan if self.seed is None else replace(plan, seed=self.seed)
@@ -114,21 +130,34 @@ def parse_shapes(given: Any) -> tuple[tuple[int, ...], ...]:
     return tuple(dict.fromkeys(shapes))
 
 
-def points_of(run: RunData, plan: Plan) -> list[GridPoint]:
-    """The cases of a stored run that the plan allows, to be measured again."""
+def cases_of(run: RunData, plan: Plan, *, timed: bool) -> list[Measurement]:
+    """The timed or the other cases of a stored run, as far as the plan allows them."""
 
     def is_wanted(r: Recipe) -> bool:
         fits = r.dtype in plan.dtypes and r.range in plan.ranges and r.layout in plan.layouts
         return fits and r.params in plan.params_for(r.dtype)
 
-    wanted = (m for m in run.measurements if m.stage != "timing" and is_wanted(m.recipe))
-    groups = grouped(wanted, lambda m: m.recipe.but(strides=m.recipe.strides.sharing))
+    return [m for m in run.measurements if (m.stage == "timing") == timed and is_wanted(m.recipe)]
+
+
+def points_of(run: RunData, plan: Plan) -> list[GridPoint]:
+    """The cases of a stored run, to be measured again."""
+    groups = grouped(cases_of(run, plan, timed=False), lambda m: m.recipe.values_only())
     points = [
-        GridPoint(max(m.series for m in group), tuple(sorted({m.recipe for m in group}, key=repr)))
+        GridPoint(
+            max(m.series for m in group),
+            tuple(sorted({plan.with_its_threads(m.recipe) for m in group}, key=repr)),
+        )
         for group in groups.values()
     ]
     return sorted(points, key=lambda point: (point.recipes[0].range == "extreme", repr(point.recipes[0])))
 
 
 def cases_digest(points: Sequence[GridPoint]) -> str:
-    return hashlib.sha256(json.dumps([asdict(point) for point in points]).encode()).hexdigest()[:16]
+    """Name a set of cases. Fields that a stored run may lack count only where they are used."""
+
+    def fields(recipe: Recipe) -> dict[str, Any]:
+        return {k: v for k, v in asdict(recipe).items() if k not in CALL_AXES or k in recipe.call_axes}
+
+    listed_points = [{"series": p.series, "recipes": [fields(r) for r in p.recipes]} for p in points]
+    return hashlib.sha256(json.dumps(listed_points).encode()).hexdigest()[:16]

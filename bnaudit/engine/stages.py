@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from bnaudit.diagnose import Diagnosis, numbered
+from bnaudit.diagnose import numbered
 from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.inputs import grid
 from bnaudit.inputs.grid import GridPoint
 from bnaudit.inputs.presets import PRESETS
 from bnaudit.progress import Progress
-from bnaudit.recipe import COUNTED_RANGES, Recipe
-from bnaudit.results import Measurement, PathInfo, RunData, SafeLimits, Target
+from bnaudit.recipe import Recipe
+from bnaudit.results import Measurement, PathInfo, RunData, Target
 from bnaudit.store import RunFolder
 
 T = TypeVar("T")
@@ -38,13 +38,15 @@ class RunBuilder:
     def _change(self, **changes: Any) -> None:
         self._run = replace(self._run, **changes)
 
-    def _remark(self, text: str) -> None:
-        self._change(remarks=(*self._run.remarks, text))
-
     def _add(self, measurements: Sequence[Measurement]) -> None:
-        known, observed = self._run.environments, self._executor.environments
-        if new := {m.environment for m in measurements if m.environment} - known.keys():
-            self._change(environments=known | {key: observed[key] for key in sorted(new)})
+        before, observed = self._run, self._executor.environments
+        new = {m.environment for m in measurements if m.environment} - before.environments.keys()
+        loaded = self._executor.modules
+        paths = tuple(replace(p, modules=loaded.get(p.name, {}) | p.modules) for p in before.paths)
+        if new or paths != before.paths:
+            self._change(
+                environments=before.environments | {key: observed[key] for key in sorted(new)}, paths=paths
+            )
             if self._folder:
                 self._folder.describe(self._run)
         if self._folder:
@@ -94,61 +96,68 @@ class RunBuilder:
 
     def diagnose(self) -> None:
         from bnaudit.diagnose.lab import Lab
-        from bnaudit.diagnose.limits import safe_limits
-        from bnaudit.diagnose.triage import findings_of
+        from bnaudit.diagnose.study import Conclusions, study
 
         run, with_limits = self.run, self._share(self._run.targets)
 
-        def task(target: Target) -> tuple[list[Diagnosis], list[SafeLimits]]:
+        def task(target: Target) -> Conclusions:
             measurements = run.by_target[target]
             varies = any(not m.repeatable or m.fault == "second_call" for m in measurements)
             lab = Lab(self._executor, run.path_info(target.path), self._plan, twice=varies)
-            measured = target in with_limits and any(m.outputs for m in measurements)
-            return findings_of(lab, measurements), [safe_limits(lab, target)] if measured else []
+            is_alive = any(m.outputs for m in measurements)
+            return study(lab, target, measurements, with_limits=is_alive and target in with_limits)
 
         failing = {t: sum(m.exceeds() for m in group) for t, group in run.by_target.items() if group}
         longest_first = sorted(failing, key=failing.__getitem__, reverse=True)
         answers = list(self._each("diagnosis", task, longest_first))
-        findings, self.attachments = numbered([found for part, _ in answers for found in part])
-        limits = sorted(
-            (found for _, part in answers for found in part), key=lambda x: run.targets.index(x.target)
-        )
+        self._add([m for answer in answers for m in answer.measurements])
+        findings, self.attachments = numbered([found for answer in answers for found in answer.diagnoses])
+        limits = sorted((a.limits for a in answers if a.limits), key=lambda x: run.targets.index(x.target))
         self._change(findings=findings, limits=tuple(limits))
 
     def time(self) -> None:
-        """Time the paths, one call at a time, since they would slow each other."""
-        alive, points = self._alive(), grid.timing_points(self._plan)
+        """Time the paths on real layers, on one thread and on all."""
+        points = grid.timing_points(self._plan)
         cores = min((int(e["cores"]) for e in self._run.environments.values()), default=1)
 
         def is_timed(path: PathInfo, recipe: Recipe) -> bool:
             wanted = recipe.layout != "strided" or path.layouts == ("strided",)
-            cheap = not path.compiles or recipe.shape == points[-1].recipes[0].shape
-            return (
-                wanted
-                and cheap
-                and path.accepts(recipe)
-                and Target(path.name, recipe.dtype, recipe.params) in alive
-            )
+            return wanted and (not path.compiles or recipe.shape == points[-1].recipes[0].shape)
 
-        jobs = [
-            Job(calls, threads, "timing", point.series)
-            for point in self._share(points)
-            for threads in sorted({1, cores})
-            if (
-                calls := tuple(
-                    Call(p.name, r) for r in point.recipes for p in self._run.paths if is_timed(p, r)
-                )
-            )
-        ]
-        unsound = {m.target for m in self._measurements if m.exceeds() and m.recipe.range in COUNTED_RANGES}
+        self._time(
+            [
+                [
+                    self._timed_call(path.name, recipe, threads)
+                    for recipe in point.recipes
+                    for path in self._run.paths
+                    if is_timed(path, recipe)
+                ]
+                for point in points
+                for threads in sorted({1, cores})
+            ]
+        )
+
+    def time_again(self, earlier: Sequence[Measurement]) -> None:
+        """Repeat another run's timed cases, which count toward a verdict like any other."""
+        cases = dict.fromkeys((m.recipe, m.threads) for m in earlier)
+        self._time([[self._timed_call(p.name, r, threads) for p in self._run.paths] for r, threads in cases])
+
+    def _timed_call(self, path: str, recipe: Recipe, threads: int) -> Call:
+        # The count is part of the recipe, so that diagnosis and replay use it too.
+        return Call(path, recipe.but(threads=0 if threads == self._plan.threads else threads))
+
+    def _time(self, groups: Sequence[Sequence[Call]]) -> None:
+        """One call at a time, since they would slow each other."""
+        alive = self._alive()
+
+        def can_run(call: Call) -> bool:
+            target = Target(call.path, call.recipe.dtype, call.recipe.params)
+            return target in alive and self._run.path_info(call.path).accepts(call.recipe)
+
+        chosen = (tuple(filter(can_run, calls)) for calls in self._share(groups))
+        jobs = [Job(calls, self._plan.threads, "timing", "resnet") for calls in chosen if calls]
         for measurements in self._progress.track("timing", map(self._executor.measure, jobs), len(jobs)):
             self._add(measurements)
-            for m in (m for m in measurements if m.exceeds() and m.target not in unsound):
-                unsound.add(m.target)
-                options = f"--shape {','.join(map(str, m.recipe.shape))} --threads {m.threads}"
-                self._remark(
-                    f"{m.target} was {m.verdict} when timed, outside its verdict; sweep with {options}."
-                )
 
     def spot_check(self) -> None:
         from bnaudit.measure.spot_check import spot_check

@@ -10,13 +10,14 @@ from bnaudit import paths as registry
 from bnaudit import store
 from bnaudit.engine.capacity import workers_for
 from bnaudit.engine.merging import difference
-from bnaudit.engine.request import SweepRequest, cases_digest, points_of
+from bnaudit.engine.request import SweepRequest, cases_digest, cases_of, points_of
 from bnaudit.engine.stages import RunBuilder
 from bnaudit.errors import InputError
 from bnaudit.executor import Supervisor, open_executor
 from bnaudit.inputs.grid import GridPoint, grid
 from bnaudit.machine import keeping_subnormals
 from bnaudit.paths.base import KernelPath
+from bnaudit.paths.importing import file_digest
 from bnaudit.progress import Progress
 from bnaudit.results import Plan, RunData
 
@@ -35,6 +36,10 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
                 store.RunFolder(request.out, overwrite=request.overwrite, resume=request.resume)
             )
         earlier = store.read_run(folder.path) if folder and request.resume and folder.holds_a_run else None
+        if earlier and (edited := _edited_module(earlier)):
+            raise InputError(
+                f"cannot resume {request.out}: {edited} has changed since; sweep again with --overwrite"
+            )
         model = store.read_run(request.like) if request.like else None
         plan, points = _planned(request, earlier, model)
         shard = request.chosen_shard() or (earlier.shard if earlier else None)
@@ -47,13 +52,14 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
             tuple(target for path in paths for target in plan.targets(path)),
             shard=shard,
             command=request.command,
+            strictness=request.strictness or (earlier.strictness if earlier else None),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
         )
         if earlier:
             if why := difference(earlier, run) or ("their shards differ" if earlier.shard != shard else ""):
                 raise InputError(f"cannot resume {request.out} with these options: {why}")
             if earlier.complete:
-                return earlier
+                return replace(earlier, strictness=run.strictness)
             run = _continued(earlier, run)
         if folder:
             folder.begin(run)
@@ -61,14 +67,23 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
         builder.measure_grid(points)
         if not plan.like and not plan.shapes:
             builder.search()
-        builder.diagnose()
-        if request.timed and not plan.like:
+        if model:
+            builder.time_again(cases_of(model, plan, timed=True))
+        elif request.timed:
             builder.time()
+        builder.diagnose()
         builder.spot_check()
         run = replace(builder.run, complete=True, seconds=round(time.monotonic() - started, 1))
         if folder:
             folder.finish(run, builder.attachments)
     return run
+
+
+def _edited_module(run: RunData) -> str:
+    """A file of the user's that a kernel of the run loaded, and that is no longer the same."""
+    files = ((file, digest) for path in run.paths for file, digest in path.modules.items())
+    # One that is not here may be on a cluster's workers, or have moved. Its kernel's load then compares it.
+    return next((file for file, digest in files if file_digest(file) not in ("", digest)), "")
 
 
 def _planned(
@@ -107,6 +122,7 @@ def _continued(earlier: RunData, fresh: RunData) -> RunData:
     kept = tuple(m for m in earlier.measurements if m.stage == "grid")
     return replace(
         fresh,
+        paths=tuple(replace(p, modules=earlier.path_info(p.name).modules | p.modules) for p in fresh.paths),
         measurements=kept,
         environments=earlier.environments,
         command=earlier.command,

@@ -36,12 +36,16 @@ class Job:
     keep_outputs: bool = False
     twice: bool = True  # call again on small cases, to see whether the first call left something behind
 
+    def threads_for(self, recipe: Recipe) -> int:
+        return recipe.threads or self.threads
+
 
 @dataclass(frozen=True)
 class Observation:
     measurement: Measurement
     environment: Environment = field(default_factory=dict)
     arrays: "dict[str, Array]" = field(default_factory=dict)  # only with Job.keep_outputs
+    modules: dict[str, str] = field(default_factory=dict)  # as PathInfo.modules, whenever there are more
 
 
 class Executor(ABC):

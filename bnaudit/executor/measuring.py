@@ -1,12 +1,10 @@
 """Running paths on cases in this process, and judging what they return."""
 
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import torch
 
@@ -14,6 +12,7 @@ from bnaudit.arrays import Array, same_bits
 from bnaudit.case import Case, Conventions, Outputs
 from bnaudit.executor.base import Call, Job, Observation
 from bnaudit.executor.environment import environment_key, this_machine
+from bnaudit.executor.exceptions import crash_message, is_decline
 from bnaudit.inputs.expansion import digest, expand_values, with_residual
 from bnaudit.inputs.memory import StridedCase
 from bnaudit.machine import keeping_subnormals
@@ -26,7 +25,6 @@ from bnaudit.results.run import Environment
 
 REPEATED_UP_TO = 1 << 18  # elements; larger cases are called once
 TIMED_CALLS = 3
-_OWN_FOLDER = str(Path(__file__).parent.parent)
 
 
 class _Values:
@@ -69,14 +67,6 @@ def _pinned(threads: int) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
-def _traceback(error: BaseException) -> str:
-    """The traceback from the first frame that is not bnaudit's own."""
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames, limit=-12))[-6000:].rstrip()
-
-
 class Measurer:
     """Runs jobs on a set of paths. `guard` is entered around each call of a kernel."""
 
@@ -86,6 +76,7 @@ class Measurer:
         guard: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self._paths, self._guard = paths, guard
+        self._modules_told: dict[str, int] = {}
         self._environments: dict[str, tuple[str, Environment]] = {}
 
     def environment(self, name: str) -> tuple[str, Environment]:
@@ -97,31 +88,37 @@ class Measurer:
     def run(self, job: Job) -> Iterator[Observation]:
         expanded_from, shared = None, dict[bool, _Values]()  # by whether they are for a fused path
         for name, recipe in job.calls:
-            path, key = self._paths[name], recipe.but(strides=recipe.strides.sharing)
+            path, key = self._paths[name], recipe.values_only()
             if key != expanded_from:
                 shared.clear()  # first, so that two large cases are never held at once
                 expanded_from, shared = key, {False: _Values(job.values or expand_values(recipe))}
             if path.fused and True not in shared:
                 plain = shared[False].case
                 shared[True] = _Values(plain if plain.relu else with_residual(plain, recipe))
-            yield self._observe(path, recipe, shared[path.fused], job)
+            observation = self._observe(path, recipe, shared[path.fused], job)
+            # A kernel may import more of the user's modules on any call.
+            if path.code and len(path.code.digests) > self._modules_told.get(name, 0):
+                self._modules_told[name] = len(path.code.digests)
+                observation = replace(observation, modules=dict(path.code.digests))
+            yield observation
 
     def _observe(self, path: KernelPath, recipe: Recipe, values: _Values, job: Job) -> Observation:
-        key, environment = self.environment(path.name)
+        (key, environment), threads = self.environment(path.name), job.threads_for(recipe)
         blank = Measurement(
             path.name,
             recipe,
             "sound",
             digest=values.digest,
-            threads=job.threads,
+            threads=threads,
             stage=job.stage,
             series=job.series,
             environment=key,
         )
         scorer = values.scorer(path.conventions)
-        strided = StridedCase(values.case if path.backward else replace(values.case, dy=None), recipe.strides)
+        differentiates = path.backward and recipe.autograd == "enabled"
+        strided = StridedCase.of(values.case if differentiates else replace(values.case, dy=None), recipe)
         try:
-            outputs, changed = self._call(path, strided, job.threads)
+            outputs, changed = self._call(path, strided, threads)
         except _CallError as error:
             return Observation(replace(blank, verdict=error.args[0], message=error.args[1]), environment)
         errors = scorer.score(outputs.arrays)
@@ -141,13 +138,13 @@ class Measurer:
         }
         try:
             if job.stage == "timing":
-                times = [self._call(path, strided, job.threads)[0].seconds for _ in range(TIMED_CALLS - 1)]
+                times = [self._call(path, strided, threads)[0].seconds for _ in range(TIMED_CALLS - 1)]
                 measurement = replace(
                     measurement, seconds=min(filter(None, [outputs.seconds, *times]), default=None)
                 )
             elif again:
                 measurement = _with_second_call(
-                    measurement, kept, self._call(path, strided, job.threads)[0], scorer
+                    measurement, kept, self._call(path, strided, threads)[0], scorer
                 )
         except _CallError as error:
             if error.args[0] != "unsupported":  # a shared GPU can fill up between the calls
@@ -160,14 +157,14 @@ class Measurer:
         with _pinned(threads), self._guard():
             try:
                 outputs = path.run(case)
-            except NotImplementedError as error:
-                raise _CallError(
-                    "unsupported", str(error).partition("\n")[0] or "NotImplementedError"
-                ) from None
             except (Exception, SystemExit) as error:
+                if is_decline(error, path):
+                    raise _CallError(
+                        "unsupported", str(error).partition("\n")[0] or "NotImplementedError"
+                    ) from None
                 if case.training and case.n == 1:  # there is no variance to estimate, so any refusal is right
                     raise _CallError("unsupported", "it refuses one value per channel") from None
-                raise _CallError("crashed", _traceback(error)) from None
+                raise _CallError("crashed", crash_message(error)) from None
             finally:
                 sys.stdout.flush()
         return outputs, strided.changed(memories)

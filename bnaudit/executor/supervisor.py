@@ -19,6 +19,7 @@ class Supervisor(Executor):
     def __init__(self, parts: Sequence[Executor], slots: int) -> None:
         self.slots, self._parts = slots, parts
         self.environments: dict[str, Environment] = {}  # of everything observed so far
+        self.modules: dict[str, dict[str, str]] = {}  # by path, as in PathInfo
         self.remarks: list[str] = []
         self._part_of: dict[str, Executor] = {}
         self._deaths: Counter[tuple[Target, bool]] = Counter()
@@ -46,12 +47,14 @@ class Supervisor(Executor):
             self.environments |= {
                 o.measurement.environment: o.environment for o in observations if o.environment
             }
+            for o in (o for o in observations if o.modules):
+                self.modules[o.measurement.path] = o.modules | self.modules.get(o.measurement.path, {})
         return observations
 
     @staticmethod
     def _account(call: Call, stage: str) -> tuple[Target, bool]:
         # Deaths that do not count toward the verdict must not stop the cases that do.
-        counted = call.recipe.range != "extreme" and stage in ("grid", "search")
+        counted = call.recipe.range != "extreme" and stage != "diagnosis"
         return Target(call.path, call.recipe.dtype, call.recipe.params), counted
 
     def _given_up(self, call: Call, stage: str) -> bool:

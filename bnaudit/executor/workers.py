@@ -87,7 +87,7 @@ class WorkerPool(Executor):
         message = f"{death.output}\nThe worker {death.how}{when}".lstrip()
         crashed = Measurement(path, recipe, "crashed", message=message, environment=key, fatal=True)
         return Observation(
-            replace(crashed, threads=job.threads, stage=job.stage, series=job.series), environment
+            replace(crashed, threads=job.threads_for(recipe), stage=job.stage, series=job.series), environment
         )
 
     @contextmanager

@@ -1,10 +1,11 @@
 """`bnaudit.assert_accurate`: the check that needs no baseline."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bnaudit.engine.request import UNPINNED
 from bnaudit.engine.stages import RunBuilder
-from bnaudit.engine.strictness import Strictness
 from bnaudit.executor import open_executor
 from bnaudit.gate.compare.comparison import replay_command, selector_for
 from bnaudit.gate.gated_path import is_glob, named
@@ -13,7 +14,8 @@ from bnaudit.inputs.grid import grid
 from bnaudit.progress import Progress
 from bnaudit.results import LIMIT, RunData
 from bnaudit.results.case_errors import CaseErrors
-from bnaudit.wording import printable
+from bnaudit.results.strictness import Strictness
+from bnaudit.wording import joined, printable
 
 
 def assert_accurate(
@@ -28,7 +30,8 @@ def assert_accurate(
     output: str | Sequence[str] | None = None,
     preset: str = "quick",
     seed: int = 0,
-    threads: int = 1,
+    threads: int = UNPINNED,
+    require_all: bool = False,
 ) -> None:
     """Raise AssertionError unless every ratio is within `limit`, with no fault and no crash.
 
@@ -39,13 +42,22 @@ def assert_accurate(
     dtype: one or several. By default, those of fp32, fp16 and bf16 that the kernel declares.
     range: by default narrow, typical and wide.
     output: the outputs to judge, such as "y" or ["dx", "dweight"]. By default all.
+    require_all: fail if the kernel declines any case. Otherwise a warning says what a pass left out.
 
-    The other options are those of `bnaudit.sweep`. Raises ValueError on bad input.
+    The other options are those of `bnaudit.sweep`. Whatever they name must be measured.
+    Raises ValueError on bad input.
     """
     __tracebackhide__ = True
-    strictness = Strictness.of(limit, output, range)
+    strictness = Strictness.of(limit, output, range, names_paths=not is_glob(kernel), require_all=require_all)
     plan = plan_for(
-        range, preset, dtype=dtype, params=params, layout=layout, shape=shape, seed=seed, threads=threads
+        preset,
+        dtype=dtype,
+        params=params,
+        range=range,
+        layout=layout,
+        shape=shape,
+        seed=seed,
+        threads=threads,
     )
     with open_executor(named(kernel)) as executor:
         paths = tuple(executor.describe(plan.dtypes))
@@ -56,13 +68,28 @@ def assert_accurate(
         builder = RunBuilder(RunData(plan, paths, tuple(targets)), executor, None, Progress())
         builder.measure_grid(grid(plan))
         run = replace(builder.run, complete=True)
-    if failures := strictness.failures(run, () if is_glob(kernel) else [path.name for path in paths]):
+    if failures := strictness.failures(run):
         raise AssertionError(printable("\n".join([*failures, *_examples(run, strictness)])))
+    if scopes := _scopes(run):
+        message = printable("\n".join(scopes))
+        try:
+            warnings.warn(message, stacklevel=2)
+        except UserWarning:  # `-W error` must not turn a pass into a failure; `require_all` is for that
+            warnings.showwarning(message, UserWarning, __file__, 0, line="")
+
+
+def _scopes(run: RunData) -> list[str]:
+    """What the kernel left out of a pass. The caller can see its own options."""
+    lines = [f"{r.target}: passes on {r.coverage.scope}" for r in run.results if r.cases and r.coverage.gaps]
+    for path in run.paths:
+        measured = list(dict.fromkeys(r.dtype for r in run.results if r.path == path.name and r.cases))
+        if others := [dtype for dtype in run.plan.dtypes if measured and dtype not in measured]:
+            lines.append(f"{path.name}: passes in {joined(measured)}; not run in {joined(others, 'or')}")
+    return lines
 
 
 def _examples(run: RunData, strictness: Strictness) -> list[str]:
     """The worst failing case and the smallest."""
-
     failing = [m for m in run.measurements if m.exceeds(strictness.limit, strictness.outputs)]
     if not failing:
         return []

@@ -9,7 +9,8 @@ from bnaudit.executor import Call, Job, Supervisor, open_executor
 from bnaudit.gate.compare.comparison import merged
 from bnaudit.paths import matching
 from bnaudit.paths.base import KernelPath
-from bnaudit.paths.user import absolute_source, path_of
+from bnaudit.paths.importing import absolute_source
+from bnaudit.paths.user import path_of
 from bnaudit.recipe import Recipe
 from bnaudit.results import PathInfo
 from bnaudit.results.case_errors import CaseErrors

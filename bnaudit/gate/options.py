@@ -11,9 +11,9 @@ from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import PathInfo, Plan
 
 
-def plan_for(range: object = None, preset: str = "quick", **chosen: Any) -> Plan:
+def plan_for(preset: str = "quick", **chosen: Any) -> Plan:
     """The keywords are those of `bnaudit.sweep`. The extreme range counts only when it is named."""
-    plan = SweepRequest(range=range or COUNTED_RANGES, preset=preset, **chosen).plan()
+    plan = SweepRequest(preset=preset, **chosen).plan(Plan(ranges=COUNTED_RANGES))
     for shape in plan.shapes:
         if math.prod(shape) > LARGEST_CASE:
             raise InputError(f"the shape {shape} is past the limit of {LARGEST_CASE:,} elements")

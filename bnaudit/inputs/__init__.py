@@ -13,4 +13,4 @@ def expand(recipe: Recipe, *, fused: bool = False) -> Case:
     from bnaudit.inputs.memory import StridedCase
 
     values = expand_values(recipe)
-    return StridedCase(with_residual(values, recipe) if fused else values, recipe.strides).copy()[0]
+    return StridedCase.of(with_residual(values, recipe) if fused else values, recipe).copy()[0]

@@ -13,7 +13,13 @@ from bnaudit.formats import FP64, Format
 from bnaudit.inputs import generator
 from bnaudit.recipe import Recipe
 
-_STANDARD_DEVIATION = {"uniform": 0.2887, "relu": 0.5838, "sparse": 0.25, "two_valued": 0.9}
+_STANDARD_DEVIATION = {
+    "uniform": 0.2887,
+    "relu": 0.5838,
+    "sparse": 0.25,
+    "two_valued": 0.9,
+    "drifting": 1.414,
+}
 _WEIGHT_GAIN = {"negative": -1.0, "tiny": 2.0**-16, "large": 2.0**12}
 _HASHED_WHOLE = 4096  # bytes; SHA-256 of a large tensor would take longer than scoring it
 
@@ -80,9 +86,9 @@ def _channel_shapes(recipe: Recipe) -> tuple[Array, Array]:
     return signed * (offset * _STANDARD_DEVIATION.get(recipe.values, 1.0)) * (0.875 + jitter / 4), widths
 
 
-def _parameters(recipe: Recipe) -> dict[str, Array]:
+def _parameters(recipe: Recipe) -> tuple[Array, Array] | tuple[None, None]:
     if recipe.weights == "absent":
-        return {}
+        return None, None
     weight, bias = _vectors(recipe, "parameters", 2, "uniform" if recipe.weights == "uniform" else "normal")
     if recipe.weights == "initial":
         weight[:], bias[:] = 1.0, 0.0
@@ -93,19 +99,26 @@ def _parameters(recipe: Recipe) -> dict[str, Array]:
         weight[::2] = 0.0
     weight, bias = _finite((weight, bias), recipe.parameter_format)
     strides = recipe.strides.parameters
-    return {"weight": _shared(weight, strides), "bias": _shared(bias, strides)}
+    return _shared(weight, strides), _shared(bias, strides)
 
 
-def _running_statistics(recipe: Recipe, centres: Array, widths: Array) -> dict[str, Array]:
+def _running_statistics(
+    recipe: Recipe, centres: Array, widths: Array
+) -> tuple[Array, Array] | tuple[None, None]:
     if recipe.running == "absent":
-        return {}
+        return None, None
     mean, var = np.zeros(recipe.channels), np.full(recipe.channels, float(recipe.running == "initial"))
     if recipe.running == "matching":
         mean_error, var_error = _vectors(recipe, "running", 2, "uniform")
         std = widths * _STANDARD_DEVIATION.get(recipe.values, 1.0)
         mean, var = centres + std * mean_error / 4, std * std * (1 + var_error / 2)
     mean, var = _finite((mean, var), recipe.parameter_format)
-    return {"running_mean": mean, "running_var": var}
+    return mean, var
+
+
+def _drawn_as(recipe: Recipe) -> str:
+    """The generator's kind for x."""
+    return "normal" if recipe.values == "drifting" else recipe.values
 
 
 def _gradient(recipe: Recipe) -> Array:
@@ -114,7 +127,7 @@ def _gradient(recipe: Recipe) -> Array:
         recipe.gradient, "normal"
     )
     centre = {"offset": 4.1, "constant": 0.9}.get(recipe.gradient, 0.0) * width
-    echo = (recipe.values, _key(recipe, "x"), 2.0 if recipe.gradient == "correlated" else 0.0)
+    echo = (_drawn_as(recipe), _key(recipe, "x"), 2.0 if recipe.gradient == "correlated" else 0.0)
     dy = _fill(recipe.shape, recipe.format, centre, width, (kind, _key(recipe, "dy"), recipe.period), echo)
     return _shared(dy, recipe.strides.dy)
 
@@ -122,11 +135,17 @@ def _gradient(recipe: Recipe) -> Array:
 def expand_values(recipe: Recipe) -> Case:
     """The recipe's tensors, all contiguous."""
     centres, widths = _channel_shapes(recipe)
-    x = _fill(recipe.shape, recipe.format, centres, widths, (recipe.values, _key(recipe, "x"), recipe.period))
+    slope = ("sorted", _key(recipe, "slope"), float(recipe.values == "drifting"))
+    draw = (_drawn_as(recipe), _key(recipe, "x"), recipe.period)
+    x = _fill(recipe.shape, recipe.format, centres, widths, draw, slope)
+    weight, bias = _parameters(recipe)
+    running_mean, running_var = _running_statistics(recipe, centres, widths)
     return Case(
         _shared(x, recipe.strides.x),
-        **_parameters(recipe),
-        **_running_statistics(recipe, centres, widths),
+        weight,
+        bias,
+        running_mean,
+        running_var,
         dy=_gradient(recipe),
         relu=False,
         training=recipe.training,

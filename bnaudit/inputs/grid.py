@@ -1,6 +1,6 @@
 """The fixed grid: the cases behind a sweep's statistics and plots. docs/inputs.md describes it."""
 
-import hashlib
+import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,13 +9,17 @@ from typing import Any, TypeVar
 
 from bnaudit import recipe as axes
 from bnaudit.formats import FORMATS
-from bnaudit.inputs import shapes
+from bnaudit.inputs import picking, shapes
+from bnaudit.inputs.dispatch import dispatch_cases
 from bnaudit.inputs.presets import PRESETS, Preset
 from bnaudit.inputs.shapes import Shape
 from bnaudit.recipe import PLAIN_SHAPE, Recipe, Strides
 from bnaudit.results import Plan
 
 T = TypeVar("T")
+
+_SEEDS = 1_000_000
+_LARGEST_STRIDED = 300_000  # elements, in the series of sizes and calls
 
 
 @dataclass(frozen=True)
@@ -24,15 +28,6 @@ class GridPoint:
 
     series: str
     recipes: tuple[Recipe, ...]
-
-
-def _number(*words: object) -> int:
-    """A choice that is the same in every Python, unlike the random module's."""
-    return int.from_bytes(hashlib.sha256(repr(words).encode()).digest()[:4], "little")
-
-
-def _pick(options: Sequence[T], *words: object) -> T:
-    return options[_number(*words) % len(options)]
 
 
 def scales(dtype: str) -> range:
@@ -89,7 +84,7 @@ def _one_axis_at_a_time(plain: Recipe) -> Iterator[Recipe]:
     evaluating = plain.but(training=False, running="matching")
     far = 1 << min(FORMATS[plain.dtype].precision - 1, 12)
     changes: list[dict[str, Any]] = [
-        *({"values": values, "offset": offset} for values in axes.VALUES for offset in (0, far)),
+        *({"values": values, "offset": offset} for values in axes.BASIC_VALUES for offset in (0, far)),
         *({"weights": weights} for weights in axes.WEIGHTS),
         *({"running": running, "momentum": m} for running in axes.RUNNING for m in (0.1, 0.7)),
         *({"momentum": momentum, "running": "matching"} for momentum in (0.0, 0.01, 1.0)),
@@ -142,7 +137,7 @@ def _mixed(plain: Recipe, count: int) -> Iterator[Recipe]:
 
 def _mixture(plain: Recipe, index: int) -> Recipe:
     def pick(axis: str, options: Sequence[T]) -> T:
-        return _pick(options, plain.seed, index, axis)
+        return picking.pick(options, plain.seed, index, axis)
 
     typical, training = index % 3 == 0, index % 5 != 4
     running = (
@@ -152,7 +147,7 @@ def _mixture(plain: Recipe, index: int) -> Recipe:
     return fitted(
         plain.but(
             shape=pick("shape", shapes.ODD),
-            values=pick("values", axes.TYPICAL_VALUES if typical else axes.VALUES),
+            values=pick("values", axes.TYPICAL_VALUES if typical else axes.BASIC_VALUES),
             scale=pick("scale", range(-4, 9) if typical else scales(plain.dtype)),
             offset=pick("centred", (0, 1, 1)) << offset_exponent,
             spread=pick("spread", (0, 0, 4) if typical else (0, 0, 4, 12)),
@@ -171,8 +166,8 @@ def _stride_mixes(plain: Recipe, rounds: int) -> Iterator[Recipe]:
     """Every pairing of the strides of x and dy, and the look-alike layouts on every kind of size-1 axis."""
     for turn, (x, dy) in product(range(rounds), product(axes.TENSOR_STRIDES, repeat=2)):
         words = plain.seed, turn, x, dy
-        z = _pick(axes.TENSOR_STRIDES, *words, "z")
-        shape = _pick(shapes.STRIDED, *words) if turn else PLAIN_SHAPE
+        z = picking.pick(axes.TENSOR_STRIDES, *words, "z")
+        shape = picking.pick(shapes.STRIDED, *words) if turn else PLAIN_SHAPE
         yield plain.but(shape=shape, strides=Strides(x, dy, z), training=turn % 3 != 2, running="matching")
     for x, shape in product(axes.TENSOR_STRIDES, (PLAIN_SHAPE, shapes.STRIDED[0])):
         yield plain.but(shape=shape, strides=Strides(x), training=False, running="matching")
@@ -237,10 +232,35 @@ def _in_layouts(recipe: Recipe, series: str, index: int) -> list[Recipe]:
     """Contiguous, channels-last and one other mix that leaves the values as they are."""
     others = [name for name in axes.TENSOR_STRIDES[2:] if name not in axes.SHARING_STRIDES]
     if series == "cover":
-        mixed = Strides(*(_pick(others, recipe.seed, index, tensor) for tensor in ("x", "dy", "z")))
+        mixed = Strides(*(picking.pick(others, recipe.seed, index, tensor) for tensor in ("x", "dy", "z")))
     else:  # one mix throughout, so that a plot varies only what its axes show
         mixed = Strides.uniform("stepped")
     return [recipe.but(strides=s) for s in (Strides(), Strides.uniform("channels_last"), mixed)]
+
+
+def _numbered_points(plain: Recipe, plan: Plan) -> Iterator[GridPoint]:
+    """The series that are seeded by position. Adding a case to one would change all that follow it."""
+    candidates = [(s, _in_layouts(r, s, index)) for index, (s, r) in enumerate(_values(plain, plan))]
+    if not plan.shapes:
+        candidates += [("cover", [r]) for r in _stride_mixes(plain, PRESETS[plan.preset].stride_rounds)]
+    seen: set[Recipe] = set()
+    for index, (series, recipes) in enumerate(candidates):
+        fresh = [r for r in recipes if r not in seen]
+        seen.update(fresh)
+        seed = picking.number(plan.seed, index) % _SEEDS
+        yield GridPoint(series, tuple(r.but(seed=seed) for r in fresh))
+
+
+def _dispatch_points(plain: Recipe, plan: Plan) -> Iterator[GridPoint]:
+    """The series that are seeded by their own recipes, so that any case may be added."""
+    cases = dispatch_cases(plain, PRESETS[plan.preset], plan.shapes)
+    for series, recipe in dict.fromkeys((s, plan.with_its_threads(r)) for s, r in cases):
+        # A kernel makes other strides dense, or takes a slow path, whatever the size.
+        layouts = _in_layouts(recipe, series, 0)[
+            : 3 if plan.shapes or recipe.elements <= _LARGEST_STRIDED else 2
+        ]
+        seed = picking.number(json.dumps(recipe.to_json(), sort_keys=True)) % _SEEDS
+        yield GridPoint(series, tuple(r.but(seed=seed) for r in layouts))
 
 
 def grid(plan: Plan) -> list[GridPoint]:
@@ -249,22 +269,10 @@ def grid(plan: Plan) -> list[GridPoint]:
     for dtype in plan.dtypes:
         for params in plan.params_for(dtype):
             plain = Recipe(dtype, params, PLAIN_SHAPE, seed=plan.seed)
-            candidates = [(s, _in_layouts(r, s, index)) for index, (s, r) in enumerate(_values(plain, plan))]
-            if not plan.shapes:
-                candidates += [
-                    ("cover", [r]) for r in _stride_mixes(plain, PRESETS[plan.preset].stride_rounds)
-                ]
-            seen: set[Recipe] = set()
-            for index, (series, recipes) in enumerate(candidates):
-                wanted = [
-                    r
-                    for r in recipes
-                    if r.range in plan.ranges and r.layout in plan.layouts and r not in seen
-                ]
-                seen.update(wanted)
-                seed = _number(plan.seed, index) % 1_000_000
+            for point in (*_numbered_points(plain, plan), *_dispatch_points(plain, plan)):
+                wanted = [r for r in point.recipes if r.layout in plan.layouts and r.range in plan.ranges]
                 if wanted:
-                    points.append(GridPoint(series, tuple(r.but(seed=seed) for r in wanted)))
+                    points.append(GridPoint(point.series, tuple(wanted)))
     return sorted(points, key=lambda point: point.recipes[0].range == "extreme")
 
 
@@ -298,4 +306,7 @@ def suits_compiling(recipe: Recipe, plan: Plan) -> bool:
         PLAIN_SHAPE,
     )
     mode = recipe.training or recipe.shape == PLAIN_SHAPE or bool(plan.shapes)
-    return usual and dense_enough and mode and recipe.shape in compiled_shapes(plan)
+    is_plain_call = not recipe.call_axes or (
+        recipe.shape == PLAIN_SHAPE and recipe.call_axes == ("autograd",) and recipe.autograd == "no_grad"
+    )
+    return usual and dense_enough and mode and is_plain_call and recipe.shape in compiled_shapes(plan)

@@ -12,11 +12,11 @@ from bnaudit.arrays import Array, bits, encode, format_of
 from bnaudit.case import Case
 from bnaudit.formats import Format
 from bnaudit.outputs import RUNNING_STATISTICS
-from bnaudit.recipe import Strides
+from bnaudit.recipe import Recipe, StorageOffsets, Strides
 
 _ALIGNMENT = 64  # as torch's allocator gives; kernels may count on it
 _PIECE_BYTES = 1 << 16
-GAP_VALUE = 77.0  # between the elements of a sliced tensor, so that reading a gap shows
+GAP_VALUE = 77.0  # before and between the elements of a sliced tensor, so that reading a gap shows
 
 
 def _dense(shape: tuple[int, ...], outermost_first: list[int]) -> list[int]:
@@ -82,9 +82,10 @@ class _Placed(NamedTuple):
     offset: int
 
     @classmethod
-    def of(cls, tensor: Array, name: str) -> "_Placed":
+    def of(cls, tensor: Array, name: str, storage_offset: int) -> "_Placed":
         strides, offset = element_strides(name, tensor.shape)
-        if name == "contiguous":
+        offset += storage_offset
+        if name == "contiguous" and not offset:
             return cls(tensor.reshape(-1), tensor.shape, strides, offset)
         length = (
             offset + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
@@ -110,11 +111,19 @@ class _Placed(NamedTuple):
 class StridedCase:
     """A case in its strides. It hands out copies, and can tell what a kernel did to one."""
 
-    def __init__(self, values: Case, strides: Strides) -> None:
-        self._values = values
+    def __init__(self, values: Case, strides: Strides, storage: StorageOffsets) -> None:
         self._placed = {
-            name: _Placed.of(tensor, strides.of(name)) for name, tensor in values.tensors().items()
+            name: _Placed.of(tensor, strides.of(name), storage.of(name))
+            for name, tensor in values.tensors().items()
         }
+        offsets = {name: placed.offset for name, placed in self._placed.items() if placed.offset}
+        self._values = replace(values, storage_offsets=offsets)
+
+    @classmethod
+    def of(cls, values: Case, recipe: Recipe) -> "StridedCase":
+        """Contiguous values, laid out and to be called as the recipe says."""
+        called = replace(values, frozen=recipe.frozen, autograd=recipe.autograd)
+        return cls(called, recipe.strides, recipe.storage)
 
     def copy(self) -> tuple[Case, dict[str, Array]]:
         """A private case, and the memory beneath each of its tensors."""

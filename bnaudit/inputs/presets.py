@@ -12,6 +12,9 @@ class Preset:
     offset_step: int  # in powers of two, as is the next
     scale_step: int
     mixed_cases: int
+    mixed_sizes: int
+    mixed_size_bits: int  # log2 of the most elements in one of those
+    huge_shapes: tuple[Shape, ...]
     stride_rounds: int
     resnet_channel_cut: int  # its layers get this many times fewer channels; 0 for one small layer alone
     timing_shapes: tuple[Shape, ...]
@@ -27,6 +30,9 @@ PRESETS = {
         offset_step=4,
         scale_step=8,
         mixed_cases=30,
+        mixed_sizes=210,
+        mixed_size_bits=19,
+        huge_shapes=(),
         stride_rounds=1,
         resnet_channel_cut=0,
         timing_shapes=shapes.TIMED[-1:],
@@ -40,6 +46,9 @@ PRESETS = {
         offset_step=2,
         scale_step=4,
         mixed_cases=160,
+        mixed_sizes=330,
+        mixed_size_bits=19,
+        huge_shapes=(),
         stride_rounds=2,
         resnet_channel_cut=32,
         timing_shapes=shapes.TIMED,
@@ -53,6 +62,9 @@ PRESETS = {
         offset_step=1,
         scale_step=2,
         mixed_cases=3000,
+        mixed_sizes=3000,
+        mixed_size_bits=21,
+        huge_shapes=shapes.HUGE,
         stride_rounds=12,
         resnet_channel_cut=1,
         timing_shapes=shapes.resnet50(),

@@ -1,4 +1,4 @@
-"""The shapes that the grid uses. Long reductions have few channels, which keeps them cheap."""
+"""The shapes that the grid uses."""
 
 from bnaudit.recipe import PLAIN_SHAPE
 
@@ -65,3 +65,56 @@ def resnet50(batch: int = 32) -> tuple[Shape, ...]:
     return tuple(
         (batch, channels, side, side) for side, widths in _RESNET50_LAYERS.items() for channels in widths
     )
+
+
+# Sizes on and beside each vector and block size, and those of real networks. Channels favour the even ones.
+_BLOCKS = (8, 16, 32, 64, 128, 256)
+_BESIDE_BLOCKS = tuple(block + step for block in _BLOCKS for step in (-1, 1))
+WIDTHS = (
+    1, 2, 3, 4, 12, 20, 36, *_BESIDE_BLOCKS, *_BLOCKS, *_BLOCKS,
+    24, 40, 48, 72, 96, 160, 192, 320, 384, 512, 768, 1024,
+)  # fmt: skip
+EXTENTS = (1, 2, 3, 4, 7, 14, 28, 56, 112, 224, *_BESIDE_BLOCKS, *_BLOCKS, *_BLOCKS, 24, 96, 512, 1024, 4096)
+
+# From narrow and long to wide and short, each as large as a sweep can afford, and in every rank.
+# Every size is a power of two, so that any condition of the form "a multiple of" holds.
+EVEN_LARGE: tuple[Shape, ...] = (
+    (4, 8, 256, 256),
+    (64, 64, 32, 32),
+    (32, 256, 16, 16),
+    (64, 1024, 8, 8),
+    (512, 4096),
+    (16, 32, 2048),
+    (2, 16, 16, 32, 64),
+    (1024, 128, 1, 1),
+)
+# The same, with real layers' sizes and others that leave a remainder after any block.
+RAGGED_LARGE: tuple[Shape, ...] = (
+    (17, 2, 251, 257),
+    (1, 24, 225, 301),
+    (6, 96, 56, 56),
+    (33, 260, 14, 14),
+    (24, 2048, 7, 7),
+    (300, 17, 9, 11),
+    (140_001, 8),
+    (4100, 200),
+    (3, 5, 48_001),
+    (3, 4, 15, 56, 56),
+)
+
+
+def _with_long_axis(rank: int, long: int) -> Shape:
+    sizes = [2, 2, *[1] * (rank - 2)]
+    sizes[long] = (1 << 16) + 5
+    return tuple(sizes)
+
+
+# Each axis of each rank in turn, and then N * C, is past what a launch grid or a 16-bit index can hold.
+PAST_16_BITS = (
+    *(_with_long_axis(rank, axis) for rank in (2, 3, 4, 5) for axis in range(rank)),
+    (260, 256, 1, 2),
+)
+HUGE: tuple[Shape, ...] = ((256, 64, 32, 33), (260, 1, 256, 256))  # past 2^24 elements, and then n
+VECTORISED: Shape = (4, 16, 8, 8)
+CALLED_LARGE: Shape = (16, 64, 16, 16)
+THREADED: tuple[Shape, ...] = ((9, 67, 31, 33), (32, 8, 56, 56), (1, 3, 299, 299), (1030, 250))

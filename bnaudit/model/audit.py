@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -87,10 +88,11 @@ def audit_model(
         threads=torch.get_num_threads() if threads is None else threads,
     )
     check_exists(batches)
-    with own_settings(request.seed, request.threads), progress_bar(progress) as bar:
+    with own_settings(request.seed, request.threads), progress_bar(progress) as bar, ExitStack() as stack:
         chosen, skipped = choose_paths(paths, kernels)
         bar.start("loading the model")
         loaded = _loaded(model, weights)
+        stack.enter_context(loaded.code.running())
         source = open_data(batches, loaded, request)
         with open_kernels(chosen, skipped, request.dtypes, request.threads) as judges:
             passes = [ModeAudit(loaded.model, mode, request, judges, bar.detail) for mode in request.modes]

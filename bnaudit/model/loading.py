@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from bnaudit.errors import InputError
 from bnaudit.extras import require
 from bnaudit.model.data.batches import from_numpy
 from bnaudit.model.data.images import Preprocess
-from bnaudit.paths.user import import_source
+from bnaudit.paths.importing import UserCode, import_source
 from bnaudit.store.tensor_files import read_whole
 from bnaudit.wording import one_line
 
@@ -31,6 +31,7 @@ class LoadedModel:
     preprocess: Preprocess | None = None
     class_names: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    code: UserCode = field(default_factory=UserCode)  # which must be running whenever the model is
 
 
 def load_model(spec: str, weights: Path | None = None) -> LoadedModel:
@@ -90,9 +91,10 @@ def _restricted_pickle() -> Iterator[None]:
 
 
 def _from_factory(spec: str) -> LoadedModel:
-    factory = import_source(spec)
+    factory, code = import_source(spec)
     try:
-        made = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
+        with code.running():
+            made = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
     except (Exception, SystemExit) as error:
         raise InputError(f"{spec} raised {one_line(error)}") from error
     model, preprocess = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
@@ -100,7 +102,7 @@ def _from_factory(spec: str) -> LoadedModel:
         raise InputError(
             f"{spec} must give a torch.nn.Module or (module, preprocess), not {type(made).__name__}"
         )
-    return LoadedModel(spec, model, preprocess)
+    return LoadedModel(spec, model, preprocess, code=code)
 
 
 def _from_hf(transformers: Any, spec: str, name: str, pretrained: bool) -> LoadedModel:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from bnaudit.case import Case, Conventions, Outputs
 from bnaudit.formats import FORMATS
+from bnaudit.paths.importing import UserCode
 from bnaudit.recipe import LAYOUTS, PARAMS
 from bnaudit.results import PathInfo
 
@@ -26,8 +27,9 @@ class Siblings:
 class KernelPath:
     """One way to compute batch norm. It imports its framework only when run, and judges nothing.
 
-    `run` gets a private copy of the case, already laid out in memory, and raises NotImplementedError to
-    decline it. Whatever it leaves changed in that copy, but for the running statistics, is a fault.
+    `run` gets a private copy of the case, already laid out in memory. It declines one with its own
+    `raise NotImplementedError`. Whatever it leaves changed in that copy, but for the running statistics,
+    is a fault.
 
     `script` is source text for a finding's standalone script. With `script_arrays="torch"` it defines
     `batch_norm`, with the signature of torch.nn.functional.batch_norm (and `z`, if fused), returning y or
@@ -53,6 +55,7 @@ class KernelPath:
     compiles: bool = False  # each new shape is costly, so it gets few shapes and many values
     on_request: bool = False  # runs only when --path names it
     isolated: bool = False  # can take its process down, so it runs in a worker even from Python
+    code: UserCode | None = None  # of a user's kernel
     source: str = ""
     source_digest: str = ""
     script: str = ""
@@ -75,6 +78,7 @@ class KernelPath:
             script=self.script,
             script_arrays=self.script_arrays,
             source_digest=self.source_digest,
+            modules=dict(self.code.digests) if self.code else {},
             conventions=self.conventions.declared(),
             unavailable={dtype: reason for dtype, reason in reasons.items() if reason},
             libraries=self.libraries() if not all(reasons.values()) else {},

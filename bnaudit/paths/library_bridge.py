@@ -23,8 +23,8 @@ from bnaudit.formats import FP32
 from bnaudit.outputs import RUNNING_STATISTICS
 from bnaudit.paths.base import KernelPath
 
-# Given the arguments of a script's `run` and `threads` as attributes, it returns a function that computes
-# the outputs, the name of what that function runs, and the number of threads that the library really has.
+# Given the arguments of a script's `run`, `threads` and `only_y` as attributes, it returns a function that
+# computes the outputs, the name of what that runs, and the number of threads that the library really has.
 Prepared = tuple[Callable[[], dict[str, Any]], str, int]
 
 _SCRIPT_IMPORTS = f"""\
@@ -42,6 +42,7 @@ RUNNING_STATISTICS = {RUNNING_STATISTICS}
 _SCRIPT_RUN = """\
 def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, eps, dtype, parameter_dtype):
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
+    call.only_y = globals().get("ONLY_Y", False)
     return call_library({prepare}, call, channel_axis={channel_axis})[0]
 """
 
@@ -111,6 +112,7 @@ def _run(prepare: Callable[[SimpleNamespace], Prepared], channel_axis: int, case
         dtype=case.format.long_name,
         parameter_dtype=parameter_format.long_name,
         threads=torch.get_num_threads(),
+        only_y=case.autograd != "enabled",
     )
     try:
         outputs, implementation, threads, seconds = call_library(prepare, call, channel_axis)

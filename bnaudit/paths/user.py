@@ -1,16 +1,10 @@
 """Users' own kernels as paths."""
 
-import ast
-import hashlib
-import importlib
 import os
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar, overload
 
 from bnaudit.case import Case, Conventions, Outputs
@@ -18,9 +12,9 @@ from bnaudit.errors import InputError, choose, unknown
 from bnaudit.formats import FORMATS, parse_dtypes
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.cuda_device import gpu_versions
+from bnaudit.paths.importing import UserCode, absolute_source, code_of, file_digest, import_source
 from bnaudit.recipe import LAYOUTS
 from bnaudit.results.run import KERNEL_PREFIX
-from bnaudit.wording import one_line
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -101,7 +95,9 @@ def kernel(  # type: ignore[misc]
     return declare if function is None else declare(function)
 
 
-def path_of(function: Callable[..., Any], source: str = "", default_name: str = "") -> KernelPath:
+def path_of(
+    function: Callable[..., Any], source: str = "", default_name: str = "", code: UserCode | None = None
+) -> KernelPath:
     """The path that runs `function`. `source` says where to import it from, if the caller knows."""
     if not callable(function):
         raise InputError(
@@ -112,14 +108,17 @@ def path_of(function: Callable[..., Any], source: str = "", default_name: str = 
     name = declared.name or default_name or own_name.strip("<>")
     source = source or _source_of(function)
     weights_old = declared.momentum == "old"
+    inner = function.__wrapped__ if isinstance(function, _Declared) else function
+    own_code = code or code_of(getattr(inner, "func", inner))
 
     def run(case: Case) -> Outputs:
         from bnaudit.paths.torch_bridge import run_callable
 
         momentum = 1 - case.momentum if weights_old else case.momentum
-        return run_callable(
-            function, case, device=declared.device, momentum=momentum, implementation=source or name
-        )
+        with own_code.running():
+            return run_callable(
+                function, case, device=declared.device, momentum=momentum, implementation=source or name
+            )
 
     return KernelPath(
         KERNEL_PREFIX + name,
@@ -133,6 +132,7 @@ def path_of(function: Callable[..., Any], source: str = "", default_name: str = 
         conventions=Conventions(declared.biased_running_var, weights_old),
         why_unavailable=lambda dtype: _why_no_device(declared.device),
         libraries=gpu_versions if declared.device.startswith("cuda") else dict,
+        code=own_code,
         source=source,
         source_digest=_source_digest(source),
         script=_import_script(source, name, weights_old),
@@ -142,7 +142,7 @@ def path_of(function: Callable[..., Any], source: str = "", default_name: str = 
 def _source_digest(source: str) -> str:
     location = source.rpartition(":")[0]
     file = location if location.endswith(".py") else getattr(sys.modules.get(location), "__file__", None)
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:12] if file and os.path.isfile(file) else ""
+    return file_digest(file) if file else ""
 
 
 def _why_no_device(device: str) -> str | None:
@@ -184,7 +184,7 @@ def _import_script(source: str, name: str, weights_old: bool) -> str:
     elif location.endswith(".py"):
         lines = [
             "import runpy",
-            f"sys.path.insert(0, {str(Path(location).parent)!r})",
+            f"sys.path.insert(0, {str(Path(location).resolve().parent)!r})",
             f"kernel = runpy.run_path({location!r})[{first!r}]",
         ]
     else:
@@ -198,79 +198,7 @@ def _import_script(source: str, name: str, weights_old: bool) -> str:
     return "\n".join([*lines, f"batch_norm = {flipped if weights_old else 'kernel'}", ""])
 
 
-def absolute_source(source: str) -> str:
-    """Check the form of FILE.py:NAME or MODULE:NAME, and make FILE independent of the working folder."""
-    location, _, name = source.rpartition(":")
-    if not location or not name:
-        raise InputError(f"expected FILE.py:NAME or MODULE:NAME, not {source!r}")
-    if not location.endswith(".py") and os.sep not in location:
-        return source
-    file = Path(location).expanduser().absolute()
-    if not file.is_file():
-        raise InputError(f"no such file: {location}")
-    if file.suffix != ".py":
-        raise InputError(f"{location} is not a .py file")
-    return f"{file}:{name}"
-
-
-def import_source(source: str) -> Any:
-    """The object that FILE.py:NAME or MODULE:NAME names."""
-    location, _, name = absolute_source(source).rpartition(":")
-    try:
-        module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
-    except (Exception, SystemExit) as error:
-        cause = _relative_import_advice(error, Path(location), name) or one_line(error)
-        raise InputError(f"cannot import {location}: {cause}") from error
-    try:
-        return reduce(getattr, name.split("."), module)
-    except AttributeError:
-        own = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(
-            f"{location} has no {name!r}; it defines {', '.join(own[:12]) or 'no function'}"
-        ) from None
-
-
-def _relative_import_advice(error: BaseException, file: Path, name: str) -> str:
-    """Say how to give the file as a module, if it failed for being part of a package."""
-    if type(error) is not ImportError or file.suffix != ".py":
-        return ""
-    last = traceback.extract_tb(error.__traceback__)[-1]
-    imports = (node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.ImportFrom))
-    level = max((node.level for node in imports if node.lineno == last.lineno), default=0)
-    if last.filename != str(file) or not 0 < level < len(file.parents):
-        return ""
-    root = next(folder for folder in file.parents[level:] if not (folder / "__init__.py").exists())
-    module = ".".join(file.relative_to(root).with_suffix("").parts)
-    return (
-        f"line {last.lineno} has a relative import, which works only inside its package; "
-        f"give it as {module}:{name}, from the folder {root}"
-    )
-
-
 def load_kernel(source: str) -> KernelPath:
     source = absolute_source(source)
-    return path_of(import_source(source), source, default_name=source.rpartition(":")[2])
-
-
-def _import_module(name: str) -> ModuleType:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    return importlib.import_module(name)
-
-
-def _import_file(file: Path) -> ModuleType:
-    # A private name, since the file may be called torch.py; the contents are in it, so that an edit is seen.
-    text = file.read_bytes()
-    name = f"_bnaudit_user_{hashlib.sha256(bytes(file) + text).hexdigest()[:12]}"
-    if name not in sys.modules:
-        if str(file.parent) not in sys.path:
-            sys.path.append(str(file.parent))
-        module = ModuleType(name)
-        module.__file__ = str(file)
-        sys.modules[name] = module
-        try:
-            exec(compile(text, str(file), "exec", dont_inherit=True), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    function, code = import_source(source)
+    return path_of(function, source, default_name=source.rpartition(":")[2], code=code)

@@ -1,11 +1,14 @@
 """What a sweep concludes from its measurements."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from bnaudit.recipe import PLAIN_SHAPE, Recipe
 from bnaudit.results.measurement import Measurement, Target
 from bnaudit.results.severity import Severity, bits_lost, too_small_to_see
+
+_SMALLEST_N = Recipe(shape=PLAIN_SHAPE).n  # at which limits are sought
 
 
 @dataclass(frozen=True)
@@ -92,31 +95,71 @@ class Finding:
 
 @dataclass(frozen=True)
 class SafeLimits:
-    """How far each axis can go alone, from plain inputs, before the path stops being sound."""
+    """A region of n, |mean|/std and scale in which a path was sound, and no case of the run failed."""
 
     path: str
     dtype: str
     params: str
-    n: int | None = None  # None throughout: not sound even on plain inputs
+    n: int | None = None  # None throughout: there is no such region, or none was measured
     offset: int | None = None
     min_scale: int | None = None  # exponents of two
     max_scale: int | None = None
     unbounded: tuple[str, ...] = ()  # the fields above for which the largest value tried was still sound
+    unmeasured: tuple[str, ...] = ()  # and those for which the path declined to go further
 
     @property
     def target(self) -> Target:
         return Target(self.path, self.dtype, self.params)
 
-    def describe(self) -> str:
-        if self.n is None:
-            return "no safe region: not sound on small, centred inputs of unit scale"
-        n, offset = (
-            f"{getattr(self, axis):,}{' (the most tried)' if axis in self.unbounded else ''}"
-            for axis in ("n", "offset")
-        )
+    def contains(self, recipe: Recipe) -> bool:
+        if self.n is None or self.offset is None or self.min_scale is None or self.max_scale is None:
+            return False
         return (
-            f"sound up to n = {n}, |mean|/std = {offset}, magnitudes 2^{self.min_scale} to 2^{self.max_scale}"
+            recipe.n <= self.n
+            and recipe.offset <= self.offset
+            and self.min_scale <= recipe.scale <= self.max_scale
         )
+
+    def without(self, failure: Recipe) -> "SafeLimits":
+        """The limits, drawn in along one axis so as to leave out a failing input."""
+        if not self.contains(failure):
+            return self
+        if failure.offset:
+            axis, limit = "offset", _power_of_two_below(failure.offset)
+        elif failure.scale:
+            axis, limit = (
+                ("max_scale", failure.scale - 1) if failure.scale > 0 else ("min_scale", failure.scale + 1)
+            )
+        elif failure.n > _SMALLEST_N:
+            axis, limit = "n", max(_power_of_two_below(failure.n), _SMALLEST_N)
+        else:
+            return SafeLimits(*self.target)
+        changes: dict[str, Any] = {axis: limit}
+        unbounded, unmeasured = (
+            tuple(a for a in axes if a != axis) for axes in (self.unbounded, self.unmeasured)
+        )
+        return replace(self, **changes, unbounded=unbounded, unmeasured=unmeasured)
+
+    def describe(self) -> str:
+        if self.n is None and self.unmeasured:
+            return "not measured: it declines the inputs on which limits are sought"
+        if self.n is None:
+            return "no safe region: it fails on some small, centred input of unit scale"
+
+        def shown(axis: str) -> str:
+            remark = (
+                " (the most tried)"
+                if axis in self.unbounded
+                else " (it declines more)" * (axis in self.unmeasured)
+            )
+            return f"{getattr(self, axis):,}{remark}"
+
+        magnitudes = f"magnitudes 2^{self.min_scale} to 2^{self.max_scale}"
+        return f"sound up to n = {shown('n')}, |mean|/std = {shown('offset')}, {magnitudes}"
+
+
+def _power_of_two_below(value: int) -> int:
+    return 1 << (value - 1).bit_length() >> 1
 
 
 @dataclass(frozen=True)

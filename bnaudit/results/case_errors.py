@@ -1,6 +1,7 @@
 """What the regression rule looks at in a measurement, which is also what a baseline keeps."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context, Decimal
 
@@ -82,6 +83,14 @@ class CaseErrors:
         """The record of a case that the path's declaration rules out."""
         reason = path.why_not(recipe.dtype, recipe.params) or f"it does not take {recipe.layout} tensors"
         return cls(recipe, "", DECLINED, reason=reason)
+
+    @property
+    def is_declined(self) -> bool:
+        return self.state == DECLINED
+
+    @property
+    def output_names(self) -> Collection[str]:
+        return self.figures.keys()
 
     def __str__(self) -> str:
         if self.state != MEASURED:

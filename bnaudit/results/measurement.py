@@ -1,19 +1,18 @@
 """One path's errors on one case."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
 from bnaudit.outputs import OUTPUT_NAMES
-from bnaudit.recipe import Recipe
+from bnaudit.recipe import MOST_THREADS, Recipe
 from bnaudit.results.severity import LIMIT, Severity, is_visible, worst_verdict
 from bnaudit.wording import gist
 
 MEASURE_VERSION = 1
-MOST_THREADS = 1024
 Threads = Annotated[int, Meta(ge=1, le=MOST_THREADS)]
 
 # Bin i of a histogram counts errors up to ULP_BIN_EDGES[i], and above the edge before it.
@@ -129,6 +128,14 @@ class Measurement:
     def ratio(self) -> float | None:
         """The worst output's, or None where nothing finite was measured."""
         return max((e.ratio for e in self.outputs.values() if e.has_finite), default=None)
+
+    @property
+    def is_declined(self) -> bool:
+        return self.verdict == "unsupported"
+
+    @property
+    def output_names(self) -> Collection[str]:
+        return self.outputs.keys()
 
     @property
     def worst_output(self) -> str | None:

@@ -41,11 +41,6 @@ class _Difference(NamedTuple):
     growth: float | None = None
 
 
-def _is_probe(recipe: Recipe) -> bool:
-    """Whether it trains on one value per channel, where a refusal is as right as an answer."""
-    return recipe.training and recipe.n == 1
-
-
 def bounded(name: str, given: object, least: float) -> float:
     if isinstance(given, bool) or not isinstance(given, int | float) or not least <= given < math.inf:
         raise InputError(f"{name} must be a finite number, {least:g} or more, not {given!r}")
@@ -57,14 +52,26 @@ class Rule:
     factor: float = DEFAULT_FACTOR
     noise: float = LIMIT  # ratios up to this are all alike: any sound algorithm may give them
     outputs: tuple[str, ...] = OUTPUT_NAMES
+    names_outputs: bool = False  # so each must be measured
+    require_all: bool = False  # no case may be declined, but by declaration
 
     @classmethod
-    def chosen(cls, factor: object = None, noise: object = None, outputs: object = None) -> "Rule":
+    def chosen(
+        cls, factor: object = None, noise: object = None, outputs: object = None, require_all: object = False
+    ) -> "Rule":
+        if not isinstance(require_all, bool):
+            raise InputError(f"require_all must be true or false, not {require_all!r}")
         return cls(
             DEFAULT_FACTOR if factor is None else bounded("factor", factor, 1),
             LIMIT if noise is None else bounded("noise", noise, 1),
             choose("output", outputs, OUTPUT_NAMES),
+            bool(outputs),
+            require_all,
         )
+
+    @property
+    def named_outputs(self) -> tuple[str, ...]:
+        return self.outputs if self.names_outputs else ()
 
     def __str__(self) -> str:
         only = "" if self.outputs == OUTPUT_NAMES else f", in {', '.join(self.outputs)}"
@@ -108,12 +115,12 @@ class Rule:
                 NOT_COMPARABLE, "", f"digest {old.digest}", f"digest {new.digest}", "the inputs differ"
             )
             return
-        is_probe = _is_probe(old.recipe)
+        may_refuse = old.recipe.has_no_variance
         if new.state == CRASHED:
             if old.state != CRASHED:
                 yield whole(WORSE)
         elif new.state == DECLINED:
-            if old.state == MEASURED and not is_probe:
+            if old.state == MEASURED and not may_refuse:
                 yield whole(WORSE)
             elif self.is_loss(old):
                 yield whole(BETTER)
@@ -124,7 +131,7 @@ class Rule:
             elif old.state == MEASURED:
                 if old.fault and not new.fault:
                     yield whole(BETTER)
-            elif not outputs and (old.state == CRASHED or not is_probe):
+            elif not outputs and (old.state == CRASHED or not may_refuse):
                 yield whole(BETTER)
             yield from outputs
 
@@ -132,7 +139,7 @@ class Rule:
         for name in self.outputs:
             before, after = old.figures.get(name), new.figures.get(name)
             if after is None:
-                if before and name not in SAVED_STATISTICS and not _is_probe(old.recipe):
+                if before and name not in SAVED_STATISTICS and not old.recipe.has_no_variance:
                     yield _Difference(WORSE, name, str(before), "not computed")
             elif before is None:
                 # Nothing excuses a loss in what is new, but any finite answer is better than a crash.

@@ -9,6 +9,7 @@ from bnaudit.formats import FORMATS
 from bnaudit.recipe import LAYOUTS, PARAMS, RANGES, Recipe
 from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
 from bnaudit.results.measurement import Measurement, Target, Threads
+from bnaudit.results.strictness import Strictness
 from bnaudit.results.summary import Result, grouped
 
 PRESET_NAMES = ("quick", "default", "deep")
@@ -36,6 +37,9 @@ class PathInfo:
     script: str = ""  # see bnaudit.paths.base.KernelPath
     script_arrays: str = "torch"
     source_digest: str = ""  # of the file that holds a user's kernel
+    modules: dict[str, str] = field(
+        default_factory=dict
+    )  # digests by file, of the user's code that it loaded
 
     @property
     def is_kernel(self) -> bool:
@@ -68,6 +72,8 @@ class Plan:
     threads: Threads = 1
     shapes: tuple[tuple[int, ...], ...] = ()
     like: str = ""  # a digest of the cases, where they were taken from another run
+    pins_threads: bool = False  # the user named the count, so no case may choose another
+    named: tuple[str, ...] = field(default=(), compare=False)  # the fields above that the user chose
 
     def __post_init__(self) -> None:
         for kind, given, known in (
@@ -90,6 +96,10 @@ class Plan:
         if dtype == "fp64":
             return tuple(p for p in self.params if p == "cast")
         return self.params[:1] if dtype == "fp32" else self.params
+
+    def with_its_threads(self, recipe: Recipe) -> Recipe:
+        """The recipe, without a thread count of its own if the user named one for every call."""
+        return recipe.but(threads=0) if self.pins_threads and recipe.threads else recipe
 
     def targets(self, path: PathInfo) -> list[Target]:
         return [
@@ -114,11 +124,14 @@ class RunData:
     command: str = ""
     created: str = ""  # ISO 8601, UTC
     seconds: float = 0.0
+    strictness: Strictness | None = None  # of a sweep with --strict, which --resume keeps
+    timings_count: bool = True  # toward the verdicts; a version 1 run left them out
 
     @cached_property
     def by_target(self) -> dict[Target, list[Measurement]]:
-        """The measurements behind each verdict. Timings use other thread counts, so they stay out."""
-        groups = grouped((m for m in self.measurements if m.stage != "timing"), lambda m: m.target)
+        """The measurements behind each verdict."""
+        counting = (m for m in self.measurements if self.timings_count or m.stage != "timing")
+        groups = grouped(counting, lambda m: m.target)
         return {target: groups.get(target, []) for target in self.targets}
 
     @cached_property
@@ -132,7 +145,7 @@ class RunData:
             why_none = f"it takes only {' and '.join(path.layouts)} tensors"
         if not why_none and not self.whole:
             why_none = "no case of this partial run reached it"
-        return Result.of(target, measurements, path.unavailable.get(target.dtype, ""), why_none)
+        return Result.of(target, measurements, path, self.plan, why_none)
 
     @property
     def whole(self) -> bool:

@@ -3,12 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import COUNTED_RANGES, LAYOUTS, RANGES
+from bnaudit.results.coverage import Coverage
 from bnaudit.results.measurement import Measurement, Target
 from bnaudit.results.severity import Severity, bits_lost, too_small_to_see
+
+if TYPE_CHECKING:
+    from bnaudit.results.run import PathInfo, Plan
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,7 @@ class Result:
     params: str
     verdict: str
     reason: str  # why nothing was measured, or why measuring stopped
+    coverage: Coverage = field(repr=False)
     total: Tally = field(repr=False)
     by_range: dict[str, Tally] = field(repr=False)
     by_layout: dict[str, Tally] = field(repr=False)
@@ -80,8 +85,14 @@ class Result:
 
     @classmethod
     def of(
-        cls, target: Target, measurements: Sequence[Measurement], unavailable: str = "", why_none: str = ""
+        cls,
+        target: Target,
+        measurements: Sequence[Measurement],
+        path: "PathInfo",
+        plan: "Plan",
+        why_none: str = "",
     ) -> "Result":
+        unavailable = path.unavailable.get(target.dtype, "")
         ranges = grouped(measurements, lambda m: m.recipe.range)
         counted = [m for name in COUNTED_RANGES for m in ranges.get(name, ())]
         layouts = grouped(counted, lambda m: m.recipe.layout)
@@ -103,6 +114,7 @@ class Result:
             *target,
             verdict=verdict,
             reason=reason,
+            coverage=Coverage.of(counted, path, plan),
             total=total,
             by_range={name: Tally.of(ranges[name]) for name in RANGES if name in ranges},
             by_layout={name: Tally.of(layouts[name]) for name in LAYOUTS if name in layouts},
@@ -125,6 +137,14 @@ class Result:
     def cases(self) -> int:
         return self.total.cases
 
+    def describe(self) -> str:
+        """The verdict, with its scope wherever that is short of everything."""
+        return (
+            self.verdict
+            if self.coverage.is_full or not self.cases
+            else f"{self.verdict} on {self.coverage.scope}"
+        )
+
     def to_json(self) -> dict[str, Any]:
         parts = {
             part: {name: tally.to_json() for name, tally in getattr(self, part).items()}
@@ -135,6 +155,7 @@ class Result:
             **self.total.to_json(),
             "verdict": self.verdict,
             "reason": self.reason or None,
+            "coverage": self.coverage.to_json(),
             **parts,
             "implementations": list(self.implementations),
             "notes": list(self.notes),

@@ -36,7 +36,7 @@ class _Expected:
 
     def _answers(self, convert: Callable[[Any], Any]) -> Tensors:
         tensors: dict[str, Any] = {name: convert(t).copy("C") for name, t in self._case.tensors().items()}
-        return _outputs(torch.nn.functional.batch_norm, replace(self._case, **tensors))
+        return _outputs(torch.nn.functional.batch_norm, replace(self._case, storage_offsets={}, **tensors))
 
     @cached_property
     def in_float64(self) -> Tensors:

@@ -13,18 +13,19 @@ from typing import IO, Self
 from bnaudit import __version__, typed_json
 from bnaudit.errors import InputError, unknown
 from bnaudit.outputs import OUTPUTS
-from bnaudit.recipe import EXPANSION_VERSION, RANGES
+from bnaudit.recipe import COUNTED_RANGES, EXPANSION_VERSION, RANGES
 from bnaudit.results import Finding, Measurement, PathInfo, Plan, RunData, SafeLimits, SpotCheck, Target
 from bnaudit.results.measurement import FAULTS, MEASURE_VERSION
 from bnaudit.results.run import Environment
 from bnaudit.results.severity import MEASURED_VERDICTS
+from bnaudit.results.strictness import Strictness
 from bnaudit.store.files import REPORT, FileKind, FolderKind, write_atomically, writing
 from bnaudit.store.versioned import StoredFormat
 
 FORMAT = StoredFormat(
     "bnaudit-run",
     "run",
-    {"version": 1, "expansion_version": EXPANSION_VERSION, "measure_version": MEASURE_VERSION},
+    {"version": 2, "expansion_version": EXPANSION_VERSION, "measure_version": MEASURE_VERSION},
     fix="restore it from a copy, or sweep again",
 )
 HEADER, MEASUREMENTS, SCRIPTS = "run.json", "measurements.jsonl", "repro"
@@ -53,6 +54,8 @@ class _Header:
     findings: tuple[Finding, ...]
     limits: tuple[SafeLimits, ...]
     spot_check: SpotCheck
+    strictness: Strictness | None = None
+    timings_count: bool = False  # version 1 has neither
 
     def __post_init__(self) -> None:
         planned = {target for path in self.paths for target in self.plan.targets(path)}
@@ -102,6 +105,7 @@ def _header(run: RunData) -> str:
         "findings": [finding.to_json() for finding in run.findings],
         "limits": [asdict(limits) for limits in run.limits],
         "spot_check": asdict(run.spot_check),
+        "strictness": run.strictness and asdict(run.strictness),
     }
     return json.dumps(stored, indent=1, allow_nan=False) + "\n"
 
@@ -213,7 +217,15 @@ def read_run(given: str | os.PathLike[str]) -> RunData:
         raise FORMAT.damage(
             folder, f"it has {len(measurements)} measurements, and should have {header.measurements}"
         )
-    return RunData(**{**vars(header), "measurements": measurements})
+    run = RunData(**{**vars(header), "measurements": measurements})
+    return run if run.timings_count else replace(run, timings_count=_fails_only_when_timed(run))
+
+
+def _fails_only_when_timed(run: RunData) -> bool:
+    """Whether a version 1 run calls a path sound that failed in its timing stage."""
+    failing = {m.target for m in run.measurements if m.stage == "timing" and m.exceeds()}
+    others = (m for m in run.measurements if m.stage != "timing" and m.recipe.range in COUNTED_RANGES)
+    return bool(failing - {m.target for m in others if m.exceeds()})
 
 
 def _read_measurements(folder: Path, header: _Header) -> Iterator[Measurement]:

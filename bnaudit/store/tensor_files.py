@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import pickletools
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,6 +23,7 @@ SUFFIXES = (".npz", ".safetensors", ".pt", ".pth")  # of the files that hold sev
 _SAFE_OLD_FORMAT = (
     "2.6"  # before this torch, its restricted loader could be made to run code (CVE-2025-32434)
 )
+_LONGEST_NONE = 512  # bytes
 
 
 class TooLargeError(InputError):
@@ -94,18 +96,33 @@ def read_whole(file: Path) -> Any:
         return load(contents, contents, file) if isinstance(contents, dict) else contents.load()
 
 
+def _is_pickled_none(stream: IO[bytes]) -> bool:
+    """Whether the rest of an .npy file is what np.savez makes of None. The pickle is parsed, and not run."""
+    try:
+        steps = [opcode.name for opcode, _, _ in pickletools.genops(stream.read(_LONGEST_NONE))]
+    except ValueError:
+        return False
+    steps = [name for name in steps if name not in ("MEMOIZE", "BINPUT")]
+    return steps[-6:] == ["EMPTY_LIST", "NONE", "APPEND", "TUPLE", "BUILD", "STOP"]
+
+
 def _npy_entry(opener: Callable[[], IO[bytes]], stored_bytes: int, label: str) -> StoredValue:
-    def sizes() -> tuple[int, int]:
+    def sizes() -> tuple[int, int | None]:
+        """The bytes declared and those present, of which None has none."""
         with opener() as stream:
             is_first_version = npy.read_magic(stream) == (1, 0)
             read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
             shape, _, dtype = read_header(stream)
+            if dtype.hasobject and _is_pickled_none(stream):
+                return 0, None
             if dtype.hasobject:
                 raise InputError(f"{label} is a pickled object, which is never loaded; save a numeric array")
             return abs(math.prod(shape)) * dtype.itemsize, stored_bytes - stream.tell()
 
     def read() -> Any:
         declared, present = sizes()
+        if present is None:
+            return None
         if present < declared:
             raise InputError(f"{label} is truncated: it has {present:,} of its {declared:,} bytes")
         with opener() as stream:

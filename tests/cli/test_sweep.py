@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from support.commands import SMALL, grid_results, kernels
+from support.commands import HERE, SMALL, grid_results, kernels, start
 
 import bnaudit
 from bnaudit import store
@@ -157,3 +157,17 @@ def test_help_and_import_load_nothing_heavy():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stderr.strip() == "light"
     assert done.stdout.startswith(f"bnaudit {bnaudit.__version__}\n") and "--dtype" in done.stdout
+
+
+def test_a_reader_that_stops_early_does_not_fail_the_gate(tmp_path):
+    with start("sweep", *SMALL, *kernels("algorithms", "two_pass"), "--strict", cwd=tmp_path) as command:
+        command.stdout.close()
+        assert "Traceback" not in command.stderr.read()
+    assert command.returncode == 0
+
+
+def test_strict_asks_for_no_dtype_that_was_neither_named_nor_declared(bnaudit_command, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(HERE.parent))
+    options = (*kernels("partial", "only_fp16"), "--shape", "3,4,5", "--range", "narrow", "--strict")
+    done = bnaudit_command("sweep", *options, "--jobs", "1", "--out", "run")
+    assert done.status == 0 and "it does not take bf16" in done.out

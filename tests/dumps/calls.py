@@ -3,11 +3,14 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+from bnaudit_reference import float64
 
+from bnaudit.arrays import decode, encode, format_of
 from bnaudit.cli import run
 
 SHAPE = (4, 3, 5, 6)
 ALL_OUTPUTS = ["y", "save_mean", "save_invstd", "running_mean", "running_var", "dx", "dweight", "dbias"]
+SHAPED_LIKE = {"y": "x", "dx": "x", "dz": "x", "dweight": "weight", "dbias": "bias"}
 
 
 def torch_call(shape=SHAPE, dtype=torch.float32, training=True, eps=1e-5, momentum=0.1, fused=False):
@@ -43,6 +46,19 @@ def torch_call(shape=SHAPE, dtype=torch.float32, training=True, eps=1e-5, moment
 
 def numpy_call(*arguments, **options):
     return {name: tensor.numpy() for name, tensor in torch_call(*arguments, **options).items()}
+
+
+def answer_to(given, **conventions):
+    """A right batch norm that knows nothing but what a case's files say."""
+    axis = int(given["channel_axis"])
+    arrays = {name: decode(array) for name, array in given.items() if array.ndim}
+    arrays = {name: np.moveaxis(a, axis, 1) if a.ndim > 1 else a for name, a in arrays.items()}
+    settings = {name: given[name].item() for name in ("training", "relu", "eps", "momentum")}
+    for name, values in float64.batch_norm(**arrays, **settings, **conventions).items():
+        if not name.startswith("save"):
+            stored = encode(values, format_of(given[SHAPED_LIKE.get(name, name)]))
+            name = f"new_{name}" if name.startswith("running") else name
+            yield name, np.moveaxis(stored, 1, axis) if stored.ndim > 1 else stored
 
 
 def only(tensors, *names):

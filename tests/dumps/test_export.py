@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from bnaudit_reference import float64
-from dumps.calls import command
+from dumps.calls import answer_to, command
 
 import bnaudit
-from bnaudit.arrays import decode, encode, format_of, same_bits
+from bnaudit.arrays import decode, same_bits
 from bnaudit.cli import summary
 from bnaudit.dumps import exporting
 from bnaudit.inputs import expand
@@ -20,29 +20,15 @@ from bnaudit.recipe import RANGES, Recipe
 
 HERE = Path(__file__).parent
 SMALL = ("--shape", "3,4,2,5")
-SHAPED_LIKE = {"y": "x", "dx": "x", "dz": "x", "dweight": "weight", "dbias": "bias"}
 
 
 def read(folder):
     return {file.stem: np.load(file) for file in folder.glob("*.npy")}
 
 
-def program(given, **conventions):
-    """A right batch norm that knows nothing but what a case's files say."""
-    axis = int(given["channel_axis"])
-    arrays = {name: decode(array) for name, array in given.items() if array.ndim}
-    arrays = {name: np.moveaxis(a, axis, 1) if a.ndim > 1 else a for name, a in arrays.items()}
-    settings = {name: given[name].item() for name in ("training", "relu", "eps", "momentum")}
-    for name, values in float64.batch_norm(**arrays, **settings, **conventions).items():
-        if not name.startswith("save"):
-            stored = encode(values, format_of(given[SHAPED_LIKE.get(name, name)]))
-            name = f"new_{name}" if name.startswith("running") else name
-            yield name, np.moveaxis(stored, 1, axis) if stored.ndim > 1 else stored
-
-
 def answer(export, **conventions):
     for folder in export.glob("0*"):
-        for name, array in program(read(folder), **conventions):
+        for name, array in answer_to(read(folder), **conventions):
             np.save(folder / name, array)
 
 
@@ -140,7 +126,7 @@ def test_a_declared_convention_is_no_fault(cases, judged):
 def test_answers_may_be_widened_files_in_another_folder(cases, judged):
     Path("answers").mkdir()
     for folder in cases.glob("0*"):
-        np.savez(f"answers/{folder.name}.npz", Output=dict(program(read(folder)))["y"].astype(float))
+        np.savez(f"answers/{folder.name}.npz", Output=dict(answer_to(read(folder)))["y"].astype(float))
     assert judged("answers", "--inputs", cases) == (0, "sound", [])
 
 
@@ -295,3 +281,17 @@ def test_the_c_example_is_sound_and_loses_bits_once_it_sums_in_float(checked, ju
     status, verdicts = run_example("-DSUM=float")
     assert (status, verdicts["narrow"]) == (1, "sound")
     assert verdicts["typical"] in ("lossy", "wrong")
+
+
+def test_a_named_output_must_be_among_the_answers(answered, capsys):
+    for file in answered.glob("*/dx.npy"):
+        file.unlink()
+    assert command("check", answered) == 0
+    assert "no dx" in capsys.readouterr().out
+    assert command("check", answered, "--output", "y,dx") == 1
+    assert "the output dx was named but not measured" in capsys.readouterr().err
+
+
+def test_an_answer_that_cannot_be_read_is_a_question(answered, first, refusal):
+    (first / "dx.npy").rename(first / "dx.bin")
+    assert "dx.bin" in refusal("check", answered)

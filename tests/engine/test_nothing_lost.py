@@ -9,11 +9,12 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
+from gate.project import command_after
 from support.commands import SMALL, grid_results, kernels, start, wait_until
 
 import bnaudit
 from bnaudit import cli, store
-from bnaudit.engine.strictness import Strictness
+from bnaudit.results.strictness import Strictness
 
 SWEEP = ("sweep", *SMALL, *kernels("misbehaving", "waits_midway"), *kernels("algorithms", "one_pass"))
 
@@ -58,6 +59,19 @@ def test_an_interrupted_sweep_resumes(bnaudit_command, unbroken, hold, sent):
         assert command.returncode == 130 and "--resume" in err and "Traceback" not in err
     hold.unlink()
     assert_resumes(bnaudit_command, unbroken)
+
+
+@pytest.mark.slow
+def test_the_suggested_command_is_as_strict(bnaudit_command, hold):
+    with start(
+        *SWEEP, "--strict", "--out", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as command:
+        wait_until(hold.read_text)
+        command.send_signal(signal.SIGINT)
+        _, err = command.communicate()
+    hold.unlink()
+    done = bnaudit_command(*command_after("To finish: bnaudit ", err))
+    assert done.status == 1 and "kernel.one_pass" in done.err
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from bnaudit.errors import InputError
 from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.baseline.file import file_name, read_baseline, write_baseline
 from bnaudit.gate.options import plan_for
-from bnaudit.recipe import COUNTED_RANGES, GRADIENTS, LAYOUTS, TENSOR_STRIDES, VALUES, WEIGHTS
+from bnaudit.recipe import CALL_AXES, COUNTED_RANGES, GRADIENTS, LAYOUTS, TENSOR_STRIDES, VALUES, WEIGHTS
 from bnaudit.results import PathInfo
 from bnaudit.results.case_errors import CaseErrors, CoarseError
 from bnaudit.store.versioned import DamagedError
@@ -113,7 +114,12 @@ def test_file_names_are_safe_and_distinct():
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16", "fp64"])
 def test_the_cases_are_few_and_reach_every_axis(dtype):
     cases = gate_cases(PathInfo("any"), plan_for(dtype=dtype))
-    assert len(set(cases)) == len(cases) < 230
+    assert len(set(cases)) == len(cases) < 450
+    assert {axis for r in cases for axis in r.call_axes} == set(CALL_AXES)
+    assert {axis for r in cases for axis, size in enumerate(r.shape) if size > 65535} == {0, 1, 2, 3, 4}
+    assert {(len(r.shape), r.training) for r in cases if r.elements > 1 << 17} == set(
+        product(range(2, 6), (True, False))
+    )
     assert {r.layout for r in cases if r.n > 100_000} == set(LAYOUTS)
     assert {r.range for r in cases} == set(COUNTED_RANGES)
     assert {r.values for r in cases} == set(VALUES)

@@ -160,3 +160,19 @@ def test_only_its_own_files_are_replaced(old, tmp_path, compare, option):
 def test_bad_input_gets_one_line(old, tmp_path, compare):
     for arguments in ([tmp_path / "gone"], [old, "--factor", "0"], [old, "--json", "--markdown", "-"]):
         assert compare(old, *arguments, status=2).count("\n") == 1
+
+
+def test_what_is_named_must_be_compared(tmp_path, compare):
+    run = sweep(tmp_path / "run", declared={"forward_only": True}, **SMALL, range="typical")
+    assert "no gradients" in compare(run, run, status=0)
+    assert "the output dx was named but not measured" in compare(run, run, "--output", "y,dx", status=1)
+    assert "the range wide was named" in compare(run, run, "--range", "typical,wide", status=1)
+
+
+def test_a_new_kernel_that_is_wrong_does_not_go_unsaid(old, tmp_path, compare, monkeypatch):
+    monkeypatch.setattr("bnaudit.engine.stages.RunBuilder.diagnose", lambda _: None)
+    kernels = [bnaudit.kernel(lambda *a: SOUND["two_pass"](*a), name="mine")]
+    kernels += [bnaudit.kernel(lambda *a: 2 * SOUND["two_pass"](*a), name=name) for name in "ab"]
+    bnaudit.sweep(kernels, like=old, out=tmp_path / "new")
+    assert "New and not sound: kernel.a fp32 and kernel.b fp32." in compare(old, tmp_path / "new", status=0)
+    assert "it is wrong" in compare(old, tmp_path / "new", "--require", status=1)

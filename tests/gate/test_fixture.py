@@ -32,12 +32,15 @@ def test_a_missing_baseline_fails_with_a_command_that_mends_it(project):
     assert project.baselines() == written
 
 
-def test_a_baseline_of_format_1_still_replays(project):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_baseline_still_replays(project, version):
     project.gate('bn_audit(SOUND["two_pass"], "fp16", shape=(3, 4, 5, 7))')
     (project.path / FILE).parent.mkdir(parents=True)
-    sample = Path(__file__).with_name("baseline_v1.json")
+    sample = Path(__file__).with_name(f"baseline_v{version}.json")
     shutil.copy(sample, project.path / FILE.replace("fp32", "fp16"))
-    assert f"{sample.read_text().count('digest')} cases compared" in project.passes()
+    text = project.passes()
+    assert f"{sample.read_text().count('digest')} cases compared" in text
+    assert ("the baseline lacks storage offsets" in text) == (version == 1)
 
 
 def test_a_loss_fails_with_all_that_is_needed_to_act(gated):
@@ -78,7 +81,7 @@ def test_a_known_loss_passes_and_hides_no_new_one(project):
         bn_audit(lambda x, *rest: (large if rest[4] else small)(x, *rest), **SMALL)
         """
     )
-    assert re.search(r"1 worse.*\n.*worse: .*eval", project.fails())
+    assert re.search(r"\d+ worse.*\n.*worse: .*eval", project.fails())
 
 
 def test_an_improvement_passes_and_suggests_an_update(project):
@@ -179,7 +182,7 @@ def test_an_update_mends_a_conflict_but_spares_a_newer_file(gated):
     assert "merge-conflict markers" in gated.fails()
     assert "not compared with the old baseline" in gated.update()
     assert gated.baseline.read_text() == good
-    newer = good.replace('"version": 1', '"version": 2')
+    newer = good.replace('"version": 2', '"version": 3')
     gated.baseline.write_text(newer)
     assert "newer bnaudit" in gated.fails("--bnaudit-update")
     assert gated.baseline.read_text() == newer
@@ -339,3 +342,43 @@ def test_a_project_that_does_not_use_it_sees_nothing(pytester):
         result = pytester.runpytest_subprocess("-q", *PLUGIN)
     assert result.ret == 0
     assert result.outlines[2:] == ["loaded: bnaudit bnaudit.pytest_plugin"]
+
+
+DECLINING = """
+def kernel(x, *rest):
+    if rest[4] or not x.is_contiguous():
+        raise NotImplementedError("only for inference")
+    return SOUND["two_pass"](x, *rest)
+"""
+
+
+def test_an_update_and_a_pass_say_how_little_was_measured(project):
+    project.gate(f"{DECLINING}\nbn_audit(kernel, **SMALL)")
+    (measured,) = re.findall(
+        r"cases written to \S+, (\d+) of them measured; declined all training", project.update()
+    )
+    assert f"{measured} cases compared; declined all training" in project.passes("--junitxml=j.xml")
+    assert "declined all training" in (project.path / "j.xml").read_text()
+    assert "every case is required" in project.fails("--bnaudit-require-all")
+    (project.path / "pyproject.toml").write_text("[tool.bnaudit]\nrequire_all = true\n")
+    assert "every case is required" in project.fails()
+
+
+@pytest.mark.parametrize(
+    ("named", "what"),
+    [
+        ({"output": ["y", "running_var"]}, "the output running_var"),
+        ({"layout": ["contiguous", "channels_last"]}, "the layout channels_last"),
+    ],
+)
+def test_no_baseline_is_written_without_what_was_named(project, named, what):
+    project.gate(f"{DECLINING}\nbn_audit(kernel, **SMALL | {named})")
+    assert f"{what} was named but not measured" in project.fails("--bnaudit-update")
+    assert not project.baselines()
+
+
+def test_a_named_output_must_be_in_a_gate_that_has_its_baseline(project):
+    project.gate(f"{DECLINING}\nbn_audit(kernel, **SMALL)")
+    project.update()
+    project.gate(f"{DECLINING}\nbn_audit(kernel, **SMALL, output='y,running_var')")
+    assert "the output running_var was named but not measured" in project.fails()

@@ -9,7 +9,7 @@ from bnaudit.inputs.expansion import digest
 from bnaudit.recipe import Recipe, Strides
 
 CHANGES = (
-    *({"values": values, "offset": 100} for values in axes.VALUES),
+    *({"values": values, "offset": 100} for values in axes.BASIC_VALUES),
     *({"weights": weights} for weights in axes.WEIGHTS),
     *({"running": running} for running in axes.RUNNING),
     *({"gradient": gradient, "gradient_scale": 8} for gradient in axes.GRADIENTS),

@@ -15,11 +15,13 @@ from inputs import digests
 
 import bnaudit
 from bnaudit.arrays import bits
+from bnaudit.formats import FORMATS
 from bnaudit.inputs import expand
 from bnaudit.inputs.expansion import digest
 from bnaudit.recipe import Recipe, Strides
 
 PINNED = json.loads(Path(__file__).with_name("digests_v1.json").read_text())
+DRIFTING = ["a770db7f47dec61c", "ce2ef132ee740c75", "e42bd4470a2fc2b1", "5f201d8a53b7f140"]
 
 
 def digests_in_new_process(**environment):
@@ -29,6 +31,11 @@ def digests_in_new_process(**environment):
 
 def test_the_digests_are_as_released():
     assert digests.digests() == PINNED
+
+
+def test_drifting_values_keep_their_bits():
+    recipes = (Recipe(dtype, "cast", (2, 3, 23, 25), "drifting", offset=100) for dtype in FORMATS)
+    assert [digest(expand(recipe)) for recipe in recipes] == DRIFTING
 
 
 @pytest.mark.slow

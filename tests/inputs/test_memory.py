@@ -35,7 +35,7 @@ def test_the_strides_are_those_that_torch_code_produces():
 
 def test_a_change_to_an_input_or_a_gap_is_noticed_and_reaches_no_other_copy():
     recipe = Recipe(shape=(8, 3, 40, 40), strides=Strides(dy="stepped", running="stepped"))
-    arranged = StridedCase(expand_values(recipe), recipe.strides)
+    arranged = StridedCase.of(expand_values(recipe), recipe)
     case, memories = arranged.copy()
     assert memories["dy"][1] == GAP_VALUE
     assert all(memory.ctypes.data % 64 == 0 for memory in memories.values())

@@ -9,7 +9,7 @@ from bnaudit.arrays import encode, format_of
 from bnaudit.case import Case
 from bnaudit.formats import FORMATS
 from bnaudit.inputs.memory import StridedCase
-from bnaudit.recipe import Recipe, Strides
+from bnaudit.recipe import Recipe, StorageOffsets, Strides
 
 SMALL_SHAPES = ((2, 1), (3, 2), (7, 3), (2, 2, 5), (1, 2, 3, 2), (3, 1, 2, 2), (2, 2, 1, 3, 2), (1, 2, 1, 1))
 # Either side of the scorer's tile (256 values), group (64 channels) and transposed square (8 by 8).
@@ -62,7 +62,7 @@ def laid_out(array, strides):
     """The same values, in one of the layouts that keep elements apart."""
     if array.ndim == 1 or strides in axes.SHARING_STRIDES:
         return array
-    return StridedCase(Case(np.ascontiguousarray(array)), Strides(strides)).copy()[0].x
+    return StridedCase(Case(np.ascontiguousarray(array)), Strides(strides), StorageOffsets()).copy()[0].x
 
 
 def rounded_outputs(case, exact):

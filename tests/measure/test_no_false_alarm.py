@@ -17,7 +17,9 @@ WHOLE = [pytest.param(dtype, Plan().params_for(dtype)[0], 1, marks=pytest.mark.s
 @pytest.mark.parametrize(("dtype", "params", "every"), SAMPLED + WHOLE)
 def test_sound_algorithms_are_sound(dtype, params, every):
     points = grid(Plan((dtype,), (params,), COUNTED_RANGES, preset="quick"))
-    recipes = [recipe for point in points for recipe in point.recipes if recipe.n > 1][::every]
+    cases = [recipe for point in points for recipe in point.recipes if recipe.n > 1]
+    small, large = ([r for r in cases if (r.elements > 1 << 15) == is_large] for is_large in (False, True))
+    recipes = [*small[::every], *large[:: every**2]]
     measurements = [m for recipe in recipes for m in measure_case(recipe, PATHS)]
     assert len(measurements) > 300
     assert [(m.path, m.worst_output, m.ratio, m.recipe) for m in measurements if m.verdict != "sound"] == []

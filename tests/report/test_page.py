@@ -26,6 +26,8 @@ TRACEBACK = (
     'Traceback (most recent call last):\n  File "k.py", line 3, in bn\n    1 / 0\nZeroDivisionError: oh'
 )
 
+LEFT_OUT = "no dweight or dbias; no running statistics"  # made-up measurements have only y and dx
+
 
 @pytest.fixture(scope="module")
 def page():
@@ -34,8 +36,11 @@ def page():
 
 def test_the_first_screen_has_every_path(page):
     assert page["verdict"].rows[1:] == [
-        ["kernel.tree", "002 ✓ sound on 13 cases", "– unsupported"],
-        ["kernel.serial", "01618 ▲ lossy on 7 of 13", "01618 ▲ lossy on 7 of 13"],
+        ["kernel.tree", f"002 ✓ sound on 15 cases {LEFT_OUT}", "– unsupported"],
+        [
+            "kernel.serial",
+            *(f"01618 ▲ lossy on 7 of 15 {gap}{LEFT_OUT}" for gap in ("declined 1 of 16 cases; ", "")),
+        ],
         ["kernel.flaky", "–crash– ‼ crashed on 1 of 1", "– unsupported"],
     ]
     assert "1 path did not run" in page["verdict"].text
@@ -45,7 +50,7 @@ def test_the_first_screen_has_every_path(page):
 
 def test_wrong_is_counted_apart_from_lossy():
     cases = [measured(y=error(99.0, verdict="wrong")), measured(y=99.0, seed=1), measured(seed=2)]
-    assert page_of(run_of(cases))["verdict"].rows[1][1].endswith("wrong on 1 of 3")
+    assert "wrong on 1 of 3 " in page_of(run_of(cases))["verdict"].rows[1][1]
 
 
 def test_the_top_names_every_cause_and_shows_the_worst_three_on_their_inputs():
@@ -192,8 +197,8 @@ def test_the_extreme_range_is_shown_and_does_not_count():
     )
     page = page_of(run_of([faint, measured("b", dtype="fp32"), extreme]))
     assert [row[2:7] for row in page["ranges-table"].rows[1:]] == [
-        ["▲ lossy", "–", "(6.0) 0.25 ULP", "–", "–"],
-        ["✓ sound", "–", "0.0", "–", "20.0 4 ULP"],
+        [f"▲ lossy {LEFT_OUT}", "–", "(6.0) 0.25 ULP", "–", "–"],
+        [f"✓ sound {LEFT_OUT}", "–", "0.0", "–", "20.0 4 ULP"],
     ]
 
 

@@ -12,6 +12,7 @@ from bnaudit.inputs.expansion import digest
 from bnaudit.recipe import Recipe, Strides
 
 SAMPLE = Path(__file__).parent / "run_v1"  # as bnaudit 0.1 wrote it; never made again
+SAMPLES = [pytest.param(SAMPLE.with_name(name), id=name) for name in ("run_v1", "run_v2")]
 
 
 @pytest.fixture
@@ -30,18 +31,20 @@ def assert_holds(now, stored):
         assert now == stored
 
 
-def test_a_released_run_opens_whole(tmp_path):
-    store.write_run(tmp_path, store.read_run(SAMPLE))
-    header = json.loads((SAMPLE / store.HEADER).read_text())
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_a_released_run_opens_whole(tmp_path, sample):
+    store.write_run(tmp_path, store.read_run(sample))
+    header = json.loads((sample / store.HEADER).read_text())
     assert header["findings"] and header["limits"]
-    del header["written_by"]
+    del header["written_by"], header["version"]
     assert_holds(json.loads((tmp_path / store.HEADER).read_text()), header)
-    now, stored = ((folder / store.MEASUREMENTS).read_text().splitlines() for folder in (tmp_path, SAMPLE))
+    now, stored = ((folder / store.MEASUREMENTS).read_text().splitlines() for folder in (tmp_path, sample))
     assert_holds([*map(json.loads, now)], [*map(json.loads, stored)])
 
 
-def test_a_released_run_still_gives_its_inputs():
-    assert all(digest(expand(m.recipe)) == m.digest for m in bnaudit.load(SAMPLE).measurements)
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_a_released_run_still_gives_its_inputs(sample):
+    assert all(digest(expand(m.recipe)) == m.digest for m in bnaudit.load(sample).measurements)
 
 
 def test_a_released_run_that_took_its_cases_from_another_can_be_resumed():
@@ -85,3 +88,13 @@ def test_damage_is_named(copy, name, spoil, words):
     (copy / name).write_text(spoil((copy / name).read_text()))
     with pytest.raises(ValueError, match=words):
         bnaudit.load(copy)
+
+
+def test_a_released_run_is_not_sound_if_it_failed_while_timed(copy):
+    header = json.loads((copy / store.HEADER).read_text())
+    first = json.loads((copy / store.MEASUREMENTS).read_text().partition("\n")[0])
+    declined = {**first, "verdict": "unsupported", "outputs": {}, "stage": "grid"}
+    lines = [declined, {**declined, "verdict": "crashed", "stage": "timing"}]
+    (copy / store.MEASUREMENTS).write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    (copy / store.HEADER).write_text(json.dumps(header | {"measurements": 2}))
+    assert "crashed" in {result.verdict for result in bnaudit.load(copy).results}

@@ -58,13 +58,13 @@ def zeroes_its_input(x, *arguments):
 
 def changes_torch_settings(*arguments):
     y = two_pass(*arguments)
-    torch.set_num_threads(2)
+    torch.set_num_threads(5)
     torch.set_default_dtype(torch.float64)
     return y
 
 
 def needs_defaults(*arguments):
-    assert (torch.get_num_threads(), torch.get_default_dtype()) == (1, torch.float32)
+    assert torch.get_num_threads() != 5 and torch.get_default_dtype() == torch.float32
     return two_pass(*arguments)
 
 

@@ -68,6 +68,9 @@ def command(
         list[str] | None,
         Option("--range", metavar="NAME", help="Export: ranges to judge.  [default: all but extreme]"),
     ] = None,
+    require_all: Annotated[
+        bool, Option("--require-all", help="Export: fail if the program declined any case.")
+    ] = False,
     inputs: Annotated[
         Path | None, Option(metavar="DIR", help="Export: where it is, if the answers are in another folder.")
     ] = None,
@@ -110,7 +113,13 @@ def command(
     file, choices = file.expanduser(), names.parse_choices(key or ())
     file = file.parent if file.name == exporting.MANIFEST else file
     if inputs is None and not (file / exporting.MANIFEST).exists():
-        _refuse({"range": range, "name": name, "out": out}, "applies only to the answers to an export")
+        of_exports: dict[str, object] = {
+            "range": range,
+            "require-all": require_all or None,
+            "name": name,
+            "out": out,
+        }
+        _refuse(of_exports, "applies only to the answers to an export")
         judgement = check_file(file, settings, choices, limit, output)
         if as_json:
             terminal.print_json(judgement.to_json())
@@ -121,15 +130,15 @@ def command(
     from bnaudit import store
     from bnaudit.cli import summary
     from bnaudit.dumps.answers import gather
-    from bnaudit.engine.strictness import Strictness
     from bnaudit.progress import progress_bar
+    from bnaudit.results.strictness import Strictness
 
     of_one_call = {"eps": eps, "momentum": momentum, "training or --eval": training, "relu": relu}
     _refuse(
         {**of_one_call, "channel-axis": channel_axis, "dtype": dtype, "params": params},
         "does not apply to an export, which settles it",
     )
-    strictness = Strictness.of(limit, names.outputs(output), range)
+    strictness = Strictness.of(limit, names.outputs(output), range, require_all=require_all)
     if name is not None and not re.fullmatch(r"[\w.-]{1,60}", name):
         raise InputError(f"--name takes letters, digits, dots, dashes and underscores, not {name!r}")
     if not file.is_dir():
@@ -174,6 +183,8 @@ def _print(judgement: "Judgement") -> None:
     console().print(rows)
     if judgement.limit != LIMIT:
         say(f"{'Passes' if judgement.passed else 'Fails'} at your limit of {judgement.limit:g}.")
+    if judgement.coverage.shortfall:
+        say(text(f"Covers {judgement.coverage.scope}.", "yellow"))
     for hint in judgement.hints:
         say(text(f"Hint: {hint}.", "yellow"))
     if renamed := [f"{name} = {key}" for name, key in judgement.call["keys"].items() if key != name]:

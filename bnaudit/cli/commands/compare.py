@@ -30,7 +30,10 @@ def command(
         typer.Option("--output", metavar="NAME", help="Outputs that count, such as y,dx.  [default: all]"),
     ] = None,
     require: Annotated[
-        bool, typer.Option("--require", help="Fail if NEW left out, or could not run, anything in OLD.")
+        bool, typer.Option("--require", help="Fail if NEW lacks anything in OLD, or adds a wrong kernel.")
+    ] = False,
+    require_all: Annotated[
+        bool, typer.Option("--require-all", help="Like --require, and fail too if NEW declined any case.")
     ] = False,
     markdown: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write Markdown for a pull request; - is stdout.")
@@ -46,11 +49,12 @@ def command(
     from bnaudit.cli import terminal
     from bnaudit.gate.compare import documents
     from bnaudit.gate.compare.runs import ADVICE, compare_runs
-    from bnaudit.recipe import COUNTED_RANGES, RANGES
+    from bnaudit.recipe import RANGES
     from bnaudit.results.regression import Rule
     from bnaudit.store.files import PAGE
 
-    rule, counting = Rule.chosen(factor, noise, outputs), choose("range", ranges or COUNTED_RANGES, RANGES)
+    rule = Rule.chosen(factor, noise, outputs, require_all)
+    counting = choose("range", ranges, RANGES) if ranges else ()
     if as_json and markdown == STDOUT:
         raise InputError("--json and --markdown - both need stdout; give the Markdown a file")
     markdown_file = None if markdown == STDOUT else markdown
@@ -60,7 +64,7 @@ def command(
         if file:
             kind.check(file, overwrite=overwrite)
 
-    result = compare_runs(store.read_run(old), store.read_run(new), rule, counting, require)
+    result = compare_runs(store.read_run(old), store.read_run(new), rule, counting, require or require_all)
     title = f"Batch-norm accuracy: {new} against {old}"
     if html:
         documents.write_html(html, result.comparisons, title, result.problems)
@@ -81,13 +85,13 @@ def command(
 
 
 def _summary(result: "RunComparison") -> dict[str, Any]:
-
     kept = ("path", "dtype", "compared", "known_losses", "old_ratio", "new_ratio", "environment", "notes")
     results = [
         {
             **{key: stored[key] for key in kept},
             "status": c.status,
             "reason": c.problem or c.skipped or None,
+            "coverage": c.coverage.to_json(),
             **c.counts,
             "changes": stored["changes"],
         }
@@ -111,6 +115,7 @@ def _print(result: "RunComparison") -> None:
         lines = text.worst_cases(c, most=2) + [f"note: {note}" for note in c.notes]
         lines += [f"better: {text.case_line(changes)}" for changes in c.cases(BETTER)[:1]]
         lines += [reason for reason in (c.problem, c.skipped) if reason]
+        lines += [f"covers {c.coverage.scope}"] if c.coverage.shortfall else []
         if lines:
             terminal.say(terminal.text(c.title, "bold"))
             for line in lines:

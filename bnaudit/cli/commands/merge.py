@@ -4,7 +4,6 @@ from typing import Annotated
 import typer
 
 from bnaudit.cli import options
-from bnaudit.errors import InputError
 
 
 def command(
@@ -12,20 +11,21 @@ def command(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the whole run.")],
     overwrite: options.Overwrite = False,
     strict: options.Strict = False,
+    require_all: options.RequireAll = False,
     limit: options.Limit = None,
     output: options.JudgedOutputs = None,
     as_json: options.Json = False,
 ) -> None:
     """Join the shards of one sweep into a whole run."""
+    from dataclasses import replace
+
     from bnaudit import paths
     from bnaudit.cli import summary
     from bnaudit.engine.merging import merge
-    from bnaudit.engine.strictness import Strictness
 
-    if not strict and (limit is not None or output):
-        raise InputError("--limit and --output apply only with --strict")
-    strictness = Strictness.of(limit, output) if strict else None
+    strictness = options.strictness(strict, require_all, limit, output)
     run = merge(runs, out.expanduser(), overwrite=overwrite)
-    names = {path.name for path in run.paths}
-    is_bare_sweep = names == {path.name for path in paths.matching([])}
-    summary.conclude(run, out.expanduser(), as_json, strictness, () if is_bare_sweep else names)
+    is_bare_sweep = {path.name for path in run.paths} == {path.name for path in paths.matching([])}
+    summary.conclude(
+        run, out.expanduser(), as_json, strictness and replace(strictness, names_paths=not is_bare_sweep)
+    )

@@ -33,7 +33,7 @@ def command(
     from bnaudit.executor import Call, Job, open_executor
     from bnaudit.recipe import Recipe
 
-    stored, output, digest = None, None, ""
+    stored, output, digest, own_threads = None, None, "", threads
     if case is not None and run is None and (path or kernel):
         try:
             recipe = Recipe.from_json(typed_json.parse(case))
@@ -53,6 +53,8 @@ def command(
         terminal.say(terminal.text(f"{chosen.id} {chosen.cause}", "bold"), f": {chosen.title}")
     else:
         raise InputError("give RUN and FINDING, or --case with --path or --kernel")
+    if own_threads:
+        recipe = recipe.but(threads=0)
     check_fits(recipe.shape, [recipe.dtype], [recipe.layout])
     sources = SweepRequest(path=path, kernel=kernel, threads=threads, timeout=timeout).paths(stored)
     if len(sources) != 1:

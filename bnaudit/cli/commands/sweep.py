@@ -30,6 +30,7 @@ def command(
     overwrite: options.Overwrite = False,
     resume: Annotated[bool, typer.Option("--resume", help="Finish the interrupted run in --out.")] = False,
     strict: options.Strict = False,
+    require_all: options.RequireAll = False,
     limit: options.Limit = None,
     output: options.JudgedOutputs = None,
     jobs: options.Jobs = None,
@@ -52,12 +53,10 @@ def command(
     from bnaudit.cli import summary, terminal
     from bnaudit.engine import sweeping
     from bnaudit.engine.request import SweepRequest
-    from bnaudit.engine.strictness import Strictness
     from bnaudit.progress import progress_bar
 
-    if not strict and (limit is not None or output):
-        raise InputError("--limit and --output apply only with --strict")
-    strictness = Strictness.of(limit, output, range) if strict else None
+    strictness = options.strictness(strict, require_all, limit, output, range)
+    strictness = strictness and replace(strictness, names_paths=bool(path or kernel))
     request = SweepRequest(
         dtype=dtype,
         path=path,
@@ -77,9 +76,10 @@ def command(
         jobs=jobs,
         timeout=timeout,
         scheduler=scheduler or "",
+        strictness=strictness,
         command=shlex.join(["bnaudit", *context.obj]),
     )
-    if strict and request.chosen_shard():
+    if strictness and request.chosen_shard():
         raise InputError("one shard cannot pass a gate; give --strict to `bnaudit merge`")
     folder = request.out or options.new_folder()
     try:
@@ -101,4 +101,4 @@ def command(
         for made in () if out else (folder, folder.parent):
             with suppress(OSError):
                 made.rmdir()  # only if nothing was written
-    summary.conclude(run, folder, as_json, strictness, [p.name for p in run.paths] if path or kernel else [])
+    summary.conclude(run, folder, as_json, run.strictness)

@@ -1,8 +1,10 @@
 """The cases that a new baseline holds: the quick grid, less those that show nothing new."""
 
-from collections.abc import Hashable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
+from bnaudit.inputs.dispatch import SERIES
 from bnaudit.inputs.grid import grid, suits_compiling
 from bnaudit.recipe import LAYOUTS, SHARING_STRIDES, TENSOR_STRIDES, TYPICAL_OFFSET, Recipe
 from bnaudit.results import PathInfo, Plan
@@ -10,6 +12,7 @@ from bnaudit.results import PathInfo, Plan
 # Past 2,048 an fp16 count stalls, and past 65,504 it overflows.
 _N_EDGES = (1, 16, 2048, 65504)
 _CHANNEL_EDGES = (8, 64, 1024)
+_LARGE, _MOST_IN_16_BITS = 1 << 17, 65535
 _DENSE = ("contiguous", "channels_last")
 _LOOK_ALIKES = (*_DENSE, "unsqueezed", "ambiguous")
 
@@ -54,6 +57,25 @@ def _stride_traits(recipe: Recipe) -> Iterator[Hashable]:
             yield "size-1 axis", recipe.shape, strides.x
 
 
+def _dispatch_traits(recipe: Recipe) -> Iterator[Hashable]:
+    """What a kernel may choose its code by, within the branch for a layout and a mode."""
+    branch, is_large = (recipe.layout, recipe.training), recipe.elements >= _LARGE
+    shifted = {name: offset % 8 == 0 for name, offset in vars(recipe.storage).items() if offset}
+    yield "storage", recipe.training, *shifted.items()
+    yield "frozen", recipe.frozen
+    yield "autograd", recipe.autograd, recipe.training, recipe.weights == "initial"
+    yield "threads", recipe.threads
+    yield from ((axis, branch, is_large) for axis in recipe.call_axes)
+    if is_large:
+        yield "rank", branch, len(recipe.shape)
+        yield "width", branch, recipe.channels % 8 == 0, recipe.channels >= 64, recipe.n % 8 == 0
+    yield from (
+        ("long axis", branch, axis) for axis, size in enumerate(recipe.shape) if size > _MOST_IN_16_BITS
+    )
+    yield "block", recipe.layout, math.gcd(recipe.channels, 256), recipe.n >= 4096
+    yield "length", recipe.layout, recipe.n.bit_length() // 2, recipe.channels % 8 == 0
+
+
 def gate_cases(path: PathInfo, plan: Plan) -> list[Recipe]:
     """Choose the cases for a new baseline.
 
@@ -62,11 +84,15 @@ def gate_cases(path: PathInfo, plan: Plan) -> list[Recipe]:
     The grid goes from plain cases to mixed ones, so no trait is left to a case where another could mask it.
     """
     variants: dict[Recipe, list[Recipe]] = {}
-    stride_mixes = set()
+    kinds: dict[Recipe, Callable[[Recipe], Iterator[Hashable]]] = {}
     for point in grid(replace(plan, layouts=LAYOUTS)):
         values = point.recipes[0].but(params="fp32")
-        if len(point.recipes) == 1 and not plan.shapes:
-            stride_mixes.add(values)
+        if point.series in SERIES:
+            kinds.setdefault(values, _dispatch_traits)
+        elif len(point.recipes) == 1 and not plan.shapes:
+            kinds[values] = _stride_traits
+        else:
+            kinds.setdefault(values, _value_traits)
         for recipe in point.recipes:
             affordable = not path.compiles or suits_compiling(recipe, plan)
             if recipe.layout in plan.layouts and path.accepts(recipe) and affordable:
@@ -75,7 +101,7 @@ def gate_cases(path: PathInfo, plan: Plan) -> list[Recipe]:
     for values, recipes in variants.items():
         first = len(chosen) % len(recipes)  # the layouts and kinds of parameters take turns
         for recipe in recipes[first:] + recipes[:first]:
-            traits = set(_stride_traits(recipe) if values in stride_mixes else _value_traits(recipe))
+            traits = set(kinds[values](recipe))
             if plan.shapes:  # users' own shapes are all wanted, however alike
                 traits.add((recipe.shape, recipe.layout, recipe.training, recipe.offset > TYPICAL_OFFSET))
             if not traits <= seen:

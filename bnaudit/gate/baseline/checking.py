@@ -10,17 +10,19 @@ from bnaudit.gate.baseline.file import OPTIONS, Baseline, read_baseline, write_b
 from bnaudit.gate.compare.comparison import Comparison, differences, paired, selector_for
 from bnaudit.gate.gated_path import GatedPath
 from bnaudit.recipe import Recipe
-from bnaudit.results import Plan
+from bnaudit.results import PathInfo, Plan
 from bnaudit.results.case_errors import CRASHED, MEASURED, CaseErrors
+from bnaudit.results.coverage import Coverage, Demands
 from bnaudit.results.regression import Rule
 from bnaudit.store.versioned import DamagedError
-from bnaudit.wording import counted
+from bnaudit.wording import counted, joined
 
 
 @dataclass(frozen=True)
 class Gate:
     plan: Plan  # of one dtype
     rule: Rule
+    demands: Demands
     file: Path
     shown: str  # the file, as messages name it
     where: str
@@ -53,7 +55,7 @@ def run_gate(gate: Gate, gated: GatedPath, *, update: bool, require: bool, only:
             return _update(gate, gated, blank)
         if not os.path.lexists(gate.file):
             raise InputError(f"no baseline at {gate.shown}; write it with: {gate.update_command}")
-        return _check(gate, gated, read_baseline(gate.file, gate.shown), blank, only)
+        return _check(gate, gated, read_baseline(gate.file, gate.shown), blank, only).held_to(gate.demands)
     except DamagedError as error:
         remedy = f"restore it from version control, or write it anew with: {gate.update_command}"
         return replace(blank, problem=f"{error}; {remedy}")
@@ -61,8 +63,10 @@ def run_gate(gate: Gate, gated: GatedPath, *, update: bool, require: bool, only:
         return replace(blank, problem=str(error))
 
 
-def _changed_options(old: Plan, new: Plan) -> str:
-    pairs = ((name, getattr(old, name), getattr(new, name)) for name in OPTIONS)
+def _changed_options(old: Baseline, new: Plan) -> str:
+    pairs = [(name, getattr(old.plan, name), getattr(new, name)) for name in OPTIONS]
+    if new.pins_threads and any(entry.recipe.threads for entry in old.entries):
+        pairs.append(("the thread count", "free", "named"))
     return ", ".join(
         f"{name} was {before}, and is {after}" for name, before, after in pairs if before != after
     )
@@ -80,7 +84,7 @@ def _compared(
 def _check(gate: Gate, gated: GatedPath, old: Baseline, blank: Comparison, only: str) -> Comparison:
     if old.plan.dtypes != gate.plan.dtypes:
         raise DamagedError(f"{gate.shown} holds {old.plan.dtypes[0]} cases")
-    if changed := _changed_options(old.plan, gate.plan):
+    if changed := _changed_options(old, gate.plan):
         raise InputError(
             f"{gate.shown} is for other options ({changed}); write it anew with: {gate.update_command}"
         )
@@ -91,16 +95,33 @@ def _check(gate: Gate, gated: GatedPath, old: Baseline, blank: Comparison, only:
         return replace(
             comparison, skipped=f"--bnaudit-case ran {len(recipes)} of its {len(old.entries)} cases"
         )
+    coverage = Coverage.of(list(entries.values()), gated.info, gate.plan)
+    comparison = replace(comparison, coverage=coverage)
     if len(entries) < len(recipes):
         unrun = counted(len(recipes) - len(entries), "case")
         return replace(comparison, problem=f"{unrun} did not run, after repeated crashes")
     if not comparison.compared and not comparison.fails:
         return replace(comparison, problem="nothing was compared")
-    stored = {recipe.layout for recipe in recipes}
-    if added := [name for name in gate.plan.layouts if name in gated.info.layouts and name not in stored]:
-        note = f"it takes {' and '.join(added)} tensors, which the baseline lacks; add them with: "
-        return replace(comparison, notes=(note + gate.update_command,))
+    if lacking := _lacking(gate.plan, gated.info, recipes):
+        return replace(
+            comparison,
+            coverage=replace(coverage, gaps=(*coverage.gaps, *lacking)),
+            notes=(f"add what the baseline lacks with: {gate.update_command}",),
+        )
     return comparison
+
+
+def _lacking(plan: Plan, path: PathInfo, stored: list[Recipe]) -> list[str]:
+    """The kinds of case that a new baseline would hold, and this one does not."""
+    layouts = {recipe.layout for recipe in stored}
+    kinds = [f"{name} tensors" for name in plan.layouts if name in path.layouts and name not in layouts]
+    params = {recipe.params for recipe in stored}
+    (dtype,) = plan.dtypes
+    taken = (name for name in plan.params_for(dtype) if not path.why_not(dtype, name))
+    kinds += [f"{name} parameters" for name in taken if name not in params]
+    if not path.compiles and not any(recipe.call_axes for recipe in stored):
+        kinds += ["storage offsets", "partial gradients", *["production sizes"] * (not plan.shapes)]
+    return [f"the baseline lacks {joined(kinds)}"] if kinds else []
 
 
 def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
@@ -117,6 +138,9 @@ def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
     fresh = [entries[recipe] for recipe in recipes if recipe in entries]
     if len(fresh) < len(recipes) or not any(gate.rule.compares(entry, entry) for entry in fresh):
         raise InputError(f"{_why_incomplete(gated, gate.plan, fresh)}, so no baseline was written")
+    coverage = Coverage.of(fresh, gated.info, gate.plan)
+    if unmet := gate.demands.unmet(coverage):
+        raise InputError(f"{'; '.join(unmet)}, so no baseline was written")
     write_baseline(gate.file, Baseline(gated.info.name, gate.plan, gated.environment, tuple(fresh)))
     if dropped:
         notes.append(f"the baseline no longer holds {len(dropped):,} of its old cases")
@@ -128,6 +152,7 @@ def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
         _compared(exacting, gated, old, entries, blank) if old else blank,
         known_losses=sum(gate.rule.is_loss(entry) for entry in fresh),
         new_ratio=gate.rule.worst_ratio(fresh),
+        coverage=coverage,
         written=len(fresh),
         notes=tuple(notes),
     )

@@ -23,7 +23,7 @@ from bnaudit.store.versioned import StoredFormat
 FORMAT = StoredFormat(
     "bnaudit-baseline",
     "baseline",
-    {"version": 1, "expansion_version": EXPANSION_VERSION, "measure_version": MEASURE_VERSION},
+    {"version": 2, "expansion_version": EXPANSION_VERSION, "measure_version": MEASURE_VERSION},
 )
 OPTIONS = ("params", "ranges", "layouts", "shapes", "threads")  # the fields of a Plan that a gate chooses
 LARGEST_CASE = 1 << 28  # elements; a slip in a hand-edited shape must not take all memory

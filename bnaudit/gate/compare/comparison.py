@@ -11,6 +11,7 @@ from typing import Any
 from bnaudit.recipe import Recipe
 from bnaudit.results import PathInfo
 from bnaudit.results.case_errors import CaseErrors
+from bnaudit.results.coverage import Coverage, Demands
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE, Change, Rule
 from bnaudit.results.summary import grouped
 from bnaudit.wording import counted
@@ -25,6 +26,7 @@ class Comparison:
     where: str = ""  # the test, if any
     rule: str = ""  # in words
     compared: int = 0  # cases with figures on both sides
+    coverage: Coverage = field(default_factory=Coverage)  # of the new side
     known_losses: int = 0  # cases that lose accuracy, and are no worse
     old_ratio: float | None = None  # the worst
     new_ratio: float | None = None
@@ -82,11 +84,20 @@ class Comparison:
         parts = [f"{len(self.cases(kind)):,} {kind}" for kind in kinds]
         if self.written:
             parts.insert(0, f"{counted(self.written, 'case')} written to {self.baseline}")
+            if self.coverage.undeclared:
+                parts.insert(1, f"{self.coverage.measured:,} of them measured")
         elif self.compared:
             parts.insert(0, f"{counted(self.compared, 'case')} compared")
         if self.known_losses:
             parts.append(f"{self.known_losses:,} with a known loss")
-        return "; ".join(filter(None, (", ".join(parts), self.problem, self.skipped)))
+        return "; ".join(
+            filter(None, (", ".join(parts), self.coverage.shortfall, self.problem, self.skipped))
+        )
+
+    def held_to(self, demands: Demands) -> "Comparison":
+        """The comparison, which fails if it falls short of the demands."""
+        unmet = [] if self.skipped else demands.unmet(self.coverage)
+        return replace(self, problem="; ".join(filter(None, (self.problem, *unmet))))
 
     def replay(self, change: Change) -> str:
         if not self.selector:

@@ -9,7 +9,7 @@ from bnaudit.gate.compare.comparison import SKIPPED, Comparison
 from bnaudit.report.page import render
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE
 from bnaudit.store.files import FileKind, write_atomically
-from bnaudit.wording import counted, printable
+from bnaudit.wording import counted, joined, printable
 
 KINDS = (WORSE, NOT_COMPARABLE, BETTER)
 COLUMNS = ("Path", "Result", "Compared", *(kind.capitalize() for kind in KINDS), "Worst ratio")
@@ -31,12 +31,14 @@ def verdict(comparisons: Sequence[Comparison], problems: Sequence[str] = ()) -> 
         return f"Failed. {tally}"
     if written:
         return f"Wrote {counted(written, 'baseline')}. {tally}"
-    skipped = sum(c.status == SKIPPED for c in comparisons)
-    return (
-        f"Passed{f', with {skipped} skipped' if skipped else ''}. {tally}"
-        if compared
-        else "Nothing was compared."
-    )
+    skipped = [c for c in comparisons if c.status == SKIPPED]
+    unsound = [c.title for c in skipped if c.known_losses and not c.compared]
+    remark = f" New and not sound: {joined(unsound)}." if unsound else ""
+    if not compared:
+        return f"Nothing was compared.{remark}"
+    if partial := sum(bool(c.coverage.shortfall) for c in comparisons):
+        remark += f" Only part of the work is covered in {partial} of {counted(len(comparisons), 'row')}."
+    return f"Passed{f', with {len(skipped)} skipped' if skipped else ''}. {tally}{remark}"
 
 
 def row(comparison: Comparison) -> tuple[str, ...]:
@@ -111,7 +113,7 @@ def markdown(comparisons: Sequence[Comparison], title: str, problems: Sequence[s
     lines += [line for problem in problems for line in (_plain(f"Failed because {problem}."), "")]
     lines += _table(COLUMNS, [row(c) for c in ranked])
     lines += [line for rule in dict.fromkeys(c.rule for c in ranked if c.rule) for line in (_plain(rule), "")]
-    detailed = [c for c in ranked if c.changes or c.notes or c.problem or c.skipped]
+    detailed = [c for c in ranked if c.changes or c.notes or c.problem or c.skipped or c.coverage.shortfall]
     for done, comparison in enumerate(detailed):
         section = _section(comparison)
         if sum(len(line) + 1 for line in (*lines, *section)) > LONGEST_COMMENT:

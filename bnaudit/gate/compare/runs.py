@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bnaudit.gate.compare.comparison import Comparison, differences, merged, paired, selector_for
-from bnaudit.results import Measurement, PathInfo, RunData
+from bnaudit.recipe import COUNTED_RANGES
+from bnaudit.results import Measurement, PathInfo, Plan, RunData
 from bnaudit.results.case_errors import CaseErrors
+from bnaudit.results.coverage import Coverage, Demands
 from bnaudit.results.regression import NOT_COMPARABLE, WORSE, Change, Rule
 from bnaudit.results.summary import grouped
 from bnaudit.wording import counted
@@ -32,12 +34,15 @@ class RunComparison:
 
 
 def compare_runs(
-    old: RunData, new: RunData, rule: Rule, ranges: Sequence[str], require: bool = False
+    old: RunData, new: RunData, rule: Rule, ranges: Sequence[str] = (), require: bool = False
 ) -> RunComparison:
     """Compare every path and dtype of two runs.
 
-    Only cases in `ranges` count. With `require`, whatever the new run left out is a failure.
+    Only cases in `ranges` count, and each that is named must have some. With `require`, whatever the new run
+    left out is a failure, and so is a new kernel that is wrong.
     """
+    demands = Demands(outputs=rule.named_outputs, ranges=tuple(ranges), require_all=rule.require_all)
+    ranges = ranges or COUNTED_RANGES
     partners = _partners(old, new)
     before, after = (
         grouped((m for group in run.by_target.values() for m in group), lambda m: (m.path, m.recipe.dtype))
@@ -56,14 +61,16 @@ def compare_runs(
             )
         else:
             sides = _Sides(old, new, partner, measurements, after.get((partner.name, dtype), []))
-            comparison = sides.compare(rule, ranges, require)
+            comparison = sides.compare(rule, ranges, require).held_to(demands.in_dtype(dtype))
         if require and comparison.skipped:
             comparison = replace(comparison, problem=f"required, but {comparison.skipped}", skipped="")
         comparisons.append(comparison)
     known = {(partners[name].name, dtype) for name, dtype in before if name in partners}
     comparisons += [
-        Comparison(name, dtype, skipped="the old run did not measure it")
-        for name, dtype in after
+        _newcomer(
+            measurements, rule, ranges, require and name not in partners and new.path_info(name).is_kernel
+        )
+        for (name, dtype), measurements in after.items()
         if (name, dtype) not in known
     ]
     problems = (
@@ -72,6 +79,24 @@ def compare_runs(
         if not run.whole
     )
     return RunComparison(tuple(comparisons), tuple(problems))
+
+
+def _newcomer(
+    measurements: list[Measurement], rule: Rule, ranges: Sequence[str], is_required: bool
+) -> Comparison:
+    """What only the new run measured has no past to be held to, but its own verdict must not go unsaid."""
+    blank = Comparison(measurements[0].path, measurements[0].recipe.dtype)
+    counting = [m for m in measurements if m.recipe.range in ranges and not m.is_declined]
+    failing = [m for m in counting if m.exceeds(rule.noise, rule.outputs)]
+    if not failing:
+        return replace(blank, skipped="the old run did not measure it")
+    verdict = max(m.severity_in(rule.outputs) for m in failing).verdict
+    share = f"{len(failing):,} of {counted(len(counting), 'case')}"
+    said = f"the old run did not measure it; it is {verdict}, and {share} fail"
+    blank = replace(blank, known_losses=len(failing), new_ratio=rule.worst_ratio(map(CaseErrors.of, failing)))
+    return (
+        replace(blank, problem=said) if is_required and verdict != "lossy" else replace(blank, skipped=said)
+    )
 
 
 def _partners(old: RunData, new: RunData) -> dict[str, PathInfo]:
@@ -118,6 +143,7 @@ class _Sides:
         blank = Comparison(
             self.path.name,
             self.before[0].recipe.dtype,
+            coverage=Coverage.of([now for _, now, _ in pairs], self.path, self._shared_plan(ranges)),
             changes=tuple(unmatched),
             environment=self._environment(),
             selector=selector_for(self.path),
@@ -139,12 +165,22 @@ class _Sides:
         comparison = replace(comparison, notes=tuple(note for shown, note in notes if shown))
         if not comparison.compared and not comparison.changes:
             if left_out and not pairs:
-                return replace(comparison, skipped="the new run left it out", notes=())
+                return replace(comparison, skipped="the new run left it out", notes=(), coverage=Coverage())
             return replace(comparison, problem="nothing was compared")
         return (
             replace(comparison, problem="required cases were left out")
             if require and left_out
             else comparison
+        )
+
+    def _shared_plan(self, ranges: Sequence[str]) -> Plan:
+        """The choices that both runs made."""
+        old, new = self.old.plan, self.new.plan
+        return replace(
+            new,
+            ranges=tuple(name for name in ranges if name in old.ranges and name in new.ranges) or new.ranges,
+            layouts=tuple(name for name in new.layouts if name in old.layouts) or new.layouts,
+            shapes=new.shapes or old.shapes,
         )
 
     def _partner(self, was: Measurement, candidates: list[Measurement]) -> CaseErrors | None:

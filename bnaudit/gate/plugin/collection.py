@@ -14,7 +14,7 @@ from bnaudit.gate.plugin.config import GateConfig, config_errors
 from bnaudit.gate.plugin.fixture import GateFixture, gate_config
 from bnaudit.gate.plugin.summary import results_of
 from bnaudit.paths import matching
-from bnaudit.paths.user import absolute_source
+from bnaudit.paths.importing import absolute_source
 from bnaudit.results.run import KERNEL_PREFIX
 
 
@@ -47,7 +47,7 @@ class ConfiguredGate(pytest.Item):
         settings = gate_config(self.config)
         folder = settings.file.parent / settings.baselines
         auditor = GateFixture(self, results_of(self))
-        auditor.run(self._source, settings.plan, settings.rule, folder, self.name, every_dtype=False)
+        auditor.run(self._source, settings.plan, settings.rule, folder, self.name, among_others=True)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"bnaudit: {self.name}"

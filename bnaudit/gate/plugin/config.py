@@ -21,7 +21,7 @@ _PLAN_KEYS = {
     "shapes": "shape",
     "threads": "threads",
 }
-_KEYS = ("paths", "kernels", *_PLAN_KEYS, "outputs", "factor", "noise", "baselines")
+_KEYS = ("paths", "kernels", *_PLAN_KEYS, "outputs", "factor", "noise", "require_all", "baselines")
 DEFAULT_PATHS = ("torch.cpu.*",)
 FOLDER = "bnaudit_baselines"
 
@@ -65,7 +65,9 @@ def read_config(root: Path) -> GateConfig:
             _names(table, "paths") if table.keys() & {"paths", "kernels"} else DEFAULT_PATHS,
             _names(table, "kernels"),
             plan_for(**{keyword: table[key] for key, keyword in _PLAN_KEYS.items() if key in table}),
-            Rule.chosen(table.get("factor"), table.get("noise"), table.get("outputs")),
+            Rule.chosen(
+                table.get("factor"), table.get("noise"), table.get("outputs"), table.get("require_all", False)
+            ),
             baselines,
         )
 

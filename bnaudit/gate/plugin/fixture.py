@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from bnaudit.engine.request import UNPINNED
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.checking import Gate, run_gate
 from bnaudit.gate.baseline.file import file_name
@@ -18,6 +19,7 @@ from bnaudit.gate.gated_path import GatedPath, is_glob, named, open_gated
 from bnaudit.gate.options import applies, plan_for
 from bnaudit.gate.plugin.config import FOLDER, GateConfig, read_config
 from bnaudit.results import Plan
+from bnaudit.results.coverage import Demands
 from bnaudit.results.regression import Rule
 
 _SETTINGS = pytest.StashKey[GateConfig]()
@@ -57,9 +59,10 @@ class GateFixture:
         layout: str | Sequence[str] | None = None,
         shape: Sequence[int] | Sequence[Sequence[int]] | None = None,
         output: str | Sequence[str] | None = None,
-        threads: int = 1,
+        threads: int = UNPINNED,
         factor: float | None = None,
         noise: float | None = None,
+        require_all: bool | None = None,
     ) -> None:
         """Fail the test if the kernel's error has grown since its baseline. See docs/gate.md."""
         __tracebackhide__ = True
@@ -67,34 +70,42 @@ class GateFixture:
             if name is not None and not (isinstance(name, str) and name):
                 raise InputError(f"name must be text, and not empty: {name!r}")
             settings = gate_config(self._config)
-            plan = plan_for(range, dtype=dtype, params=params, layout=layout, shape=shape, threads=threads)
+            plan = plan_for(
+                dtype=dtype, params=params, range=range, layout=layout, shape=shape, threads=threads
+            )
             rule = Rule.chosen(
                 settings.rule.factor if factor is None else factor,
                 settings.rule.noise if noise is None else noise,
                 output,
+                settings.rule.require_all if require_all is None else require_all,
             )
         except InputError as error:
             raise pytest.fail.Exception(f"bn_audit: {error}", pytrace=False) from None
         folder = self._item.path.parent / FOLDER
         if name is None:
             folder, name = folder / file_name(self._item.path.stem), ".".join(self._names)
-        self.run(kernel, plan, rule, folder, name, every_dtype=bool(dtype) and not is_glob(kernel))
+        self.run(kernel, plan, rule, folder, name, among_others=is_glob(kernel))
 
     def run(
-        self, kernel: object, plan: Plan, rule: Rule, folder: Path, name: str, *, every_dtype: bool
+        self, kernel: object, plan: Plan, rule: Rule, folder: Path, name: str, *, among_others: bool
     ) -> None:
         """Run a gate for each path and dtype, and fail the test if any fails.
 
-        Without `every_dtype`, a dtype that the path does not declare runs only if it has a baseline.
+        A dtype that the path does not declare runs only if it is named, or has a baseline. Built-in paths
+        `among_others` share the named dtypes and layouts among them.
         """
         __tracebackhide__ = True
         done = len(self._results)
+        rule = replace(rule, require_all=rule.require_all or self._config.option.bnaudit_require_all)
         try:
             for path in named(kernel):
                 with open_gated(path, plan.dtypes) as gated:
                     stem = f"{name}.{gated.info.name}" if is_glob(kernel) else name
+                    every_dtype = "dtypes" in plan.named and (gated.info.is_kernel or not among_others)
                     for dtype in plan.dtypes:
-                        gate = self._gate(replace(plan, dtypes=(dtype,)), rule, folder, stem)
+                        demands = Demands.of(plan, dtype, rule.named_outputs, rule.require_all)
+                        demands = demands.shared(gated.info) if among_others else demands
+                        gate = self._gate(replace(plan, dtypes=(dtype,)), rule, demands, folder, stem)
                         if every_dtype or applies(gated.info, plan, dtype) or gate.file.exists():
                             self._results.append(self._run(gate, gated))
             if len(self._results) == done:
@@ -105,13 +116,13 @@ class GateFixture:
         if failures := [failure_message(result) for result in self._results[done:] if result.fails]:
             pytest.fail("\n\n".join(failures), pytrace=False)
 
-    def _gate(self, plan: Plan, rule: Rule, folder: Path, stem: str) -> Gate:
+    def _gate(self, plan: Plan, rule: Rule, demands: Demands, folder: Path, stem: str) -> Gate:
         (dtype,) = plan.dtypes
         self._calls[stem, dtype] += 1
         again = f".{self._calls[stem, dtype]}" if self._calls[stem, dtype] > 1 else ""
         machine = f"@{file_name(self._machine)}" if self._machine else ""
         file = folder / f"{file_name(stem)}{again}.{dtype}{machine}.json"
-        return Gate(plan, rule, file, relative(self._config, file), self._item.nodeid, self._rerun())
+        return Gate(plan, rule, demands, file, relative(self._config, file), self._item.nodeid, self._rerun())
 
     def _rerun(self) -> str:
         words = ["pytest"] if isinstance(self._item, pytest.Function) else ["pytest", "--bnaudit"]

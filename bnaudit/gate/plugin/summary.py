@@ -62,6 +62,7 @@ def _properties(result: Comparison) -> list[tuple[str, str]]:
         "status": result.status,
         "compared": result.compared,
         **result.counts,
+        "coverage": result.coverage.text if result.coverage.measured else None,
         "known_losses": result.known_losses,
         "baseline_worst_ratio": result.old_ratio,
         "worst_ratio": result.new_ratio,

@@ -36,7 +36,7 @@ def onnx_model(call: SimpleNamespace, after_conv: bool) -> Any:
         nodes,
         "batch_norm",
         [declare("x", call.x)],
-        [declare(name, like) for name, like in outputs.items()],
+        [declare(name, like) for name, like in outputs.items() if name == "y" or not call.only_y],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
     # onnx's own default IR version is often newer than ONNX Runtime reads.

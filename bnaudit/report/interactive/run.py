@@ -106,7 +106,7 @@ class Run:
         """
         from bnaudit.inputs import expand
         from bnaudit.inputs.expansion import digest
-        from bnaudit.paths.torch_bridge import to_torch
+        from bnaudit.paths.torch_bridge import tensors_of
 
         if isinstance(case, str):
             by_id = {finding.id: finding for finding in self.findings}
@@ -118,7 +118,7 @@ class Run:
         built = expand(measured.recipe, fused=fused)
         if measured.digest and digest(built) != measured.digest:
             raise InputError("the recipe does not give the tensors that were measured: their digests differ")
-        tensors = {name: to_torch(array) for name, array in built.tensors().items()}
+        tensors = tensors_of(built)
         return tensors | {name: getattr(built, name) for name in ("training", "momentum", "eps", "relu")}
 
     def to_dataframe(self) -> Any:
@@ -136,7 +136,7 @@ class Run:
 
     def __repr__(self) -> str:
         state = "" if self._data.whole else ", not the whole sweep"
-        verdicts = "".join(f"\n  {r.target}: {r.verdict}" for r in self.results if r.by_range)
+        verdicts = "".join(f"\n  {r.target}: {r.describe()}" for r in self.results if r.by_range)
         if idle := dict.fromkeys(r.path for r in self.results if not r.by_range):
             verdicts += f"\n  not run, or not in every format: {', '.join(idle)}"
         counts = f"{counted(len(self.measurements), 'measurement')}, {counted(len(self.findings), 'finding')}"

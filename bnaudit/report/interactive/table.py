@@ -21,6 +21,7 @@ _COUNTS = ("elements", "non_finite", "overflowed", "ill_conditioned")
 COLUMNS = (
     "measurement", "path", *_OF_RECIPE[:4], "output", "verdict", "bits_lost", "fault", *_OF_ERROR, *_COUNTS,
     "shape", "strides", *_OF_RECIPE[4:], *_OF_MEASUREMENT,
+    "storage", "frozen", "autograd",
 )  # fmt: skip
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -33,6 +34,11 @@ def rows(measurements: Sequence[Measurement]) -> Iterator[dict[str, Any]]:
             "path": m.path,
             "shape": "x".join(map(str, m.recipe.shape)),
             "strides": " ".join(f"{tensor}:{name}" for tensor, name in vars(m.recipe.strides).items()),
+            "storage": " ".join(
+                f"{tensor}:{offset}" for tensor, offset in m.recipe.storage.nonzero().items()
+            ),
+            "frozen": " ".join(m.recipe.frozen),
+            "autograd": m.recipe.autograd,
             **{name: getattr(m.recipe, name) for name in _OF_RECIPE},
             **{name: getattr(m, name) for name in _OF_MEASUREMENT},
         }

@@ -104,6 +104,7 @@ def onnx_runtime(case, optimized=True, after_conv=False, disabled=()):
     spelled = {"float16": "float16", "float32": "float", "float64": "double"}
     tensor, vector = f"{spelled[x.dtype.name]}{list(x.shape)}", f"{spelled[kept_as]}[{channels}]"
     declared, results = ("", "") if not case.training else (f", {vector} rm, {vector} rv", ", rm, rv")
+    declared = declared if case.autograd == "enabled" else ""  # a caller who wants only y
     model = onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["" : 15]>
         bn ({tensor} x) => ({tensor} y{declared}) {{

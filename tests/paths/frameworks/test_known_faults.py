@@ -51,6 +51,11 @@ FAULTS = {
         for name in ("keras.eager", "keras.xla", "paddle.nchw", "paddle.nhwc", "onnxruntime.unoptimized")
     },
     "merged constants": ("onnxruntime.optimized", case_of([9, 11], "fp16", cast=True), "y", [-1, 1], 0.01),
+    "merged constants, only y wanted": (
+        "onnxruntime.optimized",
+        replace(case_of([9, 11]), autograd="no_grad"),
+        *("y", [-1, 1], 0.01),
+    ),
     "unmerged constants": (
         "onnxruntime.unoptimized",
         case_of([9, 11], "fp16", cast=True),
@@ -81,7 +86,7 @@ def test_bnaudit_agrees_with_a_direct_call(name, case, output, right, margin):
     params = "fp32" if format_of(case.weight) == FP32 else "cast"
     strides = Strides.uniform(path.layouts[0])
     recipe = Recipe(case.format.name, params, case.x.shape, training=case.training, strides=strides)
-    (measurement,) = measure_values(case, recipe, [path])
+    (measurement,) = measure_values(case, recipe.but(autograd=case.autograd), [path])
     if case.training and case.n == 1 and measurement.verdict == "unsupported":
         with pytest.raises(Exception):  # noqa: B017  (any refusal is right)
             direct_path(name).run(private(case))

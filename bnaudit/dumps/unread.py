@@ -1,0 +1,91 @@
+"""Data that `check` was given and did not use. Where it could change the verdict, the user is asked."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from bnaudit.arrays import Array
+from bnaudit.case import Case
+from bnaudit.dumps import names, reading
+from bnaudit.dumps.settings import CallSettings
+from bnaudit.dumps.tensors import as_numpy
+from bnaudit.errors import InputError
+from bnaudit.outputs import BACKWARD, OUTPUTS
+from bnaudit.store.tensor_files import StoredValue
+
+_MASK = re.compile("mask", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Unread:
+    """What one file or folder holds besides the tensors that were read."""
+
+    place: Path
+    entries: Mapping[str, StoredValue]
+    files: tuple[str, ...]  # in a folder, those that are not .npy
+    declared: Collection[str]  # the names that the user has settled with --key
+
+    @classmethod
+    def of(
+        cls,
+        place: Path,
+        entries: Mapping[str, StoredValue],
+        found: Mapping[str, list[str]],
+        choices: Mapping[str, str],
+    ) -> "Unread":
+        used = {key for keys in found.values() for key in keys}
+        # One that has a name of ours was put aside on purpose.
+        others = {
+            key: value for key, value in entries.items() if key not in used and not names.recognise(key)
+        }
+        files = (f.name for f in sorted(place.iterdir()) if f.is_file()) if place.is_dir() else ()
+        strays = tuple(name for name in files if not name.lower().endswith(".npy") and name[0] != ".")
+        return cls(place, others, strays, choices.keys())
+
+    def _array(self, key: str) -> Array | None:
+        with suppress(InputError, TypeError, ValueError, RuntimeError):
+            return as_numpy(reading.load(self.entries, [key], self.place)[key])
+        return None
+
+    def ask_about(self, absent: Iterable[str], elements: int, channels: int) -> None:
+        """Raise InputError if something here looks like one of the `absent` tensors, by name and by size."""
+        wanted = [name for name in absent if name not in self.declared]
+        for key in (*self.entries, *self.files):
+            for name in (name for name in names.resembled(key) if name in wanted):
+                if key in self.files:
+                    fix = f"only .npy files are read from a folder, so save it as {name}.npy"
+                elif (array := self._array(key)) is not None and array.size == (
+                    elements if name in names.FULL_SIZE_KEYS else channels
+                ):
+                    fix = f"if it is, pass --key {name}={key}"
+                else:
+                    continue
+                raise InputError(
+                    f"{key} in {self.place} was not read, and may be {name}: {fix}; "
+                    f"if not, pass --key {name}= to say that there is no {name}"
+                )
+
+    def masks(self) -> Iterator[tuple[str, Array]]:
+        for key in filter(_MASK.search, self.entries):
+            if (array := self._array(key)) is not None:
+                yield key, array
+
+
+def absent_outputs(case: Case, present: Collection[str]) -> list[str]:
+    """The keys of the outputs that the call could have had, and that are not there."""
+    given = {names.OUTPUT_OF_KEY.get(key) for key in present} | ({"dz"} if case.z is None else set())
+    return [
+        key
+        for key, name in names.OUTPUT_OF_KEY.items()
+        if name not in given and (case.training or not OUTPUTS[name].statistic)
+    ]
+
+
+def ask_about_dy(present: Collection[str], declared: Collection[str], settings: CallSettings) -> None:
+    """Raise InputError if dy is there and no gradient is: a backward pass ran, and would go unjudged."""
+    if "dy" in present and not any(name in present or name in declared for name in BACKWARD):
+        fix = "name one with --key dx=KEY, or pass --output y" if settings.from_terminal else "give one,"
+        other = "to judge the forward pass alone" if settings.from_terminal else "or leave out dy"
+        raise InputError(f"dy is there, but no gradient is (dx, dweight, dbias or dz): {fix} {other}")

@@ -1,0 +1,51 @@
+"""What an exception out of a kernel means: that it declines the case, or that it crashed."""
+
+import dis
+import traceback
+from pathlib import Path
+from types import TracebackType
+
+from bnaudit.paths.base import KernelPath
+from bnaudit.paths.importing import UserCode
+
+_OWN_FOLDER = str(Path(__file__).parent.parent)
+_RAISE = dis.opmap["RAISE_VARARGS"]
+_HINT = (
+    "This NotImplementedError is not from a `raise` in the kernel's own code, so it declines nothing. "
+    "To decline, raise it yourself. For a kernel with no backward pass or with only some dtypes, "
+    "declare that with @bnaudit.kernel(forward_only=True) or dtypes=."
+)
+
+
+def _innermost(error: BaseException) -> TracebackType:
+    frames = error.__traceback__
+    assert frames
+    while frames.tb_next:
+        frames = frames.tb_next
+    return frames
+
+
+def is_decline(error: BaseException, path: KernelPath) -> bool:
+    """Whether the path's own code raised NotImplementedError.
+
+    torch raises it too, for a missing backward pass or a dtype that an operator lacks. From C++ it appears to
+    come from the line that called the operator, so the instruction there must be a `raise`.
+    """
+    if not isinstance(error, NotImplementedError):
+        return False
+    last = _innermost(error)
+    code, module = last.tb_frame.f_code, last.tb_frame.f_globals.get("__name__", "")
+    if code.co_code[last.tb_lasti : last.tb_lasti + 1] != bytes([_RAISE]):
+        return False
+    return code.co_filename.startswith(_OWN_FOLDER) or (path.code or UserCode()).owns(
+        code.co_filename, module
+    )
+
+
+def crash_message(error: BaseException) -> str:
+    """The traceback from the first frame that is not bnaudit's own, with a hint where one is due."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames, limit=-12))[-6000:].rstrip()
+    return f"{text}\nHint: {_HINT}" if isinstance(error, NotImplementedError) else text

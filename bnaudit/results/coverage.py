@@ -1,0 +1,277 @@
+"""What a verdict rests on, and what it leaves out. Every front end shows this beside its verdict."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+from bnaudit.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS
+from bnaudit.recipe import COUNTED_RANGES, LAYOUTS, PARAMS, RANGES, Recipe
+from bnaudit.wording import counted, joined
+
+if TYPE_CHECKING:
+    from bnaudit.results.run import PathInfo, Plan
+
+_MODES = {"train": "training", "eval": "eval"}
+_MOST_SHAPES = 4  # that are spelled out
+_MOST_KINDS = 3  # of declined cases, likewise
+_OUTPUT_GROUPS = {"y": ("y",), "gradients": BACKWARD, "running statistics": RUNNING_STATISTICS}
+
+
+class Attempt(Protocol):
+    """One case that a path was given."""
+
+    @property
+    def recipe(self) -> Recipe: ...
+    @property
+    def is_declined(self) -> bool: ...
+    @property
+    def output_names(self) -> Collection[str]: ...
+    @property
+    def reason(self) -> str: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    measured: int = 0  # cases, crashes included
+    declined: int = 0
+    modes: tuple[str, ...] = ()  # `train` and `eval`. This and the next five are of the measured cases
+    outputs: tuple[str, ...] = ()
+    layouts: tuple[str, ...] = ()
+    ranges: tuple[str, ...] = ()
+    params: tuple[str, ...] = ()
+    shapes: tuple[tuple[int, ...], ...] = field(default=(), repr=False)  # of those that the user named
+    largest_n: int = 0
+    largest_channels: int = 0
+    undeclared: int = 0  # declines that neither a declaration nor one value per channel excuses
+    reason: str = ""  # the commonest that was given for those
+    gaps: tuple[str, ...] = ()  # what the path left out, in words
+    narrowed: tuple[str, ...] = ()  # and what the user's options did
+
+    @classmethod
+    def of(cls, attempts: Sequence[Attempt], path: "PathInfo", plan: "Plan") -> "Coverage":
+        ran = [attempt for attempt in attempts if not attempt.is_declined]
+        recipes = [attempt.recipe for attempt in ran]
+        refused = [
+            a for a in attempts if a.is_declined and path.accepts(a.recipe) and not a.recipe.has_no_variance
+        ]
+        modes = _among(_MODES, ("train" if r.training else "eval" for r in recipes))
+        gaps = (
+            *_declines(recipes, [attempt.recipe for attempt in refused]),
+            *_missing_outputs([attempt for attempt in ran if attempt.output_names], path),
+            *_declared_limits(path, plan),
+        )
+        return cls(
+            measured=len(ran),
+            declined=len(attempts) - len(ran),
+            modes=modes,
+            outputs=_among(OUTPUT_NAMES, (name for attempt in ran for name in attempt.output_names)),
+            layouts=_among(LAYOUTS, (r.layout for r in recipes)),
+            ranges=_among(RANGES, (r.range for r in recipes)),
+            params=_among(PARAMS, (r.params for r in recipes)),
+            shapes=_among(plan.shapes, (r.shape for r in recipes)),
+            largest_n=max((r.n for r in recipes), default=0),
+            largest_channels=max((r.channels for r in recipes), default=0),
+            undeclared=len(refused),
+            reason=Counter(attempt.reason for attempt in refused).most_common(1)[0][0] if refused else "",
+            gaps=gaps,
+            narrowed=tuple(_narrowing(plan)),
+        )
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self.measured) and not self.gaps and not self.narrowed
+
+    @property
+    def shortfall(self) -> str:
+        """All that was left out; empty if nothing was."""
+        return "; ".join((*self.gaps, *self.narrowed))
+
+    @property
+    def scope(self) -> str:
+        """The cases and all that was left out. It completes "sound on ..."."""
+        mode = f"{_MODES[self.modes[0]]} " if len(self.modes) == 1 else ""
+        cases = counted(self.measured, f"{mode}case") if self.measured else "no case"
+        return f"{cases}; {self.shortfall}" if self.shortfall else cases
+
+    @property
+    def text(self) -> str:
+        """The scope, with the layouts and the largest sizes."""
+        if not self.measured:
+            return self.scope
+        layouts = joined([name.replace("_", "-") for name in self.layouts])
+        return f"{self.scope}; {layouts}, up to n = {self.largest_n:,} and C = {self.largest_channels:,}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "measured": self.measured,
+            "declined": self.declined,
+            "modes": list(self.modes),
+            "outputs": list(self.outputs),
+            "text": self.text,
+        }
+
+
+def _among(known: Iterable[Any], seen: Iterable[Any]) -> tuple[Any, ...]:
+    present = set(seen)
+    return tuple(item for item in known if item in present)
+
+
+def _kinds_of(recipe: Recipe) -> Iterator[str]:
+    """The kinds of case that it is one of, in words that follow "declined all"."""
+    yield "training" if recipe.training else "eval"
+    yield f"{recipe.layout.replace('_', '-')} tensors"
+    yield f"tensors of rank {len(recipe.shape)}"
+    yield f"{recipe.params} parameters"
+    yield f"{recipe.range} inputs"
+    conditional = {
+        "calls without parameters": recipe.weights == "absent",
+        "calls without running statistics": recipe.running == "absent",
+        "views at a storage offset": recipe.storage.nonzero(),
+        "calls that want only some gradients": recipe.frozen,
+        "calls on several threads": recipe.threads > 1,
+        "calls that want gradients": recipe.autograd == "enabled",
+        "calls without autograd": recipe.autograd != "enabled",
+        **{f"C not a multiple of {block}": recipe.channels % block for block in (32, 16, 8, 4, 2)},
+    }
+    yield from (kind for kind, holds in conditional.items() if holds)
+
+
+def _declines(measured: Sequence[Recipe], declined: Sequence[Recipe]) -> Iterator[str]:
+    """Name the kinds of case that were declined without exception, the largest first, and count the rest."""
+    if not declined or not measured:
+        yield from [f"declined all {counted(len(declined), 'case')}"] * bool(declined)
+        return
+    taken = {kind for recipe in measured for kind in _kinds_of(recipe)}
+    sizes: dict[str, Callable[[Recipe], int]] = {
+        "n": lambda r: r.n,
+        "C": lambda r: r.channels,
+        "N": lambda r: r.shape[0],
+        "element counts": lambda r: r.elements,
+    }
+    largest = {name: max(map(size, measured)) for name, size in sizes.items()}
+
+    def never_taken(recipe: Recipe) -> list[str]:
+        larger = (f"{name} above {most:,}" for name, most in largest.items() if sizes[name](recipe) > most)
+        return [*(kind for kind in _kinds_of(recipe) if kind not in taken), *larger]
+
+    left, named = [never_taken(recipe) for recipe in declined], list[str]()
+    while len(named) < _MOST_KINDS and (counts := Counter(kind for kinds in left for kind in kinds)):
+        named.append(counts.most_common(1)[0][0])
+        left = [kinds for kinds in left if named[-1] not in kinds]
+    if not named:
+        yield f"declined {len(declined):,} of {len(measured) + len(declined):,} cases"
+    else:
+        others = [counted(len(left), "other case")] if left else []
+        yield f"declined {joined([*(f'all {kind}' for kind in named), *others])}"
+
+
+def _is_owed(name: str, recipe: Recipe, fused: bool) -> bool:
+    """Whether a complete kernel gives this output for the case."""
+    output = OUTPUTS[name]
+    if output.role == "running":
+        return (
+            recipe.training and recipe.running != "absent" and recipe.n > 1 and recipe.autograd == "enabled"
+        )
+    if output.role == "gradient":
+        exists = recipe.weights != "absent" if output.per_channel else fused or name != "dz"
+        return exists and recipe.autograd == "enabled" and output.input not in recipe.frozen
+    return output.role == "result"
+
+
+def _missing_outputs(answered: Sequence[Attempt], path: "PathInfo") -> Iterator[str]:
+    for group, names in _OUTPUT_GROUPS.items():
+        owing = [
+            (a, owed) for a in answered if (owed := {n for n in names if _is_owed(n, a.recipe, path.fused)})
+        ]
+        short = [attempt for attempt, owed in owing if not owed <= set(attempt.output_names)]
+        given = {(a.recipe.training, name) for a, owed in owing for name in owed if name in a.output_names}
+        never = _among(OUTPUT_NAMES, {n for _, owed in owing for n in owed} - {name for _, name in given})
+        modes = {attempt.recipe.training for attempt in short} - {training for training, _ in given}
+        if not short:
+            continue
+        if not given:
+            yield f"no {group}" + " (it is forward only)" * (names is BACKWARD and not path.backward)
+        elif modes:
+            yield f"no {group} in {'training' if True in modes else 'eval'}"
+        elif never:
+            yield f"no {joined(never, 'or')}"
+        else:
+            lacking = _among(OUTPUT_NAMES, (n for a, owed in owing for n in owed if n not in a.output_names))
+            yield f"{joined(lacking, 'or')} left out of {counted(len(short), 'case')}"
+
+
+def _declared_limits(path: "PathInfo", plan: "Plan") -> Iterator[str]:
+    # A built-in path with one layout stands for that layout, and its siblings have the others.
+    if (path.is_kernel or len(path.layouts) > 1) and not set(plan.layouts) <= set(path.layouts):
+        yield f"it takes only {joined([name.replace('_', '-') for name in path.layouts])} tensors"
+    if path.compiles and not plan.shapes:
+        yield "few shapes, since it compiles each one"
+
+
+def _narrowing(plan: "Plan") -> Iterator[str]:
+    if not set(COUNTED_RANGES) <= set(plan.ranges):
+        yield f"only {joined(plan.ranges)} inputs"
+    if plan.layouts != LAYOUTS:
+        yield f"only {joined([name.replace('_', '-') for name in plan.layouts])} tensors"
+    if plan.pins_threads:
+        yield f"only on {counted(plan.threads, 'thread')}"
+    if len(plan.shapes) > _MOST_SHAPES:
+        yield f"only the {len(plan.shapes)} shapes given"
+    elif plan.shapes:
+        yield f"only shape{'s' * (len(plan.shapes) > 1)} {joined([str(shape) for shape in plan.shapes])}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demands:
+    """What the user named, all of which a gate must measure in order to pass."""
+
+    outputs: tuple[str, ...] = ()
+    ranges: tuple[str, ...] = ()
+    layouts: tuple[str, ...] = ()
+    params: tuple[str, ...] = ()
+    shapes: tuple[tuple[int, ...], ...] = ()
+    require_all: bool = False  # no case may be declined, but by declaration
+
+    @classmethod
+    def of(
+        cls, plan: "Plan", dtype: str, outputs: Sequence[str] = (), require_all: bool = False
+    ) -> "Demands":
+        return cls(
+            outputs=tuple(outputs),
+            ranges=plan.ranges if "ranges" in plan.named else (),
+            layouts=plan.layouts if "layouts" in plan.named else (),
+            params=plan.params_for(dtype) if "params" in plan.named else (),
+            shapes=plan.shapes,
+            require_all=require_all,
+        ).in_dtype(dtype)
+
+    def in_dtype(self, dtype: str) -> "Demands":
+        """Without the extreme range in fp16, all of whose values are within the wide one."""
+        return replace(self, ranges=tuple(r for r in self.ranges if (r, dtype) != ("extreme", "fp16")))
+
+    def shared(self, path: "PathInfo", taken: Collection[str] = LAYOUTS) -> "Demands":
+        """For a built-in path among others, which need not have the layouts that they have `taken`."""
+        if path.is_kernel:
+            return self
+        return replace(self, layouts=tuple(n for n in self.layouts if n in path.layouts or n not in taken))
+
+    def unmet(self, coverage: Coverage) -> list[str]:
+        """One sentence for each demand that the coverage falls short of."""
+        missing = [
+            *(f"the output {name}" for name in self.outputs if name not in coverage.outputs),
+            *(f"the shape {shape}" for shape in self.shapes if shape not in coverage.shapes),
+            *(f"the layout {name}" for name in self.layouts if name not in coverage.layouts),
+            *(f"the range {name}" for name in self.ranges if name not in coverage.ranges),
+            *(f"{name} parameters" for name in self.params if name not in coverage.params),
+        ]
+        lines = (
+            [f"{joined(missing)} {'was' if len(missing) == 1 else 'were'} named but not measured"]
+            if missing
+            else []
+        )
+        if self.require_all and coverage.undeclared:
+            lines.append(
+                f"every case is required, and it declined {coverage.undeclared:,} ({coverage.reason})"
+            )
+        return lines

@@ -1,0 +1,112 @@
+"""The rule behind --strict, `assert_accurate` and the check of an export."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from bnaudit.errors import InputError, choose
+from bnaudit.outputs import OUTPUT_NAMES
+from bnaudit.recipe import COUNTED_RANGES, RANGES
+from bnaudit.results.coverage import Coverage, Demands
+from bnaudit.results.measurement import Measurement
+from bnaudit.results.severity import LIMIT
+from bnaudit.results.summary import Result, grouped
+
+if TYPE_CHECKING:
+    from bnaudit.results.run import RunData
+
+
+@dataclass(frozen=True, kw_only=True)
+class Strictness:
+    limit: float = LIMIT
+    named_outputs: tuple[str, ...] = ()  # each must be measured, and no other is judged
+    named_ranges: tuple[str, ...] = ()  # likewise
+    names_paths: bool = False  # so each must run, where a bare sweep passes over those that cannot
+    require_all: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.limit < math.inf:
+            raise InputError(f"the limit must be a finite ratio of 0 or more, not {self.limit}")
+        choose("output", self.named_outputs, OUTPUT_NAMES)
+        choose("range", self.named_ranges, RANGES)
+
+    @classmethod
+    def of(
+        cls,
+        limit: float | None = None,
+        output: object = None,
+        range: object = None,
+        *,
+        names_paths: bool = False,
+        require_all: bool = False,
+    ) -> "Strictness":
+        return cls(
+            limit=LIMIT if limit is None else limit,
+            named_outputs=choose("output", output, OUTPUT_NAMES) if output else (),
+            named_ranges=choose("range", range, RANGES) if range else (),
+            names_paths=names_paths,
+            require_all=bool(require_all),
+        )
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.named_outputs or OUTPUT_NAMES
+
+    @property
+    def ranges(self) -> tuple[str, ...]:
+        """The extreme range counts only when it is named."""
+        return self.named_ranges or COUNTED_RANGES
+
+    def failures(self, run: "RunData") -> list[str]:
+        """One line for each reason to fail."""
+        if not run.whole:
+            return [
+                "the run is one shard; merge the shards first" if run.complete else "the run is incomplete"
+            ]
+        lines = []
+        for results in grouped(run.results, lambda result: (result.path, result.dtype)).values():
+            lines += [*self._inaccuracies(run, results), *self._omissions(run, results)]
+        is_empty = not any(self._judges(m) for group in run.by_target.values() for m in group)
+        return lines or ["nothing was measured"] * is_empty
+
+    def _judges(self, m: Measurement) -> bool:
+        return m.recipe.range in self.ranges and m.severity_in(self.outputs).verdict != "unsupported"
+
+    def _inaccuracies(self, run: "RunData", results: list[Result]) -> Iterator[str]:
+        for result in results:
+            judged = [m for m in run.by_target[result.target] if self._judges(m)]
+            if failing := [m for m in judged if m.exceeds(self.limit, self.outputs)]:
+                yield f"{result.target}: {len(failing)} of {len(judged)} cases fail{self._largest(failing)}"
+
+    def _largest(self, failing: list[Measurement]) -> str:
+        ratios = [
+            (m.outputs[name].ratio, name) for m in failing for name in self.outputs if name in m.outputs
+        ]
+        ratio, name = max(ratios, default=(0.0, ""))
+        return (
+            f", up to a ratio of {ratio:.3g} in {name} (limit {self.limit:g})" if ratio > self.limit else ""
+        )
+
+    def _omissions(self, run: "RunData", results: list[Result]) -> Iterator[str]:
+        """What one path should have measured in one dtype, and did not."""
+        path, dtype = run.path_info(results[0].path), results[0].dtype
+        tried = [m for result in results for m in run.by_target[result.target]]
+        if not any(map(self._judges, tried)):
+            is_asked_for = dtype in path.dtypes or "dtypes" in run.plan.named
+            # One that was tried and declined everything fails too, named or not.
+            if tried or (self.names_paths and is_asked_for):
+                reason = next((r.reason for r in results if r.reason), "it gives none of these outputs")
+                yield f"{path.name} {dtype}: nothing measured: {reason}"
+            return
+        relevant = [m for m in tried if self._judges(m) or (m.is_declined and m.recipe.range in self.ranges)]
+        plan = run.plan
+        if self.named_ranges:
+            plan = replace(plan, ranges=self.named_ranges, named=(*plan.named, "ranges"))
+        demands = Demands.of(plan, dtype, self.named_outputs, self.require_all)
+        demands = replace(demands, ranges=tuple(name for name in demands.ranges if name in self.ranges))
+        if demands.layouts:
+            taken = {m.recipe.layout for m in run.measurements if m.outputs and m.recipe.dtype == dtype}
+            demands = demands.shared(path, taken)
+        coverage = Coverage.of(relevant, path, plan)
+        yield from (f"{path.name} {dtype}: {line}" for line in demands.unmet(coverage))
