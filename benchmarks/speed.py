@@ -1,4 +1,4 @@
-"""What an audit costs, against its targets. It prints the last section of docs/speed.md.
+"""What an audit costs, against its targets. The figures of docs/speed.md come from it.
 
     python benchmarks/speed.py [PART...]
 

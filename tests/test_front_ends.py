@@ -52,7 +52,9 @@ def kernel_file(folder, condition="False", action="pass"):
 @pytest.fixture
 def outcomes(bnaudit_command, project, monkeypatch):
     """Yields each front end's name, whether it passed, and all that it said."""
-    monkeypatch.setattr("bnaudit.engine.stages.RunBuilder.diagnose", lambda _: None)
+    for stage in ("diagnose", "spot_check"):
+        monkeypatch.setattr(f"bnaudit.engine.stages.RunBuilder.{stage}", lambda _: None)
+    monkeypatch.setattr("bnaudit.cli.summary.write_report", lambda *_: None)
 
     def of_command(*arguments):
         done = bnaudit_command(*arguments)
