@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import bnaudit
 from bnaudit.engine import sweeping
 from bnaudit.engine.request import SweepRequest
+from bnaudit.paths.importing import import_source
 
 OPTIONS = {"dtype": "fp32", "shape": "3,4,5,7", "range": "typical"}
 FLAGS = [word for name, value in OPTIONS.items() for word in (f"--{name}", value)]
@@ -64,15 +65,16 @@ def outcomes(bnaudit_command, project, monkeypatch):
     def of_assertion(kernel, required):
         with warnings.catch_warnings(record=True, action="always") as shown:
             try:
-                bnaudit.assert_accurate(kernel, **OPTIONS, require_all=required)
+                bnaudit.assert_accurate(import_source(kernel)[0], **OPTIONS, require_all=required)
             except AssertionError as error:
                 return False, str(error)
         return True, " ".join(str(warning.message) for warning in shown)
 
     def of_gate(kernel, required, baseline_from):
-        project.gate(f"bn_audit({baseline_from!r}, **{OPTIONS})")
+        call = "from bnaudit.paths.importing import import_source\nbn_audit(import_source({!r})[0], **{})"
+        project.gate(call.format(baseline_from, OPTIONS))
         project.update()
-        project.gate(f"bn_audit({kernel!r}, **{OPTIONS}, require_all={required})")
+        project.gate(call.format(kernel, OPTIONS | {"require_all": required}))
         done = project.run()
         return done.ret == 0, done.text
 
@@ -125,7 +127,7 @@ def outcomes(bnaudit_command, project, monkeypatch):
 
 
 @settings(
-    max_examples=5, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=10, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 @given(st.sampled_from(list(PARTS)), st.sampled_from(list(ACTIONS)), st.booleans())
 @example("training", "decline", False)
