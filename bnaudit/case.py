@@ -99,3 +99,11 @@ class Outputs:
     implementation: str = ""  # what really ran
     seconds: float | None = None  # forward and backward, without conversions and transfers
     notes: tuple[str, ...] = ()  # what else a reader should know, such as a flag that was raised
+
+
+class NoBackwardError(NotImplementedError):
+    """The backward pass raised NotImplementedError, which is the cause. The forward outputs are kept."""
+
+    def __init__(self, forward: Outputs) -> None:
+        super().__init__("the backward pass is not implemented")
+        self.forward = forward

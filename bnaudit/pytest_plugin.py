@@ -17,7 +17,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--bnaudit", action="store_true", help="also gate the paths and kernels in pyproject.toml")
     add("--bnaudit-update", action="store_true", help="write the baselines of the gates that run")
     add("--bnaudit-require", action="store_true", help="fail, and do not skip, where a path is unavailable")
-    add("--bnaudit-require-all", action="store_true", help="fail where a kernel declines any case")
+    add("--bnaudit-require-all", action="store_true", help="fail a baseline gate that declines a case")
     add("--bnaudit-machine", metavar="NAME", help="use this kind of machine's baselines ($BNAUDIT_MACHINE)")
     add("--bnaudit-report", metavar="FILE", help="write the gates' results as one HTML page")
     add("--bnaudit-case", metavar="DIGEST", default="", help="replay only this case of a baseline")

@@ -35,6 +35,9 @@ TENSOR_STRIDES = (
     "expanded", "pooled",  # stride 0 along the batch, or along the image
     "unsqueezed", "ambiguous",  # a size-1 axis has the other layout's stride
 )  # fmt: skip
+# Some of a wider tensor's channels. They are listed apart, since stored seeds pick from the list above.
+CHANNEL_SLICES = ("channel_slice", "channels_last_slice")
+ALL_STRIDES = (*TENSOR_STRIDES, *CHANNEL_SLICES)
 PARAMETER_STRIDES = ("contiguous", "stepped", "expanded")
 RUNNING_STRIDES = ("contiguous", "stepped")  # the kernel writes these, so they never overlap themselves
 SHARING_STRIDES = ("expanded", "pooled")
@@ -151,9 +154,9 @@ class Recipe:
             ("weights", self.weights, WEIGHTS),
             ("running statistics", self.running, RUNNING),
             ("gradient", self.gradient, GRADIENTS),
-            ("strides of x", self.strides.x, TENSOR_STRIDES),
-            ("strides of dy", self.strides.dy, TENSOR_STRIDES),
-            ("strides of z", self.strides.z, TENSOR_STRIDES),
+            ("strides of x", self.strides.x, ALL_STRIDES),
+            ("strides of dy", self.strides.dy, ALL_STRIDES),
+            ("strides of z", self.strides.z, ALL_STRIDES),
             ("strides of the parameters", self.strides.parameters, PARAMETER_STRIDES),
             ("strides of the running statistics", self.strides.running, RUNNING_STRIDES),
             ("autograd mode", self.autograd, AUTOGRAD_MODES),

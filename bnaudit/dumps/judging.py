@@ -23,6 +23,7 @@ from bnaudit.results.case_errors import CaseErrors, CoarseError
 from bnaudit.results.coverage import Coverage
 from bnaudit.results.measurement import FAULTS
 from bnaudit.results.strictness import Strictness
+from bnaudit.wording import joined
 
 _KEYS_SHOWN = 12
 
@@ -128,7 +129,7 @@ def _coverage(call: AssembledCall, errors: Mapping[str, OutputError]) -> Coverag
         frozen=tuple(name for name in ("weight", "bias") if getattr(case, name) is None),
         strides=Strides.uniform("contiguous" if call.channel_axis == 1 else "channels_last"),
     )
-    attempt = CaseErrors(recipe, "", figures={name: CoarseError.of(error) for name, error in errors.items()})
+    attempt = CaseErrors(recipe, "", figures=dict.fromkeys(call.outputs, CoarseError()))
     coverage = Coverage.of([attempt], PathInfo("", fused=case.z is not None), Plan())
     given, coarser = case.tensors(), []
     for name in errors:
@@ -136,7 +137,13 @@ def _coverage(call: AssembledCall, errors: Mapping[str, OutputError]) -> Coverag
         own, its = format_of(call.outputs[name]), format_of(given[source])
         if own.unit_roundoff > max(its.unit_roundoff, case.format.unit_roundoff):
             coarser.append(f"{name} is judged only as {own.name}, though {source} is {its.name}")
-    return replace(coverage, gaps=(*coverage.gaps, *coarser))
+    unjudged = [name for name in call.outputs if name not in errors and case.n > 1]
+    return replace(
+        coverage,
+        outputs=tuple(errors),
+        gaps=(*coverage.gaps, *coarser),
+        narrowed=(f"{joined(unjudged)} not judged",) if unjudged else (),
+    )
 
 
 @keeping_subnormals()
@@ -172,6 +179,7 @@ def _judge(
     if not wanted:
         if unread:
             unread.ask_about(absent_outputs(call.case, arrays), *sizes)
+            unread.ask_about_rivals(arrays, found)
         if not is_drawn:
             ask_about_dy(arrays, unread.declared if unread else (), settings)
     scorer = Scorer(call.case, settings.conventions, threads or usable_cores())

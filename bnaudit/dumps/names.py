@@ -34,9 +34,9 @@ def _statistic(forms: str, kind: str) -> list[str]:
 
 
 _RUNNING = "running{} moving{} estimated{}"
-_OLD = "input{0} oldrunning{0} running{0}in running{0}before running{0}old"
+_OLD = "input{0} beforerunning{0} oldrunning{0} running{0}in running{0}before running{0}old"
 _NEW = (
-    "newrunning{0} newmoving{0} new{0} output{0} {0}out updatedrunning{0} "
+    "newrunning{0} newmoving{0} new{0} output{0} {0}out updatedrunning{0} updated{0} afterrunning{0} "
     "running{0}out running{0}after running{0}new outrunning{0} outputrunning{0} outputsrunning{0}"
 )
 _SAVED = "save{0} saved{0} batch{0}"
@@ -75,8 +75,29 @@ _LOOSE_GRADIENTS = {  # too short or too odd to be read without asking
     for alias in aliases
     for form in ("g{}", "{}bar", "delta{}", "{}diff", "dl{}", "dld{}", "{}gradient", "gradient{}")
 }
+_LOOSE = {
+    **_LOOSE_GRADIENTS,
+    **dict.fromkeys(("actual", "result", "got"), "y"),
+    **dict.fromkeys(("sigma", "std"), "var"),
+    "dg": "dweight",
+    "mu": "mean",
+    "rm": "running_mean",
+    "rv": "running_var",
+}
+_REFERENCES = {
+    "ref",
+    "reference",
+    "expected",
+    "golden",
+    "gold",
+    "true",
+    "exact",
+    "want",
+    "target",
+    "baseline",
+}
 _STATISTICS = {
-    **{kind: (f"save_{kind}", f"new_running_{kind}") for kind in _SPELLINGS},
+    **{kind: (f"new_running_{kind}", f"save_{kind}") for kind in _SPELLINGS},
     **{f"running_{kind}": (f"running_{kind}", f"new_running_{kind}") for kind in _SPELLINGS},
 }
 NAMES = tuple(name for name in _ALIASES if name not in _UNSETTLED)
@@ -98,19 +119,24 @@ def _words(key: str) -> list[str]:
 
 def _of_a_norm(key: str) -> str | None:
     """Our name for a key such as bn_weight or batchNorm1Bias."""
-    return _BY_ALIAS.get(_NORM_PREFIX.sub("", "".join(_words(key)), count=1))
+    rest, is_prefixed = _NORM_PREFIX.subn("", "".join(_words(key)), count=1)
+    return _BY_ALIAS.get(rest) if is_prefixed else None
 
 
 def resembled(key: str) -> list[str]:
     """The names that a key or file which we do not recognise might stand for, the likeliest first."""
     words = _words(key)
+    if _REFERENCES.intersection(words):
+        return []
     runs = (
         "".join(words[start : start + length])
         for length in range(min(len(words), 4), 0, -1)
         for start in range(len(words) - length + 1)
     )
-    guesses = [name for run in runs if (name := _BY_ALIAS.get(run) or _LOOSE_GRADIENTS.get(run))]
-    if not set(guesses) & {"dy", *BACKWARD} and any(word.startswith("grad") for word in words):
+    guesses = [name for run in runs if (name := _BY_ALIAS.get(run) or _LOOSE.get(run))]
+    if not set(guesses) & {"dy", *BACKWARD} and any(
+        word.startswith(("grad", "backward", "bwd")) for word in words
+    ):
         guesses += sorted(BACKWARD, key=lambda name: name != "dx")
     return list(dict.fromkeys(name for guess in guesses for name in _STATISTICS.get(guess, (guess,))))
 

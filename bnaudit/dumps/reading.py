@@ -25,6 +25,8 @@ def _flattened(
     for key, value in mapping.items():
         if isinstance(value, Mapping) and depth < _DEEPEST_NESTING and id(value) not in seen:
             yield from _flattened(value, f"{prefix}{key}.", seen, depth + 1)
+        elif isinstance(value, tuple | list) and len(value) > 1 and any(getattr(v, "ndim", 0) for v in value):
+            yield from ((f"{prefix}{key}.{i}", item) for i, item in enumerate(value) if item is not None)
         elif not is_nothing(value):
             yield f"{prefix}{key}", value
 

@@ -12,7 +12,7 @@ from bnaudit.dumps import names, reading
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import as_numpy
 from bnaudit.errors import InputError
-from bnaudit.outputs import BACKWARD, OUTPUTS
+from bnaudit.outputs import BACKWARD, OUTPUTS, RUNNING_STATISTICS
 from bnaudit.store.tensor_files import StoredValue
 
 _MASK = re.compile("mask", re.IGNORECASE)
@@ -24,7 +24,7 @@ class Unread:
 
     place: Path
     entries: Mapping[str, StoredValue]
-    files: tuple[str, ...]  # in a folder, those that are not .npy
+    files: tuple[str, ...]  # in a folder, those that are not .npy, or lie in a subfolder
     declared: Collection[str]  # the names that the user has settled with --key
 
     @classmethod
@@ -40,8 +40,13 @@ class Unread:
         others = {
             key: value for key, value in entries.items() if key not in used and not names.recognise(key)
         }
-        files = (f.name for f in sorted(place.iterdir()) if f.is_file()) if place.is_dir() else ()
-        strays = tuple(name for name in files if not name.lower().endswith(".npy") and name[0] != ".")
+        files = (f.relative_to(place) for f in sorted((*place.glob("*"), *place.glob("*/*"))) if f.is_file())
+        strays = tuple(
+            str(file)
+            for file in files
+            if (file.suffix.lower() != ".npy" or file.parent.name)
+            and not any(p[0] == "." for p in file.parts)
+        )
         return cls(place, others, strays, choices.keys())
 
     def _array(self, key: str) -> Array | None:
@@ -55,7 +60,7 @@ class Unread:
         for key in (*self.entries, *self.files):
             for name in (name for name in names.resembled(key) if name in wanted):
                 if key in self.files:
-                    fix = f"only .npy files are read from a folder, so save it as {name}.npy"
+                    fix = f"only the folder's own .npy files are read, so save it there as {name}.npy"
                 elif (array := self._array(key)) is not None and array.size == (
                     elements if name in names.FULL_SIZE_KEYS else channels
                 ):
@@ -67,6 +72,23 @@ class Unread:
                     f"if not, pass --key {name}= to say that there is no {name}"
                 )
 
+    def ask_about_rivals(self, read: Mapping[str, Array], keys: Mapping[str, list[str]]) -> None:
+        """Raise InputError if a key such as y_kernel holds other values than the output that was read."""
+        for key in self.entries:
+            for name in names.resembled(key)[:1]:
+                if name not in names.OUTPUT_OF_KEY or name not in read or name in self.declared:
+                    continue
+                array = self._array(key)
+                if (
+                    array is not None
+                    and array.shape == read[name].shape
+                    and array.tobytes() != read[name].tobytes()
+                ):
+                    raise InputError(
+                        f"{key} in {self.place} was not read, and may be the {name} to judge: "
+                        f"choose with --key {name}={key} or --key {name}={keys[name][0]}"
+                    )
+
     def masks(self) -> Iterator[tuple[str, Array]]:
         for key in filter(_MASK.search, self.entries):
             if (array := self._array(key)) is not None:
@@ -76,6 +98,8 @@ class Unread:
 def absent_outputs(case: Case, present: Collection[str]) -> list[str]:
     """The keys of the outputs that the call could have had, and that are not there."""
     given = {names.OUTPUT_OF_KEY.get(key) for key in present} | ({"dz"} if case.z is None else set())
+    if case.running_mean is None and "save_mean" not in given:
+        given |= set(RUNNING_STATISTICS)  # so that a stray mean is taken for the batch's
     return [
         key
         for key, name in names.OUTPUT_OF_KEY.items()

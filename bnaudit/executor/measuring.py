@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 
 from bnaudit.arrays import Array, same_bits
-from bnaudit.case import Case, Conventions, Outputs
+from bnaudit.case import Case, Conventions, NoBackwardError, Outputs
 from bnaudit.executor.base import Call, Job, Observation
 from bnaudit.executor.environment import environment_key, this_machine
 from bnaudit.executor.exceptions import crash_message, is_decline
@@ -46,6 +46,8 @@ class _Values:
 
 class _CallError(Exception):
     """The path did not return. The arguments are the verdict and the message."""
+
+    forward: Outputs | None = None  # where only the backward pass declined
 
 
 @contextmanager
@@ -120,6 +122,11 @@ class Measurer:
         try:
             outputs, changed = self._call(path, strided, threads)
         except _CallError as error:
+            # Declining the gradients does not excuse what the forward pass returned.
+            errors = scorer.score(error.forward.arrays) if error.forward else {}
+            if any(figure.exceeds() for figure in errors.values()):
+                verdict = worst_verdict(figure.verdict for figure in errors.values())
+                return Observation(replace(blank, verdict=verdict, outputs=errors), environment)
             return Observation(replace(blank, verdict=error.args[0], message=error.args[1]), environment)
         errors = scorer.score(outputs.arrays)
         measurement = replace(
@@ -157,11 +164,15 @@ class Measurer:
         with _pinned(threads), self._guard():
             try:
                 outputs = path.run(case)
-            except (Exception, SystemExit) as error:
+            except (Exception, SystemExit) as raised:
+                forward = raised.forward if isinstance(raised, NoBackwardError) else None
+                error = raised.__cause__ if forward and raised.__cause__ else raised
                 if is_decline(error, path):
-                    raise _CallError(
+                    decline = _CallError(
                         "unsupported", str(error).partition("\n")[0] or "NotImplementedError"
-                    ) from None
+                    )
+                    decline.forward = forward
+                    raise decline from None
                 if case.training and case.n == 1:  # there is no variance to estimate, so any refusal is right
                     raise _CallError("unsupported", "it refuses one value per channel") from None
                 raise _CallError("crashed", crash_message(error)) from None

@@ -11,11 +11,22 @@ from typing import TypeVar
 from bnaudit.inputs import picking, shapes
 from bnaudit.inputs.presets import Preset
 from bnaudit.inputs.shapes import Shape
-from bnaudit.recipe import AUTOGRAD_MODES, FREEZABLE, PLAIN_SHAPE, Recipe, StorageOffsets
+from bnaudit.recipe import (
+    ALL_STRIDES,
+    AUTOGRAD_MODES,
+    CHANNEL_SLICES,
+    FREEZABLE,
+    PLAIN_SHAPE,
+    SHARING_STRIDES,
+    Recipe,
+    StorageOffsets,
+    Strides,
+)
 
 T = TypeVar("T")
 SERIES = ("calls", "sizes")
 
+_DENSE = ("contiguous", "channels_last")
 _NEAR = 2  # |mean|/std at which a single dropped element shows
 _FAR = 256  # and at which a one-pass variance or a 16-bit sum does
 # In elements: on no boundary, on each narrower than a cache line, and on all.
@@ -125,8 +136,31 @@ def _calls(plain: Recipe) -> Iterator[Recipe]:
             yield from _every_call(recipe)
     for recipe in _in_both_modes(plain, shapes.CALLED_LARGE, _FAR):
         yield from _usual_calls(recipe)
+    # With a variance near eps and 1/std far from 1, a fault in the use of either shows.
+    for shape in shapes.LAYERS:
+        for recipe in _in_both_modes(plain.but(scale=-8), shape):
+            yield from (recipe, *_usual_calls(recipe))
     for shape, count in zip(shapes.THREADED, THREAD_COUNTS, strict=True):
         yield from (recipe.but(threads=count) for recipe in _in_both_modes(plain, shape))
+
+
+def _real_strides(plain: Recipe) -> Iterator[Recipe]:
+    """Each kind of strides at a real width, with itself and with each dense layout."""
+    training, evaluating = _in_both_modes(plain, shapes.STRIDED_WIDE)
+    for kind in ALL_STRIDES:
+        pairs = ((kind, kind), *(pair for dense in _DENSE for pair in ((kind, dense), (dense, kind))))
+        mixes = [Strides(x, dy, x) for x, dy in pairs if x != dy or x not in _DENSE]
+        yield from (training.but(strides=strides) for strides in mixes)
+        yield evaluating.but(strides=mixes[0])
+
+
+def other_strides(recipe: Recipe) -> Strides:
+    """A mix of strides that leaves the case's values as they are."""
+    kinds = [kind for kind in ALL_STRIDES if kind not in SHARING_STRIDES]
+    x = picking.pick((*kinds, *_DENSE, *CHANNEL_SLICES), recipe.seed, "x")
+    return Strides(
+        x, picking.pick([dy for dy in (x, *_DENSE) if dy != x or x not in _DENSE], recipe.seed, "dy"), x
+    )
 
 
 def dispatch_cases(
@@ -138,4 +172,5 @@ def dispatch_cases(
             yield from (("calls", called) for called in _usual_calls(recipe))
     if not own_shapes:
         yield from (("calls", recipe) for recipe in _calls(plain))
+        yield from (("calls", recipe) for recipe in _real_strides(plain))
         yield from (("sizes", recipe) for recipe in _sizes(plain, preset))

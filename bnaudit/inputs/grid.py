@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from bnaudit import recipe as axes
 from bnaudit.formats import FORMATS
 from bnaudit.inputs import picking, shapes
-from bnaudit.inputs.dispatch import dispatch_cases
+from bnaudit.inputs.dispatch import dispatch_cases, other_strides
 from bnaudit.inputs.presets import PRESETS, Preset
 from bnaudit.inputs.shapes import Shape
 from bnaudit.recipe import PLAIN_SHAPE, Recipe, Strides
@@ -255,12 +255,18 @@ def _dispatch_points(plain: Recipe, plan: Plan) -> Iterator[GridPoint]:
     """The series that are seeded by their own recipes, so that any case may be added."""
     cases = dispatch_cases(plain, PRESETS[plan.preset], plan.shapes)
     for series, recipe in dict.fromkeys((s, plan.with_its_threads(r)) for s, r in cases):
-        # A kernel makes other strides dense, or takes a slow path, whatever the size.
-        layouts = _in_layouts(recipe, series, 0)[
-            : 3 if plan.shapes or recipe.elements <= _LARGEST_STRIDED else 2
-        ]
-        seed = picking.number(json.dumps(recipe.to_json(), sort_keys=True)) % _SEEDS
-        yield GridPoint(series, tuple(r.but(seed=seed) for r in layouts))
+        recipe = recipe.but(seed=picking.number(json.dumps(recipe.to_json(), sort_keys=True)) % _SEEDS)
+        if recipe.layout == "strided":
+            yield GridPoint(series, (recipe,))
+            continue
+        layouts = _in_layouts(recipe, series, 0)
+        if series == "sizes":
+            # Past some size a kernel makes other strides dense, or takes a slow path.
+            is_affordable = recipe.elements <= _LARGEST_STRIDED
+            layouts[2:] = [recipe.but(strides=other_strides(recipe))] * is_affordable
+        elif recipe.elements > _LARGEST_STRIDED and not plan.shapes:
+            del layouts[2:]
+        yield GridPoint(series, tuple(layouts))
 
 
 def grid(plan: Plan) -> list[GridPoint]:

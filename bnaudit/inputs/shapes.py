@@ -93,6 +93,7 @@ RAGGED_LARGE: tuple[Shape, ...] = (
     (17, 2, 251, 257),
     (1, 24, 225, 301),
     (6, 96, 56, 56),
+    (32, 48, 56, 56),
     (33, 260, 14, 14),
     (24, 2048, 7, 7),
     (300, 17, 9, 11),
@@ -115,6 +116,16 @@ PAST_16_BITS = (
     (260, 256, 1, 2),
 )
 HUGE: tuple[Shape, ...] = ((256, 64, 32, 33), (260, 1, 256, 256))  # past 2^24 elements, and then n
+# A network's first layer, inference on one image, fine-tuning, an MLP, a sequence and a video.
+LAYERS: tuple[Shape, ...] = (
+    (2, 3, 64, 64),
+    (1, 64, 14, 14),
+    (2, 256, 7, 7),
+    (128, 128),
+    (4, 64, 64),
+    (2, 16, 4, 8, 8),
+)
+STRIDED_WIDE: Shape = (4, 64, 16, 16)
 VECTORISED: Shape = (4, 16, 8, 8)
 CALLED_LARGE: Shape = (16, 64, 16, 16)
 THREADED: tuple[Shape, ...] = ((9, 67, 31, 33), (32, 8, 56, 56), (1, 3, 299, 299), (1030, 250))

@@ -10,7 +10,7 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 from bnaudit.arrays import Array
-from bnaudit.case import Case, Outputs
+from bnaudit.case import Case, NoBackwardError, Outputs
 from bnaudit.outputs import RUNNING_STATISTICS, SAVED_STATISTICS
 
 
@@ -121,13 +121,19 @@ def run_callable(
         )
         y, saved = _unpacked(returned)
         results: dict[str, torch.Tensor | None] = {"y": y}
+        refusal = None
         if leaves and y.shape == case.x.shape and y.is_floating_point():
-            results |= _gradients(y, leaves, tensors["dy"])
+            try:
+                results |= _gradients(y, leaves, tensors["dy"])
+            except NotImplementedError as error:
+                refusal = error
         seconds = clock(device) - start
         if case.training and saved:
             results |= dict(zip(SAVED_STATISTICS, saved, strict=True))
         results |= {name: tensors[name] for name in RUNNING_STATISTICS if name in tensors}
         arrays = {name: None if tensor is None else to_numpy(tensor) for name, tensor in results.items()}
+    if refusal:
+        raise NoBackwardError(Outputs(arrays, implementation)) from refusal
     return Outputs(arrays, implementation, seconds)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
-from bnaudit.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS
+from bnaudit.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.recipe import COUNTED_RANGES, LAYOUTS, PARAMS, RANGES, Recipe
 from bnaudit.wording import counted, joined
 
@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 _MODES = {"train": "training", "eval": "eval"}
 _MOST_SHAPES = 4  # that are spelled out
 _MOST_KINDS = 3  # of declined cases, likewise
-_OUTPUT_GROUPS = {"y": ("y",), "gradients": BACKWARD, "running statistics": RUNNING_STATISTICS}
+_OUTPUT_GROUPS = {
+    "y": ("y",),
+    "gradients": BACKWARD,
+    "running statistics": RUNNING_STATISTICS,
+    "saved statistics": SAVED_STATISTICS,
+}
 
 
 class Attempt(Protocol):
@@ -35,6 +40,7 @@ class Attempt(Protocol):
 class Coverage:
     measured: int = 0  # cases, crashes included
     declined: int = 0
+    crashed: int = 0  # of a regression gate's cases, which then do not count as measured
     modes: tuple[str, ...] = ()  # `train` and `eval`. This and the next five are of the measured cases
     outputs: tuple[str, ...] = ()
     layouts: tuple[str, ...] = ()
@@ -49,8 +55,13 @@ class Coverage:
     narrowed: tuple[str, ...] = ()  # and what the user's options did
 
     @classmethod
-    def of(cls, attempts: Sequence[Attempt], path: "PathInfo", plan: "Plan") -> "Coverage":
+    def of(
+        cls, attempts: Sequence[Attempt], path: "PathInfo", plan: "Plan", *, known_crashes: bool = False
+    ) -> "Coverage":
+        """`known_crashes` is for a verdict that lets an old crash pass, which then is a gap."""
         ran = [attempt for attempt in attempts if not attempt.is_declined]
+        crashed = [attempt for attempt in ran if known_crashes and not attempt.output_names]
+        ran = [attempt for attempt in ran if not known_crashes or attempt.output_names]
         recipes = [attempt.recipe for attempt in ran]
         refused = [
             a for a in attempts if a.is_declined and path.accepts(a.recipe) and not a.recipe.has_no_variance
@@ -58,12 +69,14 @@ class Coverage:
         modes = _among(_MODES, ("train" if r.training else "eval" for r in recipes))
         gaps = (
             *_declines(recipes, [attempt.recipe for attempt in refused]),
+            *([f"crashes on {counted(len(crashed), 'case')}"] if crashed else []),
             *_missing_outputs([attempt for attempt in ran if attempt.output_names], path),
             *_declared_limits(path, plan),
         )
         return cls(
             measured=len(ran),
-            declined=len(attempts) - len(ran),
+            declined=len(attempts) - len(ran) - len(crashed),
+            crashed=len(crashed),
             modes=modes,
             outputs=_among(OUTPUT_NAMES, (name for attempt in ran for name in attempt.output_names)),
             layouts=_among(LAYOUTS, (r.layout for r in recipes)),
@@ -131,6 +144,7 @@ def _kinds_of(recipe: Recipe) -> Iterator[str]:
         "calls that want only some gradients": recipe.frozen,
         "calls on several threads": recipe.threads > 1,
         "calls that want gradients": recipe.autograd == "enabled",
+        f"gradients in {'training' if recipe.training else 'eval'}": recipe.autograd == "enabled",
         "calls without autograd": recipe.autograd != "enabled",
         **{f"C not a multiple of {block}": recipe.channels % block for block in (32, 16, 8, 4, 2)},
     }
@@ -176,7 +190,7 @@ def _is_owed(name: str, recipe: Recipe, fused: bool) -> bool:
     if output.role == "gradient":
         exists = recipe.weights != "absent" if output.per_channel else fused or name != "dz"
         return exists and recipe.autograd == "enabled" and output.input not in recipe.frozen
-    return output.role == "result"
+    return output.role == "result" or (recipe.training and recipe.n > 1 and recipe.autograd == "enabled")
 
 
 def _missing_outputs(answered: Sequence[Attempt], path: "PathInfo") -> Iterator[str]:
@@ -188,7 +202,7 @@ def _missing_outputs(answered: Sequence[Attempt], path: "PathInfo") -> Iterator[
         given = {(a.recipe.training, name) for a, owed in owing for name in owed if name in a.output_names}
         never = _among(OUTPUT_NAMES, {n for _, owed in owing for n in owed} - {name for _, name in given})
         modes = {attempt.recipe.training for attempt in short} - {training for training, _ in given}
-        if not short:
+        if not short or (names is SAVED_STATISTICS and not given):  # those are optional, but not by halves
             continue
         if not given:
             yield f"no {group}" + " (it is forward only)" * (names is BACKWARD and not path.backward)
@@ -263,7 +277,7 @@ class Demands:
             *(f"the shape {shape}" for shape in self.shapes if shape not in coverage.shapes),
             *(f"the layout {name}" for name in self.layouts if name not in coverage.layouts),
             *(f"the range {name}" for name in self.ranges if name not in coverage.ranges),
-            *(f"{name} parameters" for name in self.params if name not in coverage.params),
+            *(f"the params choice {name}" for name in self.params if name not in coverage.params),
         ]
         lines = (
             [f"{joined(missing)} {'was' if len(missing) == 1 else 'were'} named but not measured"]
@@ -274,4 +288,6 @@ class Demands:
             lines.append(
                 f"every case is required, and it declined {coverage.undeclared:,} ({coverage.reason})"
             )
+        if self.require_all and coverage.crashed:
+            lines.append(f"every case is required, and it crashes on {coverage.crashed:,}")
         return lines

@@ -139,11 +139,9 @@ class Result:
 
     def describe(self) -> str:
         """The verdict, with its scope wherever that is short of everything."""
-        return (
-            self.verdict
-            if self.coverage.is_full or not self.cases
-            else f"{self.verdict} on {self.coverage.scope}"
-        )
+        if self.coverage.is_full or not self.cases:
+            return self.verdict
+        return f"{self.verdict}{' on' if self.verdict == 'sound' else ', measured on'} {self.coverage.scope}"
 
     def to_json(self) -> dict[str, Any]:
         parts = {

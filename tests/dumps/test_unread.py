@@ -100,3 +100,31 @@ def test_a_masked_batch_norm_is_named(marks, checked):
     np.savez("d.npz", x=x, y=kept * (x - x.mean(**over)) / np.sqrt(x.var(**over) + 1e-5), mask=marks(kept))
     assert "sound as a batch norm masked by mask" in checked("d.npz")[1]["hints"][0]
     assert command("check", "d.npz") == 1
+
+
+def test_a_gradient_in_a_subfolder_is_a_question(refusal):
+    Path("d/bwd").mkdir(parents=True)
+    for name, array in (FORWARD | {"bwd/dx": CALL["dx"]}).items():
+        np.save(f"d/{name}", array)
+    assert "bwd/dx.npy in d was not read" in refusal("check", "d")
+
+
+@pytest.mark.parametrize("key", ["y_kernel", "actual", "y2"])
+def test_a_rival_to_an_output_is_a_question(key, refusal, checked):
+    np.savez("d.npz", **FORWARD, **{key: 2 * CALL["y"]}, dweight_ref=CALL["dweight"])
+    assert f"--key y={key} or --key y=y" in refusal("check", "d.npz")
+    assert [checked("d.npz", "--key", f"y={choice}")[0] for choice in (key, "y")] == [1, 0]
+
+
+def test_the_tensors_of_a_longer_tuple_have_keys(refusal, checked):
+    given = torch_call()
+    torch.save({**only(given, *FORWARD, "dy"), "grad_input": (given["dx"], None, None)}, "d.pt")
+    assert "--key dx=grad_input.0" in refusal("check", "d.pt")
+    assert "dx" in checked("d.pt", "--key", "dx=grad_input.0")[1]["outputs"]
+
+
+def test_outputs_that_were_left_unjudged_are_named():
+    assert (
+        "dx, dweight and dbias not judged"
+        in check(**only(CALL, *FORWARD, "dy", "dx", "dweight", "dbias"), output="y").coverage.text
+    )

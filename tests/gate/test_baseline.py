@@ -9,7 +9,7 @@ from bnaudit.errors import InputError
 from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.baseline.file import file_name, read_baseline, write_baseline
 from bnaudit.gate.options import plan_for
-from bnaudit.recipe import CALL_AXES, COUNTED_RANGES, GRADIENTS, LAYOUTS, TENSOR_STRIDES, VALUES, WEIGHTS
+from bnaudit.recipe import ALL_STRIDES, CALL_AXES, COUNTED_RANGES, GRADIENTS, LAYOUTS, VALUES, WEIGHTS
 from bnaudit.results import PathInfo
 from bnaudit.results.case_errors import CaseErrors, CoarseError
 from bnaudit.store.versioned import DamagedError
@@ -114,7 +114,7 @@ def test_file_names_are_safe_and_distinct():
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16", "fp64"])
 def test_the_cases_are_few_and_reach_every_axis(dtype):
     cases = gate_cases(PathInfo("any"), plan_for(dtype=dtype))
-    assert len(set(cases)) == len(cases) < 450
+    assert len(set(cases)) == len(cases) < 500
     assert {axis for r in cases for axis in r.call_axes} == set(CALL_AXES)
     assert {axis for r in cases for axis, size in enumerate(r.shape) if size > 65535} == {0, 1, 2, 3, 4}
     assert {(len(r.shape), r.training) for r in cases if r.elements > 1 << 17} == set(
@@ -125,7 +125,7 @@ def test_the_cases_are_few_and_reach_every_axis(dtype):
     assert {r.values for r in cases} == set(VALUES)
     assert {r.weights for r in cases} == set(WEIGHTS)
     assert {r.gradient for r in cases} == set(GRADIENTS)
-    assert {r.strides.x for r in cases} == {r.strides.dy for r in cases} == set(TENSOR_STRIDES)
+    assert {r.strides.x for r in cases} == {r.strides.dy for r in cases} == set(ALL_STRIDES)
     assert {len(r.shape) for r in cases} == {2, 3, 4, 5}
     assert any(r.channels > 1024 for r in cases)
 

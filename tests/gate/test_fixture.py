@@ -382,3 +382,10 @@ def test_a_named_output_must_be_in_a_gate_that_has_its_baseline(project):
     project.update()
     project.gate(f"{DECLINING}\nbn_audit(kernel, **SMALL, output='y,running_var')")
     assert "the output running_var was named but not measured" in project.fails()
+
+
+def test_a_known_crash_is_said_and_is_no_coverage(project):
+    project.gate("bn_audit(lambda x, *rest: SOUND['two_pass'](x, *rest) if rest[4] else 1 / 0, **SMALL)")
+    project.update()
+    assert re.search(r"same .*crashes on \d+ cases", project.passes())
+    assert "every case is required, and it crashes" in project.fails("--bnaudit-require-all")

@@ -1,4 +1,5 @@
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,8 @@ def test_the_quick_preset_reaches_every_axis(dtype):
     ):
         assert {getattr(r, axis) for r in quick} == set(values)
     assert {r.range for r in quick} == set(axes.COUNTED_RANGES if dtype == "fp16" else axes.RANGES)
-    assert len({(r.strides.x, r.strides.dy) for r in quick}) == len(axes.TENSOR_STRIDES) ** 2
+    assert {(r.strides.x, r.strides.dy) for r in quick} >= set(product(axes.TENSOR_STRIDES, repeat=2))
+    assert {r.strides.x for r in quick if r.channels % 32 == 0 and r.n >= 1024} == set(axes.ALL_STRIDES)
     assert {len(r.shape) for r in quick} == {2, 3, 4, 5}
     assert {r.momentum for r in quick} >= {0.0, 1.0}
     assert min(r.n for r in quick) == 1 and max(r.n for r in quick) > 100_000

@@ -8,10 +8,10 @@ from bnaudit.arrays import same_bits
 from bnaudit.inputs import expand
 from bnaudit.inputs.expansion import expand_values
 from bnaudit.inputs.memory import GAP_VALUE, StridedCase
-from bnaudit.recipe import TENSOR_STRIDES, Recipe, Strides
+from bnaudit.recipe import ALL_STRIDES, Recipe, Strides
 
 
-@pytest.mark.parametrize("name", TENSOR_STRIDES)
+@pytest.mark.parametrize("name", ALL_STRIDES)
 @pytest.mark.parametrize("shape", [(3, 2), (2, 3, 4), (1, 2, 3, 1), (2, 3, 2, 3, 2), (40, 3, 7, 6)])
 def test_strides_change_no_value(name, shape):
     recipe = Recipe("bf16", shape=shape, strides=Strides(name, name, name, "stepped", "stepped"))

@@ -13,7 +13,7 @@ from bnaudit.measure import scorer
 from bnaudit.measure.plain import PlainMeasure, reference_arguments
 from bnaudit.measure.scorer import Scorer
 from bnaudit.measure.spot_check import spot_check_case
-from bnaudit.recipe import TENSOR_STRIDES, Recipe, Strides
+from bnaudit.recipe import ALL_STRIDES, Recipe, Strides
 from bnaudit.results import LIMIT, ULP_BIN_EDGES
 
 CONVENTIONS = (
@@ -49,7 +49,7 @@ def test_ratios_agree_on_wide_inputs_in_every_layout(dtype, fused):
 
 
 @pytest.mark.parametrize("dtype", NARROW_DTYPES)
-@pytest.mark.parametrize("strides", TENSOR_STRIDES)
+@pytest.mark.parametrize("strides", ALL_STRIDES)
 def test_the_plain_figures_agree(dtype, strides):
     case = expand(Recipe(dtype, shape=(5, 10, 11, 13), offset=300, strides=Strides(strides, "channels_last")))
     plain = PlainMeasure(case, Conventions())

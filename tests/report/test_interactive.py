@@ -85,7 +85,7 @@ def test_csv_needs_no_pandas_and_holds_no_formula(tmp_path, monkeypatch):
 def test_the_jupyter_display_keeps_to_itself():
     shown = parsed(Run(full_run(f"kernel.{AWKWARD}", AWKWARD))._repr_html_())
     assert [f"kernel.{AWKWARD} fp16", "0.0", "16.0", "18.0", "–"] in [[r[0], *r[2:]] for r in shown.rows]
-    assert any(row[1].startswith("▲ lossy on ") and "; no dweight" in row[1] for row in shown.rows)
+    assert any(row[1].startswith("▲ lossy, measured on ") and "; no dweight" in row[1] for row in shown.rows)
     assert not shown.all("style") + shown.all("script") + shown.all(id="mine")
     assert "kernel.serial fp16: lossy" in repr(RUN)
     assert "gpu.absent" in repr(RUN).splitlines()[-1]

@@ -126,3 +126,27 @@ def test_a_tuple_of_another_length_is_not_taken_on_trust(length):
     measurement = measured(lambda x, *rest: (two_pass(x, *rest), *[torch.zeros(x.shape[1])] * (length - 1)))
     assert measurement.verdict == "crashed"
     assert f"of {length}" in measurement.reason
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0, "unsupported"), (1, "wrong")])
+def test_declining_the_backward_pass_does_not_excuse_y(error, verdict):
+    class Shifted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, y):
+            return y + error
+
+        @staticmethod
+        def backward(ctx, dy):
+            raise NotImplementedError("inference only")
+
+    assert measured(lambda *arguments: Shifted.apply(two_pass(*arguments))).verdict == verdict
+
+
+def test_saved_statistics_that_come_only_at_times_are_a_gap():
+    def kernel(x, *rest):
+        y, axes = two_pass(x, *rest), (0, 2, 3)
+        invstd = (x.double().var(axes, correction=0) + rest[-1]).rsqrt().float()
+        return (y, x.double().mean(axes).float(), invstd) if x.is_contiguous() else y
+
+    with pytest.warns(UserWarning, match="save_mean or save_invstd left out of"):
+        bnaudit.assert_accurate(kernel, **SMALL)

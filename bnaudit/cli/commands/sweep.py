@@ -80,7 +80,7 @@ def command(
         command=shlex.join(["bnaudit", *context.obj]),
     )
     if strictness and request.chosen_shard():
-        raise InputError("one shard cannot pass a gate; give --strict to `bnaudit merge`")
+        raise InputError("one shard cannot pass a gate; give --strict or --require-all to `bnaudit merge`")
     folder = request.out or options.new_folder()
     try:
         with progress_bar() as progress:

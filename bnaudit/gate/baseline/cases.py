@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from bnaudit.inputs.dispatch import SERIES
 from bnaudit.inputs.grid import grid, suits_compiling
+from bnaudit.inputs.shapes import LAYERS
 from bnaudit.recipe import LAYOUTS, SHARING_STRIDES, TENSOR_STRIDES, TYPICAL_OFFSET, Recipe
 from bnaudit.results import PathInfo, Plan
 
@@ -62,6 +63,10 @@ def _dispatch_traits(recipe: Recipe) -> Iterator[Hashable]:
     branch, is_large = (recipe.layout, recipe.training), recipe.elements >= _LARGE
     shifted = {name: offset % 8 == 0 for name, offset in vars(recipe.storage).items() if offset}
     yield "storage", recipe.training, *shifted.items()
+    x, dy = recipe.strides.x, recipe.strides.dy
+    yield from (("real x", x), ("real dy", dy), ("real pair", x, dy) if x in _DENSE and dy in _DENSE else ())
+    if recipe.shape in LAYERS:
+        yield "layer", recipe.shape, recipe.training, recipe.frozen == ("x",), recipe.autograd
     yield "frozen", recipe.frozen
     yield "autograd", recipe.autograd, recipe.training, recipe.weights == "initial"
     yield "threads", recipe.threads
@@ -70,7 +75,9 @@ def _dispatch_traits(recipe: Recipe) -> Iterator[Hashable]:
         yield "rank", branch, len(recipe.shape)
         yield "width", branch, recipe.channels % 8 == 0, recipe.channels >= 64, recipe.n % 8 == 0
     yield from (
-        ("long axis", branch, axis) for axis, size in enumerate(recipe.shape) if size > _MOST_IN_16_BITS
+        ("long axis", branch, axis, len(recipe.shape) == 4)
+        for axis, size in enumerate(recipe.shape)
+        if size > _MOST_IN_16_BITS
     )
     yield "block", recipe.layout, math.gcd(recipe.channels, 256), recipe.n >= 4096
     yield "length", recipe.layout, recipe.n.bit_length() // 2, recipe.channels % 8 == 0

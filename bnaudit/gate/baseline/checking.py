@@ -95,7 +95,7 @@ def _check(gate: Gate, gated: GatedPath, old: Baseline, blank: Comparison, only:
         return replace(
             comparison, skipped=f"--bnaudit-case ran {len(recipes)} of its {len(old.entries)} cases"
         )
-    coverage = Coverage.of(list(entries.values()), gated.info, gate.plan)
+    coverage = Coverage.of(list(entries.values()), gated.info, gate.plan, known_crashes=True)
     comparison = replace(comparison, coverage=coverage)
     if len(entries) < len(recipes):
         unrun = counted(len(recipes) - len(entries), "case")
@@ -138,7 +138,7 @@ def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
     fresh = [entries[recipe] for recipe in recipes if recipe in entries]
     if len(fresh) < len(recipes) or not any(gate.rule.compares(entry, entry) for entry in fresh):
         raise InputError(f"{_why_incomplete(gated, gate.plan, fresh)}, so no baseline was written")
-    coverage = Coverage.of(fresh, gated.info, gate.plan)
+    coverage = Coverage.of(fresh, gated.info, gate.plan, known_crashes=True)
     if unmet := gate.demands.unmet(coverage):
         raise InputError(f"{'; '.join(unmet)}, so no baseline was written")
     write_baseline(gate.file, Baseline(gated.info.name, gate.plan, gated.environment, tuple(fresh)))

@@ -84,7 +84,7 @@ class Comparison:
         parts = [f"{len(self.cases(kind)):,} {kind}" for kind in kinds]
         if self.written:
             parts.insert(0, f"{counted(self.written, 'case')} written to {self.baseline}")
-            if self.coverage.undeclared:
+            if self.coverage.undeclared or self.coverage.crashed:
                 parts.insert(1, f"{self.coverage.measured:,} of them measured")
         elif self.compared:
             parts.insert(0, f"{counted(self.compared, 'case')} compared")

@@ -28,7 +28,8 @@ def verdict(comparisons: Sequence[Comparison], problems: Sequence[str] = ()) -> 
     counts = f"{worse:,} worse, {better:,} better, {unmatched:,} not comparable"
     tally = f"{counted(compared, 'case')} compared: {counts}."
     if problems or any(c.fails for c in comparisons):
-        return f"Failed. {tally}"
+        reasons = [f"{c.title}: {c.problem}." for c in comparisons if c.problem]
+        return " ".join(["Failed.", tally, *(() if worse or unmatched else reasons[:1])])
     if written:
         return f"Wrote {counted(written, 'baseline')}. {tally}"
     skipped = [c for c in comparisons if c.status == SKIPPED]

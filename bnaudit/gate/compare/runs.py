@@ -143,7 +143,9 @@ class _Sides:
         blank = Comparison(
             self.path.name,
             self.before[0].recipe.dtype,
-            coverage=Coverage.of([now for _, now, _ in pairs], self.path, self._shared_plan(ranges)),
+            coverage=Coverage.of(
+                [now for _, now, _ in pairs], self.path, self._shared_plan(ranges), known_crashes=True
+            ),
             changes=tuple(unmatched),
             environment=self._environment(),
             selector=selector_for(self.path),

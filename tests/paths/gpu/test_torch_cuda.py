@@ -15,7 +15,7 @@ from bnaudit.paths.base import KernelPath
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
 from bnaudit.paths.builtin.torch_cuda import run_native
 from bnaudit.paths.torch_bridge import on_device, run_callable, to_numpy
-from bnaudit.recipe import TENSOR_STRIDES, Recipe, Strides
+from bnaudit.recipe import ALL_STRIDES, Recipe, Strides
 
 PLAIN = Recipe(shape=(3, 8, 5, 7), running="matching", offset=2, eps=1e-3, momentum=0.3)
 
@@ -28,7 +28,7 @@ def device(request):
     return request.param
 
 
-@pytest.mark.parametrize("layout", TENSOR_STRIDES)
+@pytest.mark.parametrize("layout", ALL_STRIDES)
 def test_a_transfer_keeps_strides_and_values(device, layout):
     case = expand(PLAIN.but(dtype="bf16", shape=(3, 8, 1, 7), strides=Strides(layout, running="stepped")))
     with on_device(case, device) as tensors:
