@@ -22,6 +22,7 @@ _AMPLIFIED = (
     "serial_summation",
     "output_rounding",
 )
+_MANY_CHANNELS, _FAR_OFFSETS = 256, (64, 256, 1024)
 _FEW_VALUES, _AFFORDABLE = 32, 1 << 14
 
 
@@ -63,7 +64,12 @@ def _by_longer_channel(lab: Lab, symptom: Symptom) -> Explanation | None:
     own = symptom.recipe
     if not 1 < own.n < _FEW_VALUES or structure.on_small_integers(lab, symptom):
         return None
-    longer = symptom.seen_in(lab.measure(lab.widened(own.but(shape=PLAIN_SHAPE), 16)))
+    # Among hundreds of short channels some are nearly constant by chance, far past the recipe's own offset.
+    by_chance = [offset for offset in _FAR_OFFSETS if offset > own.offset and own.channels >= _MANY_CHANNELS]
+    tried = (
+        lab.widened(own.but(shape=PLAIN_SHAPE, offset=offset), 16) for offset in (own.offset, *by_chance)
+    )
+    longer = next(filter(None, (symptom.seen_in(lab.measure(recipe)) for recipe in tried)), None)
     if not longer or longer.error.fault != symptom.error.fault:
         return None
     return _as_amplified(lab, symptom, longer, f"At n = {own.n}")
