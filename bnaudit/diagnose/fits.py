@@ -13,6 +13,7 @@ from bnaudit.outputs import RUNNING_STATISTICS, channel_of
 from bnaudit.results import LIMIT
 
 _LONGEST_FOR_ALL_VARIANTS, _LONGEST_FOR_ANY = 1 << 12, 1 << 17
+_LONGEST_FOR = {"range_overflow": _LONGEST_FOR_ANY, "low_precision_accumulation": 1 << 15}
 _EXPLAINED = 32  # a variant must shrink the error this many times
 _CHANNELS = 8
 
@@ -48,7 +49,7 @@ def by_variant(lab: Lab, symptom: Symptom) -> Explanation | None:
         return None
     worst_channel, several = _Fitting(first, output, 0), _Fitting(first, output, _CHANNELS)
     for variant in variants(output, recipe.format):
-        if recipe.n > _LONGEST_FOR_ALL_VARIANTS and variant.cause != "range_overflow":
+        if recipe.n > _LONGEST_FOR.get(variant.cause, _LONGEST_FOR_ALL_VARIANTS):
             continue  # the others do not need a long channel to show
         if not (worst_channel.fits(variant) and several.fits(variant)):
             continue

@@ -9,10 +9,10 @@ from bnaudit.diagnose.arithmetic import FEW_ROUNDINGS, on_exact_sums
 from bnaudit.diagnose.causes import Explanation
 from bnaudit.diagnose.fits import scatter
 from bnaudit.diagnose.lab import SMALL_SHAPE, Lab, Trial, with_rows
-from bnaudit.diagnose.simplify import is_large, plain
+from bnaudit.diagnose.simplify import LONG, is_large, plain
 from bnaudit.diagnose.symptom import Symptom, capped_ratio
 from bnaudit.inputs.shapes import Shape
-from bnaudit.outputs import BACKWARD, FULL_SIZE, GRADIENT_SUMS, VARIANCES
+from bnaudit.outputs import BACKWARD, FULL_SIZE, GRADIENT_SUMS, MEANS, VARIANCES
 from bnaudit.recipe import PLAIN_SHAPE, Recipe
 from bnaudit.results import LIMIT
 
@@ -130,6 +130,13 @@ def by_overflowing_sum(lab: Lab, symptom: Symptom) -> Explanation | None:
     own, outcomes = symptom.recipe, []
     if own.dtype != "fp16" or not symptom.error.non_finite or not own.training:
         return None
+    if symptom.output in MEANS and own.n > LONG:
+        short = lab.measure(own.but(shape=_in_rank(SMALL_SHAPE, len(own.shape))))
+        if short and symptom.output in short.outputs and not short.outputs[symptom.output].non_finite:
+            words = f"On values of one size, {symptom.output} is finite at n = 12, and not at n = {own.n:,}"
+            return Explanation(
+                "low_precision_accumulation", f"{words}, where only their sum is out of range."
+            )
     for shape in (PLAIN_SHAPE, SMALL_SHAPE):
         recipe = plain(own).but(shape=_in_rank(shape, len(own.shape)))
         rows = 32 * _signs(recipe)
