@@ -164,21 +164,23 @@ class Measurer:
         with _pinned(threads), self._guard():
             try:
                 outputs = path.run(case)
-            except (Exception, SystemExit) as raised:
-                forward = raised.forward if isinstance(raised, NoBackwardError) else None
-                error = raised.__cause__ if forward and raised.__cause__ else raised
-                if is_decline(error, path):
-                    decline = _CallError(
-                        "unsupported", str(error).partition("\n")[0] or "NotImplementedError"
-                    )
-                    decline.forward = forward
-                    raise decline from None
-                if case.training and case.n == 1:  # there is no variance to estimate, so any refusal is right
-                    raise _CallError("unsupported", "it refuses one value per channel") from None
-                raise _CallError("crashed", crash_message(error)) from None
+            except (Exception, SystemExit) as error:
+                raise _failure(error, path, case) from None
             finally:
                 sys.stdout.flush()
         return outputs, strided.changed(memories)
+
+
+def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
+    forward = raised.forward if isinstance(raised, NoBackwardError) else None
+    error = raised.__cause__ if forward and raised.__cause__ else raised
+    if is_decline(error, path):
+        decline = _CallError("unsupported", str(error).partition("\n")[0] or "NotImplementedError")
+        decline.forward = forward
+        return decline
+    if case.training and case.n == 1:  # there is no variance to estimate, so any refusal is right
+        return _CallError("unsupported", "it refuses one value per channel")
+    return _CallError("crashed", crash_message(error))
 
 
 def _faulty(measurement: Measurement, fault: str, message: str) -> Measurement:

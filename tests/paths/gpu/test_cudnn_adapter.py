@@ -1,5 +1,6 @@
 """The cuDNN adapter (buffers, strides, reserve space, conventions, fallbacks), through the real measure."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -197,6 +198,7 @@ def test_an_unreadable_overflow_flag_is_only_noted(host, name, status):
 
 def test_descriptors_are_destroyed(host):
     measure(host, "persistent", PLAIN)
+    gc.collect()  # a process's first call can leave its frames in a cycle
     assert host.double.descriptors == {}
 
 
