@@ -25,7 +25,7 @@ def main() -> int:
     alarms = 0
     for seed in options.seeds:
         choices = {"dtype": list(FORMATS), "range": COUNTED_RANGES, "preset": options.preset, "seed": seed}
-        results = sweep(SweepRequest(kernel=kernels, timed=False, **choices)).results
+        results = sweep(SweepRequest(kernel=kernels, **choices)).results
         for result in (result for result in results if result.verdict != "sound"):
             alarms += 1
             print(f"FALSE ALARM {result.target}: {result.verdict} on {result.total.worst.recipe}")

@@ -33,10 +33,11 @@ def listed(given: object) -> list[str]:
 
 def choose(kind: str, given: object, known: Sequence[str]) -> tuple[str, ...]:
     """The members of `known` that `given` names, in the order of `known`. Naming none means all."""
+    spelled = {name.replace("-", "_"): name for name in known}
     chosen = set()
     for name in listed(given):
         plain = name.lower().replace("-", "_")
-        if plain not in known:
+        if plain not in spelled:
             raise unknown(kind, name, known)
-        chosen.add(plain)
+        chosen.add(spelled[plain])
     return tuple(name for name in known if name in chosen or not chosen)

@@ -21,6 +21,7 @@ types: Any = numba.types  # its stubs leave most of it out
 
 FORMAT_CODES = {"fp32": 0, "fp16": 1, "bf16": 2, "fp64": 3}
 FP32_CODE, FP16_CODE, BF16_CODE, FP64_CODE = FORMAT_CODES.values()
+ANY_CODE = -1  # each tensor has a format of its own
 
 # The last two leave out work that no function here needs, and save a fifth of the time to compile.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
@@ -40,9 +41,9 @@ def entry(function: Function) -> Function:
     return cast(Function, call)
 
 
-def _helper(function: Function, fastmath: bool | set[str]) -> Function:
+def _helper(function: Function, fastmath: bool | set[str], **options: bool) -> Function:
     # Unlike njit, this does not compile the function again for each constant that it is given.
-    return cast(Function, register_jitable(fastmath=fastmath, **_OPTIONS)(function))
+    return cast(Function, register_jitable(fastmath=fastmath, **_OPTIONS, **options)(function))
 
 
 def strict(function: Function) -> Function:
@@ -55,15 +56,48 @@ def reordered(function: Function) -> Function:
     return _helper(function, {"reassoc", "contract"})
 
 
+def contracted(function: Function) -> Function:
+    """Compile a helper into its callers, and let it fuse a multiplication with an addition."""
+    return _helper(function, {"contract"}, forceinline=True)
+
+
+def for_each_format(loop: Function) -> Function:
+    """Compile a copy of a helper for each format code, its first argument, so that no step asks again."""
+    general = contracted(loop)
+
+    def chosen(code: int, *arguments: Any) -> Any:
+        if code == FP32_CODE:
+            return general(FP32_CODE, *arguments)
+        if code == FP16_CODE:
+            return general(FP16_CODE, *arguments)
+        if code == BF16_CODE:
+            return general(BF16_CODE, *arguments)
+        return general(ANY_CODE, *arguments)
+
+    return cast(Function, strict(chosen))
+
+
 def inlined(function: Function) -> Function:
     """Inline a strict helper that calls large ones, which numba would optimise again at each level."""
     return cast(Function, numba.njit(inline="always")(function))
 
 
+def as_pointer(builder: Any, address: Any, pointer_type: Any) -> Any:
+    """Emit an integer's conversion to a pointer, in a way that LLVM cannot see through.
+
+    numba inlines helpers that have been prepared for code generation. By then LLVM may have made any term of
+    a sum the base pointer, and if that term turns out to be 0 it deletes the access as undefined.
+    """
+    call = builder.asm(ir.FunctionType(pointer_type, [address.type]), "", "=r,0", [address], False)
+    for attribute in ("readnone", "nounwind"):
+        call.attributes.add(attribute)
+    return call
+
+
 def _pointer_to(element: Any) -> Callable[[int], Pointer]:
     def define(context: Any, address: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+            return as_pointer(builder, arguments[0], context.get_value_type(signature.return_type))
 
         return types.CPointer(element)(types.int64), generate
 
@@ -80,23 +114,6 @@ def _reinterpret(source: Any, result: Any) -> Callable[[Any], Any]:
     return cast(Callable[[Any], Any], intrinsic(define))
 
 
-def _llvm_function(name: str, flags: tuple[str, ...] = ()) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        declared = ir.FunctionType(ir.DoubleType(), [ir.DoubleType()] * len(arguments))
-        function = cgutils.get_or_insert_function(builder.module, declared, name)
-        return builder.call(function, arguments, fastmath=flags)
-
-    return generate
-
-
-def _define_maximum(context: Any, a: Any, b: Any) -> Any:
-    return types.float64(*[types.float64] * 2), _llvm_function("llvm.maxnum.f64", ("nnan", "nsz"))
-
-
-def _define_fma(context: Any, a: Any, b: Any, c: Any) -> Any:
-    return types.float64(*[types.float64] * 3), _llvm_function("llvm.fma.f64")
-
-
 def _define_address(context: Any, array: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.ptrtoint(
@@ -108,7 +125,7 @@ def _define_address(context: Any, array: Any) -> Any:
 
 def _define_copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2]]
+        pointers = [as_pointer(builder, address, cgutils.voidptr_t) for address in arguments[:2]]
         cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
 
     return types.void(*[types.int64] * 3), generate
@@ -155,10 +172,7 @@ def _define_transpose(
 f64_at, f32_at, i64_at = _pointer_to(types.float64), _pointer_to(types.float32), _pointer_to(types.int64)
 u32_at, u16_at = _pointer_to(types.uint32), _pointer_to(types.uint16)
 f64_bits, f64_from_bits = _reinterpret(types.float64, types.int64), _reinterpret(types.int64, types.float64)
-f32_bits, f32_from_bits = _reinterpret(types.float32, types.uint32), _reinterpret(types.uint32, types.float32)
-# Unlike max(), this vectorises. Given a NaN, its result means nothing.
-maximum: Callable[[float, float], float] = intrinsic(_define_maximum)
-fma: Callable[[float, float, float], float] = intrinsic(_define_fma)
+f32_bits = _reinterpret(types.float32, types.uint32)
 address: Callable[[Any], int] = intrinsic(_define_address)  # of an array that the caller keeps alive
 copy_bytes: Callable[[int, int, int], None] = intrinsic(_define_copy_bytes)  # (target, source, count)
 prefetch: Callable[[int], None] = intrinsic(_define_prefetch)

@@ -28,6 +28,9 @@ TYPICAL_WEIGHTS = ("initial", "normal", "absent", "uniform", "negative", "zero")
 WEIGHTS = (*TYPICAL_WEIGHTS, "tiny", "large")
 RUNNING = ("zero", "initial", "matching", "absent")
 GRADIENTS = ("independent", "correlated", "offset", "uniform", "integers", "constant")
+# The workloads' own x and dy, calibrated on ResNet-50. They are listed apart, as CHANNEL_SLICES are.
+TRAINED = "trained"
+DISTINCT_CHANNELS = 17  # of trained values. A prime, so that an index that slips by a block meets others
 TENSOR_STRIDES = (
     "contiguous", "channels_last",
     "transposed", "reversed", "channels_first",  # permuted
@@ -150,10 +153,10 @@ class Recipe:
         for kind, given, known in (
             ("dtype", self.dtype, FORMATS),
             ("params", self.params, PARAMS),
-            ("values", self.values, VALUES),
+            ("values", self.values, (*VALUES, TRAINED)),
             ("weights", self.weights, WEIGHTS),
             ("running statistics", self.running, RUNNING),
-            ("gradient", self.gradient, GRADIENTS),
+            ("gradient", self.gradient, (*GRADIENTS, TRAINED)),
             ("strides of x", self.strides.x, ALL_STRIDES),
             ("strides of dy", self.strides.dy, ALL_STRIDES),
             ("strides of z", self.strides.z, ALL_STRIDES),
@@ -180,6 +183,11 @@ class Recipe:
     @property
     def channels(self) -> int:
         return self.shape[1]
+
+    @property
+    def distinct_channels(self) -> int:
+        """After so many, the channels of every tensor repeat."""
+        return min(self.channels, DISTINCT_CHANNELS) if self.values == TRAINED else self.channels
 
     @property
     def elements(self) -> int:
@@ -215,7 +223,7 @@ class Recipe:
         if self.dtype != "fp16" and (smallest < -WIDE_SCALE or self.magnitude > WIDE_SCALE):
             return "extreme"
         if not (
-            (self.values in TYPICAL_VALUES or self.values == "drifting")
+            (self.values in TYPICAL_VALUES or self.values in ("drifting", TRAINED))
             and self.weights in TYPICAL_WEIGHTS
             and self.offset <= TYPICAL_OFFSET
             and max(-smallest, self.scale, abs(self.gradient_scale)) <= TYPICAL_SCALE
@@ -264,7 +272,7 @@ class Recipe:
         odd_strides = (f"{key} {name}" for key, name in vars(self.strides).items() if name != "contiguous")
         offsets = " / ".join(f"{tensor} {offset}" for tensor, offset in self.storage.nonzero().items())
         optional = (
-            (self.offset, f"|mean|/std about {self.offset:,}"),
+            (self.offset, f"|mean|/std {'up to' if self.values == TRAINED else 'about'} {self.offset:,}"),
             (self.scale, f"scale 2^{self.scale}"),
             (self.spread, f"channels up to 2^{self.spread} apart"),
             (self.period > 1, f"repeating every {self.period}"),
@@ -275,7 +283,7 @@ class Recipe:
             (self.running == "absent", "no running statistics"),
             (self.weights not in ("initial", "normal", "uniform"), f"{self.weights} weights"),
             (self.params == "cast" and self.dtype != "fp32", f"{self.dtype} parameters"),
-            (self.gradient not in ("independent", "uniform"), f"{self.gradient} dy"),
+            (self.gradient not in ("independent", "uniform", TRAINED), f"{self.gradient} dy"),
             (self.gradient_scale, f"dy scale 2^{self.gradient_scale}"),
             (self.eps != 1e-5, f"eps {self.eps:g}"),
             (self.momentum != 0.1, f"momentum {self.momentum:g}"),

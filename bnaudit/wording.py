@@ -52,6 +52,10 @@ def compact(count: float) -> str:
     return f"{count:.0f}"
 
 
+def dimensions(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape))
+
+
 def percent(share: float) -> str:
     """A share as a percentage, which never rounds to all or to none."""
     if share in (0, 1):

@@ -15,18 +15,26 @@ _WORKER_BYTES = 500 << 20
 _TENSORS, _TENSORS_IF_STRIDED = 14, 20
 
 
+def _needed(shape: tuple[int, ...], dtypes: Sequence[str], layouts: Sequence[str]) -> int:
+    tensors = _TENSORS_IF_STRIDED if "strided" in layouts else _TENSORS
+    return _WORKER_BYTES + math.prod(shape) * tensors * max(FORMATS[dtype].itemsize for dtype in dtypes)
+
+
+def why_no_room(shape: tuple[int, ...], dtypes: Sequence[str], layouts: Sequence[str]) -> str:
+    """Why a case cannot fit in memory; empty if it can."""
+    needed, available = _needed(shape, dtypes, layouts), available_bytes()
+    if needed <= max(available, 2 * _WORKER_BYTES):  # a small case is always worth the try
+        return ""
+    return (
+        f"shape {shape} needs about {needed >> 30:,} GiB of memory, and {available / 2**30:.1f} GiB is free"
+    )
+
+
 def check_fits(shape: tuple[int, ...], dtypes: Sequence[str], layouts: Sequence[str]) -> int:
     """Refuse a case that cannot fit in memory. Returns how many workers could hold one each."""
-    tensors = _TENSORS_IF_STRIDED if "strided" in layouts else _TENSORS
-    needed = _WORKER_BYTES + math.prod(shape) * tensors * max(FORMATS[dtype].itemsize for dtype in dtypes)
-    available = available_bytes()
-    if needed > max(available, 2 * _WORKER_BYTES):  # a small case is always worth the try
-        raise InputError(
-            f"shape {shape} needs about {needed >> 30:,} GiB of memory, "
-            f"and {available / 2**30:.1f} GiB is free; "
-            "keep N, H and W and cut the channels, which are independent"
-        )
-    return max(1, available // needed)
+    if why := why_no_room(shape, dtypes, layouts):
+        raise InputError(f"{why}; keep N, H and W and cut the channels, which are independent")
+    return max(1, available_bytes() // _needed(shape, dtypes, layouts))
 
 
 def workers_for(plan: Plan, asked: int | None) -> int:

@@ -13,6 +13,7 @@ from bnaudit import paths as registry
 from bnaudit.errors import DEFAULT_TIMEOUT, InputError, choose, listed
 from bnaudit.formats import parse_dtypes
 from bnaudit.inputs.grid import GridPoint
+from bnaudit.inputs.workloads import NETWORKS, planned
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.importing import absolute_source
 from bnaudit.paths.user import path_of
@@ -22,6 +23,7 @@ from bnaudit.results.strictness import Strictness
 from bnaudit.results.summary import grouped
 
 NAMEABLE = ("dtypes", "params", "ranges", "layouts")  # choices that a gate must cover, if the user made them
+NO_WORKLOAD = "none"
 
 
 class _Unpinned(int):
@@ -42,6 +44,7 @@ class SweepRequest:
     range: object = None
     layout: object = None
     shape: Any = None
+    workload: object = None
     preset: str | None = None
     seed: int | None = None
     threads: int | None = None
@@ -54,7 +57,6 @@ class SweepRequest:
     timeout: float = DEFAULT_TIMEOUT
     scheduler: str = ""
     command: str = ""
-    timed: bool = True
     strictness: Strictness | None = None
 
     def __post_init__(self) -> None:
@@ -87,11 +89,27 @@ class SweepRequest:
         plan = replace(basis or Plan(), **chosen)
         if not (self.resume and basis):  # which goes on as it began, whatever options are given again
             pins_threads = plan.pins_threads or ("threads" in chosen and self.threads is not UNPINNED)
-            named = (name for name in NAMEABLE if name in chosen or name in plan.named)
+            named = (name for name in (*NAMEABLE, "workloads") if name in chosen or name in plan.named)
             plan = replace(plan, pins_threads=pins_threads, named=tuple(named))
         if not any(plan.params_for(dtype) for dtype in plan.dtypes):
             raise InputError("fp64 data has only cast parameters; leave out --params fp32")
         return plan if self.seed is None else replace(plan, seed=self.seed)
+
+    def with_workloads(self, plan: Plan, *, is_inherited: bool) -> Plan:
+        """The plan with the workloads that were named; or else those of its basis, or the usual ones."""
+        if not self.workload:
+            usual = planned(() if plan.shapes else tuple(NETWORKS), plan.preset, plan.shapes)
+            workloads = plan.workloads if is_inherited else usual
+            return replace(plan, workloads=workloads if "typical" in plan.ranges else ())
+        names = choose("workload", self.workload, (*NETWORKS, NO_WORKLOAD))
+        if NO_WORKLOAD in names:
+            if len(names) > 1:
+                raise InputError(f"the workload {NO_WORKLOAD} cannot go with others")
+            return replace(plan, workloads=(), named=tuple(n for n in plan.named if n != "workloads"))
+        if "typical" not in plan.ranges:
+            raise InputError("workloads have typical values, so --range must include typical")
+        named = (*(n for n in plan.named if n != "workloads"), "workloads")
+        return replace(plan, workloads=planned(names, plan.preset, plan.shapes), named=named)
 
     def paths(self, basis: RunData | None = None) -> list[str | KernelPath]:
         """Registered names and kernels' sources, and objects for the kernels that were given as such."""

@@ -1,16 +1,18 @@
 """The stages of a sweep. Each adds to the run."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any, TypeVar
 
 from bnaudit.diagnose import numbered
+from bnaudit.engine.capacity import why_no_room
 from bnaudit.executor import Call, Job, Supervisor
-from bnaudit.inputs import grid
+from bnaudit.inputs import grid, workloads
 from bnaudit.inputs.grid import GridPoint
 from bnaudit.inputs.presets import PRESETS
 from bnaudit.progress import Progress
-from bnaudit.recipe import Recipe
+from bnaudit.recipe import AUTOGRAD_MODES, TRAINED, Recipe
 from bnaudit.results import Measurement, PathInfo, RunData, Target
 from bnaudit.store import RunFolder
 
@@ -115,49 +117,51 @@ class RunBuilder:
         limits = sorted((a.limits for a in answers if a.limits), key=lambda x: run.targets.index(x.target))
         self._change(findings=findings, limits=tuple(limits))
 
-    def time(self) -> None:
-        """Time the paths on real layers, on one thread and on all."""
-        points = grid.timing_points(self._plan)
-        cores = min((int(e["cores"]) for e in self._run.environments.values()), default=1)
+    def measure_workloads(self, earlier: Sequence[Measurement] = ()) -> None:
+        """Measure and time each layer, one call at a time since they would slow each other.
 
-        def is_timed(path: PathInfo, recipe: Recipe) -> bool:
-            wanted = recipe.layout != "strided" or path.layouts == ("strided",)
-            return wanted and (not path.compiles or recipe.shape == points[-1].recipes[0].shape)
-
-        self._time(
-            [
-                [
-                    self._timed_call(path.name, recipe, threads)
-                    for recipe in point.recipes
-                    for path in self._run.paths
-                    if is_timed(path, recipe)
-                ]
-                for point in points
-                for threads in sorted({1, cores})
-            ]
-        )
-
-    def time_again(self, earlier: Sequence[Measurement]) -> None:
-        """Repeat another run's timed cases, which count toward a verdict like any other."""
-        cases = dict.fromkeys((m.recipe, m.threads) for m in earlier)
-        self._time([[self._timed_call(p.name, r, threads) for p in self._run.paths] for r, threads in cases])
-
-    def _timed_call(self, path: str, recipe: Recipe, threads: int) -> Call:
-        # The count is part of the recipe, so that diagnosis and replay use it too.
-        return Call(path, recipe.but(threads=0 if threads == self._plan.threads else threads))
-
-    def _time(self, groups: Sequence[Sequence[Call]]) -> None:
-        """One call at a time, since they would slow each other."""
-        alive = self._alive()
-
-        def can_run(call: Call) -> bool:
-            target = Target(call.path, call.recipe.dtype, call.recipe.params)
-            return target in alive and self._run.path_info(call.path).accepts(call.recipe)
-
-        chosen = (tuple(filter(can_run, calls)) for calls in self._share(groups))
-        jobs = [Job(calls, self._plan.threads, "timing", "resnet") for calls in chosen if calls]
-        for measurements in self._progress.track("timing", map(self._executor.measure, jobs), len(jobs)):
+        `earlier` are the timed cases of a run that this one imitates. They set the thread counts.
+        """
+        plan, cores = self._plan, min((int(e["cores"]) for e in self._run.environments.values()), default=1)
+        counts = {m.threads for m in earlier} or ({plan.threads} if plan.pins_threads else {1, cores})
+        kinds = dict.fromkeys((target.dtype, target.params) for target in self._run.targets)
+        layers = [
+            (workload.name, workloads.values_of(workload, shape, *kind, plan))
+            for workload in plan.workloads
+            for shape in workload.layers
+            for kind in kinds
+        ]
+        jobs = [self._timed(name, self._layer_calls(values, sorted(counts))) for name, values in layers]
+        # Timed cases of a run that has no workloads count toward a verdict like any other.
+        for m in {(m.recipe, m.threads): m for m in earlier if m.recipe.values != TRAINED}.values():
+            jobs.append(self._timed(m.series, ((path, m.recipe, m.threads) for path in self._run.paths)))
+        jobs = [job for job in self._share(jobs) if job.calls and self._fits(job)]
+        for measurements in self._progress.track("workloads", map(self._executor.measure, jobs), len(jobs)):
             self._add(measurements)
+
+    def _layer_calls(self, values: Recipe, counts: Sequence[int]) -> Iterator[tuple[PathInfo, Recipe, int]]:
+        # Beside a path that has no backward pass, the others are timed without theirs too.
+        passes = {path.backward for path in self._run.paths if values.dtype not in path.unavailable}
+        for path, mode in product(self._run.paths, AUTOGRAD_MODES[: len(passes)]):
+            for recipe in workloads.in_layouts(values.but(autograd=mode), path, self._plan):
+                yield from (
+                    (path, recipe, n) for n in (counts if path.device == "cpu" else [self._plan.threads])
+                )
+
+    def _timed(self, series: str, wanted: Iterable[tuple[PathInfo, Recipe, int]]) -> Job:
+        # The count is part of the recipe, so that diagnosis and replay use it too.
+        calls = (
+            Call(path.name, recipe.but(threads=0 if threads == self._plan.threads else threads))
+            for path, recipe, threads in wanted
+            if path.accepts(recipe)
+        )
+        return Job(tuple(calls), self._plan.threads, "timing", series, twice=False)
+
+    def _fits(self, job: Job) -> bool:
+        recipe = job.calls[0].recipe
+        if why := why_no_room(recipe.shape, [recipe.dtype], ()):
+            self._change(remarks=(*self._run.remarks, f"A layer of {job.series} was not run: {why}."))
+        return not why
 
     def spot_check(self) -> None:
         from bnaudit.measure.spot_check import spot_check

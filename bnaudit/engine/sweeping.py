@@ -67,10 +67,7 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
         builder.measure_grid(points)
         if not plan.like and not plan.shapes:
             builder.search()
-        if model:
-            builder.time_again(cases_of(model, plan, timed=True))
-        elif request.timed:
-            builder.time()
+        builder.measure_workloads(cases_of(model, plan, timed=True) if model else ())
         builder.diagnose()
         builder.spot_check()
         run = replace(builder.run, complete=True, seconds=round(time.monotonic() - started, 1))
@@ -90,7 +87,7 @@ def _planned(
     request: SweepRequest, earlier: RunData | None, model: RunData | None
 ) -> tuple[Plan, list[GridPoint]]:
     basis = earlier or model
-    plan = request.plan(basis.plan if basis else None)
+    plan = request.with_workloads(request.plan(basis.plan if basis else None), is_inherited=bool(basis))
     if model is None:
         if plan.like:
             raise InputError("this run took its cases from another, so resuming it needs the same --like")

@@ -16,7 +16,7 @@ from bnaudit.executor.exceptions import crash_message, is_decline
 from bnaudit.inputs.expansion import digest, expand_values, with_residual
 from bnaudit.inputs.memory import StridedCase
 from bnaudit.machine import keeping_subnormals
-from bnaudit.measure.scorer import Scorer
+from bnaudit.measure.repeats import RepeatScorer
 from bnaudit.paths.base import KernelPath
 from bnaudit.recipe import Recipe
 from bnaudit.results import LIMIT, Measurement, worst_verdict
@@ -24,23 +24,25 @@ from bnaudit.results.measurement import FAULTS
 from bnaudit.results.run import Environment
 
 REPEATED_UP_TO = 1 << 18  # elements; larger cases are called once
-TIMED_CALLS = 3
+_TIMED_CALLS = 3  # at most, of which the quickest counts
+_TIMED_ONCE_FROM = 0.05  # seconds: in a call so long, a cold cache hardly shows
 
 
 class _Values:
     """A case's tensors, with what every path would otherwise compute again."""
 
-    def __init__(self, case: Case) -> None:
-        self.case = case
-        self._scorers: dict[Conventions, Scorer] = {}
+    def __init__(self, case: Case, distinct_channels: int) -> None:
+        self.case, self.distinct_channels = case, distinct_channels
+        self._scorers: dict[Conventions, RepeatScorer] = {}
 
     @cached_property
     def digest(self) -> str:
         return digest(self.case)
 
-    def scorer(self, conventions: Conventions) -> Scorer:
+    def scorer(self, conventions: Conventions) -> RepeatScorer:
         if conventions not in self._scorers:
-            self._scorers[conventions] = Scorer(conventions.as_received(self.case), conventions)
+            received = conventions.as_received(self.case)
+            self._scorers[conventions] = RepeatScorer(received, conventions, self.distinct_channels)
         return self._scorers[conventions]
 
 
@@ -93,10 +95,11 @@ class Measurer:
             path, key = self._paths[name], recipe.values_only()
             if key != expanded_from:
                 shared.clear()  # first, so that two large cases are never held at once
-                expanded_from, shared = key, {False: _Values(job.values or expand_values(recipe))}
+                distinct = job.values.channels if job.values else recipe.distinct_channels
+                expanded_from, shared = key, {False: _Values(job.values or expand_values(recipe), distinct)}
             if path.fused and True not in shared:
-                plain = shared[False].case
-                shared[True] = _Values(plain if plain.relu else with_residual(plain, recipe))
+                plain, distinct = shared[False].case, shared[False].distinct_channels
+                shared[True] = _Values(plain if plain.relu else with_residual(plain, recipe), distinct)
             observation = self._observe(path, recipe, shared[path.fused], job)
             # A kernel may import more of the user's modules on any call.
             if path.code and len(path.code.digests) > self._modules_told.get(name, 0):
@@ -145,10 +148,8 @@ class Measurer:
         }
         try:
             if job.stage == "timing":
-                times = [self._call(path, strided, threads)[0].seconds for _ in range(TIMED_CALLS - 1)]
-                measurement = replace(
-                    measurement, seconds=min(filter(None, [outputs.seconds, *times]), default=None)
-                )
+                first, outputs = outputs.seconds, Outputs({})  # which frees their memory
+                measurement = replace(measurement, seconds=self._time(path, strided, threads, first))
             elif again:
                 measurement = _with_second_call(
                     measurement, kept, self._call(path, strided, threads)[0], scorer
@@ -157,6 +158,16 @@ class Measurer:
             if error.args[0] != "unsupported":  # a shared GPU can fill up between the calls
                 measurement = _faulty(measurement, "second_call", f"the second call failed: {error.args[1]}")
         return Observation(measurement, environment, kept if job.keep_outputs else {})
+
+    def _time(
+        self, path: KernelPath, strided: StridedCase, threads: int, first: float | None
+    ) -> float | None:
+        # A first call on a new shape may compile or tune, which only the built-in CPU paths never do.
+        least = 2 if path.code or path.compiles or path.on_request or path.device != "cpu" else 1
+        times = [first]
+        while len(times) < (least if (times[-1] or 0) >= _TIMED_ONCE_FROM else _TIMED_CALLS):
+            times.append(self._call(path, strided, threads)[0].seconds)
+        return min(filter(None, times), default=None)
 
     def _call(self, path: KernelPath, strided: StridedCase, threads: int) -> tuple[Outputs, list[str]]:
         """The outputs, and the inputs that the call changed."""
@@ -188,7 +199,7 @@ def _faulty(measurement: Measurement, fault: str, message: str) -> Measurement:
 
 
 def _with_second_call(
-    first: Measurement, arrays: dict[str, Array], second: Outputs, scorer: Scorer
+    first: Measurement, arrays: dict[str, Array], second: Outputs, scorer: RepeatScorer
 ) -> Measurement:
     """The first call's measurement, with whatever the second call did worse."""
     if all(

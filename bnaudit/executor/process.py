@@ -24,6 +24,7 @@ _BOOT = (
 )
 # Or glibc would hand each large tensor back to the system, and fault its pages in again for the next case.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+_KEEP_MEMORY["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # still larger ones then fault in as huge pages
 _LOG_LIMIT = 1 << 20
 _LOG_TAIL = 3000
 _POLL_MILLISECONDS = 250

@@ -11,7 +11,7 @@ from bnaudit.arrays import Array, encode
 from bnaudit.case import Case
 from bnaudit.formats import FP64, Format
 from bnaudit.inputs import generator
-from bnaudit.recipe import Recipe
+from bnaudit.recipe import DISTINCT_CHANNELS, TRAINED, Recipe
 
 _STANDARD_DEVIATION = {
     "uniform": 0.2887,
@@ -19,7 +19,12 @@ _STANDARD_DEVIATION = {
     "sparse": 0.25,
     "two_valued": 0.9,
     "drifting": 1.414,
+    TRAINED: 1.044,
 }
+# What is mixed into normal values: the generator's kind, and how much of it.
+_ADMIXTURES = {"drifting": ("sorted", 1.0), TRAINED: ("heavy_tailed", 0.3)}
+_GRADIENT_MEANS = {"offset": 4.1, "constant": 0.9, TRAINED: 1 / 16}
+_GRADIENT_ECHOES = {"correlated": 2.0, TRAINED: 1 / 8}  # of x
 _WEIGHT_GAIN = {"negative": -1.0, "tiny": 2.0**-16, "large": 2.0**12}
 _HASHED_WHOLE = 4096  # bytes; SHA-256 of a large tensor would take longer than scoring it
 
@@ -82,6 +87,9 @@ def _channel_shapes(recipe: Recipe) -> tuple[Array, Array]:
     if recipe.values == "integers":
         return signed * float(recipe.offset), widths
     offset = max(recipe.offset, 1) if recipe.values == "constant" else recipe.offset
+    if recipe.values == TRAINED:  # most are near 0, and the first is the furthest
+        rank = 1 - np.arange(recipe.channels) / (DISTINCT_CHANNELS - 1)
+        signed *= rank * rank * rank
     # The jitter fills the mean's significand. A power of two would add up exactly, and hide most faults.
     return signed * (offset * _STANDARD_DEVIATION.get(recipe.values, 1.0)) * (0.875 + jitter / 4), widths
 
@@ -118,7 +126,7 @@ def _running_statistics(
 
 def _drawn_as(recipe: Recipe) -> str:
     """The generator's kind for x."""
-    return "normal" if recipe.values == "drifting" else recipe.values
+    return "normal" if recipe.values in _ADMIXTURES else recipe.values
 
 
 def _gradient(recipe: Recipe) -> Array:
@@ -126,18 +134,30 @@ def _gradient(recipe: Recipe) -> Array:
     kind = {"uniform": "uniform", "integers": "free_integers", "constant": "constant"}.get(
         recipe.gradient, "normal"
     )
-    centre = {"offset": 4.1, "constant": 0.9}.get(recipe.gradient, 0.0) * width
-    echo = (_drawn_as(recipe), _key(recipe, "x"), 2.0 if recipe.gradient == "correlated" else 0.0)
+    centre = _GRADIENT_MEANS.get(recipe.gradient, 0.0) * width
+    echo = (_drawn_as(recipe), _key(recipe, "x"), _GRADIENT_ECHOES.get(recipe.gradient, 0.0))
     dy = _fill(recipe.shape, recipe.format, centre, width, (kind, _key(recipe, "dy"), recipe.period), echo)
     return _shared(dy, recipe.strides.dy)
 
 
+def _one_copy(recipe: Recipe) -> Recipe:
+    return recipe.but(shape=(recipe.shape[0], recipe.distinct_channels, *recipe.shape[2:]))
+
+
+def _repeated(tensor: Array, channels: int) -> Array:
+    axis = int(tensor.ndim > 1)
+    return tensor if tensor.shape[axis] == channels else tensor.take(range(channels), axis, mode="wrap")
+
+
 def expand_values(recipe: Recipe) -> Case:
     """The recipe's tensors, all contiguous."""
+    if recipe.distinct_channels < recipe.channels:
+        case = expand_values(_one_copy(recipe))
+        return replace(case, **{name: _repeated(t, recipe.channels) for name, t in case.tensors().items()})  # type: ignore[arg-type]
     centres, widths = _channel_shapes(recipe)
-    slope = ("sorted", _key(recipe, "slope"), float(recipe.values == "drifting"))
+    kind, share = _ADMIXTURES.get(recipe.values, ("normal", 0.0))
     draw = (_drawn_as(recipe), _key(recipe, "x"), recipe.period)
-    x = _fill(recipe.shape, recipe.format, centres, widths, draw, slope)
+    x = _fill(recipe.shape, recipe.format, centres, widths, draw, (kind, _key(recipe, "slope"), share))
     weight, bias = _parameters(recipe)
     running_mean, running_var = _running_statistics(recipe, centres, widths)
     return Case(
@@ -156,11 +176,11 @@ def expand_values(recipe: Recipe) -> Case:
 
 def with_residual(case: Case, recipe: Recipe) -> Case:
     """The same case for a fused path. A post-ReLU z puts some pre-activations exactly on the kink."""
-    kind = {"uniform": "uniform", "relu": "relu", "constant": "relu", "sparse": "relu"}.get(
+    kind = {"uniform": "uniform", "relu": "relu", "constant": "relu", "sparse": "relu", TRAINED: "relu"}.get(
         recipe.values, "normal"
     )
-    z = _fill(recipe.shape, recipe.format, 0.0, 1.0, (kind, _key(recipe, "z"), recipe.period))
-    return replace(case, z=_shared(z, recipe.strides.z), relu=True)
+    z = _fill(_one_copy(recipe).shape, recipe.format, 0.0, 1.0, (kind, _key(recipe, "z"), recipe.period))
+    return replace(case, z=_shared(_repeated(z, recipe.channels), recipe.strides.z), relu=True)
 
 
 def digest(case: Case) -> str:

@@ -282,17 +282,6 @@ def grid(plan: Plan) -> list[GridPoint]:
     return sorted(points, key=lambda point: point.recipes[0].range == "extreme")
 
 
-def timing_points(plan: Plan) -> list[GridPoint]:
-    """ResNet-50's shapes whole, or the user's own. Parameters hardly change the time, so one kind does."""
-    points = []
-    for dtype, shape in product(plan.dtypes, plan.shapes or PRESETS[plan.preset].timing_shapes):
-        for params in plan.params_for(dtype)[:1]:
-            recipe = Recipe(dtype, params, shape, "relu", offset=2, weights="initial", seed=plan.seed)
-            recipes = tuple(r for r in _in_layouts(recipe, "resnet", 0) if r.layout in plan.layouts)
-            points.append(GridPoint("resnet", recipes))
-    return points if "typical" in plan.ranges else []
-
-
 def compiled_shapes(plan: Plan) -> tuple[Shape, ...]:
     """The few shapes for paths that compile each one, from the smallest."""
     own = sorted(plan.shapes, key=math.prod)

@@ -17,7 +17,6 @@ class Preset:
     huge_shapes: tuple[Shape, ...]
     stride_rounds: int
     resnet_channel_cut: int  # its layers get this many times fewer channels; 0 for one small layer alone
-    timing_shapes: tuple[Shape, ...]
     search_examples: int
     largest_n: int  # how far the safe limit on n is sought
     spot_checks: int
@@ -35,7 +34,6 @@ PRESETS = {
         huge_shapes=(),
         stride_rounds=1,
         resnet_channel_cut=0,
-        timing_shapes=shapes.TIMED[-1:],
         search_examples=60,
         largest_n=1 << 17,
         spot_checks=3,
@@ -51,7 +49,6 @@ PRESETS = {
         huge_shapes=(),
         stride_rounds=2,
         resnet_channel_cut=32,
-        timing_shapes=shapes.TIMED,
         search_examples=250,
         largest_n=1 << 19,
         spot_checks=12,
@@ -67,7 +64,6 @@ PRESETS = {
         huge_shapes=shapes.HUGE,
         stride_rounds=12,
         resnet_channel_cut=1,
-        timing_shapes=shapes.resnet50(),
         search_examples=4000,
         largest_n=1 << 23,
         spot_checks=100,

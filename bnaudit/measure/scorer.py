@@ -12,14 +12,15 @@ from bnaudit.arrays import Array, decode, format_of, is_float, same_bits
 from bnaudit.case import Case, Conventions
 from bnaudit.errors import InputError
 from bnaudit.formats import FP64
-from bnaudit.measure.fused import formulas, passes, tally, tiles
+from bnaudit.measure.fused import formulas, passes, strips, tally, tiles
 from bnaudit.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, STATISTICS
 from bnaudit.results import LIMIT, OutputError
 
 SAMPLE = 1 << 16  # about this many elements of a large output give its RMS, bias and histogram
 LARGEST_INPUT = 2.0**160  # the sensitivities multiply several inputs, and must stay within float64
 _TASK_ELEMENTS = 1 << 19
-_TENSOR_OUTPUTS = passes.TENSORS[passes.Y :]  # in the order of their tallies
+_SPARSE = 15
+_TENSOR_OUTPUTS = strips.TENSORS[strips.Y :]  # in the order of their tallies
 _COLUMNS = {
     "save_mean": formulas.MEAN,
     "save_invstd": formulas.INVSTD,
@@ -42,13 +43,18 @@ class Scorer:
     """A case's exact statistics, computed once, against which any number of outputs can be judged.
 
     `threads` changes only the time taken, and which of several equally bad elements is named.
+    `width` is the number of channels that the case's own stand for, if they are repeated to fill a wider one.
     """
 
-    def __init__(self, case: Case, conventions: Conventions | None = None, threads: int = 1) -> None:
+    def __init__(
+        self, case: Case, conventions: Conventions | None = None, threads: int = 1, width: int = 0
+    ) -> None:
+        self._shape = (case.x.shape[0], width or case.channels, *case.x.shape[2:])
         self._case, self._conventions, self._threads = case, conventions or Conventions(), threads
         self._settings = _settings(case, self._conventions)
         self._table = np.zeros((case.channels, formulas.COLUMNS))
         self._table[:, formulas.WEIGHT] = 1.0
+        self._table[:, formulas.COPIES] = np.bincount(np.arange(width) % case.channels) if width else 1.0
         for name, column in _INPUT_COLUMNS.items():
             if (vector := getattr(case, name)) is not None:
                 self._table[:, column] = decode(vector)
@@ -131,20 +137,22 @@ class Scorer:
     def _run(self, step: int, table: Array, tensors: Mapping[str, Array | None]) -> list[Array]:
         """Take a step over every channel. Returns the tallies of each task, for JUDGE."""
         case = self._case
-        listed = list(map(tiles.describe, map(tensors.get, passes.TENSORS)))
+        listed = list(map(tiles.describe, map(tensors.get, strips.TENSORS)))
         group = tiles.group_size(listed, case.channels, self._threads)
+        code = tiles.shared_code(listed)
         task_channels = group * max(1, _TASK_ELEMENTS // (group * case.n))
         sample_every = case.x.size // SAMPLE | 1
+        # A strip that holds a sampled channel is written out whole, which must be rare to pay.
+        across = tiles.goes_across(listed, case.n) and (step != passes.JUDGE or sample_every >= _SPARSE)
         outputs = [tensors.get(name) for name in _TENSOR_OUTPUTS] if step == passes.JUDGE else []
         formats = tuple(case.x.dtype if output is None else output.dtype for output in outputs)
 
         def task(first: int) -> Array:
             tallies = _blank_tallies(formats).copy()
-            descriptors, space = np.array(listed, np.int64), passes.workspace(group)
+            descriptors, space = np.array(listed, np.int64), strips.workspace(group)
             end = min(first + task_channels, case.channels)
-            passes.run(
-                descriptors, space, table, self._settings, tallies, first, end, group, step, sample_every
-            )
+            channels = first, end, group, across
+            passes.run(descriptors, space, table, self._settings, tallies, channels, code, step, sample_every)
             return tallies
 
         firsts = range(0, case.channels, task_channels)
@@ -157,7 +165,7 @@ class Scorer:
         given = {name: row for row, name in enumerate(_TENSOR_OUTPUTS) if tensors[name] is not None}
         parts = self._run(passes.JUDGE, table, tensors) if given else []
         return {
-            name: _output_error(_merged([part[row] for part in parts]), self._case.x.shape)
+            name: _output_error(_merged([part[row] for part in parts]), self._shape, name)
             for name, row in given.items()
         }
 
@@ -170,8 +178,11 @@ class Scorer:
         got = _as_rows([arrays[name] for name in columns])
         tallies = _blank_tallies(tuple(arrays[name].dtype for name in columns)).copy()
         at = np.array(list(columns.values()), np.int64)
-        passes.judge_vectors(got, at, table, self._settings, tallies, passes.workspace(0))
-        return {name: _output_error(row, got.shape[1:]) for name, row in zip(columns, tallies, strict=True)}
+        passes.judge_vectors(got, at, table, self._settings, tallies, strips.workspace(0))
+        return {
+            name: _output_error(row, self._shape[1:2], name)
+            for name, row in zip(columns, tallies, strict=True)
+        }
 
 
 def _settings(case: Case, conventions: Conventions) -> Array:
@@ -243,7 +254,12 @@ def _figures(*values: float) -> list[float]:
     return list(map(float, ("%.4g " * len(values) % values).split()))
 
 
-def _output_error(row: Array, shape: tuple[int, ...]) -> OutputError:
+def _norm_ratio(squared_error: float, squared_exact: float) -> float:
+    """Beside an answer that is all zeros, any error counts as the whole of it."""
+    return math.sqrt(squared_error / squared_exact) if squared_exact else float(squared_error > 0)
+
+
+def _output_error(row: Array, shape: tuple[int, ...], name: str) -> OutputError:
     counts = row[: tally.HISTOGRAM].tolist()
     histogram = row[tally.HISTOGRAM : -1].view(np.int64)
     histogram = histogram[: (len(histogram.tobytes().rstrip(b"\0")) + 7) // 8].tolist()  # less the last zeros
@@ -265,6 +281,10 @@ def _output_error(row: Array, shape: tuple[int, ...]) -> OutputError:
         math.sqrt(counts[tally.SQUARES_ULP] / sampled),
         counts[tally.SIGNED_ULP] / sampled,
     )
+    relative, rounding = _figures(
+        _norm_ratio(counts[tally.SQUARED_ERROR], counts[tally.SQUARED_EXACT]),
+        _norm_ratio(counts[tally.SQUARES_ROUNDING], counts[tally.SQUARES_EXACT]) if name == "y" else 0.0,
+    )
     return OutputError(
         verdict="wrong" if non_finite or counts[tally.IS_WRONG] else "lossy" if ratio > LIMIT else "sound",
         ratio=ratio if rounded_ratio <= LIMIT < ratio else rounded_ratio,  # a failure stays over the limit
@@ -274,6 +294,8 @@ def _output_error(row: Array, shape: tuple[int, ...]) -> OutputError:
         non_finite=non_finite,
         overflowed=int(counts[tally.OVERFLOWED]),
         ill_conditioned=int(counts[tally.ILL_CONDITIONED]),
+        relative=relative,
+        rounding=rounding,
         max_abs=max_abs,
         max_rel=max_rel,
         max_ulp=max_ulp,

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
@@ -29,10 +30,15 @@ FAULTS = {
 }
 
 
+@cache
+def _defaults(kind: type) -> dict[str, Any]:
+    return {f.name: f.default for f in fields(kind)}
+
+
 def without_defaults(record: Any) -> dict[str, Any]:
     """A dataclass's fields for storing, less those that reading would fill in the same way."""
-    values = ((f, getattr(record, f.name)) for f in fields(record))
-    return {f.name: value for f, value in values if f.default is MISSING or value != f.default}
+    defaults = _defaults(type(record))
+    return {name: value for name, value in vars(record).items() if value != defaults[name]}
 
 
 class Target(NamedTuple):
@@ -66,6 +72,8 @@ class OutputError:
     non_finite: int = 0  # NaN or inf where the answer is finite
     overflowed: int = 0  # inf, and rightly so
     ill_conditioned: int = 0
+    relative: float = 0.0  # the error's L2 norm over the answer's; a version 1 run lacks it
+    rounding: float = 0.0  # the same for y's exact answer, once rounded to its format; from the sample
     max_abs: float = 0.0
     max_rel: float = 0.0
     max_ulp: float = 0.0
@@ -111,8 +119,8 @@ class Measurement:
     message: str = ""  # a traceback, the reason for declining, or the detail of a fault
     digest: str = ""  # of the input bits
     threads: Threads = 1
-    stage: str = "grid"  # grid, search, diagnosis or timing
-    series: str = ""  # the part of the grid: see bnaudit.inputs.grid
+    stage: str = "grid"  # grid, search, diagnosis, or timing, which is that of the workloads
+    series: str = ""  # the part of the grid (see bnaudit.inputs.grid), or the workload
     implementation: str = ""
     notes: tuple[str, ...] = ()
     repeatable: bool = True  # a second call gave the same bits

@@ -11,6 +11,7 @@ from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
 from bnaudit.results.measurement import Measurement, Target, Threads
 from bnaudit.results.strictness import Strictness
 from bnaudit.results.summary import Result, grouped
+from bnaudit.results.workloads import Workload, WorkloadResult, results_of
 
 PRESET_NAMES = ("quick", "default", "deep")
 Environment = dict[str, str]
@@ -73,6 +74,7 @@ class Plan:
     shapes: tuple[tuple[int, ...], ...] = ()
     like: str = ""  # a digest of the cases, where they were taken from another run
     pins_threads: bool = False  # the user named the count, so no case may choose another
+    workloads: tuple[Workload, ...] = ()
     named: tuple[str, ...] = field(default=(), compare=False)  # the fields above that the user chose
 
     def __post_init__(self) -> None:
@@ -88,7 +90,7 @@ class Plan:
             for name in given:
                 if name not in known:
                     raise unknown(kind, name, known)
-        for shape in self.shapes:
+        for shape in (*self.shapes, *(shape for workload in self.workloads for shape in workload.layers)):
             Recipe(shape=shape)
 
     def params_for(self, dtype: str) -> tuple[str, ...]:
@@ -100,6 +102,11 @@ class Plan:
     def with_its_threads(self, recipe: Recipe) -> Recipe:
         """The recipe, without a thread count of its own if the user named one for every call."""
         return recipe.but(threads=0) if self.pins_threads and recipe.threads else recipe
+
+    def workload_layouts(self, path: PathInfo) -> list[str]:
+        """A network's tensors are dense, so other strides are only for a path with no dense layout."""
+        layouts = [name for name in LAYOUTS if name in self.layouts and name in path.layouts]
+        return [name for name in layouts if name != "strided"] or layouts
 
     def targets(self, path: PathInfo) -> list[Target]:
         return [
@@ -138,14 +145,23 @@ class RunData:
     def results(self) -> tuple[Result, ...]:
         return tuple(self._result(target, measurements) for target, measurements in self.by_target.items())
 
-    def _result(self, target: Target, measurements: list[Measurement]) -> Result:
+    def why_not(self, target: Target) -> str:
+        """Why the path, by its own declaration, takes none of this target's cases; empty if it takes some."""
         path = self.path_info(target.path)
-        why_none = path.why_not(target.dtype, target.params)
-        if not why_none and not set(path.layouts) & set(self.plan.layouts):
-            why_none = f"it takes only {' and '.join(path.layouts)} tensors"
+        if why := path.why_not(target.dtype, target.params):
+            return why
+        has_layout = set(path.layouts) & set(self.plan.layouts)
+        return "" if has_layout else f"it takes only {' and '.join(path.layouts)} tensors"
+
+    def _result(self, target: Target, measurements: list[Measurement]) -> Result:
+        path, why_none = self.path_info(target.path), self.why_not(target)
         if not why_none and not self.whole:
             why_none = "no case of this partial run reached it"
         return Result.of(target, measurements, path, self.plan, why_none)
+
+    @cached_property
+    def workloads(self) -> tuple[WorkloadResult, ...]:
+        return tuple(results_of(self))
 
     @property
     def whole(self) -> bool:
@@ -160,6 +176,7 @@ class RunData:
         return {
             "complete": self.whole,
             "results": [result.to_json() for result in self.results],
+            "workloads": [result.to_json() for result in self.workloads],
             "findings": [finding.summary() for finding in self.findings],
             "limits": [asdict(limits) for limits in self.limits],
             "spot_check": asdict(self.spot_check),

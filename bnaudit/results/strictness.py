@@ -67,8 +67,16 @@ class Strictness:
         lines = []
         for results in grouped(run.results, lambda result: (result.path, result.dtype)).values():
             lines += [*self._inaccuracies(run, results), *self._omissions(run, results)]
+        lines += dict.fromkeys(self._workloads_left_out(run))
         is_empty = not any(self._judges(m) for group in run.by_target.values() for m in group)
         return lines or ["nothing was measured"] * is_empty
+
+    def _workloads_left_out(self, run: "RunData") -> Iterator[str]:
+        """Each workload that was named must be run whole by every path that ran at all."""
+        for result in run.workloads if "workloads" in run.plan.named or self.require_all else ():
+            is_owed = "workloads" in run.plan.named or not result.measurements  # a decline has its own line
+            if result.grade == "not_run" and is_owed and run.by_target[result.target]:
+                yield f"{result.target}: the workload {result.name} was not measured: {result.reason}"
 
     def _judges(self, m: Measurement) -> bool:
         return m.recipe.range in self.ranges and m.severity_in(self.outputs).verdict != "unsupported"

@@ -117,7 +117,9 @@ def selftest(request: SweepRequest, patterns: Sequence[str], compare: bool, prog
         progress.prefix = dtype
         options: dict[str, Any] = {"params": "cast" if dtype == "fp64" else "fp32", "range": COUNTED_RANGES}
         sources = [f"{catalogue.__name__}:{name}" for name in kernels]
-        run = sweeping.sweep(replace(request, dtype=dtype, kernel=sources, timed=False, **options), progress)
+        run = sweeping.sweep(
+            replace(request, dtype=dtype, kernel=sources, workload="none", **options), progress
+        )
         progress.start("usual checks")
         entries += _entries(run, kernels, compare)
     if not entries:

@@ -30,6 +30,7 @@ FORMAT = StoredFormat(
 )
 HEADER, MEASUREMENTS, SCRIPTS = "run.json", "measurements.jsonl", "repro"
 _COMPRESSED, _LOCK = f"{MEASUREMENTS}.gz", ".bnaudit.lock"
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 RUN_FOLDER = FolderKind(
     FileKind("a run", f'"{FORMAT.name}"'), HEADER, (MEASUREMENTS, _COMPRESSED, REPORT, SCRIPTS)
 )
@@ -89,9 +90,7 @@ def _check_names(measurement: Measurement) -> None:
 
 
 def _lines(measurements: Iterable[Measurement]) -> bytes:
-    return "".join(
-        json.dumps(m.to_json(), separators=(",", ":"), allow_nan=False) + "\n" for m in measurements
-    ).encode()
+    return "".join(_ENCODER.encode(m.to_json()) + "\n" for m in measurements).encode()
 
 
 def _header(run: RunData) -> str:

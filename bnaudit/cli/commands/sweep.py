@@ -18,7 +18,14 @@ def command(
     range: options.Ranges = None,
     layout: options.Layouts = None,
     shape: Annotated[
-        list[str] | None, typer.Option(metavar="N,C,H,W", help="Audit your own sizes only. Repeatable.")
+        list[str] | None, typer.Option(metavar="N,C,H,W", help="Audit your own sizes only, as the workload too. Repeatable.")
+    ] = None,
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="resnet50, resnet50-eval, video, detection, mlp or none. Repeatable.  [default: all]",
+        ),
     ] = None,
     preset: options.Preset = None,
     seed: options.Seed = None,
@@ -65,6 +72,7 @@ def command(
         range=range,
         layout=layout,
         shape=shape,
+        workload=workload,
         preset=preset,
         seed=seed,
         threads=threads,

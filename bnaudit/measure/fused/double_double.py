@@ -3,13 +3,13 @@
 import math
 
 from bnaudit import jit
-from bnaudit.jit import Pointer
+from bnaudit.measure.fused.lanes import Lanes, fma
 
-Pair = tuple[float, float]
+Pair = tuple[Lanes, Lanes]  # of plain floats, or of lanes
 
 
 @jit.strict
-def two_sum(a: float, b: float) -> Pair:
+def two_sum(a: Lanes, b: Lanes) -> Pair:
     total = a + b
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)
@@ -29,13 +29,13 @@ def subtract(a: Pair, b: Pair) -> Pair:
 @jit.strict
 def multiply(a: Pair, b: Pair) -> Pair:
     high = a[0] * b[0]
-    return two_sum(high, jit.fma(a[0], b[0], -high) + (a[0] * b[1] + a[1] * b[0]))
+    return two_sum(high, fma(a[0], b[0], -high) + (a[0] * b[1] + a[1] * b[0]))
 
 
 @jit.strict
 def divide(a: Pair, b: float) -> Pair:
     high = a[0] / b
-    return two_sum(high, (jit.fma(-high, b, a[0]) + a[1]) / b)
+    return two_sum(high, (fma(-high, b, a[0]) + a[1]) / b)
 
 
 @jit.strict
@@ -43,14 +43,3 @@ def inverse_sqrt(a: Pair) -> Pair:
     guess = 1 / math.sqrt(a[0])
     residual = subtract((1.0, 0.0), multiply(multiply(a, (guess, 0.0)), (guess, 0.0)))
     return two_sum(guess, guess * residual[0] / 2)  # one Newton step doubles the digits
-
-
-@jit.strict
-def total(high: Pointer, low: Pointer, count: int) -> Pair:
-    """Sum a row by folding it in half, which vectorises. This overwrites the row."""
-    while count > 1:
-        half = count >> 1
-        count -= half
-        for i in range(half):
-            high[i], low[i] = add((high[i], low[i]), (high[count + i], low[count + i]))
-    return high[0], low[0]

@@ -1,4 +1,4 @@
-"""Exact values and sensitivities, for one channel and for one row of its elements.
+"""Exact values and sensitivities, for one channel and for lanes of its elements.
 
 A channel is a row of float64 with the columns below. A column marked * is a double-double, and takes two.
 With the setting PRECISE, which fp64 data needs, single elements are double-doubles too.
@@ -9,7 +9,9 @@ import math
 from bnaudit import jit
 from bnaudit.jit import Pointer
 from bnaudit.measure.fused import double_double as dd
+from bnaudit.measure.fused import lanes
 from bnaudit.measure.fused.double_double import Pair
+from bnaudit.measure.fused.lanes import Lanes, Mask
 from bnaudit.results import LIMIT
 
 WEIGHT, BIAS, OLD_MEAN, OLD_VAR = range(4)
@@ -21,13 +23,18 @@ R_UPPER, RHO, MEAN_ABS_DY, MEAN_DY_S_XH = range(23, 27)
 # Each per-channel output takes four columns: its exact value*, its sensitivity and the least size it has.
 MEAN, VAR, INVSTD, NEW_MEAN, NEW_VAR, DWEIGHT, DBIAS = range(27, 55, 4)
 SENSITIVITY, LEAST_SIZE = 2, 3
-COLUMNS = 55
+COPIES, COLUMNS = 55, 56  # how many channels it stands for
 
 # The settings of a case, as float64.
 N, EPS, MOMENTUM, U, TINY, TRAINING, RELU, PRECISE, BIASED, WEIGHTS_OLD, KINK = range(11)
 DATA_ROUNDOFF, DATA_SMALLEST_NORMAL, SETTINGS = range(11, 14)
 
-Reference = tuple[Pointer, Pointer, Pointer]  # rows of exact values, their low parts, and sensitivities
+# y, dz and dx have one form, where c = x - mean, and v is z for y and dy for the others:
+#     exact = outer * (v - shift + slope * c)
+#     sensitivity = base + by_x * |x| + by_c * |c| + by_v * |v| + by_exact * |exact|
+Factors = tuple[Pair, Pair, Pair]  # outer, shift, slope
+Weights = tuple[Lanes, Lanes, Lanes, Lanes, Lanes]  # base, by_x, by_c, by_v, by_exact
+Form = tuple[Factors, Weights]
 
 
 @jit.strict
@@ -47,40 +54,6 @@ def _put_output(channel: Pointer, column: int, exact: Pair, sensitivity: float, 
 
 
 @jit.strict
-def _accumulate(channel: Pointer, column: int, value: Pair) -> None:
-    _put(channel, column, dd.add(pair(channel, column), value))
-
-
-@jit.strict
-def add_precisely(
-    channel: Pointer, column: int, x: Pointer, dy: Pointer, count: int, high: Pointer, low: Pointer
-) -> None:
-    """Add a row to one of the four starred sums. `high` and `low` are scratch rows."""
-    mean = pair(channel, MEAN)
-    if column in (SUM_X, SUM_DY):
-        values = x if column == SUM_X else dy
-        for i in range(count):
-            high[i], low[i] = values[i], 0.0
-    else:
-        squared = column == SUM_CC
-        for i in range(count):
-            c, gradient = dd.subtract((x[i], 0.0), mean), (dy[i], 0.0)
-            high[i], low[i] = dd.multiply(c, c if squared else gradient)
-    _accumulate(channel, column, dd.total(high, low, count))
-
-
-@jit.reordered
-def add_values(channel: Pointer, x: Pointer, count: int, precise: bool) -> None:
-    total = total_abs = 0.0
-    for i in range(count):
-        total += x[i]
-        total_abs += abs(x[i])
-    channel[SUM_ABS_X] += total_abs
-    if not precise:
-        _accumulate(channel, SUM_X, (total, 0.0))
-
-
-@jit.strict
 def settle_mean(channel: Pointer, settings: Pointer) -> None:
     if settings[TRAINING]:
         _put_output(
@@ -88,21 +61,6 @@ def settle_mean(channel: Pointer, settings: Pointer) -> None:
         )
     else:
         _put_output(channel, MEAN, (channel[OLD_MEAN], 0.0), abs(channel[OLD_MEAN]), 0.0)
-
-
-@jit.reordered
-def add_deviations(channel: Pointer, x: Pointer, count: int, precise: bool) -> None:
-    mean, largest = channel[MEAN], channel[MAX_C]
-    squares = abs_cx = 0.0
-    for i in range(count):
-        c = x[i] - mean
-        squares += c * c
-        abs_cx += abs(c * x[i])
-        largest = jit.maximum(largest, abs(c))
-    channel[SUM_ABS_CX] += abs_cx
-    channel[MAX_C] = largest
-    if not precise:
-        _accumulate(channel, SUM_CC, (squares, 0.0))
 
 
 @jit.strict
@@ -137,27 +95,6 @@ def settle_variance(channel: Pointer, settings: Pointer) -> None:
     _settle_running(channel, settings, NEW_VAR, channel[OLD_VAR], VAR, bessel)
 
 
-@jit.reordered
-def add_gradients(channel: Pointer, x: Pointer, dy: Pointer, count: int, precise: bool) -> None:
-    mean, largest = channel[MEAN], channel[MAX_DY]
-    total = along = abs_dy = abs_dy_x = abs_dy_c = 0.0
-    for i in range(count):
-        product = dy[i] * (x[i] - mean)
-        total += dy[i]
-        along += product
-        abs_dy += abs(dy[i])
-        abs_dy_x += abs(dy[i] * x[i])
-        abs_dy_c += abs(product)
-        largest = jit.maximum(largest, abs(dy[i]))
-    channel[SUM_ABS_DY] += abs_dy
-    channel[SUM_ABS_DY_X] += abs_dy_x
-    channel[SUM_ABS_DY_C] += abs_dy_c
-    channel[MAX_DY] = largest
-    if not precise:
-        _accumulate(channel, SUM_DY, (total, 0.0))
-        _accumulate(channel, SUM_DY_C, (along, 0.0))
-
-
 @jit.strict
 def settle_gradients(channel: Pointer, settings: Pointer) -> None:
     n, abs_dy = settings[N], channel[SUM_ABS_DY]
@@ -172,88 +109,60 @@ def settle_gradients(channel: Pointer, settings: Pointer) -> None:
         channel[MEAN_ABS_DY], channel[MEAN_DY_S_XH] = abs_dy / n, s_dweight / n
 
 
-@jit.reordered
-def forward_row(channel: Pointer, x: Pointer, z: Pointer, count: int, out: Reference) -> None:
+@jit.strict
+def y_form(channel: Pointer) -> Form:
     """BN(x) + z, before any ReLU."""
-    exact, _, sensitivity = out
-    weight, bias, mean = channel[WEIGHT], channel[BIAS], channel[MEAN]
-    gain, by_x, rho = weight * channel[INVSTD], abs(weight) * channel[R_UPPER], channel[RHO]
+    weight, bias = channel[WEIGHT], channel[BIAS]
+    gain, by_x = dd.multiply(pair(channel, INVSTD), (weight, 0.0)), abs(weight) * channel[R_UPPER]
     base = by_x * channel[MEAN + SENSITIVITY] + abs(bias)
-    for i in range(count):
-        value, added = x[i], z[i]
-        scaled = (value - mean) * gain
-        exact[i] = scaled + bias + added
-        sensitivity[i] = by_x * abs(value) + rho * abs(scaled) + base + abs(added)
+    return ((1.0, 0.0), (-bias, 0.0), gain), (base, by_x, channel[RHO] * abs(gain[0]), 1.0, 0.0)
 
 
 @jit.strict
-def refine_forward_row(channel: Pointer, x: Pointer, z: Pointer, count: int, out: Reference) -> None:
-    exact, low, _ = out
-    mean, bias = pair(channel, MEAN), channel[BIAS]
-    gain = dd.multiply(pair(channel, INVSTD), (channel[WEIGHT], 0.0))
-    for i in range(count):
-        scaled = dd.multiply(dd.subtract((x[i], 0.0), mean), gain)
-        exact[i], low[i] = dd.add(scaled, dd.two_sum(bias, z[i]))
+def dz_form() -> Form:
+    return ((1.0, 0.0), (0.0, 0.0), (0.0, 0.0)), (0.0, 0.0, 0.0, 1.0, 0.0)
 
 
-@jit.reordered
-def backward_row(
-    channel: Pointer, settings: Pointer, x: Pointer, dy: Pointer, count: int, out: Reference
-) -> None:
-    """dx. Its sensitivity is regrouped by |x|, |c|, |dy| and |dx|, with s_xh spelled out."""
-    exact, _, sensitivity = out
-    mean, invstd, r_upper, rho = channel[MEAN], channel[INVSTD], channel[R_UPPER], channel[RHO]
-    mean_dy, slope, gain = channel[MEAN_DY], channel[MEAN_DY_XH] * invstd, channel[WEIGHT] * invstd
+@jit.strict
+def dx_form(channel: Pointer, settings: Pointer) -> Form:
+    """Its sensitivity is regrouped by |x|, |c|, |dy| and |dx|, with s_xh spelled out."""
+    invstd, r_upper, rho = pair(channel, INVSTD), channel[R_UPPER], channel[RHO]
+    gain, slope = dd.multiply(invstd, (channel[WEIGHT], 0.0)), dd.multiply(pair(channel, MEAN_DY_XH), invstd)
     by_dy = abs(channel[WEIGHT]) * r_upper * settings[TRAINING]
     by_s_xh = by_dy * (abs(channel[MEAN_DY_XH]) + LIMIT * settings[U] * channel[MEAN_DY_S_XH])
     by_x = by_s_xh * r_upper
-    by_c = (by_s_xh * rho + by_dy * channel[MEAN_DY_S_XH]) * invstd
+    by_c = (by_s_xh * rho + by_dy * channel[MEAN_DY_S_XH]) * invstd[0]
     if not settings[PRECISE]:  # fp64's would be subnormal, which is slow, and far below the other terms
         by_c += settings[TINY] * settings[TRAINING]
     base = by_dy * channel[MEAN_ABS_DY] + by_x * channel[MEAN + SENSITIVITY]
-    for i in range(count):
-        value, gradient = x[i], dy[i]
-        c = value - mean
-        dx = gain * (gradient - mean_dy - c * slope)
-        exact[i] = dx
-        sensitivity[i] = base + by_x * abs(value) + by_c * abs(c) + by_dy * abs(gradient) + rho * abs(dx)
+    return (gain, pair(channel, MEAN_DY), (-slope[0], -slope[1])), (base, by_x, by_c, by_dy, rho)
+
+
+@jit.contracted
+def evaluate(form: Form, mean: Lanes, x: Lanes, v: Lanes) -> tuple[Lanes, Lanes]:
+    """The exact values, to float64, and their sensitivities."""
+    (outer, shift, slope), (base, by_x, by_c, by_v, by_exact) = form
+    c = x - mean
+    exact = outer[0] * (v - shift[0] + slope[0] * c)
+    return exact, base + by_x * abs(x) + by_c * abs(c) + by_v * abs(v) + by_exact * abs(exact)
 
 
 @jit.strict
-def refine_backward_row(channel: Pointer, x: Pointer, dy: Pointer, count: int, out: Reference) -> None:
-    exact, low, _ = out
-    mean, mean_dy, invstd = pair(channel, MEAN), pair(channel, MEAN_DY), pair(channel, INVSTD)
-    slope, gain = dd.multiply(pair(channel, MEAN_DY_XH), invstd), dd.multiply(invstd, (channel[WEIGHT], 0.0))
-    for i in range(count):
-        along = dd.multiply(dd.subtract((x[i], 0.0), mean), slope)
-        exact[i], low[i] = dd.multiply(dd.subtract(dd.subtract((dy[i], 0.0), mean_dy), along), gain)
+def evaluate_precisely(form: Form, mean: Pair, x: Lanes, v: Lanes) -> Pair:
+    outer, shift, slope = form[0]
+    zero = lanes.full(0.0)
+    along = dd.multiply(dd.subtract((x, zero), mean), slope)
+    return dd.multiply(dd.add(dd.subtract((v, zero), shift), along), outer)
 
 
-@jit.strict
-def mask_gradient(
-    settings: Pointer,
-    before_relu: Pointer,
-    sensitivity: Pointer,
-    y: Pointer,
-    dz: Pointer,
-    dy: Pointer,
-    count: int,
-) -> None:
-    """Zero dy where the ReLU is shut. `dz` is the kernel's own, or its y again where it gave none.
+@jit.contracted
+def is_open(settings: Pointer, before_relu: Lanes, sensitivity: Lanes, y: Lanes, dz: Lanes) -> Mask:
+    """Where the ReLU lets dy through. `dz` is the kernel's own, or its y again where it gave none.
 
     The kernel's mask stands within the allowance of the kink, and wherever it agrees with the kernel's own y,
     since that error is already charged to y.
     """
     slack, kink = LIMIT * settings[U], LIMIT * settings[TINY] + settings[KINK]
-    for i in range(count):
-        kernel_open = dz[i] != 0
-        trusted = (abs(before_relu[i]) <= slack * sensitivity[i] + kink) | (kernel_open == (y[i] > 0))
-        is_open = kernel_open if trusted else before_relu[i] > 0
-        dy[i] = dy[i] if is_open else 0.0
-
-
-@jit.strict
-def rectify(exact: Pointer, low: Pointer, count: int) -> None:
-    for i in range(count):
-        is_open = exact[i] > 0
-        exact[i], low[i] = exact[i] if is_open else 0.0, low[i] if is_open else 0.0
+    kernel_open = dz != 0.0
+    trusted = (abs(before_relu) <= slack * sensitivity + kink) | (kernel_open == (y > 0.0))
+    return lanes.choose(trusted, kernel_open, before_relu > 0.0)

@@ -1,7 +1,8 @@
-"""Reading tensors of any format and strides as rows of float64, a tile at a time.
+"""Reading tensors of any format and strides as lanes of float64, a strip at a time.
 
-A tile is up to TILE positions of a group of channels. `stage` gathers its raw bits, one channel to a
-row, and `widen` turns a row into float64. Everything after that is the same for every dtype and layout.
+A tile is up to TILE positions of a group of channels, and a strip is what one inner loop takes of it. Where
+every tensor has its channels innermost, a strip goes *across* as many channels as there are lanes. Otherwise
+it goes along one channel, which `stage` gathers first unless it lies in one run.
 """
 
 from functools import lru_cache
@@ -12,6 +13,8 @@ import numpy as np
 from bnaudit import jit
 from bnaudit.arrays import Array, format_of
 from bnaudit.jit import Pointer
+from bnaudit.measure.fused import lanes
+from bnaudit.measure.fused.lanes import WIDTH, Lanes
 
 TILE = 256
 PITCH = TILE + 16  # not a power of two, or the rows would compete for the same cache sets
@@ -20,9 +23,12 @@ _CACHE_LINE = 64
 
 # A descriptor is these integers, then four sizes and four strides for the axes other than the channel.
 ADDRESS, CODE, ITEMSIZE, CHANNEL_STRIDE, SIZES, STRIDES = 0, 1, 2, 3, 4, 8
-# `stage` adds where the tile's first row now is, and the bytes from one row to the next.
-ROW_ADDRESS, ROW_BYTES, DESCRIPTOR = 12, 13, 14
+# `stage` adds where the tile now is; the bytes to its next channel, to a strip's next step and to the next
+# tile; and whether it is a copy.
+START, CHANNEL_BYTES, STEP_BYTES, AHEAD, IS_COPY, DESCRIPTOR = range(12, 18)
 ABSENT = (0,) * DESCRIPTOR
+
+Reader = tuple[int, int, int, int]  # a strip's address, the bytes of a step and to the next tile, its format
 
 
 def describe(tensor: Array | None) -> tuple[int, ...]:
@@ -45,7 +51,7 @@ def _describe_layout(
         axes.append((size, stride))
     sizes, steps = zip(*[(1, 0)] * (4 - len(axes)), *axes, strict=True)
     code = jit.FORMAT_CODES[format_of(np.empty(0, dtype)).name]
-    return code, dtype.itemsize, strides[1], *sizes, *steps, 0, 0
+    return code, dtype.itemsize, strides[1], *sizes, *steps, *ABSENT[START:]
 
 
 def group_size(descriptors: list[tuple[int, ...]], channels: int, threads: int) -> int:
@@ -53,6 +59,16 @@ def group_size(descriptors: list[tuple[int, ...]], channels: int, threads: int) 
     if all(d[STRIDES + 3] == 1 and d[SIZES + 3] >= TILE for d in descriptors if d[ADDRESS]):
         return 1
     return min(channels, GROUP if channels >= GROUP * threads or threads == 1 else GROUP // 2)
+
+
+def shared_code(descriptors: list[tuple[int, ...]]) -> int:
+    """The format of all the tensors, if they have one and it needs no double-double."""
+    codes = {d[CODE] for d in descriptors if d[ADDRESS]}
+    return codes.pop() if len(codes) == 1 and jit.FP64_CODE not in codes else jit.ANY_CODE
+
+
+def goes_across(descriptors: list[tuple[int, ...]], n: int) -> bool:
+    return all(d[CHANNEL_STRIDE] == 1 and d[SIZES + 3] == n for d in descriptors if d[ADDRESS])
 
 
 @jit.strict
@@ -72,7 +88,8 @@ def _gather(
 @jit.strict
 def _locate(tensor: Pointer, channel: int, start: int, count: int) -> tuple[int, int]:
     """The address of a channel's value, and how many of `count` from there on are evenly spaced."""
-    rest, position = start // tensor[SIZES + 3], start % tensor[SIZES + 3]
+    rest = int((start + 0.5) / tensor[SIZES + 3])  # exact, and far quicker than dividing integers
+    position = start - rest * tensor[SIZES + 3]
     offset = channel * tensor[CHANNEL_STRIDE] + position * tensor[STRIDES + 3]
     axis = 2
     while rest >= tensor[SIZES + axis]:
@@ -85,7 +102,7 @@ def _locate(tensor: Pointer, channel: int, start: int, count: int) -> tuple[int,
 
 @jit.strict
 def look_ahead(tensor: Pointer, first_channel: int, channels: int, start: int, end: int) -> None:
-    """Ask for part of a tile, so that memory works while the arithmetic does."""
+    """Ask for part of a tile that will be copied, so that memory works while the arithmetic does."""
     itemsize, channel_stride, stride = tensor[ITEMSIZE], tensor[CHANNEL_STRIDE], tensor[STRIDES + 3]
     while start < end and (stride == 1 or channel_stride == 1):
         source, run = _locate(tensor, first_channel, start, end - start)
@@ -102,15 +119,27 @@ def look_ahead(tensor: Pointer, first_channel: int, channels: int, start: int, e
 
 
 @jit.strict
-def stage(tensor: Pointer, staging: int, first_channel: int, channels: int, start: int, count: int) -> None:
+def stage(tensor: Pointer, staging: int, tile: tuple[int, int, int, int], across: bool) -> None:
+    """Make a tile ready to read. It is (first channel, channels, first position, positions)."""
+    first_channel, channels, start, count = tile
     itemsize, channel_stride, stride = tensor[ITEMSIZE], tensor[CHANNEL_STRIDE], tensor[STRIDES + 3]
-    tensor[ROW_ADDRESS], tensor[ROW_BYTES] = staging, PITCH * itemsize
+    source, run = _locate(tensor, first_channel, start, count)
+    tensor[STEP_BYTES] = itemsize * (stride if across else WIDTH)
+    tensor[IS_COPY] = not (across or (stride == 1 and run == count and count % WIDTH == 0))
+    if not tensor[IS_COPY]:
+        tensor[START], tensor[CHANNEL_BYTES] = source, channel_stride * itemsize
+        tensor[AHEAD] = TILE * stride * itemsize
+        return
+    tensor[START], tensor[CHANNEL_BYTES], tensor[AHEAD] = staging, PITCH * itemsize, 0
     done = 0
-    while done < count and tensor[ADDRESS]:
+    while done < count:
         source, run = _locate(tensor, first_channel, start + done, count - done)
         target = staging + done * itemsize
-        if stride == 1 and run == count:  # the rows can be read where they are
-            tensor[ROW_ADDRESS], tensor[ROW_BYTES] = source, channel_stride * itemsize
+        if stride == 1:
+            for c in range(channels):
+                jit.copy_bytes(
+                    target + c * PITCH * itemsize, source + c * channel_stride * itemsize, run * itemsize
+                )
         elif itemsize == 2:
             _gather(jit.u16_at(source), jit.u16_at(target), channels, channel_stride, run, stride)
         elif itemsize == 4:
@@ -121,27 +150,22 @@ def stage(tensor: Pointer, staging: int, first_channel: int, channels: int, star
 
 
 @jit.strict
-def widen(tensor: Pointer, row: int, count: int, out: Pointer) -> None:
+def reader(tensor: Pointer, row: int, zeros: int) -> Reader:
+    """For the strip that starts at one of the tile's channels. An absent tensor reads as `zeros`."""
     if tensor[ADDRESS] == 0:
-        return
-    address, code = tensor[ROW_ADDRESS] + row * tensor[ROW_BYTES], tensor[CODE]
+        return zeros, 0, 0, jit.FP32_CODE
+    return tensor[START] + row * tensor[CHANNEL_BYTES], tensor[STEP_BYTES], tensor[AHEAD], tensor[CODE]
+
+
+@jit.contracted
+def read(source: Reader, step: int, shared_code: int) -> Lanes:
+    start, step_bytes, ahead, own_code = source
+    address, code = start + step * step_bytes, own_code if shared_code == jit.ANY_CODE else shared_code
+    jit.prefetch(address + ahead)
     if code == jit.FP32_CODE:
-        singles = jit.f32_at(address)
-        for i in range(count):
-            out[i] = singles[i]
-    elif code == jit.FP64_CODE:
-        doubles = jit.f64_at(address)
-        for i in range(count):
-            out[i] = doubles[i]
-    elif code == jit.BF16_CODE:
-        halves = jit.u16_at(address)
-        for i in range(count):
-            out[i] = jit.f32_from_bits(np.uint32(halves[i] << 16))
-    else:
-        halves = jit.u16_at(address)
-        for i in range(count):
-            size = np.int32(halves[i] & 0x7FFF)
-            rebias = np.int32(224 << 23) if size >= 0x7C00 else np.int32(112 << 23)  # inf and NaN stay so
-            normal = jit.f32_from_bits(np.uint32((size << 13) + rebias))
-            value = np.float32(size) * np.float32(2.0**-24) if size < 0x400 else normal
-            out[i] = jit.f32_from_bits(np.uint32(jit.f32_bits(value) | np.uint32((halves[i] & 0x8000) << 16)))
+        return lanes.read_fp32(address)
+    if code == jit.FP16_CODE:
+        return lanes.read_fp16(address)
+    if code == jit.BF16_CODE:
+        return lanes.read_bf16(address)
+    return lanes.read_fp64(address)

@@ -1,0 +1,114 @@
+"""The batch-norm layers of real kinds of network. docs/workloads.md describes them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bnaudit.inputs import picking
+from bnaudit.inputs.shapes import Shape, resnet50
+from bnaudit.recipe import TRAINED, Recipe, Strides
+from bnaudit.results import PathInfo, Plan
+from bnaudit.results.workloads import OWN, Workload
+
+_LARGE_BATCH = 256
+
+
+@dataclass(frozen=True)
+class _Network:
+    summary: str
+    layers: tuple[Shape, ...]
+    quick: tuple[Shape, ...]
+    default: tuple[Shape, ...]  # one with long channels, and one with many
+    deep_adds: tuple[Shape, ...] = ()
+    training: bool = True
+
+
+def _at(batch: int, widths: dict[Shape, tuple[int, ...]]) -> tuple[Shape, ...]:
+    return tuple((batch, channels, *image) for image, each in widths.items() for channels in each)
+
+
+_R2PLUS1D = {
+    (16, 56, 56): (45, 64, 144),
+    (16, 28, 28): (230,),
+    (8, 28, 28): (128, 230, 288),
+    (8, 14, 14): (460,),
+    (4, 14, 14): (256, 460, 576),
+    (4, 7, 7): (921,),
+    (2, 7, 7): (512, 921, 1152),
+}
+_BACKBONE = {
+    (400, 672): (64,),
+    (200, 336): (64, 128, 256),
+    (100, 168): (128, 256, 512),
+    (50, 84): (256, 512, 1024),
+    (25, 42): (512, 2048),
+}
+NETWORKS = {
+    "resnet50": _Network(
+        "ResNet-50 in training, on 224×224 images",
+        resnet50(),
+        quick=((32, 64, 56, 56),),
+        default=((32, 64, 112, 112), (32, 2048, 7, 7)),
+        deep_adds=resnet50(_LARGE_BATCH),
+    ),
+    "resnet50-eval": _Network(
+        "ResNet-50 with its statistics frozen, as in inference or fine-tuning",
+        resnet50(),
+        quick=((32, 256, 14, 14),),
+        default=((32, 128, 28, 28), (32, 512, 7, 7)),
+        deep_adds=resnet50(_LARGE_BATCH),
+        training=False,
+    ),
+    "video": _Network(
+        "R(2+1)D-18 in training, on clips of 16 frames of 112×112",
+        _at(8, _R2PLUS1D),
+        quick=((8, 256, 4, 14, 14),),
+        default=((8, 128, 8, 28, 28), (8, 921, 2, 7, 7)),
+    ),
+    "detection": _Network(
+        "a ResNet-50 backbone in training, on two images of 800×1344",
+        _at(2, _BACKBONE),
+        quick=((2, 256, 50, 84),),
+        default=((2, 64, 200, 336), (2, 512, 25, 42)),
+    ),
+    "mlp": _Network(
+        "fully connected layers in training, from a large batch to a wide layer",
+        ((65536, 64), (16384, 256), (4096, 1024), (256, 4096)),
+        quick=((65536, 64),),
+        default=((65536, 64), (256, 4096)),
+    ),
+}
+
+
+def planned(names: Sequence[str], preset: str, own_shapes: Sequence[Shape]) -> tuple[Workload, ...]:
+    """The layers that a preset takes of each network, after the user's own."""
+    chosen = [Workload(OWN, "the shapes given, in training", tuple(own_shapes), len(own_shapes))]
+    for name in names:
+        network = NETWORKS[name]
+        layers = {"quick": network.quick, "default": network.default}.get(preset)
+        layers = layers or (*network.layers, *network.deep_adds)
+        chosen.append(Workload(name, network.summary, layers, len(network.layers), network.training))
+    return tuple(workload for workload in chosen if workload.layers)
+
+
+def values_of(workload: Workload, shape: Shape, dtype: str, params: str, plan: Plan) -> Recipe:
+    """One layer's contiguous case. benchmarks/calibrate_workloads.py sets these figures beside real ones."""
+    return Recipe(
+        dtype,
+        params,
+        shape,
+        TRAINED,
+        scale=4,
+        spread=3,
+        offset=14,
+        running="matching",
+        gradient=TRAINED,
+        gradient_scale=-4,
+        training=workload.training,
+        seed=picking.number(plan.seed, shape) % 1_000_000,
+    )
+
+
+def in_layouts(recipe: Recipe, path: PathInfo, plan: Plan) -> Iterator[Recipe]:
+    """The layer in each layout that the path gets. Other strides are those that `torch.split` leaves."""
+    for layout in plan.workload_layouts(path):
+        yield recipe.but(strides=Strides.uniform("channel_slice" if layout == "strided" else layout))

@@ -1,0 +1,319 @@
+"""The inner loops: one strip's sums, and the judging of one strip of an output."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from bnaudit import jit
+from bnaudit.arrays import Array
+from bnaudit.jit import Pointer
+from bnaudit.measure.fused import double_double as dd
+from bnaudit.measure.fused import formulas as f
+from bnaudit.measure.fused import lanes, tally, tiles
+from bnaudit.measure.fused.double_double import Pair
+from bnaudit.measure.fused.lanes import WIDTH, Lanes, larger, where
+from bnaudit.measure.fused.tiles import DESCRIPTOR, GROUP, PITCH, Reader, read
+
+TENSORS = ("x", "dy", "z", "y", "dz", "dx")
+X, DY, Z, Y, DZ, DX = range(len(TENSORS))
+
+_FORM = 11  # the numbers in one
+_STRIP = 8 * WIDTH * PITCH
+# The workspace, in bytes. Its coefficients have a row for each, so that a strip's channels are neighbours.
+_ZEROS = 0
+_KEPT = _ZEROS + 8 * WIDTH  # the tallies of each channel and output
+_COEFFICIENTS = _KEPT + 8 * GROUP * 3 * tally.PER_CHANNEL  # the mean*, and a form for each output
+BINS = _COEFFICIENTS + 8 * GROUP * (2 + 3 * _FORM)
+_GATE = BINS + 8 * PITCH  # 1 where the ReLU lets dy through, and otherwise 0
+_WRITTEN = _GATE + _STRIP  # got, exact, its low part and the sensitivity, where a strip is looked into
+_ONE_LANE = _WRITTEN + 4 * _STRIP  # the same four, of one channel
+STAGING = _ONE_LANE + 4 * 8 * PITCH
+
+
+def workspace(group: int) -> Array:
+    space = np.empty(STAGING // 8 + PITCH * len(TENSORS) * group)
+    space[: _COEFFICIENTS // 8] = 0.0
+    return space
+
+
+Place = tuple[int, int, int]  # a strip's first channel and position, and a bit for each channel to sample
+
+
+class Strip(NamedTuple):
+    tensors: int  # the addresses of the descriptors and of the workspace
+    work: int
+    row: int  # its first channel, within the group
+    positions: int
+    across: bool
+    is_gated: bool  # dy is behind a ReLU
+
+
+@jit.strict
+def descriptor(tensors: int, index: int) -> Pointer:
+    return jit.i64_at(tensors + 8 * DESCRIPTOR * index)
+
+
+@jit.strict
+def has(tensors: int, index: int) -> bool:
+    return bool(descriptor(tensors, index)[tiles.ADDRESS] != 0)
+
+
+@jit.strict
+def kept(work: int, row: int, output: int) -> Pointer:
+    return jit.f64_at(work + _KEPT + 8 * tally.PER_CHANNEL * (3 * row + output - Y))
+
+
+@jit.strict
+def set_mean(work: int, row: int, channel: Pointer) -> None:
+    column = jit.f64_at(work + _COEFFICIENTS + 8 * row)
+    column[0], column[GROUP] = f.pair(channel, f.MEAN)
+
+
+@jit.strict
+def set_form(work: int, row: int, output: int, form: f.Form) -> None:
+    (outer, shift, slope), weights = form
+    column = jit.f64_at(work + _COEFFICIENTS + 8 * (row + GROUP * (2 + _FORM * (output - Y))))
+    for index, value in enumerate(outer + shift + slope + weights):
+        column[GROUP * index] = value
+
+
+@jit.strict
+def _coefficient(strip: Strip, index: int) -> Lanes:
+    address = strip.work + _COEFFICIENTS + 8 * (strip.row + GROUP * index)
+    return lanes.read_fp64(address) if strip.across else lanes.full(jit.f64_at(address)[0])
+
+
+@jit.strict
+def _pair(strip: Strip, index: int) -> Pair:
+    return _coefficient(strip, index), _coefficient(strip, index + 1)
+
+
+@jit.strict
+def _form(strip: Strip, output: int) -> f.Form:
+    at = 2 + _FORM * (output - Y)
+    (base, by_x), (by_c, by_v) = _pair(strip, at + 6), _pair(strip, at + 8)
+    factors = _pair(strip, at), _pair(strip, at + 2), _pair(strip, at + 4)
+    return factors, (base, by_x, by_c, by_v, _coefficient(strip, at + 10))
+
+
+@jit.strict
+def _reader(strip: Strip, tensor: int) -> Reader:
+    return tiles.reader(descriptor(strip.tensors, tensor), strip.row, strip.work + _ZEROS)
+
+
+@jit.strict
+def _steps(strip: Strip) -> int:
+    return strip.positions if strip.across else (strip.positions + WIDTH - 1) // WIDTH
+
+
+@jit.contracted
+def _is_ragged(code: int, strip: Strip, step: int) -> bool:
+    """Whether the step has spare lanes. Only the loops for any format are given such strips."""
+    return code == jit.ANY_CODE and not strip.across and step == strip.positions // WIDTH
+
+
+@jit.contracted
+def _gate(strip: Strip, step: int) -> Lanes:
+    return lanes.read_fp64(strip.work + _GATE + 8 * WIDTH * step)
+
+
+@jit.strict
+def _add(strip: Strip, channel: int, column: int, values: Lanes) -> None:
+    if strip.across:
+        for lane in range(WIDTH):
+            jit.f64_at(channel)[lane * f.COLUMNS + column] += lanes.lane(values, lane)
+    else:
+        jit.f64_at(channel)[column] += lanes.total(values)
+
+
+@jit.strict
+def _add_pair(strip: Strip, channel: int, column: int, values: Pair, precise: bool) -> None:
+    """Add to a starred sum."""
+    is_by_lane = strip.across or precise
+    for lane in range(WIDTH if is_by_lane else 1):
+        own = jit.f64_at(channel + 8 * f.COLUMNS * lane * strip.across)
+        high = lanes.lane(values[0], lane) if is_by_lane else lanes.total(values[0])
+        own[column], own[column + 1] = dd.add(f.pair(own, column), (high, lanes.lane(values[1], lane)))
+
+
+@jit.strict
+def _raise(strip: Strip, channel: int, column: int, values: Lanes) -> None:
+    for lane in range(WIDTH if strip.across else 1):
+        own = jit.f64_at(channel + 8 * f.COLUMNS * lane)
+        own[column] = larger(lanes.lane(values, lane) if strip.across else lanes.largest(values), own[column])
+
+
+@jit.for_each_format
+def _value_sums(code: int, strip: Strip, precise: bool) -> tuple[Pair, Lanes]:
+    xs, zero = _reader(strip, X), lanes.full(0.0)
+    total, total_abs = (zero, zero), zero
+    for step in range(_steps(strip)):
+        x = read(xs, step, code)
+        if _is_ragged(code, strip, step):
+            x = where(lanes.first(strip.positions % WIDTH), x, zero)
+        total = dd.add(total, (x, zero)) if code == jit.ANY_CODE and precise else (total[0] + x, zero)
+        total_abs = total_abs + abs(x)
+    return total, total_abs
+
+
+@jit.inlined
+def add_values(code: int, strip: Strip, channel: int, precise: bool) -> None:
+    total, total_abs = _value_sums(code, strip, precise)
+    _add_pair(strip, channel, f.SUM_X, total, precise)
+    _add(strip, channel, f.SUM_ABS_X, total_abs)
+
+
+@jit.for_each_format
+def _deviation_sums(code: int, strip: Strip, precise: bool) -> tuple[f.Factors, tuple[Lanes, ...]]:
+    xs, dys, mean, zero = _reader(strip, X), _reader(strip, DY), _pair(strip, 0), lanes.full(0.0)
+    precise = precise and code == jit.ANY_CODE
+    squares = total = along = zero, zero
+    abs_cx = abs_dy = abs_dy_x = abs_dy_c = max_c = max_dy = zero
+    for step in range(_steps(strip)):
+        x, dy = read(xs, step, code), read(dys, step, code)
+        if strip.is_gated:
+            dy = dy * _gate(strip, step)
+        c = dd.subtract((x, zero), mean) if precise else (x - mean[0], zero)
+        if _is_ragged(code, strip, step):
+            live = lanes.first(strip.positions % WIDTH)
+            x, dy = where(live, x, zero), where(live, dy, zero)
+            c = where(live, c[0], zero), where(live, c[1], zero)
+        if precise:
+            squares, total = dd.add(squares, dd.multiply(c, c)), dd.add(total, (dy, zero))
+            along = dd.add(along, dd.multiply(c, (dy, zero)))
+        else:
+            squares, total = (squares[0] + c[0] * c[0], zero), (total[0] + dy, zero)
+            along = along[0] + dy * c[0], zero
+        size_x, size_c, size_dy = abs(x), abs(c[0]), abs(dy)
+        abs_cx, abs_dy = abs_cx + size_c * size_x, abs_dy + size_dy
+        abs_dy_x, abs_dy_c = abs_dy_x + size_dy * size_x, abs_dy_c + size_dy * size_c
+        max_c, max_dy = larger(size_c, max_c), larger(size_dy, max_dy)
+    return (squares, total, along), (abs_cx, abs_dy, abs_dy_x, abs_dy_c, max_c, max_dy)
+
+
+@jit.inlined
+def add_deviations(code: int, strip: Strip, channel: int, precise: bool) -> None:
+    """Add to the sums that need the mean. Behind a ReLU, those of x are there already."""
+    (squares, total, along), sizes = _deviation_sums(code, strip, precise)
+    abs_cx, abs_dy, abs_dy_x, abs_dy_c, max_c, max_dy = sizes
+    if not strip.is_gated:
+        _add_pair(strip, channel, f.SUM_CC, squares, precise)
+        _add(strip, channel, f.SUM_ABS_CX, abs_cx)
+        _raise(strip, channel, f.MAX_C, max_c)
+    _add_pair(strip, channel, f.SUM_DY, total, precise)
+    _add_pair(strip, channel, f.SUM_DY_C, along, precise)
+    _add(strip, channel, f.SUM_ABS_DY, abs_dy)
+    _add(strip, channel, f.SUM_ABS_DY_X, abs_dy_x)
+    _add(strip, channel, f.SUM_ABS_DY_C, abs_dy_c)
+    _raise(strip, channel, f.MAX_DY, max_dy)
+
+
+@jit.for_each_format
+def set_gate(code: int, strip: Strip, settings: Pointer) -> None:
+    form, mean = _form(strip, Y), _pair(strip, 0)
+    xs, zs, ys = _reader(strip, X), _reader(strip, Z), _reader(strip, Y)
+    witness = _reader(strip, DZ if has(strip.tensors, DZ) else Y)
+    for step in range(_steps(strip)):
+        x, z = read(xs, step, code), read(zs, step, code)
+        exact, sensitivity = f.evaluate(form, mean[0], x, z)
+        if code == jit.ANY_CODE and settings[f.PRECISE]:
+            exact = f.evaluate_precisely(form, mean, x, z)[0]
+        is_open = f.is_open(settings, exact, sensitivity, read(ys, step, code), read(witness, step, code))
+        lanes.write(strip.work + _GATE + 8 * WIDTH * step, where(is_open, 1.0, 0.0))
+
+
+@jit.for_each_format
+def _screen(
+    code: int, strip: Strip, output: int, settings: Pointer, counts: Pointer, writes: bool
+) -> tuple[int, tally.Screened]:
+    """A bit for each lane that set no record, and the lanes' figures."""
+    form, mean, so_far = _form(strip, output), _pair(strip, 0), tally.records(counts, settings)
+    xs, vs, gots = _reader(strip, X), _reader(strip, Z if output == Y else DY), _reader(strip, output)
+    is_gated, floor = strip.is_gated and output != Y, 0.0 if output == Y and settings[f.RELU] else -math.inf
+    has_operand = has(strip.tensors, Z if output == Y else DY)
+    zero, ordinary = lanes.full(0.0), lanes.first(WIDTH)
+    largest = largest_exact = ill = squared_error = squared_exact = zero
+    for step in range(_steps(strip)):
+        x, got, low = read(xs, step, code), read(gots, step, code), zero
+        v = read(vs, step, code) if has_operand else zero
+        if is_gated:
+            v = v * _gate(strip, step)
+        exact, sensitivity = f.evaluate(form, mean[0], x, v)
+        if code == jit.ANY_CODE and settings[f.PRECISE]:
+            exact, low = f.evaluate_precisely(form, mean, x, v)
+            low = where(exact > floor, low, zero)
+        exact = larger(exact, floor)
+        if _is_ragged(code, strip, step):  # spare lanes become exact zeros, which count as ill-conditioned
+            live = lanes.first(strip.positions % WIDTH)
+            got, exact, low = where(live, got, zero), where(live, exact, zero), where(live, low, zero)
+            sensitivity, ill = where(live, sensitivity, zero), where(live, ill, ill - 1.0)
+        if writes:
+            at = strip.work + _WRITTEN + 8 * WIDTH * step
+            lanes.write(at, got)
+            lanes.write(at + _STRIP, exact)
+            lanes.write(at + 2 * _STRIP, low)
+            lanes.write(at + 3 * _STRIP, sensitivity)
+        is_ordinary, is_ill, off = tally.screen(so_far, got, exact, low, sensitivity)
+        ordinary, ill = ordinary & is_ordinary, where(is_ill, ill + 1.0, ill)
+        largest, largest_exact = larger(off, largest), larger(abs(exact), largest_exact)
+        squared_error, squared_exact = squared_error + off * off, squared_exact + exact * exact
+    return lanes.bits(ordinary), (largest, largest_exact, ill, squared_error, squared_exact)
+
+
+@jit.strict
+def _of_channel(strip: Strip, screened: tally.Screened, lane: int) -> tally.Screened:
+    a, b, c, d, e = screened
+    if strip.across:
+        at = lanes.lane
+        return at(a, lane), at(b, lane), at(c, lane), at(d, lane), at(e, lane)
+    return lanes.largest(a), lanes.largest(b), lanes.total(c), lanes.total(d), lanes.total(e)
+
+
+@jit.strict
+def _written(strip: Strip, lane: int) -> tuple[Pointer, tally.Reference]:
+    """One channel's rows, as `_screen` wrote them."""
+    start, pitch = strip.work + _WRITTEN, _STRIP
+    if strip.across:
+        for index in range(4):
+            source, target = jit.f64_at(start + index * pitch), jit.f64_at(strip.work + _ONE_LANE)
+            for i in range(strip.positions):
+                target[index * PITCH + i] = source[i * WIDTH + lane]
+        start, pitch = strip.work + _ONE_LANE, 8 * PITCH
+    reference = jit.f64_at(start + pitch), jit.f64_at(start + 2 * pitch), jit.f64_at(start + 3 * pitch)
+    return jit.f64_at(start), reference
+
+
+@jit.strict
+def judge(
+    code: int,
+    strip: Strip,
+    output: int,
+    settings: Pointer,
+    tallies: int,
+    place: Place,
+) -> None:
+    """Tally one output.
+
+    Most strips pass the screen, and nothing of them is written. Any other is screened again, to write it.
+    """
+    address, (channel, start, sampled) = tallies + 8 * tally.FIELDS * (output - Y), place
+    counts, channels, pending = jit.f64_at(address), WIDTH if strip.across else 1, 0
+    for is_again in (False, True):
+        writes = is_again or sampled != 0
+        ordinary, screened = _screen(code, strip, output, settings, counts, writes)
+        for lane in range(0 if is_again else channels):
+            passed = (ordinary >> lane) & 1 != 0 if strip.across else ordinary == (1 << WIDTH) - 1
+            own = kept(strip.work, strip.row + lane, output)
+            if not (passed and tally.accept(counts, own, _of_channel(strip, screened, lane))):
+                pending |= 1 << lane
+        if writes or not pending:
+            break
+    for lane in range(channels if pending | sampled else 0):
+        if ((pending | sampled) >> lane) & 1:
+            got, reference = _written(strip, lane)
+            own = kept(strip.work, strip.row + lane, output)
+            if (pending >> lane) & 1:
+                tally.examine(counts, own, settings, got, reference, (channel + lane, start, strip.positions))
+            if (sampled >> lane) & 1:
+                tally.sample(address, own, got, reference, jit.i64_at(strip.work + BINS), strip.positions)

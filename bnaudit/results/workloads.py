@@ -1,0 +1,157 @@
+"""A path's grade on the layers of a real network."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from bnaudit.outputs import FULL_SIZE, OUTPUT_NAMES
+from bnaudit.results.measurement import FAULTS, Measurement, OutputError, Target
+from bnaudit.results.summary import grouped
+from bnaudit.wording import dimensions
+
+if TYPE_CHECKING:
+    from bnaudit.results.run import RunData
+
+OWN = "shape"  # the workload that --shape makes
+GRADES = ("accurate", "degraded", "not_run", "broken")  # a later one stands over an earlier
+ROUNDINGS_ALLOWED = 2
+BROKEN_ABOVE = 0.05
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The layers that a run takes of one network."""
+
+    name: str
+    summary: str
+    layers: tuple[tuple[int, ...], ...]
+    known_layers: int  # the distinct shapes that the network has, at its usual batch
+    training: bool = True
+
+
+class Grading(NamedTuple):
+    """A grade, with the one figure that stands beside it."""
+
+    grade: str
+    error: float | None = None  # relative, in `output`; None for a fault, or where nothing ran
+    output: str = ""
+    reason: str = ""  # of a fault, or of not running
+    trouble: str = ""  # the kind of fault in one word
+
+    @property
+    def rank(self) -> tuple[int, bool, float]:
+        return GRADES.index(self.grade), bool(self.trouble), self.error or 0.0
+
+
+def rounding_of(measurements: Sequence[Measurement]) -> float | None:
+    """What rounding the exact y to the data's format costs, on the worst layer."""
+    return max((e.rounding for m in measurements if (e := m.outputs.get("y")) and e.elements), default=None)
+
+
+def _of_output(name: str, error: OutputError, rounding: float) -> Grading:
+    if error.fault:
+        trouble = "NaN" if error.non_finite else "fault"
+        return Grading("broken", None, name, f"{name}: {FAULTS[error.fault]}", trouble)
+    if error.verdict == "sound" or error.relative <= ROUNDINGS_ALLOWED * rounding:
+        # The tensors speak for an accurate call: a sum that cancels is further off, and rightly so.
+        return Grading("accurate", error.relative if name in FULL_SIZE else None, name)
+    return Grading("broken" if error.relative > BROKEN_ABOVE else "degraded", error.relative, name)
+
+
+def _of_call(m: Measurement, outputs: Collection[str]) -> Grading:
+    if m.is_declined:
+        return Grading("not_run", reason=f"it declined {dimensions(m.recipe.shape)}: {m.reason}")
+    if m.verdict == "crashed" or m.fault:
+        reason = f"on {dimensions(m.recipe.shape)}, {m.reason}"
+        return Grading("broken", reason=reason, trouble="fault" if m.fault else "crash")
+    rounding = rounding_of([m]) or 0.0
+    each = (_of_output(name, error, rounding) for name, error in m.outputs.items() if name in outputs)
+    return max(each, key=lambda grading: grading.rank, default=Grading("accurate"))
+
+
+def graded(measurements: Sequence[Measurement], outputs: Collection[str] = OUTPUT_NAMES) -> Grading:
+    """The grade of the worst output on the worst layer."""
+    return max((_of_call(m, outputs) for m in measurements), key=lambda grading: grading.rank)
+
+
+@dataclass(frozen=True)
+class WorkloadResult:
+    """One path, dtype and params on one workload and thread count."""
+
+    name: str
+    path: str
+    dtype: str
+    params: str
+    threads: int
+    by_layout: dict[str, Grading] = field(repr=False)
+    measurements: Sequence[Measurement] = field(repr=False)
+
+    @property
+    def target(self) -> Target:
+        return Target(self.path, self.dtype, self.params)
+
+    @property
+    def _grading(self) -> Grading:
+        return max(self.by_layout.values(), key=lambda grading: grading.rank)
+
+    @property
+    def grade(self) -> str:
+        return self._grading.grade
+
+    @property
+    def reason(self) -> str:
+        return self._grading.reason
+
+    @property
+    def errors(self) -> dict[str, float | None]:
+        """Each output's relative error on its worst layer. None where it has a fault, such as NaN."""
+        seen = {
+            name: [m.outputs[name] for m in self.measurements if name in m.outputs] for name in OUTPUT_NAMES
+        }
+        return {
+            name: None if any(e.fault for e in each) else max(e.relative for e in each)
+            for name, each in seen.items()
+            if each
+        }
+
+    @property
+    def rounding(self) -> float | None:
+        return rounding_of(self.measurements)
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("name", "path", "dtype", "params", "threads", "grade", "errors", "rounding")
+        return {
+            **{name: getattr(self, name) for name in names},
+            "reason": self.reason or None,
+            "by_layout": {layout: grading.grade for layout, grading in self.by_layout.items() if layout},
+            "layers": [
+                list(shape) for shape in dict.fromkeys(m.recipe.shape for m in self.measurements if m.outputs)
+            ],
+        }
+
+
+def _in_layout(workload: Workload, measurements: Sequence[Measurement], why_missing: str) -> Grading:
+    each = [graded(measurements)] if measurements else []
+    tried = {m.recipe.shape for m in measurements}
+    if missing := [shape for shape in workload.layers if shape not in tried]:
+        each.append(Grading("not_run", reason=f"{dimensions(missing[0])} was not run: {why_missing}"))
+    return max(each, key=lambda grading: grading.rank)
+
+
+def results_of(run: "RunData") -> Iterator[WorkloadResult]:
+    timed = [m for m in run.measurements if m.stage == "timing"]
+    groups = grouped(timed, lambda m: (m.series, m.target, m.threads))
+    counts = sorted({m.threads for m in timed}) or [run.plan.threads]
+    why_missing = "see the run's remarks" if run.whole else "this is not the whole run"
+    for workload in run.plan.workloads:
+        for target in run.targets:
+            path = run.path_info(target.path)
+            layouts = run.plan.workload_layouts(path)
+            why_not = path.unavailable.get(target.dtype) or run.why_not(target)
+            for threads in counts if path.device == "cpu" else [run.plan.threads]:
+                own = groups.get((workload.name, target, threads), [])
+                by_layout = {"": Grading("not_run", reason=why_not)}
+                if not why_not:
+                    in_each = grouped(own, lambda m: m.recipe.layout)
+                    by_layout = {n: _in_layout(workload, in_each.get(n, []), why_missing) for n in layouts}
+                yield WorkloadResult(workload.name, *target, threads, by_layout, own)
