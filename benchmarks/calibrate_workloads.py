@@ -14,7 +14,13 @@ from model_photos import write_photos
 from PIL import Image
 from transformers import AutoModelForImageClassification
 
-QUANTILES = (0.1, 0.5, 0.9, 0.99, 1.0)
+import bnaudit
+from bnaudit.engine.request import SweepRequest
+from bnaudit.inputs.workloads import values_of
+from bnaudit.recipe import DISTINCT_CHANNELS
+
+QUANTILES = (0.5, 0.9, 1.0)
+LOSS_SCALE = 1024
 
 
 def facts(x, dy, weight, bias):
@@ -23,14 +29,14 @@ def facts(x, dy, weight, bias):
     std, mean = torch.std_mean(x, 1, keepdim=True)
     xh, spread = (x - mean) / std, dy.std(1)
     figures = {
-        "|mean|/std of x": (mean / std).abs()[:, 0],
+        "offset of x": (mean / std).abs()[:, 0],
         "std of x": std[:, 0],
         "kurtosis of x": (xh**4).mean(1),
-        "|correlation| of dy with x": ((dy * xh).mean(1) / spread).abs(),
-        "|mean|/std of dy": (dy.mean(1) / spread).abs(),
+        "correlation of dy with x": ((dy * xh).mean(1) / spread).abs(),
+        "offset of dy": (dy.mean(1) / spread).abs(),
         "std of dy": spread,
-        "weight": weight.detach().double(),
-        "|bias|": bias.detach().double().abs(),
+        "size of the weight": weight.detach().double().abs(),
+        "size of the bias": bias.detach().double().abs(),
     }
     alive = (std[:, 0] > 1e-6) & (spread > 0)
     return {name: values[alive].numpy() for name, values in figures.items()}
@@ -60,18 +66,26 @@ def of_resnet50():
     for module in model.train().modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.register_forward_hook(watch)
-    torch.nn.functional.cross_entropy(model(images).logits, labels).backward()
-    return layers[::-1]
+    (LOSS_SCALE * torch.nn.functional.cross_entropy(model(images).logits, labels)).backward()
+    return layers
+
+
+def of_workload():
+    request = SweepRequest(workload="resnet50")
+    plan = request.with_workloads(request.plan(), is_inherited=False)
+    recipe = values_of(plan.workloads[0], (32, DISTINCT_CHANNELS, 56, 56), "fp32", "fp32", plan)
+    tensors = bnaudit.strategies.tensors(recipe)
+    return facts(*(tensors[name] for name in ("x", "dy", "weight", "bias")))
+
+
+def spread(values):
+    return " / ".join(f"{value:.2g}" for value in np.quantile(values, QUANTILES))
 
 
 if __name__ == "__main__":
-    layers = of_resnet50()
-    for name in layers[0]:
-        print(name, np.quantile(np.concatenate([l[name] for l in layers]), QUANTILES).round(7))
-    for i, l in enumerate(layers):
-        print(
-            i,
-            len(l["weight"]),
-            *[np.quantile(l[k], (0.5, 0.9, 1)).round(2) for k in list(l)[:5]],
-            np.median(l["std of dy"]).round(7),
-        )
+    layers, ours = of_resnet50(), of_workload()
+    hardest = max(layers, key=lambda layer: layer["offset of x"].max())
+    print("| Median / 90% / largest | ResNet-50 | Its hardest layer | A workload |\n|---|---|---|---|")
+    for name, values in ours.items():
+        whole = np.concatenate([layer[name] for layer in layers])
+        print(f"| {name} | {spread(whole)} | {spread(hardest[name])} | {spread(values)} |")

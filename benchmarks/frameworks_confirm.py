@@ -14,7 +14,6 @@ from pathlib import Path
 
 import bnaudit
 from bnaudit.executor.measuring import measure_case
-from bnaudit.results import bits_lost
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from paths.frameworks.direct import DIRECT, direct_path
@@ -22,7 +21,7 @@ from paths.frameworks.direct import DIRECT, direct_path
 
 def loss(measurement, output):
     if error := measurement.outputs.get(output):
-        return error.fault or f"{bits_lost(error.ratio):.1f}"
+        return error.fault or f"{error.ratio:.3g}"
     return measurement.fault or measurement.verdict
 
 
@@ -52,7 +51,7 @@ def script_fails(file, finding):
 def main(folder, pattern="*"):
     run = bnaudit.load(folder).select(pattern)
     findings = [finding for finding in run.findings if finding.path in DIRECT]
-    print("Bits lost through bnaudit's path / in a direct call.\n")
+    print("The ratio through bnaudit's path / in a direct call.\n")
     print("| Finding | Path | Cause | Smallest input | Worst input | Its script | Confirmed |")
     print("|---" * 7 + "|")
     confirmed = 0

@@ -31,9 +31,23 @@ def number(value: float | None) -> str:
     return text.replace("-", "−")
 
 
-def ulps(count: float) -> str:
-    """A count of ULPs. Beside an exact answer of 0 it is some 1e40, so large ones are cut off."""
-    return f"{'>1e9' if count > 1e9 else number(count)} ULP"
+def relative(error: float | None) -> str:
+    """A relative error. Past 100% no digit is right, and a larger figure would say no more."""
+    if not error:
+        return "–" if error is None else "0"
+    if error < 0.00995:
+        mantissa, exponent = f"{error:.1e}".split("e")
+        return f"{mantissa}e{int(exponent)}"
+    return "over 100%" if error > 1 else f"{error:.1%}" if error < 0.0995 else f"{error:.0%}"
+
+
+def capped(value: float | None) -> str:
+    """A count of ULPs, or a ratio. Beside an exact answer of 0 it is some 1e40, so large ones are cut off."""
+    return ">1e9" if value is not None and abs(value) > 1e9 else number(value)
+
+
+def times(factor: float) -> str:
+    return f"{capped(float(f'{factor:.2g}'))} times"
 
 
 def digits(value: float, other: float | None) -> str:
@@ -53,7 +67,7 @@ def compact(count: float) -> str:
 
 
 def dimensions(shape: Sequence[int]) -> str:
-    return "×".join(map(str, shape))
+    return "x".join(map(str, shape))
 
 
 def percent(share: float) -> str:

@@ -1,7 +1,7 @@
 """A run on one screen, and its exit status."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import typer
@@ -14,18 +14,17 @@ from bnaudit.cli import terminal
 from bnaudit.cli.terminal import say, text
 from bnaudit.errors import EXIT_GATE_FAILED, NothingMeasuredError
 from bnaudit.recipe import RANGES
-from bnaudit.report import write_report
+from bnaudit.report import grades, stress, write_report
+from bnaudit.report.answer import Answer
 from bnaudit.report.cells import Cell
-from bnaudit.results import Finding, Result, RunData, Tally
+from bnaudit.report.overview import layers_of, worst_causes
+from bnaudit.results import Result, RunData, Tally
 from bnaudit.results.strictness import Strictness
 from bnaudit.results.summary import grouped
-from bnaudit.wording import counted, gist
+from bnaudit.wording import counted, gist, relative
 
-_MOST_ROWS = 12
-_MOST_FINDINGS = 4
-_LEGEND = (
-    "Bits lost: up to 5 is sound; 12! is off by over 1%; (12) is too small to see; extreme does not count."
-)
+_MOST_ROWS = 6
+_MOST_CAUSES = 3
 
 
 def conclude(
@@ -50,15 +49,13 @@ def conclude(
         raise typer.Exit(EXIT_GATE_FAILED)
 
 
-def _bits(tally: Tally | None) -> str:
+def _loss(tally: Tally | None) -> Text:
     loss = Cell.of(tally)
-    return loss.label(1) if loss else "-"
+    return text(loss.label(), terminal.VERDICT_STYLES[loss.verdict]) if loss else text("-")
 
 
-def _verdict(result: Result, suffix: str = "") -> Text:
-    return terminal.verdict(
-        result.verdict, "*" * (not result.coverage.is_full and bool(result.cases)) + suffix
-    )
+def _verdict(result: Result) -> Text:
+    return terminal.verdict(result.verdict, "*" * (not result.coverage.is_full and bool(result.cases)))
 
 
 def _print_scopes(results: list[Result]) -> None:
@@ -76,58 +73,79 @@ def _print_scopes(results: list[Result]) -> None:
         say(text(f"* {'; '.join(partial[0].coverage.narrowed)}", "yellow"))
 
 
-def _by_range(results: list[Result]) -> Table:
-    table = terminal.table("path", "dtype", "params", "verdict", *RANGES, right_from=4)
-    for r in results:
-        tallies = [r.by_range.get(name) for name in RANGES]
-        cells = [text(_bits(t), terminal.VERDICT_STYLES.get(t.verdict, "") if t else "") for t in tallies]
-        table.add_row(text(r.path), r.dtype, r.params, _verdict(r), *cells)
-    return table
+def _print_grades(run: RunData, groups: Sequence[grades.GradeGroup]) -> None:
+    say(text(grades.GRADES_TITLE, "bold"))
+    table = terminal.table("", *(workload.name for workload in run.plan.workloads))
+    for group in groups:
+        roundings = (text(f"rounding {relative(error)}", "dim") for error in group.rounding.values())
+        table.add_row(text(group.kind.describe_kind(), "bold"), *roundings)
+        for row in group.rows:
+            cells = (terminal.verdict(cell.grade, f" {grades.figure(cell)}") for cell in row.cells.values())
+            table.add_row(text(row.name), *cells)
+    terminal.console().print(table)
+    rows = [row for group in groups for row in group.rows]
+    notes = [f"{row.name}: {row.remark}." for row in rows if row.lacks_gradients]
+    for row in rows:
+        notes += (f"{row.name} on {w}: {gist(row.cells[w].reason, 160)}" for w in row.workloads("not_run"))
+    layers = "; ".join(f"{workload.name} {layers_of(workload)}" for workload in run.plan.workloads)
+    for line in (f"{grades.GRADE_LEGEND} Layers: {layers}.", *dict.fromkeys(notes)):
+        terminal.paragraph(text(line, "dim"))
 
 
-def _by_dtype(results: list[Result]) -> Table:
-    kinds = list(dict.fromkeys(r.target._replace(path="") for r in results))
-    cells = {r.target: _verdict(r, f" {_bits(r.total)}") for r in results}
-    names = (f"{kind.dtype} cast" if kind.chosen_params == "cast" else kind.dtype for kind in kinds)
-    table = terminal.table("path", *names)
-    for path in dict.fromkeys(r.path for r in results):
-        table.add_row(text(path), *(cells.get(kind._replace(path=path), "-") for kind in kinds))
-    return table
+def _by_range(groups: Sequence[stress.StressGroup]) -> tuple[Table, str]:
+    compares = any(group.shared for group in groups)
+    table = terminal.table("", "verdict", "failing", *RANGES, *["of shared cases"] * compares, right_from=2)
+    for group in groups:
+        for r in group.results:
+            losses = (_loss(r.by_range.get(name)) for name in RANGES)
+            alike = [stress.failures(group.shared[r.target])] if r.target in group.shared else []
+            table.add_row(text(r.target), _verdict(r), stress.failures(r.total), *losses, *alike)
+    return table, " ".join([stress.CELL_LEGEND, *[stress.SHARED_LEGEND] * compares])
 
 
-def _print_finding(finding: Finding) -> None:
-    loss = Cell.found(finding)
-    size = (
-        f", {loss.figure(0)} bits lost"
-        if loss.has_figure
-        else ", NaN or inf at worst"
-        if loss.non_finite
-        else ""
+def _by_kind(groups: Sequence[stress.StressGroup]) -> tuple[Table, str]:
+    """A column for each dtype and params, so that the answer stays on the screen."""
+    cells: dict[str, dict[int, Text]] = {}
+    for column, group in enumerate(groups):
+        for r in group.results:
+            alike = group.shared.get(r.target)
+            on_shared = f" ({alike.failing:,}/{alike.cases:,})" if alike else ""
+            counts = f" {r.total.failing:,}/{r.cases:,}{on_shared}"
+            cells.setdefault(r.path, {})[column] = _verdict(r) + counts
+    table = terminal.table("", *(group.kind.describe_kind() for group in groups))
+    for path, own in cells.items():
+        table.add_row(text(path), *(own.get(column, "-") for column in range(len(groups))))
+    return (
+        table,
+        "Failing cases. To compare paths, use those in brackets: the cases and outputs that all share.",
     )
-    where = f" in {finding.output}" if finding.output else ""
-    say(
-        text(f"{finding.id:<4}", "bold"),
-        terminal.verdict(finding.verdict),
-        f" {finding.target}: {finding.cause}{where}{size}",
-    )
-    detail = (
-        gist(finding.smallest.reason, 200)
-        if finding.verdict == "crashed"
-        else finding.smallest.recipe.describe()
-    )
-    say(text(f"    smallest input: {detail}" if finding.verdict != "crashed" else f"    {detail}", "dim"))
-    if finding.verdict == "crashed":
-        say(text(f"    {finding.remedy}", "dim"))
 
 
-def _print_findings(findings: tuple[Finding, ...]) -> None:
-    # The worst of each cause first, so that one fault in many dtypes does not fill the screen.
-    distinct = {finding.cause: finding for finding in reversed(findings)}.values()
-    ranked = sorted(findings, key=lambda finding: finding not in distinct)[:_MOST_FINDINGS]
-    for finding in sorted(ranked, key=findings.index):
-        _print_finding(finding)
-    if len(findings) > _MOST_FINDINGS:
-        say(text(f"    and {len(findings) - _MOST_FINDINGS} more in the report", "dim"))
+def _print_stress(groups: Sequence[stress.StressGroup]) -> None:
+    results = [result for group in groups for result in group.results]
+    table, legend = _by_kind(groups) if len(results) > _MOST_ROWS and groups[1:] else _by_range(groups)
+    say(text(stress.STRESS_TITLE, "bold"))
+    terminal.console().print(table)
+    _print_scopes(results)
+    terminal.paragraph(text(legend, "dim"))
+
+
+def _print_causes(run: RunData) -> None:
+    """The worst finding of each cause, so that one fault in many dtypes does not fill the screen."""
+    shown = [findings[0] for findings in worst_causes(run)[:_MOST_CAUSES]]
+    if shown:
+        say(text("The worst causes", "bold"))
+    for finding in shown:
+        where = f" in {finding.output}" if finding.output else ""
+        size = f", at worst {Cell.found(finding).describe()}" if finding.worst_output else ""
+        label = text(f"{finding.id:<4}", "bold"), terminal.verdict(finding.verdict)
+        say(*label, f" {finding.target}: {finding.cause}{where}{size}")
+        if finding.verdict == "crashed":
+            say(text(f"    {gist(finding.smallest.reason, 200)}\n    {finding.remedy}", "dim"))
+        else:
+            say(text(f"    smallest input: {finding.smallest.recipe.describe()}", "dim"))
+    if others := len(run.findings) - len(shown):
+        say(text(f"    and {others} more in the report", "dim"))
 
 
 def _families(names: Collection[str]) -> str:
@@ -178,11 +196,15 @@ def _print_summary(run: RunData, folder: Path) -> None:
     cases = counted(sum(not m.is_declined for m in tried), "measurement")
     shard = f", shard {run.shard[0]}/{run.shard[1]}" if run.shard else ""
     say(Text(f"{cases} in {run.seconds:.0f} s{shard}", "bold"), f" ({machines})" if machines else "")
-    if shown := [r for r in run.results if any(tally.cases for tally in r.by_range.values())]:
-        terminal.console().print(_by_range(shown) if len(shown) <= _MOST_ROWS else _by_dtype(shown))
-        _print_scopes(shown)
-        say(text(_LEGEND, "dim"))
-    _print_findings(run.findings)
+    answer = Answer.of(run)
+    for lead, rest in answer.sentences:
+        terminal.paragraph(text(lead, "bold"), text(f" {rest}"))
+    say()
+    if answer.grades:
+        _print_grades(run, answer.grades)
+    _print_causes(run)
+    if answer.stress:
+        _print_stress(answer.stress)
     _print_unmeasured(run)
     for remark in run.remarks:
         say(text(remark, "yellow"))

@@ -11,6 +11,7 @@ from rich.text import Text
 from bnaudit.wording import printable
 
 VERDICT_STYLES = {"sound": "green", "lossy": "yellow", "wrong": "bold red", "crashed": "bold magenta"}
+VERDICT_STYLES |= {"accurate": "green", "degraded": "yellow", "broken": "bold red"}
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -33,6 +34,11 @@ def say(*parts: str | Text, stderr: bool = False) -> None:
     console(stderr=stderr).print(
         Text.assemble(*(text(p) if isinstance(p, str) else p for p in parts)), soft_wrap=True
     )
+
+
+def paragraph(*parts: Text) -> None:
+    """Prose, wrapped at the spaces."""
+    console().print(Text.assemble(*parts))
 
 
 def table(*columns: str, right_from: int | None = None) -> Table:

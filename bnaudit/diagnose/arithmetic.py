@@ -12,7 +12,8 @@ from bnaudit.diagnose.simplify import LONG, is_large, plain
 from bnaudit.diagnose.symptom import Symptom, capped_ratio
 from bnaudit.outputs import BACKWARD, FULL_SIZE, GRADIENT_SUMS, MEANS, VARIANCES
 from bnaudit.recipe import Recipe
-from bnaudit.results import LIMIT, bits_lost
+from bnaudit.results import LIMIT
+from bnaudit.wording import capped
 
 _SHORT = 48  # a serial sum of so few values stays within the limit
 _BLOCK = 4099  # longer rows repeat, which is cheaper to build
@@ -112,8 +113,8 @@ def by_first_value(lab: Lab, symptom: Symptom) -> Explanation | None:
         )
     if not ratios[0] > max(4 * LIMIT, 8 * ratios[1]):
         return None
-    first, second = map(bits_lost, ratios)
-    words = f"An outlier as a channel's first value costs {first:.0f} bits, and as its second {second:.0f}."
+    first, second = map(capped, ratios)
+    words = f"An outlier as a channel's first value gives a ratio of {first}, and as its second {second}."
     return Explanation("one_pass_variance", words)
 
 

@@ -16,6 +16,8 @@ _LONGEST_FOR_ALL_VARIANTS, _LONGEST_FOR_ANY = 1 << 12, 1 << 17
 _LONGEST_FOR = {"range_overflow": _LONGEST_FOR_ANY, "low_precision_accumulation": 1 << 15}
 _EXPLAINED = 32  # a variant must shrink the error this many times
 _CHANNELS = 8
+# The share of elements so near a rounding boundary that the order of an fp32 sum decides their side.
+_ON_A_BOUNDARY = 0.01
 
 
 class _Fitting:
@@ -36,7 +38,10 @@ class _Fitting:
         predicted = predict(
             self._trial.case, self._trial.conventions, variant.steps, self._output, self._rows
         )
-        close = np.abs(got - predicted) <= ulp(predicted, fmt) / 2 + self._slack
+        off, step = np.abs(got - predicted) - self._slack, ulp(predicted, fmt)
+        close = off <= step / 2
+        if variant.cause == "output_rounding" and np.mean(~close) <= _ON_A_BOUNDARY:
+            close = off <= step
         if close.all() or np.isfinite(got[~close]).any():
             return bool(close.all())
         return np.array_equal(got[~close], round_to(predicted, fmt)[~close], equal_nan=True)

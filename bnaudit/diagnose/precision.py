@@ -15,6 +15,7 @@ from bnaudit.inputs.shapes import Shape
 from bnaudit.outputs import BACKWARD, FULL_SIZE, GRADIENT_SUMS, MEANS, VARIANCES
 from bnaudit.recipe import PLAIN_SHAPE, Recipe
 from bnaudit.results import LIMIT
+from bnaudit.wording import capped
 
 _NARROW_FORMAT_RATIO = 4 * LIMIT  # the least that a rounding to 16 bits shows as
 _ROOMY = 100  # values in a channel: enough that a fit of two or three numbers cannot hide anything
@@ -111,7 +112,7 @@ def by_precision(lab: Lab, symptom: Symptom) -> Explanation | None:
     unit_scale = own.but(scale=0, spread=0, gradient_scale=0)
     if unit_scale != own and symptom.is_gone_in(lab.measure(unit_scale)):
         return None  # a lack of digits is the same at any scale, unlike a lack of range
-    size = f"{symptom.describe()}, an error of {symptom.error.size_ulps:.2g} ULP of {own.dtype} at its size"
+    size = f"{symptom.describe()}, which is {capped(symptom.error.size_ulps)} ULP of {own.dtype} at its size"
     if output in FULL_SIZE:
         if (trial := _roomy_trial(lab, symptom)) is None:
             return None

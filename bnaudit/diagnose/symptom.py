@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from bnaudit.outputs import OUTPUTS
 from bnaudit.recipe import Recipe
-from bnaudit.results import LIMIT, Measurement, OutputError, Severity, bits_lost
+from bnaudit.results import LIMIT, Measurement, OutputError, Severity
+from bnaudit.wording import times
 
 GROSS = 2.0**22  # an error as large as the answer has about this ratio in fp32; larger ones tell no more
 _AS_BAD, _GONE = 64, 16
@@ -90,4 +91,4 @@ class Symptom:
     def describe(self) -> str:
         if self.error.fault:
             return f"{self.output} is NaN or inf"
-        return f"{self.output} loses {bits_lost(self.error.ratio):.0f} bits"
+        return f"{self.output} is off by {times(self.error.ratio)} what rounding explains"

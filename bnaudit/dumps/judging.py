@@ -18,12 +18,12 @@ from bnaudit.machine import keeping_subnormals, usable_cores
 from bnaudit.measure.scorer import Scorer
 from bnaudit.outputs import BACKWARD, OUTPUTS, RUNNING_STATISTICS
 from bnaudit.recipe import Recipe, Strides
-from bnaudit.results import OutputError, PathInfo, Plan, bits_lost, worst_verdict
+from bnaudit.results import OutputError, PathInfo, Plan, worst_verdict
 from bnaudit.results.case_errors import CaseErrors, CoarseError
 from bnaudit.results.coverage import Coverage
 from bnaudit.results.measurement import FAULTS
 from bnaudit.results.strictness import Strictness
-from bnaudit.wording import joined
+from bnaudit.wording import joined, relative
 
 _KEYS_SHOWN = 12
 
@@ -71,7 +71,7 @@ class Judgement:
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.describe_call()}"]
         for name, error in self.outputs.items():
-            lost = f"ratio {error.ratio:.3g}, {bits_lost(error.ratio):.1f} bits lost"
+            lost = f"relative error {relative(error.relative)}, ratio {error.ratio:.3g}"
             lines.append(f"  {name}: {error.verdict}, {lost}; {describe_worst(error)}")
         lines += [f"  covers {self.coverage.scope}"] if self.coverage.shortfall else []
         return "\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)])

@@ -74,9 +74,7 @@ def merge(given: Sequence[Path], out: Path, *, overwrite: bool = False) -> RunDa
     runs = [store.read_run(folder) for folder in folders]
     _check(folders, runs)
     found = [
-        Diagnosis(finding, store.read_attachments(folder, finding).get(".npz"))
-        for folder, run in zip(folders, runs, strict=True)
-        for finding in run.findings
+        Diagnosis(finding, run.attachments.get(finding.data_file)) for run in runs for finding in run.findings
     ]
     findings, attachments = numbered(one_for_each_cause(found))
     seen = [m for run in runs for m in (*run.measurements, *(finding.smallest for finding in run.findings))]
@@ -90,6 +88,7 @@ def merge(given: Sequence[Path], out: Path, *, overwrite: bool = False) -> RunDa
         measurements=tuple(m for run in runs for m in run.measurements),
         environments={key: value for run in runs for key, value in run.environments.items()},
         findings=findings,
+        attachments=attachments,
         limits=tuple(sorted(limits, key=lambda x: runs[0].targets.index(x.target))),
         timings_count=any(run.timings_count for run in runs),
         spot_check=SpotCheck.combined([run.spot_check for run in runs]),
@@ -97,5 +96,5 @@ def merge(given: Sequence[Path], out: Path, *, overwrite: bool = False) -> RunDa
         remarks=tuple(dict.fromkeys(remark for run in runs for remark in run.remarks)),
         seconds=round(sum(run.seconds for run in runs), 1),
     )
-    store.write_run(out, merged, overwrite=overwrite, attachments=attachments)
+    store.write_run(out, merged, overwrite=overwrite)
     return merged

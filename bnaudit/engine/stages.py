@@ -30,7 +30,6 @@ class RunBuilder:
         self._run, self._executor, self._folder, self._progress = run, executor, folder, progress
         self._plan, self._preset = run.plan, PRESETS[run.plan.preset]
         self._measurements = list(run.measurements)
-        self.attachments: dict[str, bytes] = {}
 
     @property
     def run(self) -> RunData:
@@ -113,9 +112,9 @@ class RunBuilder:
         longest_first = sorted(failing, key=failing.__getitem__, reverse=True)
         answers = list(self._each("diagnosis", task, longest_first))
         self._add([m for answer in answers for m in answer.measurements])
-        findings, self.attachments = numbered([found for answer in answers for found in answer.diagnoses])
+        findings, attachments = numbered([found for answer in answers for found in answer.diagnoses])
         limits = sorted((a.limits for a in answers if a.limits), key=lambda x: run.targets.index(x.target))
-        self._change(findings=findings, limits=tuple(limits))
+        self._change(findings=findings, attachments=attachments, limits=tuple(limits))
 
     def measure_workloads(self, earlier: Sequence[Measurement] = ()) -> None:
         """Measure and time each layer, one call at a time since they would slow each other.

@@ -72,7 +72,7 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
         builder.spot_check()
         run = replace(builder.run, complete=True, seconds=round(time.monotonic() - started, 1))
         if folder:
-            folder.finish(run, builder.attachments)
+            folder.finish(run)
     return run
 
 

@@ -10,6 +10,7 @@ from bnaudit.results import PathInfo, Plan
 from bnaudit.results.workloads import OWN, Workload
 
 _LARGE_BATCH = 256
+_Widths = dict[Shape, tuple[int, ...]]  # the channel counts at each size of image
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,11 @@ class _Network:
     training: bool = True
 
 
-def _at(batch: int, widths: dict[Shape, tuple[int, ...]]) -> tuple[Shape, ...]:
+def _at(batch: int, widths: _Widths) -> tuple[Shape, ...]:
     return tuple((batch, channels, *image) for image, each in widths.items() for channels in each)
 
 
-_R2PLUS1D = {
+_R2PLUS1D: _Widths = {
     (16, 56, 56): (45, 64, 144),
     (16, 28, 28): (230,),
     (8, 28, 28): (128, 230, 288),
@@ -35,7 +36,7 @@ _R2PLUS1D = {
     (4, 7, 7): (921,),
     (2, 7, 7): (512, 921, 1152),
 }
-_BACKBONE = {
+_BACKBONE: _Widths = {
     (400, 672): (64,),
     (200, 336): (64, 128, 256),
     (100, 168): (128, 256, 512),

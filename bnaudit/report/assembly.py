@@ -1,15 +1,16 @@
 """Gathers what the report's templates show."""
 
+from base64 import b64encode
 from collections.abc import Sequence
 from functools import partial
 
-from bnaudit.recipe import COUNTED_RANGES, RANGES
+from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.report import charts, overview, trend
-from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
-from bnaudit.report.choices import CHOICES, compare, more_accurate
-from bnaudit.report.detail import Detail
+from bnaudit.report.cells import EVERY_OUTPUT, outputs_in
+from bnaudit.report.detail import Detail, workload_details
 from bnaudit.report.maps import HeatMap, magnitude_map, offset_maps
 from bnaudit.report.page import render
+from bnaudit.report.speed import timing_tables
 from bnaudit.report.statistics import BIN_LABELS, PERCENTILES
 from bnaudit.results import RunData
 from bnaudit.results.measurement import FAULTS
@@ -22,28 +23,24 @@ def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
     details = [Detail.of(r, run.by_target[r.target]) for r in run.results if run.by_target[r.target]]
     return render(
         "report.html",
-        run=run,
+        **overview.first_screen(run),
         series=_series(runs, names) if len(runs) > 1 else None,
-        overview=overview.Overview.of(run),
         environment=overview.environment(run),
         causes=overview.by_title(run.findings),
         outputs=outputs,
         offset_maps=offset_maps(run, outputs),
         magnitude_maps=_magnitude_maps(run, outputs),
-        comparisons=[(choice, compare(run, choice)) for choice in CHOICES],
-        more_accurate=more_accurate,
-        timing_tables=charts.speed_charts(run),
+        timing_tables=timing_tables(run),
+        workload_details=workload_details(run),
+        script_data=_script_data(run),
         details=details,
         growth_charts=charts.growth_charts(run),
         rival_growth_charts=charts.rival_growth_charts(run),
         anchors={detail.result.target: f"path-{i}" for i, detail in enumerate(details, 1)},
         narrow_misses=partial(overview.narrow_misses, run),
-        offered=partial(overview.offered, run),
         is_counted=overview.is_counted,
         cases_with_verdict=overview.cases_with_verdict,
         rule=Rule(),
-        Cell=Cell,
-        RANGES=RANGES,
         COUNTED_RANGES=COUNTED_RANGES,
         FAULTS=FAULTS,
         BIN_LABELS=BIN_LABELS,
@@ -51,11 +48,17 @@ def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
     )
 
 
+def _script_data(run: RunData) -> dict[str, str]:
+    """By finding, the .npz that its script reads, in base64."""
+    files = {f.id: run.attachments.get(f.data_file) for f in run.findings}
+    return {name: b64encode(content).decode() for name, content in files.items() if content}
+
+
 def _magnitude_maps(run: RunData, outputs: Sequence[str]) -> dict[str, dict[str, HeatMap]]:
     """The maps over magnitude: by dtype, since each has its own range, and then by output."""
     maps = {}
     for dtype in run.plan.dtypes:
-        rows = {str(target): group for target, group in run.by_target.items() if target.dtype == dtype}
+        rows = {target: group for target, group in run.by_target.items() if target.dtype == dtype}
         maps[dtype] = {output: magnitude_map(rows, output) for output in outputs}
     return {dtype: own for dtype, own in maps.items() if own[EVERY_OUTPUT]}
 

@@ -1,16 +1,19 @@
 """A group of measurements as one cell of a table or a heat map."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bnaudit.formats import Format
 from bnaudit.outputs import OUTPUT_NAMES
-from bnaudit.report.palette import HEAT_EDGES, heat
+from bnaudit.report.palette import SHARE_EDGES
 from bnaudit.results import LIMIT, Finding, Measurement, Tally, bits_lost
 from bnaudit.results.severity import Severity, too_small_to_see
+from bnaudit.wording import compact
 
 EVERY_OUTPUT = "all"
-TOP_BITS = 24  # every plot's scale ends here: all that an fp32 accumulator has
+TOP_BITS = 24  # every plot's scale of ratios ends at this power of two
 
 
 @dataclass(frozen=True)
@@ -19,13 +22,15 @@ class Cell:
     ratio: float | None
     size_ulps: float
     non_finite: bool
+    format: Format
 
     @classmethod
     def of(cls, tally: Tally | None) -> "Cell | None":
         """The cell for a tally, or None where nothing was measured."""
-        if tally is None or not tally.cases:
+        if tally is None or tally.worst is None:
             return None
-        return cls(tally.verdict, tally.worst_ratio, tally.size_ulps, bool(tally.non_finite))
+        fmt = tally.worst.recipe.format
+        return cls(tally.verdict, tally.worst_ratio, tally.size_ulps, bool(tally.non_finite), fmt)
 
     @classmethod
     def over(cls, measurements: Sequence[Measurement], output: str = EVERY_OUTPUT) -> "Cell | None":
@@ -33,14 +38,10 @@ class Cell:
 
     @classmethod
     def found(cls, finding: Finding) -> "Cell":
-        error = finding.worst.outputs.get(finding.worst_output)
+        error, fmt = finding.worst.outputs.get(finding.worst_output), finding.worst.recipe.format
         if error is None:
-            return cls(finding.verdict, None, 0.0, non_finite=False)
-        return cls(error.verdict, error.ratio, error.size_ulps, bool(error.non_finite))
-
-    @property
-    def bits(self) -> float:
-        return bits_lost(self.ratio)
+            return cls(finding.verdict, None, 0.0, False, fmt)
+        return cls(error.verdict, error.ratio, error.size_ulps, bool(error.non_finite), fmt)
 
     @property
     def too_small_to_see(self) -> bool:
@@ -53,17 +54,24 @@ class Cell:
 
     @property
     def has_figure(self) -> bool:
-        """Whether to show bits. They would make a crash, a NaN or another fault look mild."""
+        """Whether to show a size. It would make a crash, a NaN or another fault look mild."""
         return not self.severity.fault
 
     @property
+    def share(self) -> float:
+        """The least that the error can be, as a share of the output's size. It may be twice that."""
+        return self.size_ulps * self.format.unit_roundoff
+
+    @property
     def height(self) -> float:
-        """Its place on a plot's scale of bits."""
+        """Its place on a plot's scale, which is log2 of the ratio."""
         return bits_lost(self.severity.ratio_up_to(2.0**TOP_BITS))
 
     @property
     def level(self) -> int:
-        return heat(self.bits) if self.has_figure else len(HEAT_EDGES)
+        if self.verdict == "sound":
+            return 0
+        return 1 + (bisect_left(SHARE_EDGES, self.share) if self.has_figure else len(SHARE_EDGES))
 
     @property
     def css(self) -> str:
@@ -80,19 +88,29 @@ class Cell:
 
     @property
     def sort_key(self) -> float:
-        """The severity as one number, for sorting a table in the browser. Bits stay under 1,000."""
-        return self.severity.rank * 10_000 + self.severity.fault * 1000 + round(self.bits, 1)
+        """The severity as one number, for sorting a table in the browser. The logarithm stays under 1,000."""
+        size = math.log2(1 + self.share * 2**53)
+        return self.severity.rank * 10_000 + self.severity.fault * 1000 + round(size, 2)
 
-    def figure(self, decimals: int = 1) -> str:
-        """The bits, rounded up, so that only a sound loss reads as 5."""
-        return f"{math.ceil(self.bits * 10**decimals) / 10**decimals:.{decimals}f}"
-
-    def label(self, decimals: int = 0) -> str:
-        """All that the colour says, and the verdict."""
+    def label(self) -> str:
+        """The error in ULPs at the output's size. Past that size, a count of them would mean nothing."""
         if not self.has_figure:
             return "crash" if self.verdict == "crashed" else "NaN" if self.non_finite else "fault"
-        figure = self.figure(decimals)
-        return f"({figure})" if self.too_small_to_see else f"{figure}!" if self.verdict == "wrong" else figure
+        if self.verdict == "sound" or self.share > 1:
+            return "ok" if self.verdict == "sound" else ">100%"
+        return ("<1" if self.size_ulps < 1 else compact(self.size_ulps)) + "!" * (self.verdict == "wrong")
+
+    def describe(self) -> str:
+        """The label in words."""
+        if self.verdict == "crashed":
+            return "no answer"
+        if not self.has_figure:
+            return "NaN or inf for a finite answer" if self.non_finite else "a fault, not a rounding error"
+        if self.verdict == "sound" or self.share > 1:
+            return "sound" if self.verdict == "sound" else "off by more than the output's size"
+        if self.size_ulps < 1:
+            return "off by under 1 ULP" + ", too small to see" * self.too_small_to_see
+        return f"off by {compact(self.size_ulps)} ULP"
 
 
 def outputs_in(measurements: Sequence[Measurement]) -> list[str]:

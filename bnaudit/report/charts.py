@@ -10,12 +10,11 @@ from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.report import plots
 from bnaudit.report.figures import SIZE, embed, embed_layers, new_figure, styled
 from bnaudit.report.maps import growth, worst_growth
-from bnaudit.report.speed import TimingTable, timing_tables
 from bnaudit.report.trend import mean_bits
 from bnaudit.results import RunData, Target
 
 # In inches. Margins are set by hand, since finding them draws each figure twice.
-_LEFT, _BOTTOM, _TOP, _LEGEND_LINE = 0.66, 0.52, 0.08, 0.21
+_LEFT, _BOTTOM, _TOP, _LEGEND_LINE = 0.82, 0.52, 0.08, 0.21
 _HALF_WIDTH_LETTERS = 25
 
 
@@ -32,13 +31,13 @@ def growth_charts(run: RunData) -> dict[Target, Markup]:
         ax = figure.add_subplot()
         plots.growth_frame(ax, sizes, outputs)
         layers = {
-            f"Bits lost against n by {' '.join(target)}": plots.growth_curves(ax, own)
+            f"The ratio against n by {' '.join(target)}": plots.growth_curves(ax, own)
             for target, own in curves.items()
         }
         return dict(zip(curves, embed_layers(figure, layers), strict=True))
 
 
-def rival_growth_charts(run: RunData) -> dict[str, Markup]:
+def rival_growth_charts(run: RunData) -> dict[Target, Markup]:
     """For each dtype, its paths on one chart. A path that is alone has its own chart already."""
     drawn = {}
     for dtype in run.plan.dtypes:
@@ -46,27 +45,11 @@ def rival_growth_charts(run: RunData) -> dict[str, Markup]:
         own = {t: group for t, group in run.by_target.items() if t.dtype == dtype and t.params in params}
         curves = {target.path: curve for target, curve in worst_growth(own).items()}
         if len(curves) > 1:
-            draw = partial(plots.rival_growth, curves=curves, order=[path.name for path in run.paths])
-            caption = " with ".join(filter(None, (dtype, next(iter(own)).describe_params())))
-            drawn[caption] = _legend_below(draw, f"Bits lost against n in {dtype}", list(curves), more=3)
+            draw = partial(plots.rival_growth, curves=curves)
+            drawn[next(iter(own)).kind] = _legend_below(
+                draw, f"The ratio against n in {dtype}", list(curves), more=3
+            )
     return drawn
-
-
-def speed_charts(run: RunData) -> list[tuple[TimingTable, Markup]]:
-    found = timing_tables(run)
-    order = list(dict.fromkeys(timed_path.name for table in found for timed_path in table.paths))
-    return [
-        (
-            table,
-            _legend_below(
-                partial(plots.speed, table=table, order=order),
-                f"Bits lost against time in {table.dtype}; the table has the same figures",
-                [timed_path.name for timed_path in table.paths],
-                more=len(table.threads) + 1,
-            ),
-        )
-        for table in found
-    ]
 
 
 def trend_charts(runs: Sequence[RunData], targets: Sequence[Target]) -> dict[str, Markup]:
@@ -77,7 +60,7 @@ def trend_charts(runs: Sequence[RunData], targets: Sequence[Target]) -> dict[str
     return {
         dtype: _legend_below(
             partial(plots.trend, runs=len(runs), lines=lines),
-            f"Mean bits lost in {dtype} in each run",
+            f"The mean ratio in {dtype} in each run",
             list(lines),
         )
         for dtype, lines in by_dtype.items()

@@ -1,120 +1,116 @@
-"""The choices that a user has, each as pairs of paths on the same inputs."""
+"""What one choice costs, from two rows of the table of grades that differ in nothing else."""
 
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bnaudit.paths import siblings_of
-from bnaudit.report.maps import on_grid
-from bnaudit.report.pairing import Key, Pairing, pair_up
-from bnaudit.results import Measurement, RunData, Target
+from bnaudit.report.grades import GradeRow
+from bnaudit.report.sharing import shared
+from bnaudit.report.speed import timings
+from bnaudit.results.summary import grouped
+from bnaudit.results.workloads import Grading, graded
+from bnaudit.wording import relative, times
 
-Side = tuple[Target, str]  # with the layout to take, or "" for all
-Candidates = Iterator[tuple[Side, Side]]
-
-
-def _parameters(run: RunData, target: Target) -> Candidates:
-    if target.params == "fp32":
-        yield (target, ""), (target._replace(params="cast"), "")
-
-
-def _layouts(run: RunData, target: Target) -> Candidates:
-    other = siblings_of(target.path).channels_last or target.path
-    yield (target, "contiguous"), (target._replace(path=other), "channels_last")
+# Closer than these factors, two errors or two times count as the same. Times vary from run to run.
+_SAME_ERROR, _SAME_TIME = 1.25, 1.33
+_SHORTEST = 1e-3  # seconds; a shorter time is mostly that of the call itself
 
 
-def _modes(run: RunData, target: Target) -> Candidates:
-    if persistent := siblings_of(target.path).persistent:
-        for layout in run.plan.layouts:
-            yield (target, layout), (target._replace(path=persistent), layout)
+def _is_channels_last(first: GradeRow, second: GradeRow) -> bool:
+    path = siblings_of(first.target.path).channels_last or first.target.path
+    return (first.layout, second.layout, second.target.path) == ("contiguous", "channels_last", path)
 
 
-def _fusion(run: RunData, target: Target) -> Candidates:
-    unfused = [path.name for path in run.paths if siblings_of(path.name).without_add_relu]
-    if run.path_info(target.path).fused and target.path not in unfused:
-        for name in unfused:
-            yield (target._replace(path=name), ""), (target, "")
+def _is_persistent(first: GradeRow, second: GradeRow) -> bool:
+    return (second.layout, second.target.path) == (first.layout, siblings_of(first.target.path).persistent)
 
 
-def _residual(run: RunData, target: Target) -> Candidates:
-    if alone := siblings_of(target.path).without_add_relu:
-        yield (target._replace(path=alone), ""), (target, "")
+def _is_fused(first: GradeRow, second: GradeRow) -> bool:
+    def is_separate(row: GradeRow) -> bool:
+        return bool(siblings_of(row.target.path).without_add_relu)
+
+    return is_separate(first) and second.fused and not is_separate(second) and first.device == second.device
 
 
-# Tuples, since making a changed Recipe checks every field again.
-def _but_for_parameters(m: Measurement) -> Hashable:
-    return tuple({**vars(m.recipe), "params": None}.values())
-
-
-def _but_for_layout(m: Measurement) -> Hashable:
-    strides = m.recipe.strides if m.recipe.layout == "strided" else None
-    return tuple({**vars(m.recipe), "strides": strides}.values())
+# For two rows of one dtype and params: whether the second is the first with this choice made.
+CHOICES: dict[str, Callable[[GradeRow, GradeRow], bool]] = {
+    "Channels-last": _is_channels_last,
+    "Persistent mode": _is_persistent,
+    "Fusing the add and the ReLU": _is_fused,
+}
 
 
 @dataclass(frozen=True)
-class Choice:
-    question: str
-    first: str
-    second: str
-    with_second: str  # ends the words "12 are worse"
-    candidates: Callable[[RunData, Target], Candidates]
-    key: Key = _but_for_layout
-    caveat: str = ""
+class Cost:
+    """The second row against the first, on the layers, outputs and passes that they share."""
 
+    first: GradeRow
+    second: GradeRow
+    workload: str  # on which the errors are furthest apart, to the second's harm if anywhere
+    before: Grading
+    after: Grading
+    times: Sequence[float]  # the second's over the first's, on each thread count, from the least
 
-CHOICES = (
-    Choice(
-        "Must batch norm stay fp32?",
-        "fp32 parameters",
-        "cast parameters",
-        "with the parameters cast to the data's dtype",
-        _parameters,
-        _but_for_parameters,
-        "That is the kernel's arithmetic alone: rounding the parameters is not charged to it.",
-    ),
-    Choice("Contiguous or channels-last?", "contiguous", "channels-last", "in channels-last", _layouts),
-    Choice("Spatial or persistent?", "spatial", "persistent", "in persistent mode", _modes),
-    Choice("Unfused or fused?", "three operators", "one fused kernel", "fused", _fusion),
-    Choice(
-        "What does a separate add and ReLU cost?",
-        "batch norm alone",
-        "batch norm, add and ReLU",
-        "with an add and a ReLU as operators of their own",
-        _residual,
-        caveat="The output of batch norm is rounded before the add; a fused kernel need not do that.",
-    ),
-)
-
-
-@dataclass(frozen=True)
-class ChoiceRow:
-    first: Side
-    second: Side
-    pairing: Pairing
+    @classmethod
+    def of(cls, first: GradeRow, second: GradeRow) -> "Cost | None":
+        rows = {0: first.measurements, 1: second.measurements}
+        before, after = (grouped(own, lambda m: m.series) for own in shared(rows).values())
+        pairs = {name: (graded(own), graded(after[name])) for name, own in before.items()}
+        if not pairs:
+            return None
+        name = max(pairs, key=lambda name: _factor(*pairs[name]))
+        if _factor(*pairs[name]) < _SAME_ERROR:
+            name = min(pairs, key=lambda name: _factor(*pairs[name]))
+        timed = timings(rows, backward=not (first.is_forward_only or second.is_forward_only))
+        counts = timed[0].keys() & timed[1].keys() if len(timed) == len(rows) else ()
+        seconds = [(timed[0][n].seconds, timed[1][n].seconds) for n in counts]
+        return cls(
+            first, second, name, *pairs[name], sorted(b / a for a, b in seconds if max(a, b) > _SHORTEST)
+        )
 
     @property
-    def second_name(self) -> str:
-        """The second path's name, without the prefix that it shares with the first."""
-        return self.second[0].path.removeprefix(self.first[0].path.rpartition(".")[0] + ".")
+    def factor(self) -> float:
+        return _factor(self.before, self.after)
+
+    @property
+    def is_worse(self) -> bool:
+        return self.factor >= _SAME_ERROR
+
+    @property
+    def is_clearly_faster(self) -> bool:
+        return bool(self.times) and self.times[-1] * _SAME_TIME < 1
+
+    def describe_error(self) -> str:
+        if self.before.trouble or self.after.trouble:
+            was, now = (g.trouble or relative(g.error) for g in (self.before, self.after))
+            return f"{now} against {was} on {self.workload}"
+        if 1 / _SAME_ERROR < self.factor < _SAME_ERROR:
+            return "about the same error"
+        figures = f"{relative(self.after.error)} against {relative(self.before.error)} on {self.workload}"
+        if not (self.before.error and self.after.error):
+            return f"an error of {figures}"
+        return f"{'up' if self.factor > 1 else 'down'} to {times(self.factor)} the error ({figures})"
+
+    def describe(self) -> str:
+        if not self.times:
+            return self.describe_error()
+        least, most = self.times[0], self.times[-1]
+        if least * _SAME_TIME >= 1 and most <= _SAME_TIME:
+            return f"{self.describe_error()} and about the same time"
+        span = times(most) if times(least) == times(most) else f"{least:.2g} to {times(most)}"
+        return f"{self.describe_error()} and {span} the time"
 
 
-def more_accurate(choice: Choice, rows: Sequence[ChoiceRow]) -> str:
-    """The side that wins by more than three standard deviations of a coin's toss, if one does."""
-    worse, better = (sum(getattr(row.pairing, count) for row in rows) for count in ("worse", "better"))
-    if abs(worse - better) <= 3 * math.sqrt(worse + better):
-        return ""
-    return choice.first if worse > better else choice.second
+def _factor(before: Grading, after: Grading) -> float:
+    """The second error over the first. A fault counts as more than any error."""
+    was, now = (1e300 if g.trouble else max(g.error or 0.0, 1e-300) for g in (before, after))
+    return now / was
 
 
-def compare(run: RunData, choice: Choice) -> list[ChoiceRow]:
-    def cases(side: Side) -> list[Measurement]:
-        target, layout = side
-        return [m for m in on_grid(run.by_target.get(target, [])) if layout in ("", m.recipe.layout)]
-
-    rows = (
-        ChoiceRow(first, second, pair_up(cases(first), cases(second), choice.key))
-        for target in run.targets
-        for first, second in choice.candidates(run, target)
-        if first[0] in run.by_target and second[0] in run.by_target
+def cost_of(choice: str, rows: Sequence[GradeRow], preferred: GradeRow) -> Cost | None:
+    """The costliest pair that has the preferred row's path, or else the costliest of all."""
+    pairs = ((first, second) for first in rows for second in rows if CHOICES[choice](first, second))
+    costs = [cost for pair in pairs if (cost := Cost.of(*pair))]
+    return max(
+        costs, key=lambda c: (preferred.target in (c.first.target, c.second.target), c.factor), default=None
     )
-    return [row for row in rows if row.pairing.cases]

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bnaudit.recipe import RANGES
 from bnaudit.report.cells import Cell, outputs_in
+from bnaudit.report.grades import row_name
 from bnaudit.report.maps import on_grid
 from bnaudit.report.statistics import ErrorStatistics, error_statistics
-from bnaudit.results import Measurement, Result
+from bnaudit.results import Measurement, Result, RunData
 from bnaudit.results.summary import grouped
+from bnaudit.results.workloads import Grading, WorkloadResult
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,27 @@ class Detail:
             Counter(m.reason for m in measurements if m.verdict == "unsupported").most_common(),
             sum(not m.repeatable for m in measurements),
         )
+
+
+@dataclass(frozen=True)
+class WorkloadDetail:
+    """One path's result on a workload, in one layout and on one thread count."""
+
+    result: WorkloadResult  # with this layout's measurements alone
+    name: str
+    grading: Grading
+
+
+def workload_details(run: RunData) -> dict[str, list[WorkloadDetail]]:
+    """By workload."""
+    details = [
+        WorkloadDetail(
+            replace(result, measurements=[m for m in result.measurements if m.recipe.layout == layout]),
+            row_name(run, result.path, layout),
+            grading,
+        )
+        for result in run.workloads
+        for layout, grading in result.by_layout.items()
+        if layout
+    ]
+    return grouped(details, lambda detail: detail.result.name)

@@ -1,10 +1,11 @@
-"""Bits lost along the grid's axes: the data of the heat maps and of the curves against n."""
+"""The error along the grid's axes: the data of the heat maps and of the curves against n."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
+from bnaudit.report.sharing import shared
 from bnaudit.results import Measurement, RunData, Target
 from bnaudit.results.summary import grouped
 from bnaudit.wording import compact, number
@@ -12,7 +13,7 @@ from bnaudit.wording import compact, number
 
 @dataclass(frozen=True)
 class HeatMap:
-    rows: Sequence[str]
+    rows: Sequence[object]  # text, or targets
     columns: Sequence[str]
     cells: Sequence[Sequence[Cell | None]]
     extreme: Sequence[bool] = ()  # for each column: it lies outside the ranges that count
@@ -50,7 +51,7 @@ def offset_maps(run: RunData, outputs: Sequence[str]) -> dict[Target, dict[str, 
     return maps
 
 
-def magnitude_map(rows: Mapping[str, Sequence[Measurement]], output: str) -> HeatMap:
+def magnitude_map(rows: Mapping[Target, Sequence[Measurement]], output: str) -> HeatMap:
     """Each row's cases by their scale."""
     at = {row: grouped(_magnitudes(group), lambda m: m.recipe.scale) for row, group in rows.items()}
     at = {row: by_scale for row, by_scale in at.items() if by_scale}
@@ -83,8 +84,11 @@ def growth(measurements: Sequence[Measurement]) -> dict[str, dict[int, Cell]]:
 
 
 def worst_growth(groups: Mapping[Target, Sequence[Measurement]]) -> dict[Target, dict[int, Cell]]:
-    """Each target's worst loss at each n, in any output."""
-    curves = {target: _curve(_typical_by_n(group), EVERY_OUTPUT) for target, group in groups.items()}
+    """Each target's worst loss at each n, on the cases and outputs that all of its dtype have."""
+    curves: dict[Target, dict[int, Cell]] = {}
+    for targets in grouped((t for t in groups if _typical_by_n(groups[t])), lambda t: t.dtype).values():
+        alike = shared({target: on_grid(groups[target]) for target in targets})
+        curves |= {target: _curve(_typical_by_n(group), EVERY_OUTPUT) for target, group in alike.items()}
     return {target: curve for target, curve in curves.items() if curve}
 
 

@@ -1,56 +1,63 @@
 """What the top of the report says."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
-from bnaudit.formats import FORMATS
-from bnaudit.recipe import COUNTED_RANGES, PARAMS
-from bnaudit.results import Finding, Result, RunData, Target
-from bnaudit.results.severity import MEASURED_VERDICTS
+from bnaudit.recipe import COUNTED_RANGES, RANGES
+from bnaudit.report import grades, stress
+from bnaudit.report.answer import Answer
+from bnaudit.report.cells import Cell
+from bnaudit.results import Finding, Result, RunData
+from bnaudit.results.workloads import Workload
+from bnaudit.wording import dimensions, joined
 
+_MOST_SHAPES = 4  # that are spelled out, if they are all that there are
 _SETTING = {"cpu": "{}", "gpu": "{}", "torch": "torch {}", "cudnn": "cuDNN {}"}
 
 
-@dataclass(frozen=True)
-class Overview:
-    columns: Sequence[Target]  # each dtype and params, under an empty path
-    rows: dict[str, list[Result | None]]  # the paths that measured something
-    idle: dict[tuple[str, str], list[str]]  # what measured nothing, by verdict and reason
-    verdicts: dict[str, int]
-    typical: dict[str, int]  # the verdicts on the typical range alone
-    counted: Sequence[Finding]  # those seen outside the extreme range
-    missed: Sequence[Finding]  # by the narrow range
-    causes: Sequence[Sequence[Finding]]  # the most harmful first, each with all its findings
-    setting: Sequence[str]  # the hardware and the main versions
-
-    @classmethod
-    def of(cls, run: RunData) -> "Overview":
-        results = {result.target: result for result in run.results}
-        active = dict.fromkeys(
-            r.path for r in run.results if any(tally.cases for tally in r.by_range.values())
-        )
-        columns = sorted(
-            {target._replace(path="") for target in run.targets},
-            key=lambda t: (list(FORMATS).index(t.dtype), PARAMS.index(t.params)),
-        )
-        counted = [finding for finding in run.findings if is_counted(finding)]
-        return cls(
-            columns,
-            {path: [results.get(column._replace(path=path)) for column in columns] for path in active},
-            _idle(run),
-            _tally(r.verdict for r in run.results),
-            _tally(r.by_range["typical"].verdict for r in run.results if "typical" in r.by_range),
-            counted,
-            [finding for finding in counted if narrow_misses(run, finding)],
-            list(by_title(counted).values()),
-            setting(run),
-        )
+def first_screen(run: RunData) -> dict[str, Any]:
+    """What the page and the notebook's display both lead with."""
+    return {
+        "run": run,
+        "answer": Answer.of(run),
+        "setting": setting(run),
+        "worst_causes": worst_causes(run),
+        "idle": _idle(run),
+        "figure": grades.figure,
+        "failures": stress.failures,
+        "layers_of": layers_of,
+        "share_of_layers": share_of_layers,
+        "Cell": Cell,
+        "RANGES": RANGES,
+        "GRADES_TITLE": grades.GRADES_TITLE,
+        "GRADE_LEGEND": grades.GRADE_LEGEND,
+        "STRESS_TITLE": stress.STRESS_TITLE,
+        "CELL_LEGEND": stress.CELL_LEGEND,
+        "SHARED_LEGEND": stress.SHARED_LEGEND,
+    }
 
 
-def _tally(verdicts: Iterable[str]) -> dict[str, int]:
-    seen = Counter(verdicts)
-    return {verdict: seen[verdict] for verdict in MEASURED_VERDICTS if seen[verdict]}
+def worst_causes(run: RunData) -> list[list[Finding]]:
+    """The most harmful first, each with all its findings."""
+    return list(by_title([finding for finding in run.findings if is_counted(finding)]).values())
+
+
+def share_of_layers(run: RunData) -> str:
+    """Empty if every layer was taken."""
+    taken = sum(min(len(workload.layers), workload.known_layers) for workload in run.plan.workloads)
+    known = sum(workload.known_layers for workload in run.plan.workloads)
+    return f"The {run.plan.preset} preset takes {taken} of these networks' {known} layer shapes." * (
+        taken < known
+    )
+
+
+def layers_of(workload: Workload) -> str:
+    """Which layers were taken, and of how many."""
+    if len(workload.layers) >= workload.known_layers > _MOST_SHAPES:
+        batches = joined([f"{batch:,}" for batch in sorted({shape[0] for shape in workload.layers})])
+        return f"all {workload.known_layers} shapes, at batch {batches}"
+    shapes = joined([dimensions(shape) for shape in workload.layers])
+    return shapes + f" (of {workload.known_layers} shapes)" * (len(workload.layers) < workload.known_layers)
 
 
 def cases_with_verdict(run: RunData, result: Result) -> int:

@@ -9,12 +9,12 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from bnaudit import __version__, wording
 from bnaudit.report import palette
-from bnaudit.results import LIMIT, LIMIT_BITS, bits_lost
+from bnaudit.results import LIMIT
 
 _FILTERS = (
-    wording.number, wording.compact, wording.percent, wording.ulps, wording.digits, wording.duration,
-    wording.power_of_two, wording.raised, wording.moment, wording.counted,
-    wording.gist, wording.abridged, palette.heat, bits_lost,
+    wording.number, wording.compact, wording.percent, wording.capped, wording.relative, wording.digits,
+    wording.duration,    wording.power_of_two, wording.raised, wording.moment, wording.counted,
+    wording.gist, wording.abridged, wording.dimensions, wording.joined, palette.heat,
 )  # fmt: skip
 
 
@@ -32,10 +32,8 @@ def _environment(package: str) -> Environment:
     environment.globals.update(
         version=__version__,
         COLOURS=palette.COLOURS,
-        HEAT_EDGES=palette.HEAT_EDGES,
         GLYPHS=palette.GLYPHS,
         LIMIT=LIMIT,
-        LIMIT_BITS=LIMIT_BITS,
     )
     return environment
 

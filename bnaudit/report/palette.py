@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 
-from bnaudit.results import LIMIT_BITS
+from bnaudit.results import LIMIT
 
 # Light values are unique, since a plot's colours are traced back to their names by value.
 COLOURS = {
@@ -23,11 +23,10 @@ COLOURS = {
     "series2": ("#009e73", "#2fd0a2"),
     "series3": ("#cc79a7", "#e79cc6"),
     "series4": ("#c48600", "#f0e442"),
-    "series5": ("#3f9fd6", "#a9dcf7"),
-    "series6": ("#5b4bb7", "#a99cf5"),
-    "series7": ("#30343a", "#d5d9df"),
-    "series8": ("#8c6d4f", "#c4a484"),
-    # Bits lost. Lightness changes steadily, so the order survives in greyscale.
+    "series5": ("#5b4bb7", "#a99cf5"),
+    "series6": ("#30343a", "#d5d9df"),
+    "series7": ("#8c6d4f", "#c4a484"),
+    # The size of an error. Lightness changes steadily, so the order survives in greyscale.
     "heat0": ("#eaf4f8", "#182a33"),
     "heat1": ("#fde7b0", "#4d3d14"),
     "heat2": ("#fbc677", "#754812"),
@@ -38,10 +37,14 @@ COLOURS = {
 LIGHT = {name: light for name, (light, _) in COLOURS.items()}
 SERIES = tuple(colour for name, colour in LIGHT.items() if name.startswith("series"))
 GLYPHS = {"sound": "✓", "lossy": "▲", "wrong": "✕", "crashed": "‼", "unsupported": "–", "unavailable": "–"}
+GLYPHS |= {"accurate": "✓", "degraded": "▲", "broken": "✕", "not_run": "–"}
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "h", "*")
-HEAT_EDGES = (LIMIT_BITS, 8, 12, 16, 20)  # the most bits lost at each level but the last
+DASHES = ("-", "--", "-.", ":", (0, (6, 1.5, 1, 1.5, 1, 1.5)))
+# The most at each level of colour but the last: as a ratio, and past the first as a share of the output.
+RATIO_EDGES = (LIMIT, 256, 4096, 65536, 2**20)
+SHARE_EDGES = (1e-5, 1e-3, 1e-2, 1)
 
 
-def heat(bits: float) -> int:
-    """The level of colour for a loss; 0 is within the limit. In a page, its class is `h` and the level."""
-    return bisect_left(HEAT_EDGES, bits)
+def heat(ratio: float) -> int:
+    """The level of colour for a ratio; 0 is within the limit. In a page, its class is `h` and the level."""
+    return bisect_left(RATIO_EDGES, ratio)

@@ -16,11 +16,13 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.report.cells import TOP_BITS, Cell
 from bnaudit.report.maps import HeatMap
-from bnaudit.report.palette import LIGHT, MARKERS, SERIES
+from bnaudit.report.palette import DASHES, LIGHT, MARKERS, SERIES
 from bnaudit.report.speed import TimingTable
 from bnaudit.report.statistics import BIN_LABELS, ErrorStatistics
 from bnaudit.results import LIMIT_BITS
 from bnaudit.wording import compact, counted, number, printable
+
+RATIO = "error ÷ what rounding explains"
 
 
 def title(ax: Axes, text: str) -> None:
@@ -46,7 +48,7 @@ def heat_map(ax: Axes, data: HeatMap, across: str, down: str) -> None:
     ax.set_xticks(
         range(len(data.columns)), [name + "*" * (x in starred) for x, name in enumerate(data.columns)]
     )
-    ax.set_yticks(range(len(data.rows)), [printable(name) for name in data.rows], parse_math=False)
+    ax.set_yticks(range(len(data.rows)), [printable(str(name)) for name in data.rows], parse_math=False)
     ax.set(xlabel=across + " (* extreme: does not count)" * bool(starred), ylabel=down)
     ax.set_xticks([x + 0.5 for x in range(len(data.columns) - 1)], minor=True)
     ax.set_yticks([y + 0.5 for y in range(len(data.rows) - 1)], minor=True)
@@ -57,29 +59,36 @@ def heat_map(ax: Axes, data: HeatMap, across: str, down: str) -> None:
 
 
 def _series(index: int) -> dict[str, Any]:
-    return {"color": SERIES[index % len(SERIES)], "marker": MARKERS[index % len(MARKERS)]}
+    """Series often coincide, so each also has its own dashes, and a hollow marker of its own."""
+    return {
+        "color": SERIES[index % len(SERIES)],
+        "linestyle": DASHES[index % len(DASHES)],
+        "marker": MARKERS[index % len(MARKERS)],
+        "markersize": 4.5 + 1.7 * (index % 3),
+        "fillstyle": "none",
+    }
 
 
-def _bits_axis(ax: Axes) -> dict[str, Artist]:
-    """Set up the y axis for bits lost. Returns the legend's entry for the sound band."""
+def _ratio_axis(ax: Axes) -> dict[str, Artist]:
+    """Set up the y axis for log2 of the ratio. Returns the legend's entry for the sound band."""
     ticks = range(0, TOP_BITS + 1, 4)
-    ax.set_yticks(ticks, [*map(str, ticks[:-1]), f"≥{TOP_BITS}"])
-    ax.set(ylim=(-0.7, TOP_BITS + 0.7), ylabel="bits lost")
+    ax.set_yticks(ticks, ["≤1", *(compact(2**tick) for tick in ticks[1:-1]), f"≥{compact(2**TOP_BITS)}"])
+    ax.set(ylim=(-0.7, TOP_BITS + 0.7), ylabel=RATIO)
     return {"sound": ax.axhspan(-0.7, LIMIT_BITS, color=LIGHT["heat0"], linewidth=0, zorder=0)}
 
 
 def _growth_axes(ax: Axes, sizes: Sequence[int]) -> dict[str, Artist]:
     """Set up the axes for error against n. Returns the legend's entries for the slopes and the band."""
     low, high = min(sizes), max(sizes)
-    band = _bits_axis(ax)
+    band = _ratio_axis(ax)
     ax.set(xscale="log", xlim=(low / 1.3, high * 1.3), xlabel="n, the values in each channel")
     ax.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 30 * low else (1, 2, 5), numticks=12))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda n, _: compact(n)))
     ax.xaxis.set_minor_locator(NullLocator())
     slopes: dict[str, Artist] = {}
-    for name, power, dashes in (("∝ n", 1.0, "--"), ("∝ √n", 0.5, ":")):
+    for name, power, dashes in (("∝ n", 1.0, "-"), ("∝ √n", 0.5, ":")):
         rise = power * math.log2(high / low)
-        (slopes[name],) = ax.plot([low, high], [0, rise], dashes, color=LIGHT["muted"], linewidth=1)
+        (slopes[name],) = ax.plot([low, high], [0, rise], dashes, color=LIGHT["muted"], linewidth=0.7)
     return slopes | band
 
 
@@ -89,12 +98,9 @@ def growth_frame(ax: Axes, sizes: Sequence[int], outputs: Sequence[str]) -> None
     legend(ax, {**{name: Line2D([], [], **_series(OUTPUT_NAMES.index(name))) for name in outputs}, **guides})
 
 
-def rival_growth(
-    ax: Axes, curves: Mapping[str, Mapping[int, Cell]], order: Sequence[str], **legend_placing: Any
-) -> None:
-    """A curve for each path. Its place in `order` decides its colour, so that charts agree."""
+def rival_growth(ax: Axes, curves: Mapping[str, Mapping[int, Cell]], **legend_placing: Any) -> None:
     guides = _growth_axes(ax, [n for curve in curves.values() for n in curve])
-    lines = {name: _curve(ax, curve, order.index(name)) for name, curve in curves.items()}
+    lines = {name: _curve(ax, curve, index) for index, (name, curve) in enumerate(curves.items())}
     legend(ax, {**lines, **guides}, **legend_placing)
 
 
@@ -112,26 +118,27 @@ def ulp_histogram(ax: Axes, statistics: ErrorStatistics) -> None:
     ax.tick_params(axis="x", labelsize=8, labelrotation=45)
 
 
-def speed(ax: Axes, table: TimingTable, order: Sequence[str], **legend_placing: Any) -> None:
-    """Plot bits lost against time. A line joins a path's timings, hollow on the fewest threads."""
-    band = _bits_axis(ax)
+def speed(ax: Axes, table: TimingTable) -> None:
+    """Plot the ratio against time. A line joins a path's timings, hollow on the fewest threads."""
+    band = _ratio_axis(ax)
     entries: dict[str, Artist] = {}
-    for timed_path in table.paths:
-        points = {
-            n: (t.seconds * 1000, t.loss.height) for n, t in table.finished(timed_path).items() if t.loss
-        }
+    for index, timed_path in enumerate(table.paths):
+        points = {n: (t.seconds * 1000, t.loss.height) for n, t in timed_path.timings.items() if t.loss}
         if points:
-            style = {**_series(order.index(timed_path.name)), "markersize": 7, "linewidth": 0.8}
+            style: dict[str, Any] = _series(index) | {"markersize": 7, "linewidth": 0.8}
+            solid: dict[str, Any] = style | {"linestyle": "", "fillstyle": "full"}
             filled = [i for i, threads in enumerate(points) if threads != table.threads[0]]
-            ax.plot(*zip(*points.values(), strict=True), **style, fillstyle="none")
-            ax.plot(*zip(*points.values(), strict=True), **style, linestyle="", markevery=filled)
+            ax.plot(*zip(*points.values(), strict=True), **style)
+            ax.plot(*zip(*points.values(), strict=True), **solid, markevery=filled)
             entries[timed_path.name] = Line2D([], [], **style)
     for threads in table.threads:
         fill: Any = "none" if threads == table.threads[0] else "full"
         entries[counted(threads, "thread")] = Line2D(
             [], [], ls="", marker="o", color=LIGHT["muted"], fillstyle=fill
         )
-    ax.set(xscale="log", xlabel="ms, forward and backward")
+    ax.set(
+        xscale="log", xlabel=f"ms, {table.passes}, on the {counted(len(table.layers), 'layer')} that all ran"
+    )
     low, high = ax.get_xlim()
     ax.set_xlim(low / 1.25, high * 1.1)
     ax.xaxis.set_major_locator(
@@ -139,7 +146,7 @@ def speed(ax: Axes, table: TimingTable, order: Sequence[str], **legend_placing: 
     )
     ax.xaxis.set_major_formatter(FuncFormatter(lambda ms, _: number(ms)))
     ax.xaxis.set_minor_locator(NullLocator())
-    legend(ax, entries | band, **legend_placing)
+    legend(ax, entries | band)
 
 
 def trend(ax: Axes, runs: int, lines: Mapping[str, Mapping[int, float]], **legend_placing: Any) -> None:
@@ -147,6 +154,7 @@ def trend(ax: Axes, runs: int, lines: Mapping[str, Mapping[int, float]], **legen
     for index, (name, bits) in enumerate(lines.items()):
         (entries[name],) = ax.plot(list(bits), list(bits.values()), clip_on=False, **_series(index))
     ax.set_xticks(range(runs), [str(position + 1) for position in range(runs)])
-    ax.set(xlim=(-0.2, runs - 0.8), ylim=(0, None), xlabel="run", ylabel="mean bits lost")
+    ax.set(xlim=(-0.2, runs - 0.8), ylim=(0, None), xlabel="run", ylabel="geometric mean of the ratio")
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda height, _: number(2**height)))
     ax.grid(axis="y", color=LIGHT["rule"])
     legend(ax, entries, **legend_placing)

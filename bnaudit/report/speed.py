@@ -1,19 +1,19 @@
-"""Time beside accuracy, on ResNet-50's shapes."""
+"""The paths' times, on the layers and passes that they share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from bnaudit.report.cells import Cell
+from bnaudit.report.grades import has_gradients, row_name
+from bnaudit.report.sharing import Name, shared
 from bnaudit.results import Measurement, RunData, Target
 from bnaudit.results.summary import grouped
 
 
 @dataclass(frozen=True)
 class Timing:
-    seconds: float  # one forward and backward pass on each shape
+    seconds: float  # one call on each layer
     loss: Cell | None
-    shapes: int
 
 
 @dataclass(frozen=True)
@@ -24,72 +24,70 @@ class TimedPath:
     timings: dict[int, Timing]  # by the number of threads
 
 
-class SoundnessCost(NamedTuple):
-    """The fastest path that is not sound, and the fastest that is."""
-
-    threads: int
-    fast: TimedPath
-    sound: TimedPath
-
-    @property
-    def factor(self) -> float:
-        return self.sound.timings[self.threads].seconds / self.fast.timings[self.threads].seconds
-
-
 @dataclass(frozen=True)
 class TimingTable:
-    """The paths of one dtype."""
+    """The paths of one dtype that ran the same passes."""
 
     dtype: str
-    shapes: Sequence[tuple[int, ...]]
+    passes: str
+    layers: Sequence[tuple[int, ...]]
     threads: Sequence[int]
     paths: Sequence[TimedPath]
 
-    def finished(self, timed_path: TimedPath) -> dict[int, Timing]:
-        """The timings over every shape. Others cannot be compared."""
-        return {threads: t for threads, t in timed_path.timings.items() if t.shapes == len(self.shapes)}
 
-    def cost(self) -> SoundnessCost | None:
-        """What soundness costs on the fewest threads, if anything. Fused paths do more, so they stay out."""
-        threads = self.threads[0]
-        by_speed = sorted(
-            (c for c in self.paths if not c.fused and threads in self.finished(c)),
-            key=lambda c: c.timings[threads].seconds,
-        )
-        sound = [c for c in by_speed if (loss := c.timings[threads].loss) and loss.verdict == "sound"]
-        return (
-            SoundnessCost(threads, by_speed[0], sound[0]) if sound and sound[0] is not by_speed[0] else None
-        )
+def timings(groups: Mapping[Name, Sequence[Measurement]], *, backward: bool) -> dict[Name, dict[int, Timing]]:
+    """Each group's times on the layers that all ran with these passes. One that ran none is left out."""
+    return {name: _by_threads(own) for name, own in _on_shared_layers(groups, backward).items()}
+
+
+def _on_shared_layers(
+    groups: Mapping[Name, Sequence[Measurement]], backward: bool
+) -> dict[Name, list[Measurement]]:
+    timed = {n: [m for m in own if m.seconds and has_gradients(m) == backward] for n, own in groups.items()}
+    timed = {name: own for name, own in timed.items() if own}
+    # A path that ran on fewer thread counts, as a GPU's does, must not take them from the others.
+    result: dict[Name, list[Measurement]] = {name: [] for name in timed}
+    for threads in sorted({m.threads for own in timed.values() for m in own}):
+        on_these = {name: [m for m in own if m.threads == threads] for name, own in timed.items()}
+        for name, own in shared({name: own for name, own in on_these.items() if own}).items():
+            result[name] += own
+    layers = [
+        {m.recipe.shape for m in at}
+        for own in result.values()
+        for at in grouped(own, lambda m: m.threads).values()
+    ]
+    everywhere = set.intersection(*layers) if layers else set()
+    kept = {name: [m for m in own if m.recipe.shape in everywhere] for name, own in result.items()}
+    return {name: own for name, own in kept.items() if own}
+
+
+def _by_threads(measurements: Sequence[Measurement]) -> dict[int, Timing]:
+    groups = sorted(grouped(measurements, lambda m: m.threads).items())
+    return {n: Timing(sum(m.seconds or 0.0 for m in own), Cell.over(own)) for n, own in groups}
 
 
 def timing_tables(run: RunData) -> list[TimingTable]:
-    timed = [m for m in run.measurements if m.stage == "timing" and m.seconds]
-    by_dtype = grouped(sorted(timed, key=lambda m: run.targets.index(m.target)), lambda m: m.recipe.dtype)
-    return [
-        TimingTable(
-            dtype,
-            sorted({m.recipe.shape for m in group}),
-            sorted({m.threads for m in group}),
-            [
-                _timed_path(run, target, layout, own)
-                for (target, layout), own in grouped(group, lambda m: (m.target, m.recipe.layout)).items()
-            ],
-        )
-        for dtype, group in by_dtype.items()
-    ]
+    """For each dtype, forward and backward; and forward alone, if some path has no backward pass."""
+    timed = sorted(
+        (m for m in run.measurements if m.stage == "timing"), key=lambda m: run.targets.index(m.target)
+    )
+    tables = []
+    for dtype, group in grouped(timed, lambda m: m.recipe.dtype).items():
+        rows = grouped(group, lambda m: (m.target, m.recipe.layout))
+        both = _on_shared_layers(rows, backward=True)
+        alone = _on_shared_layers(rows, backward=False)
+        for passes, chosen in (
+            ("forward and backward", both),
+            ("forward", alone if alone.keys() - both.keys() else {}),
+        ):
+            if chosen:
+                paths = [_timed_path(run, target, layout, own) for (target, layout), own in chosen.items()]
+                layers = sorted({m.recipe.shape for own in chosen.values() for m in own})
+                threads = sorted({n for path in paths for n in path.timings})
+                tables.append(TimingTable(dtype, passes, layers, threads, paths))
+    return tables
 
 
 def _timed_path(run: RunData, target: Target, layout: str, measurements: Sequence[Measurement]) -> TimedPath:
-    info = run.path_info(target.path)
-    name = f"{target.path}, {layout}" if len(info.layouts) > 1 else target.path
-    cast = target.chosen_params == "cast"
-    return TimedPath(target, f"{name}, cast" if cast else name, info.fused, _timings(measurements))
-
-
-def _timings(measurements: Sequence[Measurement]) -> dict[int, Timing]:
-    timings = {}
-    for threads, group in sorted(grouped(measurements, lambda m: m.threads).items()):
-        shapes = grouped(group, lambda m: m.recipe.shape).values()
-        seconds = sum(min(m.seconds or 0.0 for m in repeats) for repeats in shapes)
-        timings[threads] = Timing(seconds, Cell.over(group), len(shapes))
-    return timings
+    name = row_name(run, target.path, layout) + ", cast" * (target.chosen_params == "cast")
+    return TimedPath(target, name, run.path_info(target.path).fused, _by_threads(measurements))

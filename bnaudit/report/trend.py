@@ -1,13 +1,12 @@
 """Several runs side by side."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from bnaudit.recipe import COUNTED_RANGES
+from bnaudit.recipe import COUNTED_RANGES, Recipe
 from bnaudit.report.cells import Cell
-from bnaudit.report.pairing import counted_cases
 from bnaudit.results import Finding, Measurement, Result, RunData, Target
 from bnaudit.results.case_errors import DECLINED, CaseErrors
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE, Rule
@@ -43,8 +42,8 @@ class TrendPoint:
     change: ChangeCounts | None  # from the last run before it that measured the target
 
 
-def _same_input(m: Measurement) -> Hashable:
-    return m.recipe
+def _counted_cases(measurements: Sequence[Measurement]) -> dict[Recipe, Measurement]:
+    return {m.recipe: m for m in measurements if not m.is_declined and m.recipe.range in COUNTED_RANGES}
 
 
 def history(runs: Sequence[RunData]) -> dict[Target, list[TrendPoint | None]]:
@@ -69,8 +68,8 @@ def _steps(runs: Sequence[RunData], target: Target) -> list[TrendPoint | None]:
 
 
 def mean_bits(runs: Sequence[RunData], target: Target) -> dict[int, float]:
-    """By the run's position, the mean bits lost on the cases that every run of the target has."""
-    each = (counted_cases(run.by_target.get(target, []), _same_input) for run in runs)
+    """By the run's position, the mean log2 of the ratio on the cases that every run of the target has."""
+    each = (_counted_cases(run.by_target.get(target, [])) for run in runs)
     cases = {position: own for position, own in enumerate(each) if own}
     shared = set.intersection(*map(set, cases.values())) if len(cases) > 1 else set()
     return {

@@ -47,6 +47,11 @@ class Finding:
         return self.target.params
 
     @property
+    def data_file(self) -> str:
+        """Where its script's inputs are, if they are too many to spell out."""
+        return self.repro.removesuffix(".py") + ".npz"
+
+    @property
     def verdict(self) -> str:
         error = self.worst.outputs.get(self.worst_output)
         return error.verdict if error else self.worst.verdict

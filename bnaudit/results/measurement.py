@@ -31,13 +31,13 @@ FAULTS = {
 
 
 @cache
-def _defaults(kind: type) -> dict[str, Any]:
+def _defaults(kind: Any) -> dict[str, Any]:
     return {f.name: f.default for f in fields(kind)}
 
 
 def without_defaults(record: Any) -> dict[str, Any]:
     """A dataclass's fields for storing, less those that reading would fill in the same way."""
-    defaults = _defaults(type(record))
+    defaults = _defaults(record.__class__)
     return {name: value for name, value in vars(record).items() if value != defaults[name]}
 
 
@@ -52,6 +52,14 @@ class Target(NamedTuple):
     def chosen_params(self) -> str:
         """`params`, or nothing for fp32 and fp64 data, where there is no choice."""
         return "" if self.dtype in ("fp32", "fp64") else self.params
+
+    @property
+    def kind(self) -> "Target":
+        """The dtype and params, under an empty path."""
+        return self._replace(path="")
+
+    def describe_kind(self) -> str:
+        return ", ".join(filter(None, (self.dtype, self.describe_params())))
 
     def describe_params(self) -> str:
         return self.chosen_params and f"{self.chosen_params} parameters"

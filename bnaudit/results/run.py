@@ -132,6 +132,7 @@ class RunData:
     created: str = ""  # ISO 8601, UTC
     seconds: float = 0.0
     strictness: Strictness | None = None  # of a sweep with --strict, which --resume keeps
+    attachments: dict[str, bytes] = field(default_factory=dict, repr=False)  # what scripts read, by path
     timings_count: bool = True  # toward the verdicts; a version 1 run left them out
 
     @cached_property
@@ -162,6 +163,12 @@ class RunData:
     @cached_property
     def workloads(self) -> tuple[WorkloadResult, ...]:
         return tuple(results_of(self))
+
+    @property
+    def kinds(self) -> list[Target]:
+        """Each dtype and params, in the order in which they are shown."""
+        kinds = {target.kind for target in self.targets}
+        return sorted(kinds, key=lambda kind: (list(FORMATS).index(kind.dtype), PARAMS.index(kind.params)))
 
     @property
     def whole(self) -> bool:

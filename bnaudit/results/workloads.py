@@ -1,6 +1,6 @@
 """A path's grade on the layers of a real network."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -43,6 +43,10 @@ class Grading(NamedTuple):
         return GRADES.index(self.grade), bool(self.trouble), self.error or 0.0
 
 
+def worst_grading(gradings: Iterable[Grading]) -> Grading:
+    return max(gradings, key=lambda grading: grading.rank)
+
+
 def rounding_of(measurements: Sequence[Measurement]) -> float | None:
     """What rounding the exact y to the data's format costs, on the worst layer."""
     return max((e.rounding for m in measurements if (e := m.outputs.get("y")) and e.elements), default=None)
@@ -58,20 +62,20 @@ def _of_output(name: str, error: OutputError, rounding: float) -> Grading:
     return Grading("broken" if error.relative > BROKEN_ABOVE else "degraded", error.relative, name)
 
 
-def _of_call(m: Measurement, outputs: Collection[str]) -> Grading:
+def _of_call(m: Measurement) -> Grading:
     if m.is_declined:
         return Grading("not_run", reason=f"it declined {dimensions(m.recipe.shape)}: {m.reason}")
     if m.verdict == "crashed" or m.fault:
         reason = f"on {dimensions(m.recipe.shape)}, {m.reason}"
         return Grading("broken", reason=reason, trouble="fault" if m.fault else "crash")
     rounding = rounding_of([m]) or 0.0
-    each = (_of_output(name, error, rounding) for name, error in m.outputs.items() if name in outputs)
-    return max(each, key=lambda grading: grading.rank, default=Grading("accurate"))
+    each = (_of_output(name, error, rounding) for name, error in m.outputs.items())
+    return worst_grading((Grading("accurate"), *each))
 
 
-def graded(measurements: Sequence[Measurement], outputs: Collection[str] = OUTPUT_NAMES) -> Grading:
+def graded(measurements: Sequence[Measurement]) -> Grading:
     """The grade of the worst output on the worst layer."""
-    return max((_of_call(m, outputs) for m in measurements), key=lambda grading: grading.rank)
+    return worst_grading(map(_of_call, measurements))
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ class WorkloadResult:
 
     @property
     def _grading(self) -> Grading:
-        return max(self.by_layout.values(), key=lambda grading: grading.rank)
+        return worst_grading(self.by_layout.values())
 
     @property
     def grade(self) -> str:
@@ -135,7 +139,7 @@ def _in_layout(workload: Workload, measurements: Sequence[Measurement], why_miss
     tried = {m.recipe.shape for m in measurements}
     if missing := [shape for shape in workload.layers if shape not in tried]:
         each.append(Grading("not_run", reason=f"{dimensions(missing[0])} was not run: {why_missing}"))
-    return max(each, key=lambda grading: grading.rank)
+    return worst_grading(each)
 
 
 def results_of(run: "RunData") -> Iterator[WorkloadResult]:

@@ -163,13 +163,13 @@ class RunFolder:
             while rest:
                 rest = rest[self._stream.write(rest) :]
 
-    def finish(self, run: RunData, attachments: dict[str, bytes]) -> None:
-        """Write the scripts and then the header. `attachments` are files that the scripts read, by path."""
+    def finish(self, run: RunData) -> None:
+        """Write the scripts, the files that they read, and then the header."""
         assert self._stream, "begin() comes first"
         scripts = {finding.repro: finding.script.encode() for finding in run.findings if finding.repro}
         with writing(self.path):
             os.fsync(self._stream.fileno())
-            for name, content in (scripts | attachments).items():
+            for name, content in (scripts | run.attachments).items():
                 write_atomically(self.path / SCRIPTS / Path(name).name, content)
         write_atomically(self.path / HEADER, _header(run))
 
@@ -189,13 +189,11 @@ class RunFolder:
         self.close()
 
 
-def write_run(
-    folder: Path, run: RunData, *, overwrite: bool = False, attachments: dict[str, bytes] | None = None
-) -> None:
+def write_run(folder: Path, run: RunData, *, overwrite: bool = False) -> None:
     with RunFolder(folder, overwrite=overwrite) as target:
         target.begin(replace(run, measurements=()))
         target.append(run.measurements)
-        target.finish(run, attachments or {})
+        target.finish(run)
 
 
 def run_folder(given: str | os.PathLike[str]) -> Path:
@@ -216,7 +214,7 @@ def read_run(given: str | os.PathLike[str]) -> RunData:
         raise FORMAT.damage(
             folder, f"it has {len(measurements)} measurements, and should have {header.measurements}"
         )
-    run = RunData(**{**vars(header), "measurements": measurements})
+    run = RunData(**{**vars(header), "measurements": measurements}, attachments=_attachments(folder, header))
     return run if run.timings_count else replace(run, timings_count=_fails_only_when_timed(run))
 
 
@@ -255,7 +253,9 @@ def _measurement(line: bytes, targets: set[Target]) -> Measurement:
     return measurement
 
 
-def read_attachments(folder: Path, finding: Finding) -> dict[str, bytes]:
-    """The files beside a finding's script, by suffix."""
-    files = (folder / SCRIPTS).glob(f"{Path(finding.repro).stem}.*") if finding.repro else ()
-    return {file.suffix: file.read_bytes() for file in files if file.suffix != ".py"}
+def _attachments(folder: Path, header: _Header) -> dict[str, bytes]:
+    """The files that the scripts read. A page will hold them, so a link to another file is not followed."""
+    files = {f.data_file: folder / SCRIPTS / Path(f.data_file).name for f in header.findings if f.repro}
+    return {
+        name: file.read_bytes() for name, file in files.items() if file.is_file() and not file.is_symlink()
+    }

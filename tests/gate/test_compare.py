@@ -19,8 +19,8 @@ def sweep(folder, share=0.0, name="mine", when=lambda x: True, declared=None, **
 
     # The grid is all that these tests need.
     with pytest.MonkeyPatch.context() as patch:
-        for stage in ("diagnose", "time", "spot_check"):
-            patch.setattr(f"bnaudit.engine.stages.RunBuilder.{stage}", lambda _: None)
+        for stage in ("diagnose", "measure_workloads", "spot_check"):
+            patch.setattr(f"bnaudit.engine.stages.RunBuilder.{stage}", lambda *_: None)
         patch.setattr("bnaudit.api.write_report", lambda *_: None)
         bnaudit.sweep(bnaudit.kernel(kernel, name=name, **declared or {}), out=folder, **options or SMALL)
     return folder
@@ -122,7 +122,7 @@ def test_the_searchs_cases_count_where_both_runs_have_them(old, lossy, tmp_path,
 
     searched = altered(old, tmp_path / "a", as_found)
     without = altered(old, tmp_path / "b", lambda m: m if as_found(m) is m else None)
-    assert "from the old run's search had no partner" in compare(searched, without, status=0)
+    assert "outside the old run's grid had no partner" in compare(searched, without, status=0)
     replayed = sweep(tmp_path / "c", 1e-3, when=lambda x: not x.is_contiguous(), like=searched)
     compare(searched, replayed, status=1)
 

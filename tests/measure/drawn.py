@@ -12,7 +12,7 @@ from bnaudit.inputs.memory import StridedCase
 from bnaudit.recipe import Recipe, StorageOffsets, Strides
 
 SMALL_SHAPES = ((2, 1), (3, 2), (7, 3), (2, 2, 5), (1, 2, 3, 2), (3, 1, 2, 2), (2, 2, 1, 3, 2), (1, 2, 1, 1))
-# Either side of the scorer's tile (256 values), group (64 channels) and transposed square (8 by 8).
+# Either side of the scorer's tile (256 values), group (64 channels), lanes and transposed square (8 by 8).
 TILED_SHAPES = (
     (257, 9),
     (9, 65),
@@ -21,6 +21,7 @@ TILED_SHAPES = (
     (5, 17, 7, 9),
     (2, 2, 3, 9, 11),
     (2, 130, 2, 4),
+    (300, 35),
 )
 NARROW_DTYPES = ("fp32", "fp16", "bf16")
 

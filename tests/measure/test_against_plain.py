@@ -1,16 +1,21 @@
 """The fused scorer is held to the plain measure, and to mpmath."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from bnaudit_reference import exact
 from measure.drawn import NARROW_DTYPES, SMALL_SHAPES, TILED_SHAPES, laid_out, noisy_outputs, wide_recipes
 
-from bnaudit.arrays import decode, encode, format_of, ulp
+from bnaudit.arrays import decode, encode, format_of, round_to, ulp
 from bnaudit.case import Case, Conventions
 from bnaudit.formats import FORMATS, FP64
 from bnaudit.inputs import expand
 from bnaudit.measure import scorer
 from bnaudit.measure.plain import PlainMeasure, reference_arguments
+from bnaudit.measure.repeats import RepeatScorer
 from bnaudit.measure.scorer import Scorer
 from bnaudit.measure.spot_check import spot_check_case
 from bnaudit.recipe import ALL_STRIDES, Recipe, Strides
@@ -68,6 +73,67 @@ def test_the_plain_figures_agree(dtype, strides):
         )
         assert figures.ill_conditioned == (plain.allowance(name, fmt) >= abs(right)).sum()
         assert figures.elements == right.size
+        assert figures.relative == close(np.linalg.norm(error) / np.linalg.norm(right))
+    rounding = round_to(plain.exact["y"], case.format) - plain.exact["y"]
+    assert errors["y"].rounding == close(np.linalg.norm(rounding) / np.linalg.norm(plain.exact["y"]))
+
+
+def unsampled(errors):
+    sampled = ("rms_abs", "rms_rel", "rms_ulp", "bias_ulp", "histogram", "rounding", "index")
+    return {name: {k: v for k, v in vars(e).items() if k not in sampled} for name, e in errors.items()}
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("noise", [0.3, 3000])
+def test_going_across_the_channels_changes_no_figure(dtype, fused, noise, monkeypatch):
+    monkeypatch.setattr(scorer, "SAMPLE", 2000)  # only a sparse sample is taken that way
+    recipe = Recipe(dtype, "cast", (3, 83, 13, 17), offset=4, spread=3)
+    case = expand(recipe, fused=fused)
+    outputs = noisy_outputs(case, PlainMeasure(case, Conventions()), noise, seed=4)
+    outputs["dx"][2, 37, 5, 6] = encode(np.nan, case.format)
+
+    def scored(layout):
+        inputs = expand(recipe.but(strides=Strides.uniform(layout)), fused=fused)
+        return Scorer(inputs).score({name: laid_out(array, layout) for name, array in outputs.items()})
+
+    along, across = scored("contiguous"), scored("channels_last")
+    assert across["dx"].index == (2, 37, 5, 6)
+    for name, error in along.items():
+        assert (across[name].index, across[name].histogram) == (error.index, error.histogram)
+        for figure, value in vars(error).items():
+            assert getattr(across[name], figure) == (close(value) if isinstance(value, float) else value), (
+                figure
+            )
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("spoilt", [None, "y", "dweight"])
+def test_repeated_channels_are_judged_as_the_whole_would_be(layout, fused, spoilt):
+    recipe = Recipe("fp16", shape=(5, 45, 9, 7), values="trained", offset=14, strides=Strides.uniform(layout))
+    case, repeat = expand(recipe, fused=fused), np.arange(45) % recipe.distinct_channels
+    noisy = noisy_outputs(case, PlainMeasure(case, Conventions()), 3, seed=5)
+    noisy["dx"][1, 3, 2, 2] = np.nan
+    outputs = {name: laid_out(a.take(repeat, int(a.ndim > 1)), layout) for name, a in noisy.items()}
+    if spoilt:  # in the last copy alone
+        outputs[spoilt][(4, 44, 8, 6) if spoilt == "y" else 44] = 1000
+    errors = RepeatScorer(case, Conventions(), recipe.distinct_channels).score(outputs)
+    for name, whole in unsampled(Scorer(case).score(outputs)).items():
+        assert unsampled(errors)[name] == {
+            k: close(v) if isinstance(v, float) else v for k, v in whole.items()
+        }
+    assert errors["dx"].non_finite == 3
+    assert not spoilt or (errors[spoilt].got, errors[spoilt].index[spoilt == "y"]) == (1000, 44)
+
+
+@pytest.mark.slow
+def test_the_figures_are_the_same_without_wide_vectors_or_fp16_instructions(tmp_path):
+    plainest = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    chosen = "every_16_bit or going_across or ratios_agree"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
+    done = subprocess.run(command, env=os.environ | plainest, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.parametrize("dtype", FORMATS)

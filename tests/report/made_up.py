@@ -17,14 +17,23 @@ from bnaudit.results import (
     SafeLimits,
     worst_verdict,
 )
+from bnaudit.results.workloads import Workload
 
 AWKWARD = '=<b id=mine>$\\frac{1$ & "q" {{ 7 * 7 }} </script></pre></svg> [red] 核'
 NARROW = {"values": "uniform", "weights": "uniform", "gradient": "uniform", "running": "initial"}
+LAYERS = {"cnn": (32, 64, 7, 7), "mlp": (4096, 64)}
 SIZES, OFFSETS = (16, 1024, 65536), (0, 16, 1024)
 
 
 def error(ratio, **figures):
-    usual = {"size_ulps": 4.0, "elements": 8, "histogram": (8,), "index": (0, 1), "got": 1.5, "exact": 1.25}
+    usual = {
+        "size_ulps": ratio / 256,
+        "elements": 8,
+        "histogram": (8,),
+        "index": (0, 1),
+        "got": 1.5,
+        "exact": 1.25,
+    }
     return OutputError(
         **{"verdict": "lossy" if ratio > LIMIT else "sound", "ratio": ratio, **usual, **figures}
     )
@@ -45,6 +54,33 @@ def timed(path, seconds, y=1.0, threads=1, **recipe):
     return replace(
         measured(path, y, stage="timing", series="resnet", **recipe), seconds=seconds, threads=threads
     )
+
+
+def on_workload(path, name, relative=2e-4, seconds=1.0, threads=1, rounding=2e-4, **recipe):
+    """A layer whose y and dx are lossy, and off by `relative`; which may also be an error of its own."""
+    y = relative
+    if not isinstance(y, OutputError):
+        y = error(100.0, relative=relative, rounding=rounding, size_ulps=4.0)
+    layer = {"shape": LAYERS[name], **recipe}
+    m = measured(path, y, error(100.0, relative=rounding), stage="timing", series=name, **layer)
+    return replace(m, seconds=seconds, threads=threads)
+
+
+def forward_only(m):
+    return replace(m, recipe=m.recipe.but(autograd="no_grad"), outputs={"y": m.outputs["y"]})
+
+
+def graded_run(measurements, paths=(), **fields):
+    """A run with the workloads that the measurements are of. Each path has the layouts that it ran."""
+    layouts = {
+        m.path: tuple({o.recipe.layout: 0 for o in measurements if o.path == m.path}) for m in measurements
+    }
+    given = {path.name: path for path in paths}
+    paths = [replace(given.get(name, PathInfo(name)), layouts=own) for name, own in layouts.items()]
+    run = run_of(measurements, paths, **fields)
+    names = dict.fromkeys(m.series for m in measurements if m.series in LAYERS)
+    workloads = tuple(Workload(name, f"a {name}", (LAYERS[name],), 3) for name in names)
+    return replace(run, plan=replace(run.plan, workloads=workloads))
 
 
 def finding(id, measurement, ranges=("typical",), title="A long sum", **texts):

@@ -31,7 +31,7 @@ def report(*arguments):
 )
 def test_where_it_writes(arguments, written, capsys):
     assert report(*arguments) == report(*arguments) == 0
-    assert "Over all inputs: ▲ lossy." in parsed(Path(written).read_text("utf-8"))["verdict"].text
+    assert "▲ lossy" in parsed(Path(written).read_text("utf-8"))["stress"].text
     assert written in capsys.readouterr().out
 
 

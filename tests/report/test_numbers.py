@@ -5,21 +5,18 @@ from dataclasses import replace
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from report.made_up import crashed, error, measured, run_of, swept, timed
+from report.made_up import crashed, error, measured, run_of, swept
 
 from bnaudit import wording
 from bnaudit.gate.compare.runs import compare_runs
 from bnaudit.paths import built_in
 from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.report.cells import Cell
-from bnaudit.report.choices import CHOICES, compare
 from bnaudit.report.maps import growth, magnitude_map
-from bnaudit.report.pairing import pair_up
 from bnaudit.report.palette import COLOURS, LIGHT
-from bnaudit.report.speed import timing_tables
 from bnaudit.report.statistics import BIN_LABELS, ErrorStatistics
 from bnaudit.report.trend import history, mean_bits
-from bnaudit.results import PathInfo, Target
+from bnaudit.results import Target
 from bnaudit.results.regression import Rule
 
 NAN = error(0.0, verdict="wrong", fault="non_finite", non_finite=8, histogram=(), got=None)
@@ -29,19 +26,19 @@ A = Target("kernel.a", "fp16", "fp32")
 @pytest.mark.parametrize(
     ("measurement", "label", "css"),
     [
-        (measured(y=0.0, dx=0.0), "0", "h0"),
-        (measured(y=32.0), "5", "h0"),
-        (measured(y=32.001), "6", "h1"),
-        (measured(y=error(4096.0, size_ulps=0.9)), "(12)", "faint"),
-        (measured(y=error(4096.0, verdict="wrong")), "12!", "h2"),
-        (measured(y=2.0**21), "21", "h5"),
+        (measured(y=error(32.0, size_ulps=500.0)), "ok", "h0"),
+        (measured(y=error(32.001, size_ulps=1.2)), "1", "h2"),
+        (measured(y=error(99.0, size_ulps=100.0), dtype="fp32"), "100", "h1"),
+        (measured(y=error(4096.0, size_ulps=0.9)), "<1", "faint"),
+        (measured(y=error(4096.0, verdict="wrong", size_ulps=1500.0)), "1.5k!", "h4"),
+        (measured(y=error(1e40, verdict="wrong", size_ulps=2049.0)), ">100%", "h5"),
         (measured(y=NAN), "NaN", "h5"),
         (replace(measured(), verdict="wrong", fault="changed_input"), "fault", "h5"),
         (crashed(), "crash", "h5"),
     ],
 )
 def test_a_cell_says_in_text_all_that_its_colour_does(measurement, label, css):
-    loss = Cell.over([measured(y=0.0, dx=0.0), measurement])
+    loss = Cell.over([measurement])
     assert (loss.label(), loss.css) == (label, css)
 
 
@@ -70,7 +67,7 @@ def test_pooling_neither_overflows_nor_invents_a_zero():
 def test_growth_takes_the_grids_typical_cases_only():
     searched = measured(y=1e9, stage="search", series="map", shape=(16, 2))
     curves = growth([*swept("kernel.a", 0.5), searched])
-    assert {n: loss.bits for n, loss in curves["y"].items()} == {16: 2, 1024: 5, 65536: 8}
+    assert {n: loss.height for n, loss in curves["y"].items()} == {16: 2, 1024: 5, 65536: 8}
 
 
 def test_magnitudes_mark_the_extreme_range():
@@ -85,82 +82,7 @@ def test_magnitudes_take_unit_scale_from_the_map():
     centred, moved = measured(y=256.0, series="map"), measured(y=1e9, series="map", offset=4)
     longer = measured(y=1e9, series="map", shape=(999, 2))
     strip = magnitude_map({"a": [measured(series="magnitude", scale=8), centred, moved, longer]}, "y")
-    assert (strip.columns, [loss.bits for loss in strip.cells[0]]) == (["0", "8"], [8, 0])
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "worse"),
-    [
-        (measured(y=1.0), measured(y=31.0), False),
-        (measured(y=31.0), measured(y=33.0), False),
-        (measured(y=100.0), measured(y=201.0), True),
-        (measured(y=1e9), measured(y=NAN), True),
-        (measured(y=NAN), crashed(), True),
-        (measured(y=NAN), measured(y=NAN, dx=1e9), True),
-        (measured(y=1.0, dx=5000.0), measured(y=4000.0, dx=5000.0), True),
-        (replace(measured(), outputs={"y": error(1.0)}), measured(dx=1e9), False),
-    ],
-)
-def test_what_counts_as_worse(before, after, worse):
-    forward, backward = (pair_up([a], [b], lambda m: m.recipe) for a, b in ((before, after), (after, before)))
-    assert (forward.worse, forward.better) == (backward.better, backward.worse) == (worse, 0)
-
-
-def test_choices_pair_the_right_paths_on_shared_cases():
-    layouts = ("contiguous", "channels_last")
-    run = run_of(
-        [
-            *(measured("torch.cuda.add_relu", 1000.0, layout=layout) for layout in layouts),
-            *(measured("cudnn.spatial", layout=layout) for layout in layouts),
-            measured("cudnn.spatial", 1e9, seed=1),  # which no other path ran
-            measured("cudnn.persistent", 1000.0, layout="channels_last"),
-            measured("cudnn.fused_add_relu", layout="channels_last"),
-            measured("torch.cpu.contiguous"),
-            measured("torch.cpu.contiguous", 1000.0, params="cast"),
-            measured("torch.cpu.channels_last", 1000.0, layout="channels_last"),
-        ],
-        [PathInfo("torch.cuda.add_relu", fused=True), PathInfo("cudnn.fused_add_relu", fused=True)],
-    )
-    parameters, layout, mode, fusion, _ = (
-        [
-            (row.first[0].path, row.second[0].path, row.pairing.worse, row.pairing.better)
-            for row in compare(run, choice)
-        ]
-        for choice in CHOICES
-    )
-    assert parameters == [("torch.cpu.contiguous", "torch.cpu.contiguous", 1, 0)]
-    assert layout == [
-        ("torch.cuda.add_relu", "torch.cuda.add_relu", 0, 0),
-        ("cudnn.spatial", "cudnn.spatial", 0, 0),
-        ("torch.cpu.contiguous", "torch.cpu.channels_last", 1, 0),
-    ]
-    assert mode == [("cudnn.spatial", "cudnn.persistent", 1, 0)]
-    assert fusion == [("torch.cuda.add_relu", "cudnn.fused_add_relu", 0, 1)]
-    assert compare(run, CHOICES[1])[1].pairing.first["typical"].verdict == "sound"
-
-
-def test_a_path_that_skipped_a_shape_does_not_look_fast():
-    (table,) = timing_tables(
-        run_of(
-            [
-                timed("a", 1.0),
-                timed("a", 2.0, 256.0, shape=(9, 2)),
-                timed("a", 0.5, threads=4),
-                timed("b", 0.1),
-            ]
-        )
-    )
-    a, b = (table.finished(timed_path) for timed_path in table.paths)
-    assert {threads: (timing.seconds, timing.loss.bits) for threads, timing in a.items()} == {1: (3.0, 8)}
-    assert b == {}
-
-
-def test_the_price_of_soundness_is_between_paths_that_do_the_same_work():
-    timings = [timed("fused", 0.5), timed("fast", 1.0, 99.0), timed("slow", 9.0), timed("sound", 3.0)]
-    cost = timing_tables(run_of(timings, [PathInfo("fused", fused=True)]))[0].cost()
-    assert (cost.fast.target.path, cost.sound.target.path, cost.factor) == ("fast", "sound", 3)
-    assert timing_tables(run_of(timings))[0].cost() is None
-    assert timing_tables(run_of(timings[1:2]))[0].cost() is None
+    assert (strip.columns, [loss.height for loss in strip.cells[0]]) == (["0", "8"], [8, 0])
 
 
 def test_a_trend_counts_shared_cases_and_steps_over_a_run_without_the_path():
@@ -207,11 +129,6 @@ def test_every_declared_sibling_is_a_path():
     assert len(declared) >= 5 and declared <= built_in().keys()
 
 
-def test_paths_are_not_paired_by_their_spelling():
-    run = run_of([measured("kernel.contiguous"), measured("kernel.channels_last", layout="channels_last")])
-    assert [compare(run, choice) for choice in CHOICES] == [[]] * len(CHOICES)
-
-
 @pytest.mark.parametrize(
     ("shown", "expected"),
     [
@@ -223,6 +140,11 @@ def test_paths_are_not_paired_by_their_spelling():
             [wording.compact(v) for v in (2, 999, 1024, 6272, 401408, 999_999, 2**55)],
             "2 999 1k 6.3k 401k 1M 36P",
         ),
+        (
+            [wording.relative(v) for v in (0, 2.13e-4, 0.00999, 0.123, 1, 1e30)],
+            "0 2.1e-4 1.0% 12% 100% over 100%",
+        ),
+        ([wording.times(v) for v in (0.254, 5.71, 312.0, 1e40)], "0.25 times 5.7 times 310 times >1e9 times"),
         ([wording.percent(v) for v in (0, 1e-9, 0.25, 1 - 1e-6, 1)], "0% <0.1% 25.0% >99.9% 100%"),
         ([wording.digits(1.0000012, 1.0), wording.digits(-158.11, -1.0)], "1.0000012 −158.1"),
         ([wording.digits(17441.2, None), wording.digits(1.7441e20, None)], "17441 1.744e+20"),

@@ -13,7 +13,9 @@ from report.made_up import (
     error,
     finding,
     full_run,
+    graded_run,
     measured,
+    on_workload,
     page_of,
     run_of,
     swept,
@@ -35,33 +37,53 @@ def page():
 
 
 def test_the_first_screen_has_every_path(page):
-    assert page["verdict"].rows[1:] == [
-        ["kernel.tree", f"002 ✓ sound on 15 cases {LEFT_OUT}", "– unsupported"],
-        [
-            "kernel.serial",
-            *(f"01618 ▲ lossy on 7 of 15 {gap}{LEFT_OUT}" for gap in ("declined 1 of 16 cases; ", "")),
-        ],
-        ["kernel.flaky", "–crash– ‼ crashed on 1 of 1", "– unsupported"],
+    assert [row[:7] for row in page["stress-table"].rows[1:]] == [
+        ["fp16, fp32 parameters shared outputs: y, dx"],
+        ["kernel.tree", f"✓ sound {LEFT_OUT}", "0 of 15", "ok", "ok", "ok", "–"],
+        ["kernel.serial", f"▲ lossy declined 1 of 16 cases; {LEFT_OUT}", "7 of 15", "ok", "256", "1k", "–"],
+        ["kernel.flaky", "‼ crashed", "1 of 1", "–", "crash", "–", "–"],
+        ["fp16, cast parameters"],
+        ["kernel.serial", f"▲ lossy {LEFT_OUT}", "7 of 15", "ok", "256", "1k", "–"],
     ]
-    assert "1 path did not run" in page["verdict"].text
-    assert "gpu.absent (unavailable): plain" in page["verdict"].text
+    assert "1 path did not run" in page["answer"].text
+    assert "gpu.absent (unavailable): plain" in page.text
     assert [card.all("h3")[0].text for card in page.all("article")] == ["F1 plain", "F2 A long sum"]
 
 
-def test_wrong_is_counted_apart_from_lossy():
-    cases = [measured(y=error(99.0, verdict="wrong")), measured(y=99.0, seed=1), measured(seed=2)]
-    assert "wrong on 1 of 3 " in page_of(run_of(cases))["verdict"].rows[1][1]
+def test_the_answer_leads_then_the_grades_the_causes_and_the_stress_test():
+    case = measured(y=1e6)
+    layers = [on_workload("kernel.a", "cnn"), on_workload("kernel.a", "mlp", 3e-3)]
+    page = page_of(graded_run([case, *layers], findings=(finding("F1", case),)))
+    parts = [e.attributes["id"] for e in page.walk() if e.tag in ("header", "section")]
+    assert parts[:5] == ["answer", "grades", "causes", "stress", "workloads"]
+    assert page["grades"].rows == [
+        ["", "cnn", "mlp"],
+        ["fp16, fp32 parameters rounding alone costs", "2.0e-4", "2.0e-4"],
+        ["kernel.a", "accurate 2.0e-4", "degraded 3.0e-3 in y"],
+    ]
+    assert "a mlp: 4096x64 (of 3 shapes)" in page["workloads"].text
+    assert page["workload-2"].rows[1][-2:] == ["3.0e-3", "2.0e-4"]
+
+
+def test_no_figure_on_the_page_is_impossible():
+    wild = error(1e40, verdict="wrong", size_ulps=1e38, relative=1e35, max_ulp=1e38, max_rel=1e33)
+    case = measured(y=wild)
+    top = page_of(graded_run([case, on_workload("kernel.a", "cnn", wild)], findings=(finding("F1", case),)))[
+        "top"
+    ].text
+    assert "broken over 100% in y" in top.text
+    assert not re.search(r"bits lost|\de\+?[1-9]\d", text, re.IGNORECASE)
 
 
 def test_the_top_names_every_cause_and_shows_the_worst_three_on_their_inputs():
-    case = measured(y=error(1024.0, size_ulps=1e40), scale=-12)
+    case = measured(y=error(1024.0, verdict="wrong", size_ulps=1e40), scale=-12)
     findings = tuple(finding(f"F{i}", case, title=title) for i, title in enumerate("abacdd", 1))
-    top = page_of(run_of([case], findings=findings))["verdict"]
+    top = page_of(run_of([case], findings=findings))["causes"]
     assert [card.all("h3")[0].text for card in top.all("article")] == ["F1 a", "F2 b", "F4 c"]
     where, what, on = (line.text for line in top.all("article")[0].all("p"))
     assert where == "kernel.a fp16 and 1 more"
     assert what == "y[0, 1] is 1.5, and should be 1.25"
-    assert on.endswith("At worst: 10.0 bits lost, >1e9 ULP.")
+    assert on.endswith("At worst: off by more than the output's size.")
     assert "scale 2⁻¹²" in on
     assert [item.text for item in top.all("li")] == ["F5 d (2)"]
 
@@ -69,33 +91,24 @@ def test_the_top_names_every_cause_and_shows_the_worst_three_on_their_inputs():
 def test_a_finding_says_what_it_takes_to_reproduce_it():
     texts = {"script": 'numpy.load(stem + ".npz")', "repro": "repro/F1_long.py"}
     findings = (finding("F1", measured(y=99.0), **texts), finding("F2", measured(y=99.0), script="pass"))
-    page = page_of(run_of([measured(y=99.0)], findings=findings))
-    assert "needs F1_long.npz" in page["F1"].text
+    page = page_of(run_of([measured(y=99.0)], findings=findings, attachments={"repro/F1_long.npz": b"data"}))
+    assert page["F1"].all("a", download="F1_long.npz")[0].attributes["href"].endswith("base64,ZGF0YQ==")
+    assert all(words in page["F2"].text for words in ("CauseA long sum", "Sum pairwise."))
     assert page["F1"].all("pre", data_name="F1_long.py")
     assert "npz" not in page["F2"].text
     assert ["bnaudit replay" in page[id].text for id in ("F1", "F2")] == [True, False]
 
 
-@pytest.mark.parametrize(
-    ("wrong", "answer"), [(9, "Neither is clearly more accurate here."), (10, "here: fp32 parameters.")]
-)
-def test_a_choice_gets_an_answer_only_from_enough_cases(wrong, answer):
-    cast = [measured(y=error(99.0, verdict="wrong"), params="cast", seed=seed) for seed in range(wrong)]
-    text = page_of(run_of([*(measured(seed=seed) for seed in range(wrong)), *cast]))["choices"].text
-    assert answer in text
-    assert f"outright wrong goes from 0 to {wrong}." in text
-
-
 def test_a_map_has_offsets_upward_and_n_rightward(page):
-    (table,) = page.all("table", aria_label="Bits lost in y by kernel.serial fp16")
+    (table,) = page.all("table", aria_label="The error in y of kernel.serial fp16")
     assert table.rows == [
-        ["|mean|/std", "1k", "6", "12", "18"],
-        ["16", "4", "10", "16"],
-        ["0", "4", "10", "16"],
+        ["|mean|/std", "1k", "<1", "16", "1k"],
+        ["16", "ok", "4", "256"],
+        ["0", "ok", "4", "256"],
         ["n", "16", "1k", "66k"],
     ]
-    (other,) = page.all("table", aria_label="Bits lost in dx by kernel.serial fp16")
-    assert other.rows[1] == ["16", "0", "0", "0"]
+    (other,) = page.all("table", aria_label="The error in dx of kernel.serial fp16")
+    assert other.rows[1] == ["16", "ok", "ok", "ok"]
 
 
 def test_each_path_gets_its_own_curves_on_the_same_frame(page):
@@ -113,7 +126,7 @@ def test_each_path_gets_its_own_curves_on_the_same_frame(page):
         False,
         True,
     ]
-    assert all(word in tree.text for word in ("bits lost", "∝ √n", "∝ n"))
+    assert all(word in tree.text for word in ("what rounding explains", "∝ √n", "∝ n"))
 
 
 def test_paths_of_one_dtype_share_a_chart(page):
@@ -152,7 +165,7 @@ def test_users_text_stays_text():
     assert awkward.text.count(AWKWARD) == plain.text.count("plain") - page_of(full_run("a", "b")).text.count(
         "plain"
     )
-    assert f"kernel.{AWKWARD}" in awkward["speed"].all("svg")[0].text
+    assert f"kernel.{AWKWARD}" in awkward["growth"].all("svg")[0].text
 
 
 def test_bytes_that_are_not_text_are_spelled_out():
@@ -184,9 +197,8 @@ def test_the_narrow_range_misses_only_what_it_had_a_chance_to_see():
         "not run",
         "misses it",
     ]
-    assert [row[-1] for row in page["ranges-table"].rows[1:]] == ["F2", ""]
-    assert "misses 1 of 3 findings" in page["verdict"].text
-    assert "Overflow" not in page["verdict"].text
+    assert "misses 1 of 3 findings" in page["stress"].text
+    assert "Overflow" not in page["causes"].text
     assert "does not count" in page["F4"].text
 
 
@@ -196,9 +208,9 @@ def test_the_extreme_range_is_shown_and_does_not_count():
         measured("b", 1e6, dtype="fp32", scale=99),
     )
     page = page_of(run_of([faint, measured("b", dtype="fp32"), extreme]))
-    assert [row[2:7] for row in page["ranges-table"].rows[1:]] == [
-        [f"▲ lossy {LEFT_OUT}", "–", "(6.0) 0.25 ULP", "–", "–"],
-        [f"✓ sound {LEFT_OUT}", "–", "0.0", "–", "20.0 4 ULP"],
+    assert [row[1:7] for row in page["stress-table"].rows[2:]] == [
+        [f"▲ lossy {LEFT_OUT}", "1 of 1", "–", "<1", "–", "–"],
+        [f"✓ sound {LEFT_OUT}", "0 of 1", "–", "ok", "–", "3.9k"],
     ]
 
 
@@ -235,7 +247,7 @@ def test_an_endless_message_does_not_swell_the_page():
     ],
 )
 def test_a_partial_run_says_so_at_the_top(run, words):
-    assert words in page_of(run)["verdict"].text
+    assert words in page_of(run).text.partition("bnaudit asks")[0]
 
 
 def test_runs_side_by_side():
@@ -247,7 +259,7 @@ def test_runs_side_by_side():
     assert "of 13 cases that were measured before, 7 got worse and 0 got better" in trend.text
     assert ["torch", "2.5", "2.13"] in trend.rows
     assert "same" not in trend.rows[1]
-    assert trend.rows[-1][-2:] == ["not found", "18.0"]
+    assert trend.rows[-1][-2:] == ["not found", "1k"]
     assert len(trend.all("svg")) == 1
 
 

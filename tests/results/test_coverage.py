@@ -10,7 +10,6 @@ from support.algorithms import two_pass
 
 import bnaudit
 from bnaudit.executor.measuring import measure_case
-from bnaudit.inputs.grid import GridPoint
 from bnaudit.paths.user import path_of
 from bnaudit.recipe import Recipe
 
@@ -98,15 +97,12 @@ def test_everything_named_must_be_measured(what):
         bnaudit.assert_accurate(kernel, **SMALL | named)
 
 
-def test_a_failure_while_timing_counts(monkeypatch):
-    timed = GridPoint("resnet", (Recipe("fp32", shape=(2, 9, 7, 7)),))
-    monkeypatch.setattr("bnaudit.inputs.grid.timing_points", lambda plan: [timed])
-
+def test_a_failure_while_timing_counts():
     def kernel(x, *rest):
-        assert x.shape[1] != 9
+        assert x.shape[0] != 65536
         return two_pass(x, *rest)
 
-    run = bnaudit.sweep(kernel, **SMALL)
+    run = bnaudit.sweep(kernel, **SMALL, workload="mlp")
     assert {m.stage for m in run.measurements if m.verdict == "crashed"} >= {"timing"}
     assert (run.results[0].verdict, run.findings[0].cause) == ("crashed", "crash")
 

@@ -167,12 +167,13 @@ def _refuse(given: dict[str, object], why: str) -> None:
 def _print(judgement: "Judgement") -> None:
     from bnaudit.cli.terminal import console, say, table, text, verdict
     from bnaudit.dumps.judging import describe_worst
-    from bnaudit.results import LIMIT, bits_lost
+    from bnaudit.results import LIMIT
+    from bnaudit.wording import relative
 
     say(verdict(judgement.verdict), f": {judgement.describe_call()}")
-    rows = table("output", "format", "verdict", "ratio", "bits lost", "max error", "worst element")
+    rows = table("output", "format", "verdict", "relative error", "max error", "ratio", "worst element")
     for name, error in judgement.outputs.items():
-        figures = f"{error.ratio:.3g}", f"{bits_lost(error.ratio):.1f}", f"{error.max_abs:.3g}"
+        figures = relative(error.relative), f"{error.max_abs:.3g}", f"{error.ratio:.3g}"
         rows.add_row(
             name,
             judgement.call["formats"][name],

@@ -18,7 +18,8 @@ def command(
     range: options.Ranges = None,
     layout: options.Layouts = None,
     shape: Annotated[
-        list[str] | None, typer.Option(metavar="N,C,H,W", help="Audit your own sizes only, as the workload too. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="N,C,H,W", help="Audit your own sizes only, as the workload too. Repeatable."),
     ] = None,
     workload: Annotated[
         list[str] | None,

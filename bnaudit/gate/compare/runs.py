@@ -156,7 +156,7 @@ class _Sides:
             (left_out, f"the new run's options left out {counted(left_out, 'case')}"),
             (
                 found,
-                f"{counted(found, 'case')} from the old run's search had no partner; --like replays them",
+                f"{counted(found, 'case')} outside the old run's grid had no partner; --like replays them",
             ),
             (beyond, f"{counted(beyond, 'case')} got worse in ranges that do not count; see --range"),
             (

@@ -19,7 +19,7 @@ from bnaudit.jit import types
 Lanes = Any
 Mask = Any  # a truth value in each lane
 
-_chosen = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
+_chosen = numba.config.CPU_FEATURES
 _FEATURES = (codegen.get_host_cpu_features() if _chosen is None else _chosen).split(",")
 # Two registers, whose chains of dependent steps then overlap.
 WIDTH = 16 if "+avx512f" in _FEATURES else 8
@@ -43,7 +43,7 @@ _LANES, _MASK = _VectorType("lanes"), _VectorType("mask")
 
 
 @register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, own: Any) -> None:
         super().__init__(manager, own, _DOUBLES if own == _LANES else _vector(ir.IntType(1)))
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
+from bnaudit.formats import FORMATS
 from bnaudit.model.layers.kernel_totals import kernel_columns
 from bnaudit.model.records import FRAGILE_ROUNDOFFS, STALL_LIMIT, Assessment, KernelError
 from bnaudit.model.report.plots import PLOTS
@@ -38,10 +39,10 @@ _CAPTIONS = {
 }
 
 
-def loss(error: KernelError | None) -> Cell | None:
+def loss(error: KernelError | None, dtype: str) -> Cell | None:
     if error is None or error.verdict == "unsupported":
         return None
-    return Cell(error.verdict, error.ratio, error.size_ulps, error.non_finite)
+    return Cell(error.verdict, error.ratio, error.size_ulps, error.non_finite, FORMATS[dtype])
 
 
 def _figures(result: Assessment) -> list[tuple[str, str, Markup]]:

@@ -16,6 +16,8 @@ from bnaudit.results import Measurement, RunData, Target
 if TYPE_CHECKING:
     from bnaudit.report.interactive.run import Run
 
+_IN_ULPS = "The largest error, in ULPs at the output's size"
+
 
 class Plots:
     """A run's plots. Each method draws on `ax`, or on a new pyplot figure, and returns the Axes."""
@@ -24,45 +26,45 @@ class Plots:
         self._data = data
 
     def ranges(self, *, ax: Axes | None = None) -> Axes:
-        """Bits lost by each path in each range."""
+        """The largest error of each path in each range."""
         results = [result for result in self._data.results if result.by_range]
         cells = [[Cell.of(result.by_range.get(name)) for name in RANGES] for result in results]
         data = maps.HeatMap(
             [str(r.target) for r in results], RANGES, cells, [name == "extreme" for name in RANGES]
         )
         _require(data, "cases")
-        ax = _titled(ax, "Bits lost", rows=len(results))
+        ax = _titled(ax, _IN_ULPS, rows=len(results))
         plots.heat_map(ax, data, "range", "")
         return ax
 
     def map(self, output: str = EVERY_OUTPUT, *, ax: Axes | None = None) -> Axes:
-        """One path's bits lost over |mean|/std and n."""
+        """One path's largest error over |mean|/std and n."""
         target, _ = self._only_target(output)
         data = maps.offset_maps(self._data, [output]).get(target, {}).get(output)
         if not data:
             raise _lacks("map of |mean|/std and n")
-        ax = _titled(ax, f"{target}\nbits lost in {_named(output)}")
+        ax = _titled(ax, f"{target}, {_named(output)}\n{_IN_ULPS}")
         plots.heat_map(ax, data, "n, the values in each channel", "|mean|/std")
         return ax
 
     def magnitude(self, output: str = EVERY_OUTPUT, *, ax: Axes | None = None) -> Axes:
-        """Each path's bits lost over the magnitude of x."""
+        """Each path's largest error over the magnitude of x."""
         self._check(output)
-        data = maps.magnitude_map(
-            {str(target): group for target, group in self._data.by_target.items()}, output
-        )
+        data = maps.magnitude_map(self._data.by_target, output)
         _require(data, "series of magnitudes")
-        ax = _titled(ax, f"Bits lost in {_named(output)}", rows=len(data.rows))
+        ax = _titled(ax, f"{_IN_ULPS}: {_named(output)}", rows=len(data.rows))
         plots.heat_map(ax, data, "log2 of the scale of x", "")
         return ax
 
     def growth(self, *, ax: Axes | None = None) -> Axes:
-        """Bits lost against n on typical inputs: one path's outputs, or each of several paths' worst."""
+        """The ratio against n on typical inputs: one path's outputs, or each of several paths' worst."""
         if len(self._measured()) > 1:
             rivals = {str(target): own for target, own in maps.worst_growth(self._data.by_target).items()}
             _require(rivals, "typical inputs at several n")
-            ax = _titled(ax, "The worst output of each path", wide=True)
-            plots.rival_growth(ax, rivals, list(rivals))
+            ax = _titled(
+                ax, "The worst output of each path, on the cases and outputs that all have", wide=True
+            )
+            plots.rival_growth(ax, rivals)
             return ax
         target, measurements = self._only_target()
         curves = maps.growth(measurements)
@@ -86,17 +88,18 @@ class Plots:
         return ax
 
     def speed(self, *, ax: Axes | None = None) -> Axes:
-        """Each path's bits lost against its time on ResNet-50's shapes, for one dtype."""
+        """Each path's ratio against its time on the workloads, for one dtype and the passes that all have."""
         found = timing_tables(self._data)
         _require(found, "timings")
-        if len(found) > 1:
+        if len({table.dtype for table in found}) > 1:
             raise InputError(f"this plot shows one dtype: use run.select(dtype={found[0].dtype!r}).plot")
-        ax = _titled(ax, f"{found[0].dtype} on ResNet-50's shapes", wide=True)
-        plots.speed(ax, found[0], [timed_path.name for timed_path in found[0].paths])
+        table = max(found, key=lambda table: len(table.paths))
+        ax = _titled(ax, table.dtype, wide=True)
+        plots.speed(ax, table)
         return ax
 
     def trend(self, *earlier: "Run", ax: Axes | None = None) -> Axes:
-        """Each path's mean bits lost in the earlier runs and then in this one, on the cases they share."""
+        """Each path's mean ratio in the earlier runs and then in this one, on the cases they share."""
         runs = [*(run._data for run in earlier), self._data]
         lines = {str(target): own for target in self._data.targets if (own := mean_bits(runs, target))}
         _require(lines, "case in common with the earlier runs")

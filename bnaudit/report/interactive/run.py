@@ -13,8 +13,10 @@ from bnaudit.formats import parse_dtypes
 from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import COUNTED_RANGES, PARAMS, RANGES
 from bnaudit.report import write_report
+from bnaudit.report.answer import Answer
 from bnaudit.report.interactive import table
 from bnaudit.results import Finding, Measurement, Result, RunData, SafeLimits, Tally, Target
+from bnaudit.results.workloads import WorkloadResult
 from bnaudit.wording import counted
 
 if TYPE_CHECKING:
@@ -32,6 +34,11 @@ class Run:
     def results(self) -> tuple[Result, ...]:
         """One verdict for each path, dtype and params."""
         return self._data.results
+
+    @property
+    def workloads(self) -> tuple[WorkloadResult, ...]:
+        """One grade for each workload, path, dtype, params and thread count."""
+        return self._data.workloads
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -140,11 +147,11 @@ class Run:
         if idle := dict.fromkeys(r.path for r in self.results if not r.by_range):
             verdicts += f"\n  not run, or not in every format: {', '.join(idle)}"
         counts = f"{counted(len(self.measurements), 'measurement')}, {counted(len(self.findings), 'finding')}"
-        return f"<bnaudit run: {counts}{state}{verdicts}>"
+        answer = "".join(f"\n  {lead} {rest}" for lead, rest in Answer.of(self._data).sentences)
+        return f"<bnaudit run: {counts}{state}{answer}{verdicts}>"
 
     def _repr_html_(self) -> str:
-        from bnaudit.report.cells import Cell
-        from bnaudit.report.overview import setting
+        from bnaudit.report.overview import first_screen
         from bnaudit.report.page import render
 
-        return render("notebook.html", run=self._data, setting=setting(self._data), Cell=Cell, RANGES=RANGES)
+        return render("notebook.html", **first_screen(self._data))

@@ -21,7 +21,7 @@ _COUNTS = ("elements", "non_finite", "overflowed", "ill_conditioned")
 COLUMNS = (
     "measurement", "path", *_OF_RECIPE[:4], "output", "verdict", "bits_lost", "fault", *_OF_ERROR, *_COUNTS,
     "shape", "strides", *_OF_RECIPE[4:], *_OF_MEASUREMENT,
-    "storage", "frozen", "autograd",
+    "storage", "frozen", "autograd", "relative",
 )  # fmt: skip
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -52,6 +52,7 @@ def _figures(error: OutputError) -> dict[str, Any]:
     figures = {name: getattr(error, name) for name in ("verdict", "fault", *_COUNTS)}
     if error.has_finite:
         figures |= {name: getattr(error, name) for name in _OF_ERROR} | {"bits_lost": bits_lost(error.ratio)}
+        figures["relative"] = error.relative if error.relative or not error.max_abs else None  # version 1
     return figures
 
 

@@ -25,7 +25,9 @@ CAUSES = {
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     paths = [FAULTS[fault][0] for fault in CAUSES]
-    return bnaudit.sweep(path=paths, dtype="fp32", preset="quick", out=tmp_path_factory.mktemp("run"))
+    return bnaudit.sweep(
+        path=paths, dtype="fp32", preset="quick", workload="none", out=tmp_path_factory.mktemp("run")
+    )
 
 
 @pytest.mark.parametrize(("fault", "cause"), CAUSES.items())

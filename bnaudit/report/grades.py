@@ -1,0 +1,100 @@
+"""The table of grades: each path on each workload."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from bnaudit.outputs import BACKWARD
+from bnaudit.results import Measurement, RunData, Target
+from bnaudit.results.summary import grouped
+from bnaudit.results.workloads import Grading, WorkloadResult, rounding_of, worst_grading
+from bnaudit.wording import joined, relative
+
+GRADES_TITLE = "Real networks: the relative error on the worst layer"
+GRADE_LEGEND = (
+    "accurate: as good as the format, or sound arithmetic, allows. "
+    "degraded: worse, by the figure shown. broken: over 5%, NaN or a crash."
+)
+
+
+@dataclass(frozen=True)
+class GradeRow:
+    target: Target
+    layout: str
+    name: str  # the path, and the layout too if it has several
+    fused: bool
+    device: str
+    cells: dict[str, Grading] = field(compare=False)  # by workload: the worst of its thread counts
+    measurements: Sequence[Measurement] = field(compare=False, repr=False)
+
+    @property
+    def lacks_gradients(self) -> list[str]:
+        """The workloads whose grade rests on the forward pass alone."""
+        answered = grouped((m for m in self.measurements if m.outputs), lambda m: m.series)
+        return [name for name, own in answered.items() if not any(has_gradients(m) for m in own)]
+
+    @property
+    def is_forward_only(self) -> bool:
+        return bool(self.lacks_gradients) and not any(map(has_gradients, self.measurements))
+
+    @property
+    def remark(self) -> str:
+        """How its work differs from the others'."""
+        lacking = self.lacks_gradients
+        passes = "forward only" + ("" if self.is_forward_only else f" on {joined(lacking)}")
+        return "; ".join([*["with add and ReLU"] * self.fused, *[passes] * bool(lacking)])
+
+    def workloads(self, grade: str) -> list[str]:
+        return [name for name, cell in self.cells.items() if cell.grade == grade]
+
+
+@dataclass(frozen=True)
+class GradeGroup:
+    """The rows of one dtype and params."""
+
+    kind: Target  # under an empty path
+    rows: Sequence[GradeRow]
+    rounding: dict[str, float | None]  # by workload, and the same for every group of a dtype
+
+
+def has_gradients(m: Measurement) -> bool:
+    return any(name in BACKWARD for name in m.outputs)
+
+
+def figure(grading: Grading) -> str:
+    """What stands beside a grade."""
+    return grading.trouble or ("" if grading.grade == "not_run" else relative(grading.error))
+
+
+def row_name(run: RunData, path: str, layout: str) -> str:
+    return f"{path}, {layout.replace('_', '-')}" if len(run.path_info(path).layouts) > 1 else path
+
+
+def _row(run: RunData, layout: str, results: Sequence[WorkloadResult]) -> GradeRow:
+    target, by_name = results[0].target, grouped(results, lambda result: result.name)
+    return GradeRow(
+        target,
+        layout,
+        row_name(run, target.path, layout),
+        run.path_info(target.path).fused,
+        run.path_info(target.path).device,
+        {name: worst_grading(result.by_layout[layout] for result in own) for name, own in by_name.items()},
+        [m for result in results for m in result.measurements if m.recipe.layout == layout],
+    )
+
+
+def grade_groups(run: RunData) -> list[GradeGroup]:
+    """Paths that could not be asked have no row."""
+    by_target = grouped(run.workloads, lambda result: result.target)
+    rows = [_row(run, layout, own) for own in by_target.values() for layout in own[0].by_layout if layout]
+
+    def rounding(dtype: str, name: str) -> float | None:
+        return rounding_of(
+            [m for r in run.workloads if (r.dtype, r.name) == (dtype, name) for m in r.measurements]
+        )
+
+    by_kind = grouped(rows, lambda row: row.target.kind)
+    return [
+        GradeGroup(kind, by_kind[kind], {w.name: rounding(kind.dtype, w.name) for w in run.plan.workloads})
+        for kind in run.kinds
+        if kind in by_kind
+    ]

@@ -1,0 +1,51 @@
+"""The table of verdicts: each path at its worst, over deliberately hard inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bnaudit.recipe import COUNTED_RANGES
+from bnaudit.report.cells import outputs_in
+from bnaudit.report.maps import on_grid
+from bnaudit.report.sharing import shared
+from bnaudit.results import Result, RunData, Tally, Target
+
+STRESS_TITLE = "Stress test: the worst over deliberately hard inputs"
+CELL_LEGEND = (
+    "The largest error in each range, in ULPs of the data's format at the output's size; "
+    "! marks one of over 1%. The extreme range does not count."
+)
+SHARED_LEGEND = (
+    "Paths take different cases, so compare them only on the shared cases, and the outputs that all give."
+)
+
+
+@dataclass(frozen=True)
+class StressGroup:
+    """The results of one dtype and params that measured something."""
+
+    kind: Target  # under an empty path
+    results: Sequence[Result]
+    shared: dict[Target, Tally]  # on the grid's cases that all ran; empty for a path alone
+    shared_outputs: Sequence[str]
+
+
+def stress_groups(run: RunData) -> list[StressGroup]:
+    groups = []
+    for kind in run.kinds:
+        results = [
+            r for r in run.results if r.target.kind == kind and any(t.cases for t in r.by_range.values())
+        ]
+        cases = {
+            r.target: [m for m in on_grid(run.by_target[r.target]) if m.recipe.range in COUNTED_RANGES]
+            for r in results
+            if r.cases
+        }
+        alike = shared(cases) if len(cases) > 1 else {}
+        outputs = outputs_in([m for own in alike.values() for m in own])
+        if results:
+            groups.append(StressGroup(kind, results, {t: Tally.of(own) for t, own in alike.items()}, outputs))
+    return groups
+
+
+def failures(tally: Tally) -> str:
+    return f"{tally.failing:,} of {tally.cases:,}"
