@@ -101,8 +101,7 @@ def check():
             lambda: bnaudit.check(**inputs, **outputs, threads=1),
             rounds=4,
         )
-        least = 15 if (dtype, layout) == ("fp32", "contiguous") else 8
-        target = "none" if dtype == "fp64" else against(f"at least {least}", by_hand / ours >= least)
+        target = "none" if dtype == "fp64" else against("at least 20", by_hand / ours >= 20)
         each = (f"{seconds * 1e9 / math.prod(SHAPE):.1f}" for seconds in (by_hand, ours))
         row(dtype, layout, *each, f"{by_hand / ours:.1f}", target)
 

@@ -105,6 +105,11 @@ def joined(words: Sequence[str], last: str = "and") -> str:
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
+def abridged_list(words: Sequence[str], most: int = 4) -> str:
+    """A list in prose that ends in "and 3 more" if it is long."""
+    return joined(words if len(words) <= most else [*words[: most - 1], f"{len(words) - most + 1} more"])
+
+
 def gist(text: str, most: int = 300) -> str:
     """The line of a message that says most: a traceback's exception, or else the first."""
     lines = text.strip().splitlines() or [""]

@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RUN = Path("reports/cpu")
 WIDTH = 1200
 # Each picture runs from the top of one element to the bottom of another.
-PICTURES = {"report": ("body", "#verdict .cards"), "maps": ("#maps", "#maps .gallery figure")}
+PICTURES = {"report": ("body", "#grades"), "maps": ("#maps", "#maps .gallery figure")}
 
 
 def bnaudit(*arguments):

@@ -34,10 +34,21 @@ class _Values:
     def __init__(self, case: Case, distinct_channels: int) -> None:
         self.case, self.distinct_channels = case, distinct_channels
         self._scorers: dict[Conventions, RepeatScorer] = {}
+        self._laid_out: dict[object, StridedCase] = {}
 
     @cached_property
     def digest(self) -> str:
         return digest(self.case)
+
+    def strided(self, recipe: Recipe, differentiates: bool) -> StridedCase:
+        """The last one is kept, since neighbouring calls often differ only in their path or threads."""
+        key = recipe.strides, recipe.storage, recipe.frozen, recipe.autograd, differentiates
+        if key not in self._laid_out:
+            self._laid_out.clear()
+            self._laid_out[key] = StridedCase.of(
+                self.case if differentiates else replace(self.case, dy=None), recipe
+            )
+        return self._laid_out[key]
 
     def scorer(self, conventions: Conventions) -> RepeatScorer:
         if conventions not in self._scorers:
@@ -120,8 +131,7 @@ class Measurer:
             environment=key,
         )
         scorer = values.scorer(path.conventions)
-        differentiates = path.backward and recipe.autograd == "enabled"
-        strided = StridedCase.of(values.case if differentiates else replace(values.case, dy=None), recipe)
+        strided = values.strided(recipe, differentiates=path.backward and recipe.autograd == "enabled")
         try:
             outputs, changed = self._call(path, strided, threads)
         except _CallError as error:

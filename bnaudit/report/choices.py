@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bnaudit.paths import siblings_of
-from bnaudit.report.grades import GradeRow
+from bnaudit.report.grades import GradeRow, in_prose
 from bnaudit.report.sharing import shared
 from bnaudit.report.speed import timings
 from bnaudit.results.summary import grouped
@@ -56,6 +56,7 @@ class Cost:
         rows = {0: first.measurements, 1: second.measurements}
         before, after = (grouped(own, lambda m: m.series) for own in shared(rows).values())
         pairs = {name: (graded(own), graded(after[name])) for name, own in before.items()}
+        pairs = {name: pair for name, pair in pairs.items() if not all(g.trouble for g in pair)}
         if not pairs:
             return None
         name = max(pairs, key=lambda name: _factor(*pairs[name]))
@@ -65,7 +66,11 @@ class Cost:
         counts = timed[0].keys() & timed[1].keys() if len(timed) == len(rows) else ()
         seconds = [(timed[0][n].seconds, timed[1][n].seconds) for n in counts]
         return cls(
-            first, second, name, *pairs[name], sorted(b / a for a, b in seconds if max(a, b) > _SHORTEST)
+            first,
+            second,
+            in_prose(name),
+            *pairs[name],
+            sorted(b / a for a, b in seconds if max(a, b) > _SHORTEST),
         )
 
     @property
@@ -87,9 +92,9 @@ class Cost:
         if 1 / _SAME_ERROR < self.factor < _SAME_ERROR:
             return "about the same error"
         figures = f"{relative(self.after.error)} against {relative(self.before.error)} on {self.workload}"
-        if not (self.before.error and self.after.error):
-            return f"an error of {figures}"
-        return f"{'up' if self.factor > 1 else 'down'} to {times(self.factor)} the error ({figures})"
+        if self.factor < 1 or not self.before.error:
+            return f"a {'smaller' if self.factor < 1 else 'larger'} error ({figures})"
+        return f"up to {times(self.factor)} the error ({figures})"
 
     def describe(self) -> str:
         if not self.times:

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from bnaudit.outputs import BACKWARD
+from bnaudit.report.stress import ordinary_failures
 from bnaudit.results import Measurement, RunData, Target
 from bnaudit.results.summary import grouped
-from bnaudit.results.workloads import Grading, WorkloadResult, rounding_of, worst_grading
+from bnaudit.results.workloads import OWN, Grading, WorkloadResult, rounding_of, worst_grading
 from bnaudit.wording import joined, relative
 
+# Wrong on this share of its ordinary stress cases, a path has a bug that the workloads merely missed.
+OFTEN = 0.05
 GRADES_TITLE = "Real networks: the relative error on the worst layer"
 GRADE_LEGEND = (
     "accurate: as good as the format, or sound arithmetic, allows. "
@@ -25,12 +29,41 @@ class GradeRow:
     device: str
     cells: dict[str, Grading] = field(compare=False)  # by workload: the worst of its thread counts
     measurements: Sequence[Measurement] = field(compare=False, repr=False)
+    all_cases: Sequence[Measurement] = field(
+        compare=False, repr=False
+    )  # in its layout, the stress test's too
+
+    @property
+    def name_with_params(self) -> str:
+        return " with ".join(filter(None, (self.name, self.target.describe_params())))
+
+    @property
+    def worst(self) -> Grading:
+        return worst_grading(self.cells.values())
+
+    @property
+    def is_graded(self) -> bool:
+        return any(cell.grade != "not_run" for cell in self.cells.values())
+
+    @cached_property
+    def ordinary_failures(self) -> tuple[int, int]:
+        return ordinary_failures(self.all_cases)
+
+    @property
+    def is_often_wrong(self) -> bool:
+        wrong, cases = self.ordinary_failures
+        return wrong > OFTEN * cases
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.workloads("broken") and not self.is_often_wrong
 
     @property
     def lacks_gradients(self) -> list[str]:
         """The workloads whose grade rests on the forward pass alone."""
         answered = grouped((m for m in self.measurements if m.outputs), lambda m: m.series)
-        return [name for name, own in answered.items() if not any(has_gradients(m) for m in own)]
+        graded = (name for name in answered if self.cells[name].grade != "not_run")
+        return [name for name in graded if not any(map(has_gradients, answered[name]))]
 
     @property
     def is_forward_only(self) -> bool:
@@ -46,6 +79,11 @@ class GradeRow:
     def workloads(self, grade: str) -> list[str]:
         return [name for name, cell in self.cells.items() if cell.grade == grade]
 
+    def describe(self, workloads: Sequence[str]) -> str:
+        if len(workloads) == len(self.cells) > 2:
+            return f"all {len(workloads)} workloads"
+        return joined([in_prose(name) for name in workloads])
+
 
 @dataclass(frozen=True)
 class GradeGroup:
@@ -60,13 +98,17 @@ def has_gradients(m: Measurement) -> bool:
     return any(name in BACKWARD for name in m.outputs)
 
 
+def in_prose(workload: str) -> str:
+    return "your shapes" if workload == OWN else workload
+
+
 def figure(grading: Grading) -> str:
     """What stands beside a grade."""
     return grading.trouble or ("" if grading.grade == "not_run" else relative(grading.error))
 
 
 def row_name(run: RunData, path: str, layout: str) -> str:
-    return f"{path}, {layout.replace('_', '-')}" if len(run.path_info(path).layouts) > 1 else path
+    return f"{path} ({layout.replace('_', '-')})" if len(run.path_info(path).layouts) > 1 else path
 
 
 def _row(run: RunData, layout: str, results: Sequence[WorkloadResult]) -> GradeRow:
@@ -79,6 +121,7 @@ def _row(run: RunData, layout: str, results: Sequence[WorkloadResult]) -> GradeR
         run.path_info(target.path).device,
         {name: worst_grading(result.by_layout[layout] for result in own) for name, own in by_name.items()},
         [m for result in results for m in result.measurements if m.recipe.layout == layout],
+        [m for m in run.counted(target) if m.recipe.layout == layout],
     )
 
 

@@ -62,8 +62,7 @@ def layers_of(workload: Workload) -> str:
 
 def cases_with_verdict(run: RunData, result: Result) -> int:
     """How many cases the verdict rests on. Beside `wrong`, a count of all failures would overstate it."""
-    own = run.by_target[result.target]
-    return sum(m.verdict == result.verdict and m.recipe.range in COUNTED_RANGES for m in own)
+    return sum(m.verdict == result.verdict for m in run.counted(result.target))
 
 
 def is_counted(finding: Finding) -> bool:

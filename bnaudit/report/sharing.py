@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from bnaudit.recipe import LAYOUTS
 from bnaudit.results import Measurement, worst_verdict
+from bnaudit.results.summary import grouped
 
 Name = TypeVar("Name")
 
@@ -17,10 +18,10 @@ def same_work(m: Measurement) -> Hashable:
     return m.threads, *{**vars(recipe), "params": None, "strides": recipe.strides.sharing}.values()
 
 
-def _by_work(measurements: Iterable[Measurement]) -> dict[Hashable, Measurement]:
-    """Where a path ran a case in several layouts, the plainest stands for it."""
-    ran = (m for m in measurements if not m.is_declined)
-    return {same_work(m): m for m in sorted(ran, key=lambda m: -LAYOUTS.index(m.recipe.layout))}
+def _by_work(measurements: Iterable[Measurement]) -> dict[Hashable, dict[str, Measurement]]:
+    """And then by layout, from the plainest."""
+    ran = sorted((m for m in measurements if not m.is_declined), key=lambda m: LAYOUTS.index(m.recipe.layout))
+    return {key: {m.recipe.layout: m for m in own} for key, own in grouped(ran, same_work).items()}
 
 
 def _with_only(m: Measurement, outputs: set[str]) -> Measurement:
@@ -33,13 +34,19 @@ def _with_only(m: Measurement, outputs: set[str]) -> Measurement:
 
 
 def shared(groups: Mapping[Name, Sequence[Measurement]]) -> dict[Name, list[Measurement]]:
-    """Each group on the cases that all ran, in one order, and with only the outputs that all gave."""
-    cases = {name: _by_work(group) for name, group in groups.items()}
+    """Each group on the cases that all ran, in one order, and with only the outputs that all gave.
+
+    A case is taken in each layout that all have; or, if there is none, in each one's plainest.
+    """
+    cases = [_by_work(group) for group in groups.values()]
     result: dict[Name, list[Measurement]] = {name: [] for name in groups}
-    for key in next(iter(cases.values()), ()):
-        if all(key in own for own in cases.values()):
-            given = [set(own[key].outputs) for own in cases.values() if own[key].outputs]
-            outputs = set.intersection(*given) if given else set()
-            for name, own in cases.items():
-                result[name].append(_with_only(own[key], outputs))
+    for key in (key for key in next(iter(cases), ()) if all(key in own for own in cases)):
+        each = [own[key] for own in cases]
+        in_common = [
+            [own[layout] for own in each] for layout in each[0] if all(layout in own for own in each)
+        ]
+        for calls in in_common or [[next(iter(own.values())) for own in each]]:
+            given = [set(m.outputs) for m in calls if m.outputs]
+            for name, m in zip(groups, calls, strict=True):
+                result[name].append(_with_only(m, set.intersection(*given) if given else set()))
     return result

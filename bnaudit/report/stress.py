@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.report.cells import outputs_in
 from bnaudit.report.maps import on_grid
 from bnaudit.report.sharing import shared
-from bnaudit.results import Result, RunData, Tally, Target
+from bnaudit.results import Measurement, Result, RunData, Tally, Target
+from bnaudit.results.severity import GRAVE_VERDICTS
 
 STRESS_TITLE = "Stress test: the worst over deliberately hard inputs"
 CELL_LEGEND = (
@@ -35,16 +35,19 @@ def stress_groups(run: RunData) -> list[StressGroup]:
         results = [
             r for r in run.results if r.target.kind == kind and any(t.cases for t in r.by_range.values())
         ]
-        cases = {
-            r.target: [m for m in on_grid(run.by_target[r.target]) if m.recipe.range in COUNTED_RANGES]
-            for r in results
-            if r.cases
-        }
+        # One that declined most of its cases would leave the others next to nothing to share.
+        cases = {r.target: on_grid(run.counted(r.target)) for r in results if r.cases > r.total.declined}
         alike = shared(cases) if len(cases) > 1 else {}
         outputs = outputs_in([m for own in alike.values() for m in own])
         if results:
             groups.append(StressGroup(kind, results, {t: Tally.of(own) for t, own in alike.items()}, outputs))
     return groups
+
+
+def ordinary_failures(measurements: Sequence[Measurement]) -> tuple[int, int]:
+    """Of the cases with a unit test's or a trained network's values: how many are wrong, and how many ran."""
+    ran = [m for m in measurements if m.recipe.range in ("narrow", "typical") and not m.is_declined]
+    return sum(m.verdict in GRAVE_VERDICTS for m in ran), len(ran)
 
 
 def failures(tally: Tally) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from bnaudit.recipe import PLAIN_SHAPE, Recipe
 from bnaudit.results.measurement import Measurement, Target
 from bnaudit.results.severity import Severity, bits_lost, too_small_to_see
+from bnaudit.wording import counted
 
 _SMALLEST_N = Recipe(shape=PLAIN_SHAPE).n  # at which limits are sought
 
@@ -183,5 +184,5 @@ class SpotCheck:
     def describe(self) -> str:
         return (
             f"the reference agrees with mpmath to {self.worst_share:.1e} of the allowance "
-            f"on {self.elements:,} values from {self.cases} cases"
+            f"on {self.elements:,} values from {counted(self.cases, 'case')}"
         )

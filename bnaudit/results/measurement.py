@@ -59,7 +59,7 @@ class Target(NamedTuple):
         return self._replace(path="")
 
     def describe_kind(self) -> str:
-        return ", ".join(filter(None, (self.dtype, self.describe_params())))
+        return f"{self.dtype} data, {self.describe_params()}" if self.chosen_params else self.dtype
 
     def describe_params(self) -> str:
         return self.chosen_params and f"{self.chosen_params} parameters"

@@ -6,7 +6,7 @@ from typing import Any
 
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import FORMATS
-from bnaudit.recipe import LAYOUTS, PARAMS, RANGES, Recipe
+from bnaudit.recipe import COUNTED_RANGES, LAYOUTS, PARAMS, RANGES, Recipe
 from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
 from bnaudit.results.measurement import Measurement, Target, Threads
 from bnaudit.results.strictness import Strictness
@@ -141,6 +141,10 @@ class RunData:
         counting = (m for m in self.measurements if self.timings_count or m.stage != "timing")
         groups = grouped(counting, lambda m: m.target)
         return {target: groups.get(target, []) for target in self.targets}
+
+    def counted(self, target: Target) -> list[Measurement]:
+        """Those of a target's measurements that count toward its verdict."""
+        return [m for m in self.by_target[target] if m.recipe.range in COUNTED_RANGES]
 
     @cached_property
     def results(self) -> tuple[Result, ...]:

@@ -8,6 +8,7 @@ LIMIT = 32.0
 LIMIT_BITS = math.log2(LIMIT)
 WRONG_SHARE = 0.01  # over the limit and off by this share of the output's size is `wrong`, not just `lossy`
 MEASURED_VERDICTS = ("sound", "lossy", "wrong", "crashed")  # from best to worst
+GRAVE_VERDICTS = ("wrong", "crashed")
 _RANKS = {verdict: rank for rank, verdict in enumerate(MEASURED_VERDICTS)}
 
 
@@ -41,7 +42,7 @@ def worst_verdict(verdicts: Iterable[str]) -> str:
 
 def is_visible(verdict: str, size_ulps: float) -> bool:
     """Whether there is an error that shows in the data's format: a lossy one must reach a whole ULP."""
-    return size_ulps >= 1 if verdict == "lossy" else verdict in ("wrong", "crashed")
+    return size_ulps >= 1 if verdict == "lossy" else verdict in GRAVE_VERDICTS
 
 
 def too_small_to_see(verdict: str, size_ulps: float) -> bool:

@@ -44,7 +44,8 @@ class TwoPass:
         return tensor.to(self.storage).to(tensor.dtype)
 
     def rows(self, tensor: Tensor) -> Tensor:
-        return self.widen(tensor).transpose(0, 1).reshape(tensor.shape[1], -1).contiguous()
+        # Moved while it is still narrow, since the time goes to passes over memory.
+        return self.widen(tensor.transpose(0, 1).reshape(tensor.shape[1], -1).contiguous())
 
     def column(self, vector: Tensor) -> Tensor:
         return self.widen(vector)[:, None]
@@ -56,7 +57,7 @@ class TwoPass:
         return self.total(x) / x.shape[1]
 
     def variance(self, x: Tensor, mean: Tensor) -> Tensor:
-        return self.total((x - mean) ** 2) / x.shape[1]
+        return self.total((x - mean).pow_(2)) / x.shape[1]
 
     def statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean = self.mean(x)
@@ -66,7 +67,7 @@ class TwoPass:
         return 1 / torch.sqrt(var + eps)
 
     def normalise(self, x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return (x - mean) * invstd * weight + bias
+        return (x - mean).mul_(invstd).mul_(weight).add_(bias)
 
     def output(self, rows: Tensor) -> Tensor:
         return rows.to(self.storage)
@@ -100,7 +101,7 @@ class TwoPass:
 
     def through_statistics(self, xh: Tensor, dbias: Tensor, dweight: Tensor) -> Tensor | float:
         """The part of dy that moving the batch's mean and variance takes back."""
-        return (dbias + xh * dweight) / xh.shape[1] if self.training else 0.0
+        return (xh * dweight).add_(dbias).div_(xh.shape[1]) if self.training else 0.0
 
     def gain(self, weight: Tensor, invstd: Tensor) -> Tensor:
         return weight * invstd
@@ -125,9 +126,9 @@ class _Differentiated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         steps, x, rows, mean, invstd, weight = ctx.kept
-        dy, xh = steps.gradient_rows(gradients[0], x), (rows - mean) * invstd
+        dy, xh = steps.gradient_rows(gradients[0], x), (rows - mean).mul_(invstd)
         dbias, dweight = steps.gradient_sums(dy, xh)
-        dx = (dy - steps.through_statistics(xh, dbias, dweight)) * steps.gain(weight, invstd)
+        dx = (dy - steps.through_statistics(xh, dbias, dweight)).mul_(steps.gain(weight, invstd))
         parameters = (
             g[:, 0] if wanted else None
             for g, wanted in zip((dweight, dbias), ctx.needs_input_grad[2:4], strict=True)

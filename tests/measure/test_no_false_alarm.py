@@ -1,7 +1,8 @@
 import pytest
 from support import algorithms
 
-from bnaudit.executor.measuring import measure_case
+from bnaudit.executor import Call, Job
+from bnaudit.executor.in_process import InProcess
 from bnaudit.formats import FORMATS
 from bnaudit.inputs.grid import grid
 from bnaudit.paths.user import path_of
@@ -20,6 +21,7 @@ def test_sound_algorithms_are_sound(dtype, params, every):
     cases = [recipe for point in points for recipe in point.recipes if recipe.n > 1]
     small, large = ([r for r in cases if (r.elements > 1 << 15) == is_large] for is_large in (False, True))
     recipes = [*small[::every], *large[:: every**2]]
-    measurements = [m for recipe in recipes for m in measure_case(recipe, PATHS)]
+    job = Job(tuple(Call(path.name, recipe) for recipe in recipes for path in PATHS))
+    measurements = InProcess(PATHS).measure(job)
     assert len(measurements) > 300
     assert [(m.path, m.worst_output, m.ratio, m.recipe) for m in measurements if m.verdict != "sound"] == []

@@ -52,12 +52,54 @@ def test_the_recommendation_follows_the_data_and_not_the_names(good, bad):
 def test_among_accurate_paths_speed_decides_only_when_it_is_clear(seconds, chosen):
     first = said(both("quick", 3e-4, seconds=seconds), both("exact"))[0]
     assert f"use {chosen} " in first
-    assert first.endswith(f"Also accurate there: {({'exact', 'quick'} - {chosen}).pop()}.")
+    assert first.endswith(f"Accurate on the same workloads: {({'exact', 'quick'} - {chosen}).pop()}.")
 
 
 def test_a_path_that_is_wrong_on_shared_stress_cases_is_not_preferred():
     stress = [measured("quick", error(1e9, verdict="wrong")), measured("slow")]
     assert "use slow " in said(both("quick", seconds=0.1), both("slow"), stress)[0]
+
+
+def test_a_path_that_is_broken_in_another_layout_is_not_preferred():
+    assert "use good " in said(both("bad", 1e-4), both("bad", 0.2, **LAST), both("good"))[0]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "expected"), [(5, "a with fp32 parameters is accurate."), (6, "do not rely on a")]
+)
+def test_a_path_that_is_often_wrong_on_ordinary_inputs_is_not_recommended(wrong, expected):
+    stress = [measured("a", error(1e9, verdict="wrong") if i < wrong else 1.0, seed=i) for i in range(98)]
+    first = said(both("a"), stress)[0]
+    assert expected in first
+    assert ("But it is wrong on 6 of 100 stress cases" in first) == (wrong == 6)
+
+
+def test_casting_never_wins_a_tie():
+    assert "use a with fp32 parameters" in said(both("a"), both("a", 1e-4, seconds=0.1, params="cast"))[0]
+
+
+def test_a_fused_path_is_recommended_only_for_what_it_computes():
+    assert "relu(BN(x) + z)" in said(both("a"), paths=[PathInfo("a", fused=True)])[0]
+
+
+def test_two_crashes_are_not_compared():
+    dead = [replace(m, verdict="crashed", outputs={}) for m in (*both("a"), *both("a", **LAST))]
+    assert "Channels-last" not in " ".join(said(dead))
+
+
+def test_shared_cases_keep_every_common_layout_and_survive_a_path_that_declines_most():
+    layouts = ("contiguous", "channels_last")
+    cases = [
+        measured(p, 99.0 if (p, layout) == ("a", layouts[1]) else 1.0, layout=layout)
+        for p in "ab"
+        for layout in layouts
+    ]
+    declined = [replace(crashed("c", seed=seed), verdict="unsupported") for seed in (1, 2)]
+    (group,) = stress_groups(run_of([*cases, measured("c"), *declined]))
+    assert {t.path: (tally.failing, tally.cases) for t, tally in group.shared.items()} == {
+        "a": (1, 2),
+        "b": (0, 2),
+    }
 
 
 def test_a_path_without_a_backward_pass_is_never_recommended_for_training():
@@ -92,13 +134,13 @@ def test_a_declined_workload_is_not_called_accurate():
     [
         (
             (1e-3, 1.4e-3),
-            "in fp32. Casting them, as model.half() does, gives up to 7 times the error (1.4e-3 against",
+            "in fp32. On a, casting them as model.half() does gives up to 7 times the error (1.4e-3 against",
         ),
         (
             (2e-4, NAN),
-            "in fp32. Casting them, as model.half() does, gives NaN against 2.0e-4 on mlp in fp16.",
+            "in fp32. On a, casting them as model.half() does gives NaN against 2.0e-4 on mlp in fp16.",
         ),
-        ((2.1e-4,), "does not need fp32 parameters: casting them gives about the same error in fp16"),
+        ((2.1e-4,), "a does not need fp32 parameters. Casting them gives about the same error in fp16"),
     ],
 )
 def test_whether_the_parameters_must_stay_fp32(cast, expected):
@@ -128,7 +170,7 @@ def test_each_choice_has_its_cost_in_error_and_time():
     )
     assert layout.startswith("Channels-last gives about the same error and about the same time in fp16")
     assert "up to 200 times the error (4.0% against 2.0e-4 on mlp) and 0.5 times the time" in mode
-    assert "down to 0.5 times the error (2.0e-4 against 4.0e-4 on cnn) and 0.25 times the time" in fusion
+    assert "a smaller error (2.0e-4 against 4.0e-4 on cnn) and 0.25 times the time" in fusion
 
 
 def test_what_is_broken_is_named_with_its_reason():

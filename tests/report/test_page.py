@@ -38,14 +38,14 @@ def page():
 
 def test_the_first_screen_has_every_path(page):
     assert [row[:7] for row in page["stress-table"].rows[1:]] == [
-        ["fp16, fp32 parameters shared outputs: y, dx"],
+        ["fp16 data, fp32 parameters shared outputs: y, dx"],
         ["kernel.tree", f"✓ sound {LEFT_OUT}", "0 of 15", "ok", "ok", "ok", "–"],
         ["kernel.serial", f"▲ lossy declined 1 of 16 cases; {LEFT_OUT}", "7 of 15", "ok", "256", "1k", "–"],
         ["kernel.flaky", "‼ crashed", "1 of 1", "–", "crash", "–", "–"],
-        ["fp16, cast parameters"],
+        ["fp16 data, cast parameters"],
         ["kernel.serial", f"▲ lossy {LEFT_OUT}", "7 of 15", "ok", "256", "1k", "–"],
     ]
-    assert "1 path did not run" in page["answer"].text
+    assert "1 other path did not run" in page["answer"].text
     assert "gpu.absent (unavailable): plain" in page.text
     assert [card.all("h3")[0].text for card in page.all("article")] == ["F1 plain", "F2 A long sum"]
 
@@ -58,7 +58,7 @@ def test_the_answer_leads_then_the_grades_the_causes_and_the_stress_test():
     assert parts[:5] == ["answer", "grades", "causes", "stress", "workloads"]
     assert page["grades"].rows == [
         ["", "cnn", "mlp"],
-        ["fp16, fp32 parameters rounding alone costs", "2.0e-4", "2.0e-4"],
+        ["fp16 data, fp32 parameters rounding alone costs", "2.0e-4", "2.0e-4"],
         ["kernel.a", "accurate 2.0e-4", "degraded 3.0e-3 in y"],
     ]
     assert "a mlp: 4096x64 (of 3 shapes)" in page["workloads"].text
@@ -68,9 +68,9 @@ def test_the_answer_leads_then_the_grades_the_causes_and_the_stress_test():
 def test_no_figure_on_the_page_is_impossible():
     wild = error(1e40, verdict="wrong", size_ulps=1e38, relative=1e35, max_ulp=1e38, max_rel=1e33)
     case = measured(y=wild)
-    top = page_of(graded_run([case, on_workload("kernel.a", "cnn", wild)], findings=(finding("F1", case),)))[
-        "top"
-    ].text
+    run = graded_run([case, on_workload("kernel.a", "cnn", wild)], findings=(finding("F1", case),))
+    top = page_of(run)["top"]
+    text = " ".join(child for e in top.walk() for child in e.children if isinstance(child, str))
     assert "broken over 100% in y" in top.text
     assert not re.search(r"bits lost|\de\+?[1-9]\d", text, re.IGNORECASE)
 
