@@ -4,6 +4,8 @@ from support import algorithms
 from support.algorithms import two_pass
 
 import bnaudit
+from bnaudit.inputs.grid import grid
+from bnaudit.results import Plan
 
 SMALL = {"dtype": "fp32", "preset": "quick", "shape": (3, 4, 5, 7)}
 
@@ -71,10 +73,19 @@ def test_two_kernels_of_one_name_are_refused():
 def test_the_search_climbs_past_the_grid_and_leaves_no_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def off_at_one_scale(x, running_mean, running_var, weight, bias, training, momentum, eps):
-        y = two_pass(x, running_mean, running_var, weight, bias, training, momentum, eps)
-        return y * 2 if x.ndim == 5 and momentum != 0.1 else y
+    points = grid(Plan(("fp32",), ranges=("typical",), layouts=("contiguous",), preset="quick"))
+    known = {recipe.shape for point in points for recipe in point.recipes}
 
-    run = bnaudit.sweep(off_at_one_scale, dtype="fp32", preset="quick", range="typical", layout="contiguous")
-    assert "search" in {m.stage for m in run.measurements if m.verdict == "wrong"}
+    def off_on_other_shapes(x, *rest):
+        return two_pass(x, *rest) * (1 if tuple(x.shape) in known else 2)
+
+    options = {
+        "dtype": "fp32",
+        "preset": "quick",
+        "range": "typical",
+        "layout": "contiguous",
+        "workload": "none",
+    }
+    run = bnaudit.sweep(off_on_other_shapes, **options)
+    assert {m.stage for m in run.measurements if m.verdict == "wrong"} == {"search"}
     assert not list(tmp_path.iterdir())

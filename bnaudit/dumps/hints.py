@@ -1,8 +1,9 @@
 """A wrong setting looks like a wrong kernel, so a failure is tried under the usual mix-ups."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from bnaudit.dumps.tensors import AssembledCall, assemble
 from bnaudit.errors import InputError
 from bnaudit.formats import FORMATS
 from bnaudit.measure.scorer import Scorer
-from bnaudit.outputs import RUNNING_STATISTICS, channel_of
+from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS, channel_of
 from bnaudit.results import OutputError
 
 _USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6)
@@ -47,14 +48,13 @@ def _alternatives(name: str, call: AssembledCall, settings: CallSettings) -> Ite
 def _is_sound(name: str, arrays: Mapping[str, Array], settings: CallSettings) -> bool:
     with suppress(InputError):
         call = assemble(arrays, settings)
-        errors = Scorer(call.case, settings.conventions).score(call.outputs, any_format=True)
-        return name in errors and not errors[name].exceeds()
+        return Scorer(call.case, settings.conventions).is_sound(name, call.outputs)
     return False
 
 
 def _one_channel(arrays: Mapping[str, Array], axis: int, channel: int) -> dict[str, Array]:
     return {
-        name: np.moveaxis(array, axis, 1)[:, channel, None]
+        name: np.ascontiguousarray(np.moveaxis(array, axis, 1)[:, channel, None])
         if name in FULL_SIZE_KEYS
         else array.reshape(-1)[[channel]]
         for name, array in arrays.items()
@@ -79,19 +79,17 @@ def _kept(mask: Array, shape: tuple[int, ...], axis: int, channel: int) -> Array
 
 
 def _other_operators(
-    arrays: Mapping[str, Array],
+    one: Mapping[str, Array],
     settings: CallSettings,
-    axis: int,
-    channel: int,
+    kept_by: Callable[[Array], Array | None],
     masks: Iterable[tuple[str, Array]],
 ) -> Iterator[str]:
-    """Operators that are taken for batch norm."""
-    one = _one_channel(arrays, axis, channel)
+    """Operators that are taken for batch norm, tried on one channel."""
     x, y = one["x"], one["y"]
     if x.ndim > 2 and len(x) > 1 and _is_sound_forward(one, x.swapaxes(0, 1), y.swapaxes(0, 1), settings):
         yield "the worst channel of y is sound as an instance norm, which normalises each sample alone"
     for key, mask in masks:
-        kept = _kept(mask, arrays["x"].shape, axis, channel)
+        kept = kept_by(mask)
         parts = () if kept is None else (kept, ~kept)  # some masks mark the padding
         if any(_is_sound_forward(one, x[part][:, None], y[part][:, None], settings) for part in parts):
             yield f"the worst channel of y is sound as a batch norm masked by {key}; {UNMASKING}"
@@ -108,7 +106,9 @@ def hints(
 ) -> Iterator[str]:
     failing = [name for name, error in errors.items() if error.exceeds() and error.index]
     if "y" in failing:  # whatever explains y may explain the rest
-        failing = ["y"]
+        failing, arrays = ["y"], {name: a for name, a in arrays.items() if name not in ("dy", *BACKWARD)}
+    one_channel = cache(partial(_one_channel, arrays, call.channel_axis))
+    if "y" in failing:
         assumed_axis = settings.channel_axis is None and call.channel_axis < call.case.x.ndim - 1
         if (
             assumed_axis
@@ -117,12 +117,13 @@ def hints(
         ):
             yield f"y is sound with {settings.option('channel_axis', -1)}"
         channel = channel_of("y", errors["y"].index)
-        yield from _other_operators(arrays, settings, call.channel_axis, channel, masks)
+        kept_by = partial(_kept, shape=arrays["x"].shape, axis=call.channel_axis, channel=channel)
+        yield from _other_operators(one_channel(channel), settings, kept_by, masks)
     for name in failing:
         if name in RUNNING_STATISTICS and same_bits(call.outputs[name], getattr(call.case, name)):
             yield f"new_{name} equals {name}; if the call updates it in place, copy it first"
             continue
-        worst = _one_channel(arrays, call.channel_axis, channel_of(name, errors[name].index))
+        worst = one_channel(channel_of(name, errors[name].index))
         for change in _alternatives(name, call, settings):
             if _is_sound(name, worst, replace(settings, channel_axis=1, **change)):
                 options = " and ".join(settings.option(*item) for item in change.items())

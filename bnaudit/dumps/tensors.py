@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bnaudit.arrays import Array, decode, encode, format_of, is_float
+from bnaudit.arrays import Array, decode, encode, format_of, is_float, round_to
 from bnaudit.case import VECTORS, Case
 from bnaudit.dumps.names import FULL_SIZE_KEYS, KEY_OF_OUTPUT, OUTPUT_OF_KEY
 from bnaudit.dumps.settings import CallSettings
@@ -69,6 +69,9 @@ def narrowed(array: Array, fmt: Format) -> Array | None:
     """The same values stored as `fmt`, or None if it cannot hold them all."""
     if format_of(array) == fmt:
         return array
+    head = decode(array.flat[:64])  # which usually settles it
+    if not np.array_equal(round_to(head, fmt), head, equal_nan=True):
+        return None
     result = np.empty_like(array, fmt.storage)
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     with np.nditer([array, result], flags, [["readonly"], ["writeonly"]], buffersize=_PIECE) as pieces:

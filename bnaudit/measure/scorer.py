@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -51,6 +52,7 @@ class Scorer:
     ) -> None:
         self._shape = (case.x.shape[0], width or case.channels, *case.x.shape[2:])
         self._case, self._conventions, self._threads = case, conventions or Conventions(), threads
+        self._sample_every = case.x.size // SAMPLE | 1
         self._settings = _settings(case, self._conventions)
         self._table = np.zeros((case.channels, formulas.COLUMNS))
         self._table[:, formulas.WEIGHT] = 1.0
@@ -101,6 +103,14 @@ class Scorer:
         errors |= self._judge_tensors(table, tensors) | self._judge_vectors(table, arrays)
         return {name: errors[name] for name in OUTPUT_NAMES if name in errors}
 
+    def is_sound(self, name: str, outputs: Mapping[str, Array]) -> bool:
+        """Whether one output is, in any format. This leaves out the others, and the sampled figures."""
+        needed = outputs if self._case.relu else {n: array for n, array in outputs.items() if n == name}
+        unsampled = copy(self)
+        unsampled._sample_every = self._case.x.size | 1
+        errors = unsampled.score(needed, any_format=True)
+        return name in errors and not errors[name].exceeds()
+
     def _fault(self, name: str, array: Array | None, any_format: bool) -> str:
         if array is None:
             return "missing"
@@ -140,9 +150,11 @@ class Scorer:
         listed = list(map(tiles.describe, map(tensors.get, strips.TENSORS)))
         group = tiles.group_size(listed, case.channels, self._threads)
         code = tiles.shared_code(listed)
-        task_channels = group * max(1, _TASK_ELEMENTS // (group * case.n))
-        sample_every = case.x.size // SAMPLE | 1
-        # A strip that holds a sampled channel is written out whole, which must be rare to pay.
+        # Each task sets its records anew, which is slow. One thread takes tasks only to notice Ctrl-C.
+        task_elements = _TASK_ELEMENTS * (1 if self._threads > 1 else 64)
+        task_channels = group * max(1, task_elements // (group * case.n))
+        sample_every = self._sample_every
+        # A strip is screened once for each channel that is sampled, so those must be rare.
         across = tiles.goes_across(listed, case.n) and (step != passes.JUDGE or sample_every >= _SPARSE)
         outputs = [tensors.get(name) for name in _TENSOR_OUTPUTS] if step == passes.JUDGE else []
         formats = tuple(case.x.dtype if output is None else output.dtype for output in outputs)

@@ -57,7 +57,7 @@ def _of_output(name: str, error: OutputError, rounding: float) -> Grading:
         trouble = "NaN" if error.non_finite else "fault"
         return Grading("broken", None, name, f"{name}: {FAULTS[error.fault]}", trouble)
     if error.verdict == "sound" or error.relative <= ROUNDINGS_ALLOWED * rounding:
-        # The tensors speak for an accurate call: a sum that cancels is further off, and rightly so.
+        # A sum that cancels may be further off than the tensors, and rightly so.
         return Grading("accurate", error.relative if name in FULL_SIZE else None, name)
     return Grading("broken" if error.relative > BROKEN_ABOVE else "degraded", error.relative, name)
 
@@ -69,8 +69,9 @@ def _of_call(m: Measurement) -> Grading:
         reason = f"on {dimensions(m.recipe.shape)}, {m.reason}"
         return Grading("broken", reason=reason, trouble="fault" if m.fault else "crash")
     rounding = rounding_of([m]) or 0.0
-    each = (_of_output(name, error, rounding) for name, error in m.outputs.items())
-    return worst_grading((Grading("accurate"), *each))
+    each = [Grading("accurate"), *(_of_output(name, error, rounding) for name, error in m.outputs.items())]
+    worst, largest = worst_grading(each), max(each, key=lambda grading: grading.error or 0.0)
+    return worst if worst.trouble else largest._replace(grade=worst.grade)
 
 
 def graded(measurements: Sequence[Measurement]) -> Grading:

@@ -85,17 +85,18 @@ def run(
         for step in range(VALUES if last_step == DEVIATIONS else last_step, last_step + 1):
             for row in range(channels):
                 _prepare(work, row, jit.f64_at(table + 8 * f.COLUMNS * (first + row)), settings, step)
-            for tile in range(tiles_in_channel):
-                start, count = tile * TILE, min(TILE, n - tile * TILE)
+            start = 0
+            while start < n:
+                count = min(tiles.span(descriptor(tensors, X), start) if group == 1 else TILE, n - start)
                 for index in range(_READS[step]):
                     if has(tensors, index):
-                        staging = work + strips.STAGING + 8 * PITCH * index * group
+                        staging = work + strips.STAGING + 8 * PITCH * index * max(group, tiles.ALONE)
                         tiles.stage(
                             descriptor(tensors, index), staging, (first, channels, start, count), across
                         )
                 # Each strip asks memory for its share of the next tile's copies.
-                next_channel = first if start + TILE < n else first + channels
-                ahead = start + TILE if start + TILE < n else 0
+                next_channel = first if start + count < n else first + channels
+                ahead = start + count if start + count < n else 0
                 share_ahead = (min(TILE, n - ahead) + channels - 1) // channels
                 for row in range(0, channels, width):
                     until = min(ahead + share_ahead, n)
@@ -103,12 +104,14 @@ def run(
                         if descriptor(tensors, index)[tiles.IS_COPY]:
                             tiles.look_ahead(descriptor(tensors, index), next_channel, channels, ahead, until)
                     ahead, sampled = until, 0
-                    for lane in range(width if step == JUDGE else 0):
-                        serial = (first + row + lane) * tiles_in_channel + tile
-                        sampled |= int(serial == int((serial + 0.5) / every) * every) << lane
+                    serial = (first + row) * tiles_in_channel + start // TILE
+                    for bit in range(0 if step != JUDGE else WIDTH if across else (count + TILE - 1) // TILE):
+                        sampled |= int(serial == int((serial + 0.5) / every) * every) << bit
+                        serial += tiles_in_channel if across else 1
                     strip = Strip(tensors, work, row, count, across, is_gated)
                     channel_at = table + 8 * f.COLUMNS * (first + row)
                     _take(code, strip, step, channel_at, settings, tallies, (first + row, start, sampled))
+                start += count
             for row in range(channels):
                 channel = jit.f64_at(table + 8 * f.COLUMNS * (first + row))
                 if step == VALUES:

@@ -13,31 +13,35 @@ from bnaudit.measure.fused import formulas as f
 from bnaudit.measure.fused import lanes, tally, tiles
 from bnaudit.measure.fused.double_double import Pair
 from bnaudit.measure.fused.lanes import WIDTH, Lanes, larger, where
-from bnaudit.measure.fused.tiles import DESCRIPTOR, GROUP, PITCH, Reader, read
+from bnaudit.measure.fused.tiles import DESCRIPTOR, GROUP, PITCH, TILE, Reader, read
 
 TENSORS = ("x", "dy", "z", "y", "dz", "dx")
 X, DY, Z, Y, DZ, DX = range(len(TENSORS))
 
 _FORM = 11  # the numbers in one
-_STRIP = 8 * WIDTH * PITCH
+_STRIP, _ROW = 8 * WIDTH * PITCH, 8 * tiles.ALONE * PITCH
+_NONE = -1
 # The workspace, in bytes. Its coefficients have a row for each, so that a strip's channels are neighbours.
 _ZEROS = 0
 _KEPT = _ZEROS + 8 * WIDTH  # the tallies of each channel and output
 _COEFFICIENTS = _KEPT + 8 * GROUP * 3 * tally.PER_CHANNEL  # the mean*, and a form for each output
 BINS = _COEFFICIENTS + 8 * GROUP * (2 + 3 * _FORM)
 _GATE = BINS + 8 * PITCH  # 1 where the ReLU lets dy through, and otherwise 0
-_WRITTEN = _GATE + _STRIP  # got, exact, its low part and the sensitivity, where a strip is looked into
-_ONE_LANE = _WRITTEN + 4 * _STRIP  # the same four, of one channel
-STAGING = _ONE_LANE + 4 * 8 * PITCH
+_WRITTEN = (
+    _GATE + _STRIP
+)  # four rows, for a channel that is looked into: got, exact, its low part, sensitivity
+STAGING = _WRITTEN + 4 * _ROW
 
 
 def workspace(group: int) -> Array:
-    space = np.empty(STAGING // 8 + PITCH * len(TENSORS) * group)
+    space = np.empty(STAGING // 8 + PITCH * len(TENSORS) * max(group, tiles.ALONE))
     space[: _COEFFICIENTS // 8] = 0.0
     return space
 
 
-Place = tuple[int, int, int]  # a strip's first channel and position, and a bit for each channel to sample
+Place = tuple[
+    int, int, int
+]  # a strip's first channel and position, and a bit for each of its tiles to sample
 
 
 class Strip(NamedTuple):
@@ -223,11 +227,19 @@ def set_gate(code: int, strip: Strip, settings: Pointer) -> None:
         lanes.write(strip.work + _GATE + 8 * WIDTH * step, where(is_open, 1.0, 0.0))
 
 
+@jit.contracted
+def _write(strip: Strip, row: int, step: int, values: Lanes, channel: int) -> None:
+    if strip.across:
+        jit.f64_at(strip.work + _WRITTEN + row * _ROW)[step] = lanes.lane(values, channel)
+    else:
+        lanes.write(strip.work + _WRITTEN + row * _ROW + 8 * WIDTH * step, values)
+
+
 @jit.for_each_format
 def _screen(
-    code: int, strip: Strip, output: int, settings: Pointer, counts: Pointer, writes: bool
+    code: int, strip: Strip, output: int, settings: Pointer, counts: Pointer, written: int
 ) -> tuple[int, tally.Screened]:
-    """A bit for each lane that set no record, and the lanes' figures."""
+    """A bit for each lane that set no record, and the lanes' figures. It writes out the channel `written`."""
     form, mean, so_far = _form(strip, output), _pair(strip, 0), tally.records(counts, settings)
     xs, vs, gots = _reader(strip, X), _reader(strip, Z if output == Y else DY), _reader(strip, output)
     is_gated, floor = strip.is_gated and output != Y, 0.0 if output == Y and settings[f.RELU] else -math.inf
@@ -248,12 +260,11 @@ def _screen(
             live = lanes.first(strip.positions % WIDTH)
             got, exact, low = where(live, got, zero), where(live, exact, zero), where(live, low, zero)
             sensitivity, ill = where(live, sensitivity, zero), where(live, ill, ill - 1.0)
-        if writes:
-            at = strip.work + _WRITTEN + 8 * WIDTH * step
-            lanes.write(at, got)
-            lanes.write(at + _STRIP, exact)
-            lanes.write(at + 2 * _STRIP, low)
-            lanes.write(at + 3 * _STRIP, sensitivity)
+        if written != _NONE:
+            _write(strip, 0, step, got, written)
+            _write(strip, 1, step, exact, written)
+            _write(strip, 2, step, low, written)
+            _write(strip, 3, step, sensitivity, written)
         is_ordinary, is_ill, off = tally.screen(so_far, got, exact, low, sensitivity)
         ordinary, ill = ordinary & is_ordinary, where(is_ill, ill + 1.0, ill)
         largest, largest_exact = larger(off, largest), larger(abs(exact), largest_exact)
@@ -271,49 +282,35 @@ def _of_channel(strip: Strip, screened: tally.Screened, lane: int) -> tally.Scre
 
 
 @jit.strict
-def _written(strip: Strip, lane: int) -> tuple[Pointer, tally.Reference]:
-    """One channel's rows, as `_screen` wrote them."""
-    start, pitch = strip.work + _WRITTEN, _STRIP
-    if strip.across:
-        for index in range(4):
-            source, target = jit.f64_at(start + index * pitch), jit.f64_at(strip.work + _ONE_LANE)
-            for i in range(strip.positions):
-                target[index * PITCH + i] = source[i * WIDTH + lane]
-        start, pitch = strip.work + _ONE_LANE, 8 * PITCH
-    reference = jit.f64_at(start + pitch), jit.f64_at(start + 2 * pitch), jit.f64_at(start + 3 * pitch)
-    return jit.f64_at(start), reference
+def _written(work: int, tile: int) -> tuple[Pointer, tally.Reference]:
+    """The rows that `_screen` wrote, from one of their tiles on."""
+    at = work + _WRITTEN + 8 * TILE * tile
+    return jit.f64_at(at), (jit.f64_at(at + _ROW), jit.f64_at(at + 2 * _ROW), jit.f64_at(at + 3 * _ROW))
 
 
 @jit.strict
-def judge(
-    code: int,
-    strip: Strip,
-    output: int,
-    settings: Pointer,
-    tallies: int,
-    place: Place,
-) -> None:
+def judge(code: int, strip: Strip, output: int, settings: Pointer, tallies: int, place: Place) -> None:
     """Tally one output.
 
-    Most strips pass the screen, and nothing of them is written. Any other is screened again, to write it.
+    Most channels pass the screen, and nothing of them is written. Any other is screened again, to write it.
     """
     address, (channel, start, sampled) = tallies + 8 * tally.FIELDS * (output - Y), place
-    counts, channels, pending = jit.f64_at(address), WIDTH if strip.across else 1, 0
-    for is_again in (False, True):
-        writes = is_again or sampled != 0
-        ordinary, screened = _screen(code, strip, output, settings, counts, writes)
-        for lane in range(0 if is_again else channels):
-            passed = (ordinary >> lane) & 1 != 0 if strip.across else ordinary == (1 << WIDTH) - 1
-            own = kept(strip.work, strip.row + lane, output)
-            if not (passed and tally.accept(counts, own, _of_channel(strip, screened, lane))):
-                pending |= 1 << lane
-        if writes or not pending:
-            break
-    for lane in range(channels if pending | sampled else 0):
-        if ((pending | sampled) >> lane) & 1:
-            got, reference = _written(strip, lane)
-            own = kept(strip.work, strip.row + lane, output)
-            if (pending >> lane) & 1:
-                tally.examine(counts, own, settings, got, reference, (channel + lane, start, strip.positions))
-            if (sampled >> lane) & 1:
-                tally.sample(address, own, got, reference, jit.i64_at(strip.work + BINS), strip.positions)
+    counts, written = jit.f64_at(address), 0 if sampled else _NONE
+    while sampled and strip.across and not (sampled >> written) & 1:
+        written += 1  # up to the first channel that is sampled
+    ordinary, screened = _screen(code, strip, output, settings, counts, written)
+    for lane in range(WIDTH if strip.across else 1):
+        passed = (ordinary >> lane) & 1 != 0 if strip.across else ordinary == (1 << WIDTH) - 1
+        own = kept(strip.work, strip.row + lane, output)
+        is_tallied = passed and tally.accept(counts, own, _of_channel(strip, screened, lane))
+        own_tiles = (sampled >> lane) & 1 if strip.across else sampled
+        if lane != written and (own_tiles or not is_tallied):
+            written = lane
+            _screen(code, strip, output, settings, counts, written)
+        if not is_tallied:
+            got, reference = _written(strip.work, 0)
+            tally.examine(counts, own, settings, got, reference, (channel + lane, start, strip.positions))
+        for tile in range(tiles.ALONE if own_tiles else 0):
+            if (own_tiles >> tile) & 1:
+                (got, reference), count = _written(strip.work, tile), min(TILE, strip.positions - TILE * tile)
+                tally.sample(address, own, got, reference, jit.i64_at(strip.work + BINS), count)

@@ -19,6 +19,7 @@ from bnaudit.measure.fused.lanes import WIDTH, Lanes
 TILE = 256
 PITCH = TILE + 16  # not a power of two, or the rows would compete for the same cache sets
 GROUP = 64
+ALONE = 4  # tiles that a channel takes at once if it is a group by itself, to spread the cost of a strip
 _CACHE_LINE = 64
 
 # A descriptor is these integers, then four sizes and four strides for the axes other than the channel.
@@ -98,6 +99,12 @@ def _locate(tensor: Pointer, channel: int, start: int, count: int) -> tuple[int,
         axis -= 1
     offset += rest * tensor[STRIDES + axis]
     return tensor[ADDRESS] + offset * tensor[ITEMSIZE], min(tensor[SIZES + 3] - position, count)
+
+
+@jit.strict
+def span(tensor: Pointer, start: int) -> int:
+    """The positions that a channel alone takes at once: whole tiles, as far as they need no copying."""
+    return max(TILE, _locate(tensor, 0, start, ALONE * TILE)[1] & -TILE)
 
 
 @jit.strict
