@@ -79,7 +79,7 @@ def stages() -> list[list[Step]]:
             script("checklist", 240),
             sweep("sweep-quick", f"{_ALL_PATHS} --preset quick", 270),  # whole, even if the last is cut short
             sweep("sweep-shapes", f"{_WHOLE_SHAPES} --preset quick", 270),
-            sweep("sweep-others", f"{_ON_REQUEST} --preset quick", 270),
+            sweep("sweep-others", f"{_ON_REQUEST} --preset quick --workload none", 270),
         ],
         [sweep("sweep-default", _ALL_PATHS, 440)],
     ]

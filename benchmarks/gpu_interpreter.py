@@ -1,6 +1,6 @@
 """The fused Triton op in Triton's interpreter, as a kernel. It needs no GPU, and says nothing of one.
 
-    bnaudit sweep --kernel benchmarks/gpu_interpreter.py:triton_interpreter --preset quick
+    bnaudit sweep --kernel benchmarks/gpu_interpreter.py:triton_interpreter --preset quick --workload none
 
 The interpreter is slow, so it declines cases of more than INTERPRETER_ELEMENTS elements (default 32768).
 """

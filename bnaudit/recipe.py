@@ -16,7 +16,8 @@ EXPANSION_VERSION = 1  # of the rule that turns a recipe into bits
 
 RANGES = ("narrow", "typical", "wide", "extreme")
 COUNTED_RANGES = RANGES[:3]
-LAYOUTS = ("contiguous", "channels_last", "strided")
+DENSE_LAYOUTS = ("contiguous", "channels_last")
+LAYOUTS = (*DENSE_LAYOUTS, "strided")
 PARAMS = ("fp32", "cast")
 
 # Each axis is listed from the plainest value, which is the direction in which Hypothesis shrinks.

@@ -117,7 +117,9 @@ def export(plan: Plan, fused: bool, out: Path, overwrite: bool, progress: Progre
                 **FORMAT.header(),
                 "written_by": __version__,
                 "plan": {
-                    key: value for key, value in asdict(plan).items() if key not in ("pins_threads", "named")
+                    key: value
+                    for key, value in asdict(plan).items()
+                    if key not in ("pins_threads", "named", "workloads")
                 },
                 "fused": fused,
             }

@@ -15,6 +15,7 @@ from bnaudit.recipe import (
     ALL_STRIDES,
     AUTOGRAD_MODES,
     CHANNEL_SLICES,
+    DENSE_LAYOUTS,
     FREEZABLE,
     PLAIN_SHAPE,
     SHARING_STRIDES,
@@ -26,7 +27,6 @@ from bnaudit.recipe import (
 T = TypeVar("T")
 SERIES = ("calls", "sizes")
 
-_DENSE = ("contiguous", "channels_last")
 _NEAR = 2  # |mean|/std at which a single dropped element shows
 _FAR = 256  # and at which a one-pass variance or a 16-bit sum does
 # In elements: on no boundary, on each narrower than a cache line, and on all.
@@ -148,8 +148,8 @@ def _real_strides(plain: Recipe) -> Iterator[Recipe]:
     """Each kind of strides at a real width, with itself and with each dense layout."""
     training, evaluating = _in_both_modes(plain, shapes.STRIDED_WIDE)
     for kind in ALL_STRIDES:
-        pairs = ((kind, kind), *(pair for dense in _DENSE for pair in ((kind, dense), (dense, kind))))
-        mixes = [Strides(x, dy, x) for x, dy in pairs if x != dy or x not in _DENSE]
+        pairs = ((kind, kind), *(pair for dense in DENSE_LAYOUTS for pair in ((kind, dense), (dense, kind))))
+        mixes = [Strides(x, dy, x) for x, dy in pairs if x != dy or x not in DENSE_LAYOUTS]
         yield from (training.but(strides=strides) for strides in mixes)
         yield evaluating.but(strides=mixes[0])
 
@@ -157,9 +157,13 @@ def _real_strides(plain: Recipe) -> Iterator[Recipe]:
 def other_strides(recipe: Recipe) -> Strides:
     """A mix of strides that leaves the case's values as they are."""
     kinds = [kind for kind in ALL_STRIDES if kind not in SHARING_STRIDES]
-    x = picking.pick((*kinds, *_DENSE, *CHANNEL_SLICES), recipe.seed, "x")
+    x = picking.pick((*kinds, *DENSE_LAYOUTS, *CHANNEL_SLICES), recipe.seed, "x")
     return Strides(
-        x, picking.pick([dy for dy in (x, *_DENSE) if dy != x or x not in _DENSE], recipe.seed, "dy"), x
+        x,
+        picking.pick(
+            [dy for dy in (x, *DENSE_LAYOUTS) if dy != x or x not in DENSE_LAYOUTS], recipe.seed, "dy"
+        ),
+        x,
     )
 
 

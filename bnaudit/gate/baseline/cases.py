@@ -7,15 +7,14 @@ from dataclasses import replace
 from bnaudit.inputs.dispatch import SERIES
 from bnaudit.inputs.grid import grid, suits_compiling
 from bnaudit.inputs.shapes import LAYERS
-from bnaudit.recipe import LAYOUTS, SHARING_STRIDES, TENSOR_STRIDES, TYPICAL_OFFSET, Recipe
+from bnaudit.recipe import DENSE_LAYOUTS, LAYOUTS, SHARING_STRIDES, TENSOR_STRIDES, TYPICAL_OFFSET, Recipe
 from bnaudit.results import PathInfo, Plan
 
 # Past 2,048 an fp16 count stalls, and past 65,504 it overflows.
 _N_EDGES = (1, 16, 2048, 65504)
 _CHANNEL_EDGES = (8, 64, 1024)
 _LARGE, _MOST_IN_16_BITS = 1 << 17, 65535
-_DENSE = ("contiguous", "channels_last")
-_LOOK_ALIKES = (*_DENSE, "unsqueezed", "ambiguous")
+_LOOK_ALIKES = (*DENSE_LAYOUTS, "unsqueezed", "ambiguous")
 
 
 def _value_traits(recipe: Recipe) -> Iterator[Hashable]:
@@ -54,7 +53,7 @@ def _stride_traits(recipe: Recipe) -> Iterator[Hashable]:
     if strides.x != strides.dy and strides.x in _LOOK_ALIKES and strides.dy in _LOOK_ALIKES:
         if recipe.shape[0] == 1:
             yield "look-alikes", strides.x, strides.dy
-        if 1 in recipe.shape and strides.x in _DENSE and strides.dy in _DENSE:
+        if 1 in recipe.shape and strides.x in DENSE_LAYOUTS and strides.dy in DENSE_LAYOUTS:
             yield "size-1 axis", recipe.shape, strides.x
 
 
@@ -64,7 +63,11 @@ def _dispatch_traits(recipe: Recipe) -> Iterator[Hashable]:
     shifted = {name: offset % 8 == 0 for name, offset in vars(recipe.storage).items() if offset}
     yield "storage", recipe.training, *shifted.items()
     x, dy = recipe.strides.x, recipe.strides.dy
-    yield from (("real x", x), ("real dy", dy), ("real pair", x, dy) if x in _DENSE and dy in _DENSE else ())
+    yield from (
+        ("real x", x),
+        ("real dy", dy),
+        ("real pair", x, dy) if x in DENSE_LAYOUTS and dy in DENSE_LAYOUTS else (),
+    )
     if recipe.shape in LAYERS:
         yield "layer", recipe.shape, recipe.training, recipe.frozen == ("x",), recipe.autograd
     yield "frozen", recipe.frozen
