@@ -22,9 +22,13 @@ _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
     "from bnaudit.executor.worker import main; main()"
 )
-# Or glibc would hand each large tensor back to the system, and fault its pages in again for the next case.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
-_KEEP_MEMORY["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # still larger ones then fault in as huge pages
+_TUNING = {
+    # Or glibc would hand each large tensor back to the system, and fault it in again for the next case.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # still larger ones then fault in as huge pages
+    "OMP_WAIT_POLICY": "passive",  # idle threads would spin on the cores that the other workers need
+}
 _LOG_LIMIT = 1 << 20
 _LOG_TAIL = 3000
 _POLL_MILLISECONDS = 250
@@ -60,7 +64,7 @@ class WorkerProcess:
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, *map(str, arguments)],
-                env=_KEEP_MEMORY | dict(os.environ),
+                env=_TUNING | dict(os.environ),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
