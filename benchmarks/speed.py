@@ -222,7 +222,8 @@ def start():
         refusing = seconds("sweep", "--shape", "4096,4096,512,512", status=2)
         row("`bnaudit sweep` with a shape that cannot fit", f"{refusing:.2f}", "none")
         case = case_of(PLAIN_SHAPE)
-        np.savez(Path(folder, "small.npz"), **case.tensors(), y=outputs_of(case)["y"])
+        outputs = outputs_of(case)
+        np.savez(Path(folder, "small.npz"), **case.tensors(), y=outputs["y"], dx=outputs["dx"])
         row("`bnaudit check`, the first time", f"{seconds('check', 'small.npz', rounds=1):.1f}", "none")
         row("`bnaudit check`, from then on", f"{seconds('check', 'small.npz'):.2f}", "none")
 
