@@ -17,6 +17,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _COLOUR_CODES.sub("", text))
 
 
+def _scientific(value: float) -> str:
+    mantissa, exponent = f"{value:.1e}".split("e")
+    return f"{mantissa}e{int(exponent)}"
+
+
 def number(value: float | None) -> str:
     """A number to about three digits, with an exponent only where the plain form would be long."""
     if value is None:
@@ -26,8 +31,7 @@ def number(value: float | None) -> str:
     elif value == 0 or 0.01 <= abs(value) < 100 or not math.isfinite(value):
         text = f"{value + 0.0:.3g}"
     else:
-        mantissa, exponent = f"{value:.1e}".split("e")
-        text = f"{mantissa}e{int(exponent)}"
+        text = _scientific(value)
     return text.replace("-", "−")
 
 
@@ -36,8 +40,7 @@ def relative(error: float | None) -> str:
     if not error:
         return "–" if error is None else "0"
     if error < 0.00995:
-        mantissa, exponent = f"{error:.1e}".split("e")
-        return f"{mantissa}e{int(exponent)}"
+        return _scientific(error)
     return "over 100%" if error > 1 else f"{error:.1%}" if error < 0.0995 else f"{error:.0%}"
 
 

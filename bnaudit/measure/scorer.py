@@ -295,7 +295,7 @@ def _output_error(row: Array, shape: tuple[int, ...], name: str) -> OutputError:
     )
     relative, rounding = _figures(
         _norm_ratio(counts[tally.SQUARED_ERROR], counts[tally.SQUARED_EXACT]),
-        _norm_ratio(counts[tally.SQUARES_ROUNDING], counts[tally.SQUARES_EXACT]) if name == "y" else 0.0,
+        _norm_ratio(counts[tally.SAMPLED_ROUNDING], counts[tally.SAMPLED_EXACT]) if name == "y" else 0.0,
     )
     return OutputError(
         verdict="wrong" if non_finite or counts[tally.IS_WRONG] else "lossy" if ratio > LIMIT else "sound",

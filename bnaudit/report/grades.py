@@ -29,9 +29,8 @@ class GradeRow:
     device: str
     cells: dict[str, Grading] = field(compare=False)  # by workload: the worst of its thread counts
     measurements: Sequence[Measurement] = field(compare=False, repr=False)
-    all_cases: Sequence[Measurement] = field(
-        compare=False, repr=False
-    )  # in its layout, the stress test's too
+    # In its layout, with those of the stress test.
+    all_cases: Sequence[Measurement] = field(compare=False, repr=False)
 
     @property
     def name_with_params(self) -> str:

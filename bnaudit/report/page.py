@@ -13,8 +13,8 @@ from bnaudit.results import LIMIT
 
 _FILTERS = (
     wording.number, wording.compact, wording.percent, wording.capped, wording.relative, wording.digits,
-    wording.duration,    wording.power_of_two, wording.raised, wording.moment, wording.counted,
-    wording.gist, wording.abridged, wording.dimensions, wording.joined, palette.heat,
+    wording.duration, wording.power_of_two, wording.raised, wording.moment, wording.counted,
+    wording.gist, wording.abridged, wording.dimensions, palette.heat,
 )  # fmt: skip
 
 

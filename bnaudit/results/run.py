@@ -6,7 +6,7 @@ from typing import Any
 
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import FORMATS
-from bnaudit.recipe import COUNTED_RANGES, LAYOUTS, PARAMS, RANGES, Recipe
+from bnaudit.recipe import COUNTED_RANGES, DENSE_LAYOUTS, LAYOUTS, PARAMS, RANGES, Recipe
 from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
 from bnaudit.results.measurement import Measurement, Target, Threads
 from bnaudit.results.strictness import Strictness
@@ -106,7 +106,7 @@ class Plan:
     def workload_layouts(self, path: PathInfo) -> list[str]:
         """A network's tensors are dense, so other strides are only for a path with no dense layout."""
         layouts = [name for name in LAYOUTS if name in self.layouts and name in path.layouts]
-        return [name for name in layouts if name != "strided"] or layouts
+        return [name for name in layouts if name in DENSE_LAYOUTS] or layouts
 
     def targets(self, path: PathInfo) -> list[Target]:
         return [

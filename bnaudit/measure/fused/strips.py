@@ -27,9 +27,8 @@ _KEPT = _ZEROS + 8 * WIDTH  # the tallies of each channel and output
 _COEFFICIENTS = _KEPT + 8 * GROUP * 3 * tally.PER_CHANNEL  # the mean*, and a form for each output
 BINS = _COEFFICIENTS + 8 * GROUP * (2 + 3 * _FORM)
 _GATE = BINS + 8 * PITCH  # 1 where the ReLU lets dy through, and otherwise 0
-_WRITTEN = (
-    _GATE + _STRIP
-)  # four rows, for a channel that is looked into: got, exact, its low part, sensitivity
+# Four rows, for a channel that is looked into: got, exact, its low part and the sensitivity.
+_WRITTEN = _GATE + _STRIP
 STAGING = _WRITTEN + 4 * _ROW
 
 
@@ -39,9 +38,8 @@ def workspace(group: int) -> Array:
     return space
 
 
-Place = tuple[
-    int, int, int
-]  # a strip's first channel and position, and a bit for each of its tiles to sample
+# A strip's first channel and position, and a bit for each of its tiles to sample.
+Place = tuple[int, int, int]
 
 
 class Strip(NamedTuple):

@@ -18,7 +18,7 @@ RATIO, MAX_ABS, MAX_REL, MAX_ULP, SIZE_ULPS, IS_WRONG = range(3, 9)
 BADNESS, CHANNEL, POSITION, GOT, EXACT = range(9, 14)
 NON_FINITE, OVERFLOWED, ILL_CONDITIONED, SQUARED_ERROR, SQUARED_EXACT = range(14, 19)
 # The rest are of the sample.
-SQUARES_ABS, SQUARES_REL, SQUARES_ULP, SIGNED_ULP, SQUARES_ROUNDING, SQUARES_EXACT = range(19, 25)
+SQUARES_ABS, SQUARES_REL, SQUARES_ULP, SIGNED_ULP, SAMPLED_ROUNDING, SAMPLED_EXACT = range(19, 25)
 HISTOGRAM = 25  # these alone are int64, which is quicker to count in; a last bin takes NaN and inf
 BINS = len(ULP_BIN_EDGES)
 FIELDS = HISTOGRAM + BINS + 1
@@ -183,8 +183,8 @@ def sample(
     tally[SQUARES_REL] += squares_rel
     tally[SQUARES_ULP] += squares_ulp
     tally[SIGNED_ULP] += signed
-    tally[SQUARES_ROUNDING] += squares_rounding * kept[COPIES]
-    tally[SQUARES_EXACT] += squares_exact * kept[COPIES]
+    tally[SAMPLED_ROUNDING] += squares_rounding * kept[COPIES]
+    tally[SAMPLED_EXACT] += squares_exact * kept[COPIES]
 
 
 @jit.strict

@@ -7,6 +7,7 @@ from typing import Any
 
 from bnaudit.results import Measurement, OutputError, bits_lost
 from bnaudit.store.files import writing
+from bnaudit.wording import dimensions
 
 _OF_RECIPE = (
     "dtype", "params", "range", "layout", "n", "channels", "values", "scale", "offset", "spread", "period",
@@ -32,7 +33,7 @@ def rows(measurements: Sequence[Measurement]) -> Iterator[dict[str, Any]]:
         case = {
             "measurement": index,
             "path": m.path,
-            "shape": "x".join(map(str, m.recipe.shape)),
+            "shape": dimensions(m.recipe.shape),
             "strides": " ".join(f"{tensor}:{name}" for tensor, name in vars(m.recipe.strides).items()),
             "storage": " ".join(
                 f"{tensor}:{offset}" for tensor, offset in m.recipe.storage.nonzero().items()
