@@ -71,10 +71,14 @@ class Judgement:
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.describe_call()}"]
         for name, error in self.outputs.items():
-            lost = f"relative error {relative(error.relative)}, ratio {error.ratio:.3g}"
+            lost = f"relative error {describe_relative(error)}, ratio {error.ratio:.3g}"
             lines.append(f"  {name}: {error.verdict}, {lost}; {describe_worst(error)}")
         lines += [f"  covers {self.coverage.scope}"] if self.coverage.shortfall else []
         return "\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)])
+
+
+def describe_relative(error: OutputError) -> str:
+    return relative(error.relative if error.has_finite else None)
 
 
 def describe_worst(error: OutputError) -> str:

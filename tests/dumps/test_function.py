@@ -269,3 +269,8 @@ def test_the_manuals_example_runs(capsys):
     manual = (Path(__file__).parents[2] / "docs/check.md").read_text()
     exec(manual.split("```python")[1].split("```")[0], {})
     assert capsys.readouterr().out.startswith("sound ")
+
+
+def test_an_output_with_no_finite_element_shows_no_relative_error():
+    x = np.float32([[-1], [1]])
+    assert "y: wrong, relative error –," in str(bnaudit.check(x=x, y=x * np.nan))

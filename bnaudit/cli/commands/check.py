@@ -166,14 +166,13 @@ def _refuse(given: dict[str, object], why: str) -> None:
 
 def _print(judgement: "Judgement") -> None:
     from bnaudit.cli.terminal import console, say, table, text, verdict
-    from bnaudit.dumps.judging import describe_worst
+    from bnaudit.dumps.judging import describe_relative, describe_worst
     from bnaudit.results import LIMIT
-    from bnaudit.wording import relative
 
     say(verdict(judgement.verdict), f": {judgement.describe_call()}")
     rows = table("output", "format", "verdict", "relative error", "max error", "ratio", "worst element")
     for name, error in judgement.outputs.items():
-        figures = relative(error.relative), f"{error.max_abs:.3g}", f"{error.ratio:.3g}"
+        figures = describe_relative(error), f"{error.max_abs:.3g}", f"{error.ratio:.3g}"
         rows.add_row(
             name,
             judgement.call["formats"][name],
