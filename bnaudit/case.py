@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from bnaudit.arrays import Array, format_of, round_to
 from bnaudit.formats import FP32, Format
@@ -52,6 +53,9 @@ class Case:
         return {
             g: name for g, name in GRADIENT_OF.items() if name in self.tensors() and name not in self.frozen
         }
+
+    def with_tensors(self, tensors: Mapping[str, Any]) -> "Case":
+        return replace(self, **tensors)
 
     def tensors(self) -> dict[str, Array]:
         return {name: tensor for name in INPUTS if (tensor := getattr(self, name)) is not None}

@@ -44,6 +44,17 @@ GRADIENT_SUMS = _those(lambda output: output.role == "gradient" and output.per_c
 GRADIENT_OF = {name: output.input for name, output in OUTPUTS.items() if output.role == "gradient"}
 
 
+# The stages of a call, each with the outputs that an error in it can reach.
+STAGES = {
+    "call": OUTPUT_NAMES,
+    "statistics": OUTPUT_NAMES,
+    "normalisation": ("save_invstd", "y", *BACKWARD),
+    "running_update": RUNNING_STATISTICS,
+    "backward_sums": BACKWARD,
+    "dx": ("dz", "dx"),
+}
+
+
 def channel_of(output: str, index: tuple[int, ...]) -> int:
     """The channel that an element of the output belongs to."""
     return index[0 if OUTPUTS[output].per_channel else 1]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import typer
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -16,9 +17,12 @@ from bnaudit.errors import EXIT_GATE_FAILED, NothingMeasuredError
 from bnaudit.recipe import RANGES
 from bnaudit.report import grades, stress, write_report
 from bnaudit.report.answer import Answer
+from bnaudit.report.causes import CauseGroup, cause_groups, worst_causes
 from bnaudit.report.cells import Cell
-from bnaudit.report.overview import layers_of, worst_causes
+from bnaudit.report.overview import layers_of
 from bnaudit.results import Result, RunData, Tally
+from bnaudit.results.contract import contracts
+from bnaudit.results.root_causes import SAME_AS_TORCH
 from bnaudit.results.strictness import Strictness
 from bnaudit.results.summary import grouped
 from bnaudit.wording import counted, gist, relative
@@ -130,22 +134,32 @@ def _print_stress(groups: Sequence[stress.StressGroup]) -> None:
     terminal.paragraph(text(legend, "dim"))
 
 
+def _print_cause(group: CauseGroup) -> None:
+    example, worst, root = group.findings[0], group.worst, group.root
+    size = f"; at worst {Cell.found(worst).describe()}" if worst.worst_output else ""
+    label = text(f"{group.id:<4}", "bold"), terminal.verdict(worst.verdict)
+    say(*label, f" {group.title} ({group.cause}; {_families(group.paths)}{size})")
+    lines = [f"smallest input: {example.smallest.recipe.describe()}"]
+    if root:
+        sentences = (f"{group.nature}, {root.when}.", group.reach, SAME_AS_TORCH * root.same_as_torch)
+        lines = [" ".join(filter(None, sentences)), f"Way round: {group.way_round}."]
+    if worst.verdict == "crashed":
+        lines[1:] = gist(example.smallest.reason, 200), example.remedy
+    for line in lines:
+        terminal.console().print(Padding.indent(text(line, "dim"), 4))
+
+
 def _print_causes(run: RunData) -> None:
-    """The worst finding of each cause, so that one fault in many dtypes does not fill the screen."""
-    shown = [findings[0] for findings in worst_causes(run)[:_MOST_CAUSES]]
-    if shown:
-        say(text("The worst causes", "bold"))
-    for finding in shown:
-        where = f" in {finding.output}" if finding.output else ""
-        size = f", at worst {Cell.found(finding).describe()}" if finding.worst_output else ""
-        label = text(f"{finding.id:<4}", "bold"), terminal.verdict(finding.verdict)
-        say(*label, f" {finding.target}: {finding.cause}{where}{size}")
-        if finding.verdict == "crashed":
-            say(text(f"    {gist(finding.smallest.reason, 200)}\n    {finding.remedy}", "dim"))
-        else:
-            say(text(f"    smallest input: {finding.smallest.recipe.describe()}", "dim"))
-    if others := len(run.findings) - len(shown):
-        say(text(f"    and {others} more in the report", "dim"))
+    groups = worst_causes(cause_groups(run))
+    if groups:
+        say(text(f"The worst {'root ' * bool(run.root_causes)}causes", "bold"))
+    for group in groups[:_MOST_CAUSES]:
+        _print_cause(group)
+    if rest := groups[_MOST_CAUSES:]:
+        touching = "".join(f" {group.id}: {group.reach}" for group in rest if group.touches)
+        say(text(f"    and {len(rest)} more in the report, with each path's contract.{touching}", "dim"))
+    elif run.root_causes and len(own := contracts(run)) == 1:
+        say(text(f"    {own[0].lead.replace('unless:', 'unless those conditions hold.')}", "dim"))
 
 
 def _families(names: Collection[str]) -> str:

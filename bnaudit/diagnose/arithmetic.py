@@ -1,27 +1,28 @@
-"""Experiments for faults of arithmetic: cancellation and long sums."""
+"""Proof by values that switch one rounding on or off: cancellation, long or narrow sums, and 1/sqrt."""
 
 import math
 
 import numpy as np
 
-from bnaudit.arrays import Array
-from bnaudit.diagnose.causes import Explanation
-from bnaudit.diagnose.fits import scatter
+from bnaudit.arrays import Array, round_to
+from bnaudit.diagnose.causes import Outcome, Proof, RuledOut, proved
 from bnaudit.diagnose.lab import Lab, Trial, as_rows, with_rows
-from bnaudit.diagnose.simplify import LONG, is_large, plain
-from bnaudit.diagnose.symptom import Symptom, capped_ratio
-from bnaudit.outputs import BACKWARD, FULL_SIZE, GRADIENT_SUMS, MEANS, VARIANCES
-from bnaudit.recipe import Recipe
+from bnaudit.diagnose.pattern import scatter
+from bnaudit.diagnose.simplify import plain
+from bnaudit.diagnose.symptom import CLEAR, Symptom, capped_ratio
+from bnaudit.outputs import BACKWARD, MEANS, VARIANCES
+from bnaudit.recipe import PLAIN_SHAPE, SHARING_STRIDES, Recipe
 from bnaudit.results import LIMIT
-from bnaudit.wording import capped
+from bnaudit.wording import capped, relative
 
-_SHORT = 48  # a serial sum of so few values stays within the limit
 _BLOCK = 4099  # longer rows repeat, which is cheaper to build
 _OPEN = 4.0  # a z that holds the ReLU open
-FEW_ROUNDINGS = 8  # in ULPs
+_OFF_CENTRE = 4  # |mean|/std below which cancellation cannot reach the limit
+_TELLING_CHANNELS = 0.25  # in the rest, the roundings may cancel by luck
+_MORE_THAN_ROUNDING = 2.0**-6  # no format or hardware estimate of 1/sqrt is coarser
 
 
-def _balanced_integers(recipe: Recipe, largest: int, share: float = 1.0) -> Array:
+def balanced_integers(recipe: Recipe, largest: int, share: float = 1.0) -> Array:
     """Rows of small integers that sum to zero, in no order. All but `share` of them are zero."""
     random, block = np.random.default_rng(recipe.seed), min(recipe.n, _BLOCK)
     rows = np.zeros((recipe.channels, block))
@@ -32,150 +33,211 @@ def _balanced_integers(recipe: Recipe, largest: int, share: float = 1.0) -> Arra
     return np.pad(repeated, ((0, 0), (0, recipe.n % block)))
 
 
+def unshared(recipe: Recipe) -> Recipe:
+    """The recipe with strides under which each element can have a value of its own."""
+    shared = {name: "stepped" for name in ("x", "dy", "z") if recipe.strides.of(name) in SHARING_STRIDES}
+    return recipe.but(strides=type(recipe.strides)(**vars(recipe.strides) | shared))
+
+
+def on_rows(lab: Lab, recipe: Recipe, output: str, **rows: Array) -> Trial | None:
+    """A call on values of our own, with any ReLU held open."""
+    values = lab.values(recipe)
+    z = {"z": np.full((recipe.channels, recipe.n), _OPEN)} if values.relu else {}
+    return lab.trial(recipe, output, with_rows(values, **z | rows))
+
+
 def _implied_statistics(trial: Trial, recipe: Recipe) -> tuple[Array, Array]:
     """The errors of the mean and the variance that the kernel used, for weight 1 and bias 0."""
     x, y = as_rows(trial.case.x), trial.got("y") - (_OPEN if trial.case.relu else 0)
     var = x.var(1) + recipe.eps
     exact = (x - x.mean(1, keepdims=True)) / np.sqrt(var)[:, None]
     gain = y.std(1) / exact.std(1)
-    mean_error = (exact.mean(1) - y.mean(1) / gain) * np.sqrt(var)
-    if "running_var" in trial.arrays:  # it starts from zero
-        ddof = not trial.conventions.biased_running_var
-        return mean_error, trial.got("running_var")[:, 0] / recipe.momentum - x.var(1, ddof=ddof)
-    return mean_error, var * (gain**-2 - 1)
+    return (exact.mean(1) - y.mean(1) / gain) * np.sqrt(var), var * (gain**-2 - 1)
 
 
-def by_cancellation(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Test for cancellation in a one-pass variance.
-
-    Move a channel away from zero, keeping its sum exact. Only a one-pass variance then loses digits.
-    """
-    own = symptom.recipe
-    is_off_centre = own.offset or own.values == "constant"
-    if symptom.output in (*MEANS, "dbias") or not own.training or own.n < 2 or not is_off_centre:
-        return None
-    recipe, precision = lab.widened(plain(own), 16).but(weights="initial"), own.format.accumulator.precision
-    digits = min(own.format.precision, precision // 2 + 1, precision - own.n.bit_length())
-    deviations = _balanced_integers(recipe, 1, 1 / 8) if digits < 12 else _balanced_integers(recipe, 3)
-    found = _when_moved(lab, recipe, deviations, digits)
-    if not found and 2 < own.n <= 1 << 12:  # some forms cancel only the mean's own rounding error
-        deviations[:, 0] += 1
-        found = _when_moved(lab, recipe, deviations, digits)
-    return found
-
-
-def _when_moved(lab: Lab, recipe: Recipe, deviations: Array, digits: int) -> Explanation | None:
+def _when_moved(lab: Lab, recipe: Recipe, is_uneven: bool) -> str:
+    """Move exact deviations away from zero, keeping their sum exact. Only a one-pass variance suffers."""
+    precision = recipe.format.accumulator.precision
+    digits = min(recipe.format.precision, precision // 2 + 1, precision - recipe.n.bit_length())
+    deviations = balanced_integers(recipe, 1, 1 / 8) if digits < 12 else balanced_integers(recipe, 3)
+    deviations[:, 0] += is_uneven  # some forms cancel only the mean's own rounding error
     unit = 2.0**-6 if recipe.dtype == "fp16" else 1.0  # so that sums of squares stay small
     centres = np.round(np.random.default_rng(0).uniform(0.55, 0.95, (recipe.channels, 1)) * 2**digits)
-    values = lab.values(recipe)
-    z = {"z": np.full(deviations.shape, _OPEN)} if values.relu else {}
-    far, near = (
-        lab.trial(recipe, "y", with_rows(values, x=unit * (deviations + c), **z)) for c in (centres, 0)
-    )
+    far, near = (on_rows(lab, recipe, "y", x=unit * (deviations + centre)) for centre in (centres, 0))
     if not far or not near or not np.isfinite(near.got("y")).all():
-        return None
+        return ""
     if "running_mean" in far.arrays and not np.isfinite(far.got("running_mean")).all():
-        return None
+        return ""
     mean_error, var_error = np.subtract(_implied_statistics(far, recipe), _implied_statistics(near, recipe))
+    if "running_var" in far.arrays and recipe.parameter_format.itemsize > 2:  # it has more digits than y
+        var_error = (far.got("running_var") / near.got("running_var") - 1)[:, 0] * (unit * deviations).var(1)
     std, offset = unit * deviations.std(1), float((centres[:, 0] / deviations.std(1)).mean())
-    mean_error = np.nan_to_num(np.abs(mean_error) / std)
-    var_error = np.nan_to_num(np.abs(var_error) / std**2, nan=1.0)
+    mean_error, var_error = (
+        np.nan_to_num(np.abs(mean_error) / std),
+        np.nan_to_num(var_error / std**2, nan=-1.0),
+    )
     expected = recipe.format.accumulator.unit_roundoff * offset**2
-    telling = (var_error > 4 * mean_error * (1 + mean_error)) & (var_error > min(expected / 32, 0.01))
+    telling = np.abs(var_error) > np.maximum(4 * mean_error * (1 + mean_error), min(expected / 32, 0.01))
     is_over_limit = any(capped_ratio(far.measurement.outputs.get(o)) > LIMIT for o in ("y", *VARIANCES))
-    if telling.mean() < 0.25 or not is_over_limit:
-        return None
-    return Explanation(
-        "one_pass_variance",
-        f"Moving the same deviations from mean 0 to |mean|/std = {offset:,.0f} puts the variance off by "
-        f"{min(var_error[telling].max(), 99):.1%}, far more than the mean's own error explains.",
+    # Zeros that are counted as values also add a multiple of mean², but always upward, and far more of it.
+    is_padding = var_error.min() > offset**2 / (4 * recipe.n)
+    if telling.mean() < _TELLING_CHANNELS or not is_over_limit or is_padding:
+        return ""
+    return (
+        f"Moving exact deviations from mean 0 to |mean|/std = {offset:,.0f} puts the variance off by "
+        f"{relative(np.abs(var_error[telling]).max())}, though the mean is right"
     )
 
 
-def by_first_value(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Test for a variance that is shifted by the channel's first value.
-
-    A one-pass variance around the first value cancels when that value is far out.
-    """
-    own = symptom.recipe
-    if own.values != "outlier_first" or symptom.output in (*MEANS, "dbias") or lab.path.compiles:
-        return None
-    recipe, ratios = plain(own).but(shape=(8, 16, 15, 17), scale=-2), []
-    values = lab.values(recipe)
-    for place in (0, 1):
-        x = np.random.default_rng(0).standard_normal((recipe.channels, recipe.n)) / 4
-        x[:, place] = 63.9
-        trial = lab.trial(recipe, "y", with_rows(values, x=x))
-        ratios.append(
-            max(capped_ratio(trial.measurement.outputs.get(o)) for o in ("y", *VARIANCES))
-            if trial
-            else math.nan
-        )
-    if not ratios[0] > max(4 * LIMIT, 8 * ratios[1]):
-        return None
-    first, second = map(capped, ratios)
-    words = f"An outlier as a channel's first value gives a ratio of {first}, and as its second {second}."
-    return Explanation("one_pass_variance", words)
-
-
-def on_exact_sums(lab: Lab, recipe: Recipe, output: str, offset: int) -> Trial | None:
-    """A call on integers whose sums, and sums of squares, are exact in fp32."""
-    integers = _balanced_integers(recipe, 2)
-    if output in MEANS and recipe.n <= _SHORT:
-        integers[:, 0] += 1 + np.arange(recipe.channels) % 15  # or every channel would have one mean
-    dy = np.roll(integers, 1, 0)[:, ::-1] + (offset > 1)
-    return lab.trial(recipe, output, with_rows(lab.values(recipe), x=integers + offset, dy=dy))
-
-
-def _is_in_the_sums(lab: Lab, symptom: Symptom, shortest: Symptom) -> bool:
-    """Whether an error that grows with n comes from rounding in the sums.
-
-    It rules out two other reasons to fail only at large n: a sum that overflows, and a rare bad element.
-    """
-    own = symptom.recipe
-    # Scaling by a power of two changes no rounding.
-    step = -3 if is_large(own) or own.gradient_scale > 4 else 3
-    if symptom.is_gone_in(lab.measure(lab.rescaled(own, step).but(gradient_scale=own.gradient_scale + step))):
+def _is_gone_once_centred(lab: Lab, symptom: Symptom) -> bool:
+    values = lab.values(symptom.recipe)
+    x = as_rows(values.x)
+    centres = round_to(x.mean(1, keepdims=True), values.format)
+    if not (np.abs(centres[:, 0]) > _OFF_CENTRE * x.std(1)).any():
         return False
-    trial = lab.trial(shortest.recipe, symptom.output) if symptom.output in FULL_SIZE else None
-    return trial is None or scatter(trial, symptom.output) == 0
+    centred = lab.trial(symptom.recipe, symptom.output, with_rows(values, x=x - centres))
+    return bool(centred and symptom.is_gone_in(centred.measurement))
 
 
-def by_length(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Test for rounding that piles up in long sums."""
-    own, output = symptom.recipe, symptom.output
-    if own.n <= _SHORT or (not own.training and output not in GRADIENT_SUMS):
+def by_cancellation(lab: Lab, symptom: Symptom) -> Outcome:
+    own = symptom.recipe
+    if symptom.output in (*MEANS, "dbias") or not own.training or own.n < 2:
         return None
-    # Smaller errors count too: the steps between the first that fails and the last are the evidence.
-    shortest, short = symptom, own
-    while (shorter := lab.shorter(short, 4)) != short and short.n > _SHORT:
-        short = shorter
-        shortest = symptom.seen_in(lab.measure(short)) or shortest
-    at_short = lab.measure(lab.widened(short, 8))
-    if short == own or not at_short or not at_short.outputs:
+    if not _is_gone_once_centred(lab, symptom):
+        return RuledOut("cancellation")
+    recipe = lab.widened(unshared(plain(own))).but(weights="initial", running="zero", seed=0)
+    for is_uneven in (False, True)[: 1 + (2 < own.n <= _BLOCK)]:
+        if moved := lab.once(("moved", recipe, is_uneven), lambda: _when_moved(lab, recipe, is_uneven)):  # noqa: B023
+            words = f"{moved}. With each channel's mean taken off, {symptom.output} is right here too."
+            return proved(by_cancellation, "one_pass_variance", words, stage="statistics")
+    return RuledOut("cancellation")
+
+
+def by_first_value(lab: Lab, symptom: Symptom) -> Outcome:
+    """A one-pass variance around the channel's first value cancels when that value is far out."""
+    own = symptom.recipe
+    if symptom.output in (*MEANS, "dbias") or not own.training or own.strides.x in SHARING_STRIDES:
         return None
-    if (still := symptom.seen_in(at_short)) and still.capped_ratio > min(
-        8 * LIMIT, symptom.capped_ratio / 16
+    x = as_rows(lab.values(own).x)
+    places = np.abs(x - x.mean(1, keepdims=True)).argmin(1)
+    if own.n < LIMIT or not (np.abs(x[:, 0] - x.mean(1)) > _OFF_CENTRE * x.std(1)).any():
+        return None
+    # Second place, which is as early in any sum, must be as good as any other.
+    x[:, [0, 1]] = x[:, [1, 0]]
+    rows = np.arange(len(x))
+    x[rows, 0], x[rows, np.maximum(places, 2)] = x[rows, np.maximum(places, 2)], x[rows, 0].copy()
+    swapped = lab.trial(own, symptom.output, with_rows(lab.values(own), x=x))
+    recipe = lab.widened(plain(own)).but(seed=own.seed + 1, values="outlier_first", scale=own.scale)
+    fresh = symptom.seen_in(lab.measure(recipe))
+    if not (swapped and symptom.is_gone_in(swapped.measurement) and fresh):
+        return None
+    if any(fresh.measurement.outputs[name].exceeds() for name in MEANS if name in fresh.measurement.outputs):
+        return None  # the first value is dropped or counted twice
+    words = f"With an outlier as a channel's first value {symptom.describe()}, and so on a fresh input"
+    return proved(
+        by_first_value,
+        "one_pass_variance",
+        f"{words}. As its second, it does no harm.",
+        "shifted",
+        stage="statistics",
+        title="Cancellation: the variance is taken in one pass, around the first value",
+    )
+
+
+def _errors_of_inverse_std(lab: Lab, own: Recipe, gain: float, seed: int) -> Array | None:
+    """The relative error of 1/std in each channel, where the mean and the variance are exact."""
+    recipe = own.but(
+        weights="initial", running="zero", eps=own.eps if lab.path.compiles else 1e-12, seed=seed
+    )
+    deviations = balanced_integers(own, 3) * (2 * np.arange(own.channels) + 3)[:, None] * gain
+    dy = np.random.default_rng(seed).permuted(np.sign(deviations), axis=1) + 2 * np.sign(deviations)
+    trial = on_rows(lab, recipe, "y", x=deviations, dy=dy)
+    if not trial or any(
+        trial.measurement.outputs[n].exceeds() for n in trial.arrays if n.startswith("running")
     ):
         return None
-    grows = f"{symptom.describe()} at n = {own.n:,}, and is sound or nearly so at n = {short.n}"
-    if not _is_in_the_sums(lab, symptom, shortest):
+    # A sum has more digits than a 16-bit y. If it uses another 1/std, nothing is proved.
+    name = "dweight" if "dweight" in trial.arrays and own.format.itemsize == 2 else "y"
+    got, exact = (side(name) - _OPEN * (trial.case.relu and name == "y") for side in (trial.got, trial.exact))
+    return np.asarray((got * exact).sum(1) / (exact * exact).sum(1) - 1)
+
+
+def _is_a_gain(lab: Lab, symptom: Symptom, most: float) -> bool:
+    """Whether the output is right but for a factor in each channel, within `most` of 1."""
+    trial = lab.trial(symptom.recipe, symptom.output)
+    if not trial or symptom.output not in ("y", "save_invstd", "dweight", "dx") or symptom.is_non_finite:
+        return False
+    trial = trial.around_worst(symptom.output)
+    is_small = symptom.capped_ratio * symptom.recipe.format.accumulator.unit_roundoff <= 4 * most
+    return is_small and (symptom.output != "y" or scatter(trial, "y") == 0)
+
+
+def by_inverse_std(lab: Lab, symptom: Symptom) -> Outcome:
+    """An estimate of 1/sqrt errs by the variance's significand alone, and irregularly."""
+    own = symptom.recipe
+    if symptom.output not in ("y", "save_invstd"):
         return None
-    trial = on_exact_sums(lab, lab.widened(plain(own), 16), output, 3)
-    if trial is None:
+    shape = own.shape if lab.path.compiles or own.n > 8 else PLAIN_SHAPE
+    recipe = lab.widened(unshared(plain(own)).but(shape=shape, training=True, seed=0))
+    first, second = (_errors_of_inverse_std(lab, recipe, gain, seed) for gain, seed in ((1, 1), (4, 2)))
+    if first is None or second is None or len(first) < 4:
         return None
-    watched = (output, *(GRADIENT_SUMS[:1] if output in BACKWARD else ()), *MEANS, *VARIANCES)
-    newly = [o for o in watched if capped_ratio(at_short.outputs.get(o)) <= LIMIT]
-    on_integers = max((capped_ratio(trial.measurement.outputs.get(o)) for o in newly), default=0.0)
-    if on_integers <= LIMIT:
-        return Explanation(
-            "serial_summation", f"{grows}. The error vanishes on integers that add up exactly."
-        )
-    on_plain = symptom.seen_in(lab.measure(plain(shortest.recipe)))
-    if on_plain is None or on_plain.capped_ratio <= 2 * math.sqrt(on_plain.recipe.n):
-        if on_integers <= own.n / 8:
-            return Explanation("serial_summation", f"{grows}. The error sets in gradually.")
-    elif own.n > LONG and on_plain.share <= FEW_ROUNDINGS * 2.0**-8:
-        words = f"The error sets in at once near n = {shortest.recipe.n:,}, even on small integers."
-        return Explanation("low_precision_accumulation", f"{grows}. {words}")
-    return None
+    most, unit = float(np.abs(first).max()), own.format.accumulator.unit_roundoff
+    is_irregular = np.abs(np.diff(first, 2)).mean() > most / 8
+    if not (
+        CLEAR * unit < most < _MORE_THAN_ROUNDING
+        and is_irregular
+        and np.abs(first - second).max() < most / 16
+    ):
+        return RuledOut("an inexact 1/sqrt")
+
+    def again(lab: Lab, other: Symptom) -> Proof | None:
+        return proof if _is_a_gain(lab, other, most) else None
+
+    words = (
+        f"Where the mean and the variance are exact, 1/std is off by up to {capped(most / unit)} units of "
+        "roundoff. Fresh values with 16 times the variance gave the same error in each channel."
+    )
+    title = f"1/sqrt(var + eps) is good to only about {-math.log2(most):.0f} bits"
+    remedy = "Take a full-precision rsqrt, or add a Newton step to the estimate."
+    proof = Proof("low_precision_statistics", words, again, "estimate", "normalisation", title, remedy)
+    return again(lab, symptom)
+
+
+def _normalised_in_backward(lab: Lab, recipe: Recipe, dy_value: float) -> tuple[Array, Array] | None:
+    """The normalised value that the backward pass has, which is dweight for a lone dy; and the true one."""
+    dy = np.zeros((recipe.channels, recipe.n))
+    dy[:, recipe.n // 3] = dy_value
+    trial = on_rows(lab, recipe, "dweight", dy=dy)
+    if not trial or trial.measurement.outputs["y"].exceeds():
+        return None
+    return trial.got("dweight") / dy_value, trial.exact("dweight") / dy_value
+
+
+def by_saved_value(lab: Lab, symptom: Symptom) -> Outcome:
+    """The backward pass has a noisy normalised value, which no rounding of its products or sums explains."""
+    own = symptom.recipe
+    if symptom.output not in BACKWARD or symptom.output == "dbias" or own.parameter_format.itemsize == 2:
+        return None
+    if capped_ratio(symptom.measurement.outputs.get("dbias")) > LIMIT:
+        return None
+    recipe = lab.widened(unshared(own)).but(frozen=(), gradient_scale=0, seed=own.seed + 1)
+    recipe = recipe.but(weights="normal") if own.weights == "absent" else recipe
+    once, thrice = (_normalised_in_backward(lab, recipe, value) for value in (1.0, 1.3125))
+    if not once or not thrice or len(once[0]) < 8:
+        return None
+    error, unit = (once[0] - once[1]) / (np.abs(once[1]) + 1), own.format.accumulator.unit_roundoff
+    most, gain = float(np.abs(error).max()), once[0] / once[1] - 1
+    is_noise = gain.min() < 0 < gain.max() and error.min() < 0 < error.max()
+    is_before_the_product = np.abs(once[0] - thrice[0]).max() < most / 16
+    if not (
+        CLEAR * unit * (1 + own.offset) < most < 8 * _MORE_THAN_ROUNDING
+        and is_noise
+        and is_before_the_product
+    ):
+        return RuledOut("a degraded value saved for the backward pass")
+    words = (
+        "On a fresh input y is right. With a single dy that is not 0, dweight shows the normalised value "
+        f"that the backward pass has: it is off by up to {relative(most)}, either way, whatever that dy is."
+    )
+    return proved(by_saved_value, "degraded_saved_value", words, "backward_sums", stage="backward_sums")

@@ -1,120 +1,68 @@
-"""The order in which experiments are tried. The first that succeeds names the cause."""
+"""The order in which experiments are tried. The first whose prediction comes true names the cause."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
-import numpy as np
-
-from bnaudit.diagnose import arithmetic, fits, precision, structure
-from bnaudit.diagnose.causes import Explanation
+from bnaudit.diagnose import accumulators, arithmetic, fits, influence, ranges, structure
+from bnaudit.diagnose.causes import Experiment, Kind, Proof, RuledOut
 from bnaudit.diagnose.lab import Lab
-from bnaudit.diagnose.simplify import simplified
+from bnaudit.diagnose.pattern import kind_of, pattern_of
+from bnaudit.diagnose.stage import first_stage
 from bnaudit.diagnose.symptom import Symptom
-from bnaudit.recipe import PLAIN_SHAPE
-from bnaudit.results import LIMIT
+from bnaudit.results.root_causes import STAGE_NAMES
+from bnaudit.wording import joined
 
-Experiment = Callable[[Lab, Symptom], Explanation | None]
-
-# Faults that are slight on ordinary inputs, and that harsh ones blow up beyond recognition.
-_AMPLIFIED = (
-    "low_precision_accumulation",
-    "low_precision_statistics",
-    "one_pass_variance",
-    "serial_summation",
-    "output_rounding",
-)
-_MANY_CHANNELS, _FAR_OFFSETS = 256, (64, 256, 1024)
-_FEW_VALUES, _AFFORDABLE = 32, 1 << 14
-
-
-def _by_forward_pass(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Explain a gradient's error by that of y, since both are built on the same statistics."""
-    if symptom.output not in ("dweight", "dx"):
-        return None
-    own = symptom.recipe
-    # In 16 bits it takes many values for a slight error to move one across a rounding boundary.
-    for recipe in (own, lab.widened(own.but(shape=PLAIN_SHAPE), 16)) if own.elements < 1000 else (own,):
-        measurement = lab.measure(recipe)
-        y = measurement and next((s for s in Symptom.all_in(measurement) if s.output == "y"), None)
-        if y and not y.fault and y.capped_ratio >= symptom.capped_ratio / 16:
-            found = _first(lab, y, _DIRECT)
-            return found if found and found.cause != "output_rounding" else None
-    return None
-
-
-def _as_amplified(lab: Lab, symptom: Symptom, milder: Symptom, by: str) -> Explanation | None:
-    found = _first(lab, milder, _DIRECT) if milder.recipe != symptom.recipe else None
-    if not found or not (found.cause in _AMPLIFIED or milder.share > structure.GROSS_SHARE):
-        return None
-    return Explanation(found.cause, f"{found.evidence} {by}, {symptom.describe()}.")
-
-
-def _by_milder_input(lab: Lab, symptom: Symptom) -> Explanation | None:
-    found = _as_amplified(
-        lab, symptom, simplified(lab, symptom, keep_size=False).symptom, "On harsher inputs"
-    )
-    is_beyond_rounding = symptom.share > structure.GROSS_SHARE
-    return None if found and found.cause == "output_rounding" and is_beyond_rounding else found
-
-
-def _by_longer_channel(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Explain an error on a short channel by what a longer one shows.
-
-    On a few values any rounding looms large, and many formulas agree by chance.
-    """
-    own = symptom.recipe
-    if not 1 < own.n < _FEW_VALUES or structure.on_small_integers(lab, symptom):
-        return None
-    # Among hundreds of short channels some are nearly constant by chance, far past the recipe's own offset.
-    by_chance = [offset for offset in _FAR_OFFSETS if offset > own.offset and own.channels >= _MANY_CHANNELS]
-    tried = (
-        lab.widened(own.but(shape=PLAIN_SHAPE, offset=offset), 16) for offset in (own.offset, *by_chance)
-    )
-    longer = next(filter(None, (symptom.seen_in(lab.measure(recipe)) for recipe in tried)), None)
-    if not longer or longer.error.fault != symptom.error.fault:
-        return None
-    return _as_amplified(lab, symptom, longer, f"At n = {own.n}")
-
-
-_DIRECT: tuple[Experiment, ...] = (
+# A formula says more than a change does, so only what would spoil its fit comes before it.
+_EXPERIMENTS: tuple[Experiment, ...] = (
+    structure.by_fault,
     structure.by_history,
-    fits.by_variant,
-    fits.by_running_update,
-    _by_forward_pass,
+    structure.by_call,
+    fits.by_formula,
+    influence.by_unwritten_tail,
+    structure.by_strides,
+    influence.by_other_channels,
+    influence.by_spikes,
+    influence.by_order,
+    structure.by_threads,
+    ranges.by_rescaling,
     arithmetic.by_cancellation,
     arithmetic.by_first_value,
-    structure.by_eps,
-    structure.by_influence,
-    structure.by_strides,
-    structure.by_unwritten_tail,
-    structure.by_gradient,
-    arithmetic.by_length,
-    precision.by_precision,
+    accumulators.by_length,
+    accumulators.by_narrow_sums,
+    arithmetic.by_inverse_std,
+    arithmetic.by_saved_value,
+    ranges.by_widening,
 )
 
 
-def _first(lab: Lab, symptom: Symptom, experiments: Sequence[Experiment]) -> Explanation | None:
-    with np.errstate(all="ignore"):  # a faulty kernel's outputs may be anything
-        return next((found for experiment in experiments if (found := experiment(lab, symptom))), None)
-
-
-def _affordable(lab: Lab, symptom: Symptom) -> Symptom:
-    """The symptom on a shorter channel if that shows it, since experiments hold whole tensors in float64."""
-    while symptom.recipe.n > _AFFORDABLE and (shorter := lab.shorter(symptom.recipe, 4)) != symptom.recipe:
-        seen = symptom.seen_in(lab.measure(shorter))
-        if not seen or seen.capped_ratio < 4 * LIMIT:
-            break
-        symptom = seen
-    return symptom
-
-
-def explain(lab: Lab, symptom: Symptom) -> Explanation:
-    symptom = symptom if symptom.fault else _affordable(lab, symptom)
-    by_range = precision.by_overflowing_sum, precision.by_magnitude
-    found = _first(
-        lab,
-        symptom,
-        (structure.by_call, structure.by_fault, _by_longer_channel, *_DIRECT, _by_milder_input, *by_range),
+def _unknown(lab: Lab, symptom: Symptom, stage: str, kind: Kind, ruled_out: list[str]) -> Proof:
+    sentences = (
+        f"{symptom.describe()}.",
+        pattern_of(lab, symptom),
+        f"Ruled out: {joined(ruled_out)}." if ruled_out else "",
     )
-    if found is None:
-        return Explanation("unknown", f"{symptom.describe()}, and none of the experiments explains it.")
-    return found
+    title = f"An unexplained error in {STAGE_NAMES[stage]}"
+    again = partial(_is_alike, stage, kind, ruled_out, symptom)
+    return Proof("unknown", " ".join(filter(None, sentences)), again, stage, stage, title, kind=kind)
+
+
+def _is_alike(
+    stage: str, kind: Kind, ruled_out: list[str], first: Symptom, lab: Lab, symptom: Symptom
+) -> Proof | None:
+    """With no cause to test for, all that can be asked is that the error starts in the same stage."""
+    if symptom.fault or (symptom.output != first.output and first_stage(lab, symptom) != stage):
+        return None
+    return _unknown(lab, symptom, stage, kind, ruled_out)
+
+
+def explain(lab: Lab, symptom: Symptom) -> Proof:
+    # Any formula that gives NaN would match a NaN, so overflow is tested first.
+    experiments = (*_EXPERIMENTS[:3], *[ranges.by_rescaling] * symptom.is_non_finite, *_EXPERIMENTS[3:])
+    ruled_out = []
+    for experiment in dict.fromkeys(experiments):
+        outcome = experiment(lab, symptom)
+        if isinstance(outcome, RuledOut):
+            ruled_out.append(outcome.what)
+        elif outcome:
+            return outcome if outcome.stage else replace(outcome, stage=first_stage(lab, symptom))
+    return _unknown(lab, symptom, first_stage(lab, symptom), kind_of(lab, symptom), ruled_out)

@@ -1,127 +1,277 @@
-"""Explanations from the numbers that a kernel returned: which other formula do they follow?"""
+"""Proof by a model: another formula reproduces the kernel's error, in sign and size, on fresh inputs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 
 from bnaudit.arrays import format_of, round_to, ulp
-from bnaudit.diagnose.causes import Explanation
-from bnaudit.diagnose.formula import Rows, predict
-from bnaudit.diagnose.lab import Lab, Trial, as_rows
-from bnaudit.diagnose.simplify import plain
-from bnaudit.diagnose.symptom import Symptom, capped_ratio
+from bnaudit.diagnose.causes import CAUSES, Outcome, Proof, RuledOut
+from bnaudit.diagnose.formula import Inputs, Steps, total
+from bnaudit.diagnose.lab import CHEAP, Lab, Trial
+from bnaudit.diagnose.symptom import REMOVED, Symptom
 from bnaudit.diagnose.variants import Variant, variants
-from bnaudit.outputs import RUNNING_STATISTICS, channel_of
+from bnaudit.formats import Format
+from bnaudit.outputs import OUTPUTS, RUNNING_STATISTICS
+from bnaudit.recipe import Recipe
 from bnaudit.results import LIMIT
+from bnaudit.wording import counted
 
-_LONGEST_FOR_ALL_VARIANTS, _LONGEST_FOR_ANY = 1 << 12, 1 << 17
-_LONGEST_FOR = {"range_overflow": _LONGEST_FOR_ANY, "low_precision_accumulation": 1 << 15}
-_EXPLAINED = 32  # a variant must shrink the error this many times
-_CHANNELS = 8
-# The share of elements so near a rounding boundary that the order of an fp32 sum decides their side.
-_ON_A_BOUNDARY = 0.01
+_SOUND_RATIO = 8  # the most that a sound algorithm has reached, and so the room that a prediction gets
+# A value this near a rounding boundary falls on either side, by the order of an fp32 sum. So a fit may
+# miss this share of the wrong elements in a channel, and this share of the wrong channels.
+_STRAY_ELEMENTS, _STRAY_CHANNELS = 1 / 16, 1 / 8
+# Of some 2**11 formulas, one matches 16 bits by chance once in 32 times, and then must match the first
+# input too. The errors of one channel are not independent, so each channel gives only a few.
+_BITS_NEEDED, _BITS_OF_A_CHANNEL = 16, 4
+_FRESH_INPUTS = 6  # at most
+_LONGEST = 1 << 18  # values in a channel: beyond that, trying every formula takes many seconds
+_FAR = 64  # |mean|/std at which a rounded mean outweighs any other rounding
+_ROUND = 0.02  # a fitted factor this near a round one is that
 
 
-class _Fitting:
-    """One output of a trial, in some of its channels, ready to be held against many variants."""
+class _Observed:
+    """One output of a trial, ready to be held against many formulas."""
 
-    def __init__(self, trial: Trial, output: str, first_channels: int) -> None:
-        error = trial.measurement.outputs[output]
-        worst = channel_of(output, error.index)
-        channels = sorted({worst, *range(min(trial.case.channels, first_channels))})
-        self._trial, self._output, self._rows = trial, output, Rows.of(trial.case, channels)
-        self._format, self._got = format_of(trial.arrays[output]), trial.got(output)[channels]
-        unit = (trial.allowance(output) - ulp(trial.exact(output), self._format) / 2)[channels] / LIMIT
-        self._slack = unit * max(LIMIT, capped_ratio(error) / _EXPLAINED)
-
-    def fits(self, variant: Variant) -> bool:
-        """Whether the kernel would be sound, or far nearer to it, if the variant were the right answer."""
-        got, fmt = self._got, self._format
-        predicted = predict(
-            self._trial.case, self._trial.conventions, variant.steps, self._output, self._rows
+    def __init__(self, trial: Trial, output: str, channels: int) -> None:
+        self.trial, self.output = trial.around_worst(output, channels), output
+        self.inputs, self.got, self.exact = (
+            Inputs(self.trial),
+            self.trial.got(output),
+            self.trial.exact(output),
         )
-        off, step = np.abs(got - predicted) - self._slack, ulp(predicted, fmt)
-        close = off <= step / 2
-        if variant.cause == "output_rounding" and np.mean(~close) <= _ON_A_BOUNDARY:
-            close = off <= step
-        if close.all() or np.isfinite(got[~close]).any():
-            return bool(close.all())
-        return np.array_equal(got[~close], round_to(predicted, fmt)[~close], equal_nan=True)
+        self._format, allowance = format_of(self.trial.arrays[output]), self.trial.allowance(output)
+        self._slack = (allowance - ulp(self.exact, self._format) / 2) * (_SOUND_RATIO / LIMIT)
+        self._is_wrong = ~(np.abs(self.got - self.exact) <= allowance)
+        self._is_wrong &= self.got != round_to(self.exact, self._format)  # a rightful inf
+
+    def bits(self, steps: Steps) -> float | None:
+        """How much of the error these steps foretell. None if the output contradicts them."""
+        predicted, got = self.inputs.predict(steps, self.output), self.got
+        tolerance = ulp(predicted, self._format) / 2 + self._slack + np.abs(predicted - self.exact) / REMOVED
+        matches = (np.abs(got - predicted) <= tolerance) & np.isfinite(predicted)
+        if not np.isfinite(got).all():
+            matches |= (got == round_to(predicted, self._format)) | (np.isnan(got) & np.isnan(predicted))
+        wrong = self._is_wrong.sum(1)
+        strays = (~matches).sum(1) > _STRAY_ELEMENTS * np.maximum(wrong, wrong.mean())
+        if strays.sum() > _STRAY_CHANNELS * np.count_nonzero(wrong):
+            return None
+        # The side of a rounding boundary is one bit, and which of NaN, inf and -inf it is nearly two.
+        sharpness = np.where(np.isfinite(got), np.fmax(1, np.log2(np.abs(got - self.exact) / tolerance)), 2)
+        foretold = np.where(self._is_wrong & matches, sharpness, 0).sum(1)
+        return float(np.minimum(foretold, _BITS_OF_A_CHANNEL)[~strays].sum())
 
 
-def by_variant(lab: Lab, symptom: Symptom) -> Explanation | None:
-    recipe, output = symptom.recipe, symptom.output
-    first = lab.trial(recipe, output) if recipe.n <= _LONGEST_FOR_ANY else None
-    if not first or not symptom.seen_in(first.measurement):
+class _Comparison:
+    """A failing call, held against the variants for its shape."""
+
+    def __init__(self, lab: Lab, trial: Trial, output: str) -> None:
+        self._trial, self._output, m = trial, output, trial.measurement
+        self._worst, self.observed = _Observed(trial, output, 1), _Observed(trial, output, 16)
+        self.most_bits = _BITS_OF_A_CHANNEL * self.observed.trial.case.channels
+        self._others: dict[str, _Observed] = {}
+        self.variants = variants(output, m.recipe.shape, m.threads, m.recipe.format)
+        words = lab.known_formulas(m)
+        known = {v.words: v.steps for v in reversed(self.variants) if v.words in words}
+        # A second defect shows on top of those that are known.
+        self._backgrounds = [Steps()]
+        if known and not self.observed.bits(background := reduce(or_, known.values())):
+            self._backgrounds.append(background)
+
+    def bits(self, variant: Variant) -> float:
+        """0 unless the variant fits."""
+        if variant.needs_negative_weight and self._worst.inputs.weight.min() >= 0:
+            return 0
+        for index, background in enumerate(self._backgrounds):
+            steps = background | variant.steps if index else variant.steps
+            if self._worst.bits(steps) is not None and (bits := self.observed.bits(steps)):
+                return 0 if self._spoils_what_is_right(variant) else bits
+        return 0
+
+    def _other(self, name: str) -> _Observed:
+        if name not in self._others:
+            self._others[name] = _Observed(self._trial, name, 16)
+        return self._others[name]
+
+    def _spoils_what_is_right(self, variant: Variant) -> bool:
+        """Whether it predicts an error in an earlier output that has none."""
+        errors, step = self._trial.measurement.outputs, OUTPUTS[self._output].step
+        earlier = (n for n in self._judged() if OUTPUTS[n].step < step and not errors[n].exceeds())
+        return any(self._other(name).bits(variant.steps) is None for name in earlier)
+
+    def _judged(self) -> list[str]:
+        return [n for n in self._trial.arrays if self._trial.case.training or n not in RUNNING_STATISTICS]
+
+    def outputs_matched(self, variant: Variant) -> int:
+        return sum(self._other(name).bits(variant.steps) is not None for name in self._judged())
+
+    def fitting(self, among: Iterable[Variant]) -> dict[str, tuple[Variant, float]]:
+        """By their words, those that fit, with their bits."""
+        found: dict[str, tuple[Variant, float]] = {}
+        for variant in among:
+            if variant.words not in found and (bits := self.bits(variant)):
+                found[variant.words] = variant, bits
+        return found
+
+    def named(self, words: Iterable[str]) -> list[Variant]:
+        wanted = set(words)
+        return [variant for variant in (*self.variants, *_fitted(self.observed)) if variant.words in wanted]
+
+
+def _compared(lab: Lab, symptom: Symptom, recipe: Recipe) -> _Comparison | None:
+    """None unless the symptom shows on this input."""
+    is_shown = recipe == symptom.recipe or symptom.seen_in(lab.measure(recipe))
+    trial = lab.trial(recipe, symptom.output) if is_shown and recipe.n <= _LONGEST else None
+    return _Comparison(lab, trial, symptom.output) if trial and symptom.seen_in(trial.measurement) else None
+
+
+def _coefficients(observed: _Observed, *terms: np.ndarray) -> list[float]:
+    """The factors by which these terms best add up to the output, to three digits. Empty if none do."""
+    weights = 1 / observed.trial.allowance(observed.output).ravel()
+    basis = np.column_stack([np.broadcast_to(term, observed.got.shape).ravel() * weights for term in terms])
+    if len(basis) <= len(terms) or not (np.isfinite(basis).all() and np.isfinite(observed.got).all()):
+        return []
+    return [float(f"{k:.3g}") for k in np.linalg.lstsq(basis, observed.got.ravel() * weights)[0].round(4)]
+
+
+def _fitted(observed: _Observed) -> Iterator[Variant]:
+    """Variants whose factors are read off the output. Like any other, they must then hold on fresh inputs."""
+    inputs, output, case = observed.inputs, observed.output, observed.inputs.case
+    if output in RUNNING_STATISTICS and case.training:
+        old, new = (inputs.predict(Steps(update=pick), output) for pick in (lambda *a: a[0], lambda *a: a[1]))
+        if (found := _coefficients(observed, old, new)) and old.any():
+            kept, step = found
+            if abs(kept + case.momentum - 1) > _ROUND * case.momentum:
+                words = f"at momentum {case.momentum:g} takes {kept:g} * old + {step:g} * batch"
+                steps = Steps(update=lambda old, new, m: kept * old + step * new)
+                yield Variant("momentum_convention", "running_update", words, steps)
+    if output == "dx" and case.training:
+        alone = inputs.predict(Steps(other_mode_backward=True), output)
+        each_alone = Steps(through_variance=np.zeros_like), Steps(through_mean=np.zeros_like)
+        terms = (inputs.predict(steps, output) - alone for steps in each_alone)
+        if (found := _coefficients(observed, alone, *terms)) and abs(found[0] - 1) < _ROUND:
+            _, a, b = found
+            steps = Steps(through_mean=lambda t: a * t, through_variance=lambda t: b * t)
+            if abs(a - b) < _ROUND * abs(a) and abs(a - 1) > _ROUND and a > 0:
+                yield Variant("wrong_count", "dx", f"divides the sums in dx by {1 / a:.2g} times n", steps)
+            elif max(abs(a - 1), abs(b - 1)) > _ROUND:
+                words = f"takes {a:.2g} times the mean's term in dx, and {b:.2g} times the variance's"
+                yield Variant("gradient_formula", "dx", words, steps)
+    if output in ("dweight", "dbias"):
+        for words, steps in {
+            "returns means for dweight and dbias, not sums": Steps(
+                returned_dbias=lambda s: s / case.n, returned_dweight=lambda s: s / case.n
+            ),
+            "sums dy * y for dweight": Steps(dweight_term=lambda dy, *_: dy * inputs.y),
+            "multiplies dweight by the weight": Steps(returned_dweight=lambda s: s * inputs.weight),
+            "multiplies dweight and dbias by the weight": Steps(
+                returned_dweight=lambda s: s * inputs.weight, returned_dbias=lambda s: s * inputs.weight
+            ),
+            "swaps dweight and dbias": Steps(
+                returned_dbias=lambda s: inputs.predict(Steps(), "dweight"),
+                returned_dweight=lambda s: total(inputs.dy),
+            ),
+        }.items():
+            yield Variant("gradient_formula", "backward_sums", words, steps)
+
+
+def _fresh(lab: Lab, symptom: Symptom) -> Iterator[Recipe]:
+    """Other values of the same kind, in more channels if the failure stays."""
+    own = symptom.recipe
+    wider = lab.widened(own)
+    model = wider if symptom.seen_in(lab.measure(wider)) else own
+    return (model.but(seed=own.seed + step) for step in range(1, _FRESH_INPUTS + 1))
+
+
+def _telling(lab: Lab, own: Recipe) -> Iterator[Recipe]:
+    """Inputs on which formulas that agreed so far part ways: by values, by constants and by shape."""
+    own = lab.widened(own).but(seed=own.seed + _FRESH_INPUTS + 1)
+    moderate = own.but(scale=0, spread=0, gradient_scale=0, running="matching", period=0)
+    yield moderate.but(values="normal", offset=0, weights="normal", gradient="offset")
+    yield moderate.but(values="drifting", offset=_FAR)
+    yield own.but(momentum=0.3, running="matching")
+    yield from (moderate.but(values="normal", offset=0, scale=s, eps=e) for s, e in ((-8, 1e-7), (-3, 0.03)))
+    batch, channels, *image = own.shape
+    if own.elements <= 4 * CHEAP:
+        last = own.shape[-1] if image else batch
+        for size in (last + 1, last + 3, last + 6, 2 * last + 1, 3 * last + 4):
+            yield own.but(shape=(*own.shape[:-1], size) if image else (size, channels))
+        yield from (own.but(shape=(size, channels, *image)) for size in (batch + 1, 3 * batch + 2))
+    yield own.but(shape=(3, channels, *(2, 5, 7)[3 - len(image) :]))
+
+
+def _title(variant: Variant, data: Format) -> str:
+    """It names a defect in either 16-bit format, where that rounds to the data's own."""
+    return f"It {variant.words.replace(f' {data.name}', ' 16 bits') if data.itemsize == 2 else variant.words}"
+
+
+def _proof(variant: Variant, symptom: Symptom, evidence: str) -> Proof:
+    title = _title(variant, symptom.recipe.format)
+    return Proof(
+        variant.cause,
+        evidence,
+        partial(_again, variant, title),
+        variant.key[1],
+        variant.stage,
+        title=title,
+        remedy=variant.remedy,
+        formula=variant.words,
+        kind="precision" if variant.is_rounding else None,
+    )
+
+
+def _again(proved: Variant, title: str, lab: Lab, symptom: Symptom) -> Proof | None:
+    """Whether the proved variant fits another symptom, or else another form of the same defect does."""
+    comparison = _compared(lab, symptom, symptom.recipe)
+    if not comparison:
         return None
-    worst_channel, several = _Fitting(first, output, 0), _Fitting(first, output, _CHANNELS)
-    for variant in variants(output, recipe.format):
-        if recipe.n > _LONGEST_FOR.get(variant.cause, _LONGEST_FOR_ALL_VARIANTS):
-            continue  # the others do not need a long channel to show
-        if not (worst_channel.fits(variant) and several.fits(variant)):
-            continue
-        second = lab.trial(variant.telling(lab.widened(recipe, _CHANNELS)), output)
-        if (
-            second
-            and symptom.seen_in(second.measurement)
-            and _Fitting(second, output, _CHANNELS).fits(variant)
+    kin = [v for v in (*comparison.variants, *_fitted(comparison.observed)) if v.key == proved.key]
+    same = [v for v in kin if v.words == proved.words or _title(v, symptom.recipe.format) == title]
+    # A match outside the known conditions widens them, and one of many forms may match by luck.
+    is_expected = proved.words in lab.known_formulas(symptom.measurement)
+    for forms, needed in ((same, 1 if is_expected else _BITS_OF_A_CHANNEL), (kin, 2 * _BITS_OF_A_CHANNEL)):
+        if variant := next(
+            (v for v in forms if comparison.bits(v) >= min(needed, comparison.most_bits)), None
         ):
-            words = f"On two inputs, {output} matches a batch norm that {variant.words}."
-            return Explanation(variant.cause, words)
+            which = "That formula" if forms is same else f"One that {proved.words}"
+            words = f"Here {symptom.output} matches a batch norm that {variant.words}."
+            return _proof(variant, symptom, f"{words} {which} also predicted the kernel on fresh inputs.")
     return None
 
 
-def by_running_update(lab: Lab, symptom: Symptom) -> Explanation | None:
-    """Fit new = kept * old + step * batch across the channels."""
-    output, momentum = symptom.output, symptom.recipe.momentum
-    if output not in RUNNING_STATISTICS:
-        return None
-    recipe = lab.widened(plain(symptom.recipe), _CHANNELS).but(momentum=momentum, running="matching")
-    trial = lab.trial(recipe, output)
-    if recipe.channels < 3 or not trial or not symptom.seen_in(trial.measurement):
-        return None
-    x, old, got = as_rows(trial.case.x), as_rows(getattr(trial.case, output)), trial.got(output)
-    batch = x.mean(1) if output == "running_mean" else x.var(1, ddof=not lab.conventions.biased_running_var)
-    basis = np.column_stack([old, batch])
-    if not np.isfinite(got).all():
-        return None
-    (kept, step), *_ = np.linalg.lstsq(basis, got[:, 0])
-    left = np.abs(basis @ (kept, step) - got[:, 0]).max()
-    off = np.abs(got - trial.exact(output)).max()
-    y = trial.measurement.outputs["y"]
-    # What also spoils y is in the batch's statistic, not in the update; and rounding is no convention.
-    if (
-        left > off / 8
-        or off < np.abs(got).max() / 128
-        or (y.verdict == "wrong" and abs(kept + momentum - 1) < 0.02)
-    ):
-        return None
-    fitted = f"With momentum {momentum:g}, {output} becomes {kept:.3g} * old + {step:.3g} * batch"
-    if abs(kept - 1) + abs(step) < 0.004:
-        return Explanation(
-            "state_corruption", f"In training with momentum {momentum:g}, {output} is not updated."
-        )
-    mean_is_fine = capped_ratio(trial.measurement.outputs.get("running_mean")) < symptom.capped_ratio / 16
-    if output == "running_var" and mean_is_fine and abs(kept + momentum - 1) < 0.02:
-        return Explanation("variance_convention", f"{fitted} at n = {recipe.n}, while running_mean is right.")
-    return Explanation("momentum_convention", f"{fitted}.")
+def _narrowed(lab: Lab, symptom: Symptom, rivals: Sequence[str]) -> Sequence[str]:
+    for recipe in _telling(lab, symptom.recipe):
+        if len(rivals) > 1 and lab.is_quick(recipe) and (other := _compared(lab, symptom, recipe)):
+            fitting = other.fitting(other.named(rivals))
+            # Where none fits, another defect has come in.
+            rivals = [words for words in rivals if words in fitting] or rivals
+    return rivals
 
 
-def scatter(trial: Trial, output: str) -> float:
-    """The share of elements that no choice of the channel's statistics could explain.
+def _eligible(lab: Lab, symptom: Symptom, every: list[Variant]) -> list[Variant]:
+    """What underflows to 0 matches many a wrong formula. But those are wrong at any scale, unless in eps."""
+    unit = symptom.recipe.but(scale=0, spread=0, gradient_scale=0)
+    if unit == symptom.recipe or not symptom.is_gone_in(lab.measure(unit)):
+        return every
+    return [v for v in every if CAUSES[v.cause].kind == "precision" or v.cause == "eps_handling"]
 
-    Whatever the statistics, y is linear in x, and dx in x and dy. What is left was done to single elements.
-    """
-    case, got, allowance = trial.case, trial.got(output), trial.allowance(output)
-    x, y = as_rows(case.x), trial.got("y")
-    is_open = y > 0 if case.relu else np.ones(x.shape, bool)
-    columns, used = [np.ones_like(x), x - x.mean(1, keepdims=True)], np.isfinite(got)
-    if output == "y":
-        got, used = got - (0 if case.z is None else as_rows(case.z)), used & is_open
-    elif case.dy is not None:
-        columns.append(as_rows(case.dy) * is_open)
-    left_over = []
-    for c in range(min(case.channels, _CHANNELS)):
-        basis = np.column_stack([column[c] / allowance[c] for column in columns])[used[c]]
-        wanted = (got[c] / allowance[c])[used[c]]
-        basis = basis / np.maximum(np.abs(basis).max(0, initial=0), 1e-300)
-        left_over.append(np.abs(basis @ np.linalg.lstsq(basis, wanted)[0] - wanted) > 1.25)
-    return float(np.concatenate(left_over).sum() / max(sum(map(len, left_over)), 1))
+
+def by_formula(lab: Lab, symptom: Symptom) -> Outcome:
+    first = _compared(lab, symptom, symptom.recipe)
+    if not first:
+        return None
+    candidates = first.fitting(_eligible(lab, symptom, [*first.variants, *_fitted(first.observed)]))
+    bits, inputs = dict.fromkeys(candidates, 0.0), 0
+    for recipe in _fresh(lab, symptom):
+        if bits and min(bits.values()) < _BITS_NEEDED and (fresh := _compared(lab, symptom, recipe)):
+            fitting, inputs = fresh.fitting(fresh.named(bits)), inputs + 1
+            bits = {words: bits[words] + fitting[words][1] for words in bits if words in fitting}
+    rivals = _narrowed(lab, symptom, [words for words in bits if bits[words] >= _BITS_NEEDED])
+    if not rivals:
+        return RuledOut(f"{len({variant.words for variant in first.variants}):,} faulty formulas")
+    variant = max((candidates[words][0] for words in rivals), key=first.outputs_matched)
+    fresh_inputs = counted(inputs, "fresh input")
+    return _proof(
+        variant, symptom, f"A batch norm that {variant.words} predicted {symptom.output} on {fresh_inputs}."
+    )

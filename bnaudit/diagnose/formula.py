@@ -2,18 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 
 from bnaudit.arrays import Array
-from bnaudit.case import Case, Conventions
-from bnaudit.diagnose.lab import as_rows
+from bnaudit.diagnose.lab import Trial, as_rows
 
 Hold = Callable[[Array], Array]  # what becomes of a value between one step and the next
+Std = Callable[[Array, float], Array]  # of the variance and eps
 
 
 def unchanged(value: Array) -> Array:
     return value
+
+
+def total(rows: Array) -> Array:
+    return np.asarray(rows.sum(1, keepdims=True))
+
+
+def _root(var: Array, eps: float) -> Array:
+    return np.asarray(np.sqrt(var + eps))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,32 +44,56 @@ class Steps:
     """The defaults are the right formula. A tensor has a row for each channel, and a vector is a column."""
 
     inputs: Hold = unchanged  # x, dy and z
-    parameters: Hold = unchanged
+    weight: Callable[[Array, float], Array] = lambda weight, eps: weight
+    bias: Callable[[Array, Array], Array] = lambda bias, weight: bias
 
-    sums: Hold = unchanged
+    mean_sum: Hold = total
+    square_sum: Hold = total
+    mean_count: float | None = None  # in place of n
+    variance_count: float | None = None
     mean: Hold = unchanged
     deviations: Hold = unchanged
-    squares: Hold = unchanged
     var: Hold = unchanged
-    other_running_variance: bool = False  # biased for unbiased, or the reverse
-    other_mode_statistics: bool = False  # running for batch, or the reverse
+    variance: Callable[[Array, Array], Array] | None = None  # of x and the mean, in place of the steps above
 
-    saved_mean: Hold = unchanged  # once the variance is known
-    normalises_unbiased: bool = False
-    std: Callable[[Array, float], Array] = lambda var, eps: np.sqrt(var + eps)
+    bessel: float | None = None  # in place of n / (n - 1)
+    tracked_variance: Std = lambda var, eps: var
+    update: Callable[[Array, Array, float], Array] = lambda old, new, m: (1 - m) * old + m * new
+
+    other_mode_statistics: bool = False  # running for batch, or the reverse
+    updated_statistics: bool = False  # the running ones, once this batch has moved them
+    used_mean: Hold = unchanged  # once the variance is known
+    used_variance: Hold = unchanged
+    std: Std = _root
     invstd: Hold = unchanged
+    centred: Hold = unchanged
     xh: Hold = unchanged
     weighted: Hold = unchanged
     fold: Fold | None = None  # in place of xh * weight + bias
     before_z: Hold = unchanged
+    y: Hold = unchanged
 
+    saved_x: Hold = unchanged
+    saved_mean: Hold = unchanged
+    saved_invstd: Hold = unchanged
+    saved_variance: Hold | None = None  # with it or the next, the backward pass forms 1/std again
+    backward_std: Std | None = None
+    backward_statistics: str = ""  # "batch", "running" or "updated", in place of those that normalised
+    saved_xh: Hold = unchanged
+    xh_from_y: bool = False
     relu_masks_gradient: bool = True
-    gradient_sums: Hold = unchanged
+    dbias_sum: Hold = total
+    dweight_sum: Hold = total
+    dweight_term: Callable[[Array, Array, Array, Array], Array] = lambda dy, xh, x, invstd: dy * xh
+    returned_dbias: Hold = unchanged  # these two leave dx alone
+    returned_dweight: Hold = unchanged
     other_mode_backward: bool = False
-    through_statistics: Callable[[Array, Array, Array, int], Array] = lambda dbias, dweight, xh, n: (
-        (dbias + xh * dweight) / n
-    )
+    backward_count: float | None = None
+    through_mean: Hold = unchanged  # dbias / n
+    through_variance: Hold = unchanged  # xh * dweight / n
+    difference: Hold = unchanged  # dy less those two
     gain: Callable[[Array, Array], Array] = lambda weight, invstd: weight * invstd
+    dx: Hold = unchanged
 
     result: Hold = unchanged  # y or a gradient, as it is stored
 
@@ -70,72 +103,114 @@ class Steps:
         return replace(self, **{name: getattr(other, name) for name in changed})
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Some channels of a case in float64, with the neutral value for any tensor that it lacks."""
+class Formula:
+    """The outputs of a trial's inputs by some steps. Only what an output needs is computed."""
 
-    x: Array
-    weight: Array
-    bias: Array
-    running_mean: Array
-    running_var: Array
-    dy: Array
-    z: Array
+    def __init__(self, inputs: "Inputs", steps: Steps) -> None:
+        self._in, self._steps, self._case, self._x = inputs, steps, inputs.case, steps.inputs(inputs.x)
 
-    @classmethod
-    def of(cls, case: Case, channels: list[int]) -> "Rows":
-        def picked(tensor: Array | None, neutral: float = 0.0) -> Array:
-            if tensor is None:
-                return np.full((len(channels), 1), neutral)
-            return as_rows(tensor[:, channels] if tensor.ndim > 1 else tensor[channels])
+    @cached_property
+    def _batch(self) -> tuple[Array, Array]:
+        steps, x, n = self._steps, self._x, self._case.n
+        mean = steps.mean(steps.mean_sum(x) / (n if steps.mean_count is None else steps.mean_count))
+        if steps.variance:
+            return mean, steps.variance(x, mean)
+        count = n if steps.variance_count is None else steps.variance_count
+        return mean, steps.var(steps.square_sum(steps.deviations(x - mean) ** 2) / count)
 
-        return cls(
-            x=picked(case.x),
-            weight=picked(case.weight, 1.0),
-            bias=picked(case.bias),
-            running_mean=picked(case.running_mean),
-            running_var=picked(case.running_var, 1.0),
-            dy=picked(case.dy),
-            z=picked(case.z),
+    @cached_property
+    def _updated(self) -> tuple[Array, Array]:
+        steps, case, (mean, var) = self._steps, self._case, self._batch
+        bessel = 1 if self._in.conventions.biased_running_var else case.n / max(case.n - 1, 1)
+        tracked = steps.tracked_variance(var, case.eps) * (bessel if steps.bessel is None else steps.bessel)
+        return (
+            steps.update(self._in.running_mean, mean, case.momentum),
+            steps.update(self._in.running_var, tracked, case.momentum),
         )
 
+    def _statistics(self, which: str) -> tuple[Array, Array]:
+        if which == "running":
+            return self._steps.mean(self._in.running_mean), self._steps.var(self._in.running_var)
+        return self._batch if which == "batch" else self._updated
 
-def _total(rows: Array) -> Array:
-    return np.asarray(rows.sum(1, keepdims=True))
+    @cached_property
+    def _used(self) -> tuple[Array, Array, Array]:
+        """The mean, the variance and 1/std that normalise x."""
+        steps = self._steps
+        which = "running" if self._case.training == steps.other_mode_statistics else "batch"
+        mean, var = self._statistics("updated" if steps.updated_statistics else which)
+        var = steps.used_variance(var)
+        return steps.used_mean(mean), var, steps.invstd(1 / steps.std(var, self._case.eps))
+
+    @cached_property
+    def _affine(self) -> tuple[Array, Array]:
+        weight = self._steps.weight(self._in.weight, self._case.eps)
+        return weight, self._steps.bias(self._in.bias, weight)
+
+    @cached_property
+    def _before_relu(self) -> Array:
+        steps, (mean, _, invstd), (weight, bias) = self._steps, self._used, self._affine
+        if steps.fold:
+            y = steps.fold.apply(self._x, mean, weight * invstd, bias)
+        else:
+            y = steps.weighted(steps.xh(steps.centred(self._x - mean) * invstd) * weight) + bias
+        return steps.before_z(y) + steps.inputs(self._in.z) if self._case.relu else y
+
+    def _gradient(self, output: str) -> Array:
+        steps, case, (weight, bias) = self._steps, self._case, self._affine
+        dy = steps.inputs(self._in.dy)
+        dy = dy * (self._in.y > 0) if case.relu and steps.relu_masks_gradient else dy
+        if output == "dz":
+            return dy
+        dbias = steps.dbias_sum(dy)
+        if output == "dbias":
+            return steps.returned_dbias(dbias)
+        mean, var, invstd = self._used
+        if steps.backward_statistics:
+            mean, var = self._statistics(steps.backward_statistics)
+        if steps.backward_statistics or steps.saved_variance or steps.backward_std:
+            invstd = 1 / (steps.backward_std or steps.std)((steps.saved_variance or unchanged)(var), case.eps)
+        x, invstd = steps.saved_x(self._x), steps.saved_invstd(invstd)
+        xh = (self._in.y - bias) / weight if steps.xh_from_y else (x - steps.saved_mean(mean)) * invstd
+        xh = steps.saved_xh(xh)
+        dweight = steps.dweight_sum(steps.dweight_term(dy, xh, x, invstd))
+        if output == "dweight":
+            return steps.returned_dweight(dweight)
+        if case.training != steps.other_mode_backward:
+            n = case.n if steps.backward_count is None else steps.backward_count
+            dy = steps.difference(
+                dy - steps.through_mean(dbias / n) - steps.through_variance(xh * dweight / n)
+            )
+        return steps.dx(steps.gain(weight, invstd) * dy)
+
+    def of(self, output: str) -> Array:
+        steps = self._steps
+        match output:
+            case "running_mean" | "running_var":
+                return self._updated[output == "running_var"]
+            case "save_mean":
+                return self._used[0]
+            case "save_invstd":
+                return self._used[1 if self._in.conventions.saves_variance else 2]
+            case "y":
+                y = self._before_relu
+                return steps.result(steps.y(np.maximum(y, 0) if self._case.relu else y))
+        return steps.result(self._gradient(output))
 
 
-def predict(case: Case, conventions: Conventions, steps: Steps, output: str, rows: Rows) -> Array:
-    """Compute one output by these steps, for some of the case's channels."""
-    x, n, momentum = steps.inputs(rows.x), case.n, case.momentum
-    bessel = n / max(n - 1, 1)
+class Inputs:
+    """A trial's inputs in float64, with the neutral value for any that it lacks, and the y that it got."""
 
-    mean = steps.mean(steps.sums(_total(x)) / n)
-    var = steps.var(steps.sums(_total(steps.squares(steps.deviations(x - mean) ** 2))) / n)
-    if output == "running_mean":
-        return (1 - momentum) * rows.running_mean + momentum * mean
-    if output == "running_var":
-        is_biased = conventions.biased_running_var != steps.other_running_variance
-        return (1 - momentum) * rows.running_var + momentum * (var if is_biased else var * bessel)
+    def __init__(self, trial: Trial) -> None:
+        self.case, self.conventions, self.y = trial.case, trial.conventions, trial.got("y")
 
-    if case.training == steps.other_mode_statistics:
-        mean, var = steps.mean(rows.running_mean), steps.var(rows.running_var)
-    mean = steps.saved_mean(mean)
-    if output == "save_mean":
-        return mean
-    invstd = steps.invstd(1 / steps.std(var * bessel if steps.normalises_unbiased else var, case.eps))
-    if output == "save_invstd":
-        return var if conventions.saves_variance else invstd
+        def rows(name: str, neutral: float = 0.0) -> Array:
+            tensor = getattr(self.case, name)
+            return np.full((self.case.channels, 1), neutral) if tensor is None else as_rows(tensor)
 
-    weight, bias = steps.parameters(rows.weight), steps.parameters(rows.bias)
-    xh = steps.xh(steps.deviations(x - mean) * invstd)
-    y = steps.fold.apply(x, mean, weight * invstd, bias) if steps.fold else steps.weighted(xh * weight) + bias
-    y = steps.before_z(y) + steps.inputs(rows.z)
-    if output == "y":
-        return steps.result(np.maximum(y, 0) if case.relu else y)
+        self.x, self.dy, self.z = rows("x"), rows("dy"), rows("z")
+        self.weight, self.bias = rows("weight", 1.0), rows("bias")
+        self.running_mean, self.running_var = rows("running_mean"), rows("running_var", 1.0)
 
-    dy = steps.inputs(rows.dy) * (y > 0 if case.relu and steps.relu_masks_gradient else 1)
-    dbias, dweight = steps.gradient_sums(_total(dy)), steps.gradient_sums(_total(dy * xh))
-    moves_statistics = case.training != steps.other_mode_backward
-    taken_back = steps.through_statistics(dbias, dweight, xh, n) if moves_statistics else 0 * xh
-    dx = steps.gain(weight, invstd) * (dy - taken_back)
-    return steps.result({"dz": dy, "dbias": dbias, "dweight": dweight, "dx": dx}[output])
+    def predict(self, steps: Steps, output: str) -> Array:
+        return Formula(self, steps).of(output)

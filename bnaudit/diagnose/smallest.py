@@ -1,11 +1,10 @@
-"""The smallest input that shows a symptom."""
+"""The smallest input that shows a symptom, and still for the same cause."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bnaudit.diagnose.lab import Lab, with_channels
-from bnaudit.diagnose.simplify import PLAIN, Simplified, plainest_strides
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.outputs import BACKWARD
 from bnaudit.recipe import COUNTED_RANGES, Recipe
@@ -13,7 +12,8 @@ from bnaudit.search import shrink
 
 _PERIODS = (1, 2, 3, 5, 8, 13, 31)
 _SPELLED_OUT = 64  # elements
-_OTHER_SEEDS = 32
+_OTHER_SEEDS = 16
+_QUICK, _TRIES, _TRIES_IF_SLOW = 1 << 14, 20, 4  # elements; and Hypothesis's own tries, after bisection
 
 
 def _up_to(size: int, least: int = 1) -> list[int]:
@@ -25,8 +25,7 @@ def _toward_zero(exponent: int) -> list[int]:
     return list(range(exponent + 1) if exponent >= 0 else range(0, exponent - 1, -1))
 
 
-def smallest(lab: Lab, simple: Simplified) -> Symptom:
-    start = simple.symptom
+def smallest(lab: Lab, start: Symptom, keeps_cause: Callable[[Symptom], bool]) -> Symptom:
     own = start.recipe
     if start.measurement.fatal:
         return start
@@ -35,7 +34,7 @@ def smallest(lab: Lab, simple: Simplified) -> Symptom:
         "scale": _toward_zero(own.scale),
         "spread": _toward_zero(own.spread),
         "gradient_scale": _toward_zero(own.gradient_scale),
-        "weights": list(dict.fromkeys(("initial", own.weights))),
+        "weights": list(dict.fromkeys(("initial", own.weights))) if own.weights != "absent" else ["absent"],
     }
     known = sorted({*lab.plain_shapes(), own.shape}, key=math.prod)
     sizes: list[Sequence[Any]] = [known[: known.index(own.shape) + 1]]
@@ -49,23 +48,14 @@ def smallest(lab: Lab, simple: Simplified) -> Symptom:
         )
 
     def shows(recipe: Recipe) -> Symptom | None:
-        """The symptom on this recipe, if it needs what the failure needed. Otherwise its cause may differ."""
         if recipe == own:
             return start
-        if (recipe.n == 1 and own.n > 1) or (
-            recipe.range not in COUNTED_RANGES and own.range in COUNTED_RANGES
-        ):
+        if (recipe.n == 1 and own.n > 1) or recipe.range not in COUNTED_RANGES:
             return None
         seen = start.as_bad_in(lab.measure(recipe))
-        if seen and seen.recipe.n < 8 <= own.n and "long" in simple.needs:
-            return None
-        fixes: dict[str, Any] = {
-            axis: PLAIN[axis] for axis in simple.needs & {"offset", "scale", "gradient_scale"}
-        }
-        fixes |= {"strides": plainest_strides(lab.path.layouts)} if "strides" in simple.needs else {}
-        return None if seen and fixes and start.as_bad_in(lab.measure(recipe.but(**fixes))) else seen
+        return seen if seen and seen.is_non_finite == start.is_non_finite and keeps_cause(seen) else None
 
-    tries = 30 if own.elements <= 1 << 14 else 8
+    tries = _TRIES if own.elements <= _QUICK else _TRIES_IF_SLOW
     rungs = shrink([*sizes, *axes.values()], lambda rungs: bool(shows(built(rungs))), own.seed, tries)
     best = shows(built(rungs)) or start
     if best.recipe.channels > 2 and best.recipe.n <= _SPELLED_OUT and not lab.path.compiles:

@@ -1,43 +1,75 @@
-"""All that is learnt of one path, dtype and params by further calls."""
+"""All that is learnt of one implementation by further calls."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from bnaudit.diagnose import Diagnosis
+import numpy as np
+
+from bnaudit.diagnose.filing import Diagnosis
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.limits import clear_of, safe_limits
-from bnaudit.diagnose.triage import findings_of
-from bnaudit.recipe import COUNTED_RANGES
-from bnaudit.results import Measurement, SafeLimits, Tally, Target
+from bnaudit.diagnose.triage import Triage
+from bnaudit.diagnose.write_up import WriteUp
+from bnaudit.executor import Executor
+from bnaudit.results import Measurement, PathInfo, RunData, SafeLimits, Tally, Target
+from bnaudit.results.summary import grouped
 
 
 @dataclass(frozen=True)
 class Conclusions:
     diagnoses: list[Diagnosis]
-    limits: SafeLimits | None
-    measurements: list[Measurement]  # of those further calls, any that make the verdict worse
+    limits: list[SafeLimits]
+    measurements: list[Measurement]  # of those further calls, any that make a verdict worse
 
 
-def _worse_than(lab: Lab, known: Sequence[Measurement]) -> list[Measurement]:
-    """The lab's worst failure among the inputs that the user chose, if the verdict does not yet show it."""
-    plan = lab.plan
-    chosen = [
+def implementations(run: RunData) -> list[list[PathInfo]]:
+    """The paths that were measured, with those that run one function together."""
+    measured = {m.path for m in run.measurements if not m.is_declined}
+    return list(grouped((p for p in run.paths if p.name in measured), lambda p: p.backend or p.name).values())
+
+
+def _worse(run: RunData, failures: Sequence[Measurement], known: Sequence[Measurement]) -> list[Measurement]:
+    """For each verdict that does not yet show it, the worst failure among the inputs that the user chose."""
+    plan, before = run.plan, grouped(known, lambda m: m.target)
+    chosen = (
         m
-        for m in lab.failures()
-        if m.recipe.range in plan.ranges
+        for m in failures
+        if m.target in before
+        and m.recipe.range in plan.ranges
         and m.recipe.layout in plan.layouts
         and m.recipe.shape in (plan.shapes or [m.recipe.shape])
+    )
+    worst = (Tally.of(group).worst for group in grouped(chosen, lambda m: m.target).values())
+    return [
+        m for m in worst if m and m.severity_in().rank > max(k.severity_in().rank for k in before[m.target])
     ]
-    worst, before = Tally.of(chosen).worst, max((m.severity_in().rank for m in known), default=-1)
-    return [worst] if worst and worst.severity_in().rank > before else []
 
 
-def study(lab: Lab, target: Target, measurements: Sequence[Measurement], *, with_limits: bool) -> Conclusions:
-    counted = [m for m in measurements if m.recipe.range in COUNTED_RANGES]
+@np.errstate(all="ignore")  # a faulty kernel's outputs may be anything
+def study(
+    executor: Executor, run: RunData, paths: Sequence[PathInfo], with_limits: Collection[Target]
+) -> Conclusions:
+    targets = [target for path in paths for target in run.plan.targets(path) if run.by_target[target]]
+    known = [m for target in targets for m in run.counted(target)]
+    varies = any(not m.repeatable or m.fault == "second_call" for m in known)
+    alone = {path.name: Lab(executor, [path], run.plan, twice=varies) for path in paths}
+    labs: dict[str, Lab] = {}
+    for group in grouped(paths, lambda path: path.fused).values():
+        labs |= dict.fromkeys((path.name for path in group), Lab(executor, group, run.plan, twice=varies))
+
+    def failures() -> list[Measurement]:
+        return [m for lab in dict.fromkeys((*alone.values(), *labs.values())) for m in lab.failures()]
+
     # The limits come first, since a failure on the way to them needs a cause like any other.
-    limits = safe_limits(lab, target) if with_limits else None
-    added = _worse_than(lab, counted)
-    diagnoses = findings_of(lab, [*counted, *added])
-    if limits:
-        limits = clear_of(lab, limits, [*(m for m in counted if m.exceeds()), *lab.failures()])
-    return Conclusions(diagnoses, limits, [*added, *_worse_than(lab, [*counted, *added])])
+    alive = (t for t in targets if t in with_limits and any(m.outputs for m in run.by_target[t]))
+    limits = [safe_limits(alone[target.path], target) for target in alive]
+    added = _worse(run, failures(), known)
+    triage = Triage(labs, [*known, *added])
+    filed = triage.run()
+    if later := _worse(run, failures(), [*known, *added]):
+        triage.add(later)
+        added, filed = [*added, *later], triage.run()
+    diagnoses = WriteUp(labs, filed).diagnoses()
+    failing = grouped((*(m for m in known if m.exceeds()), *failures()), lambda m: m.target)
+    limits = [clear_of(alone[own.path], own, failing.get(own.target, [])) for own in limits]
+    return Conclusions(diagnoses, limits, [*added, *_worse(run, failures(), [*known, *added])])

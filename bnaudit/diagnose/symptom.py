@@ -8,7 +8,10 @@ from bnaudit.results import LIMIT, Measurement, OutputError, Severity
 from bnaudit.wording import times
 
 GROSS = 2.0**22  # an error as large as the answer has about this ratio in fp32; larger ones tell no more
-_AS_BAD, _GONE = 64, 16
+GROSS_SHARE = 0.04  # of an output's size: more than a few roundings to any format can add up to
+CLEAR = 8 * LIMIT  # a ratio that other values of the same kind would not bring under the limit
+ALIKE = 64  # one defect's ratios differ up to so many times between outputs, and between similar inputs
+REMOVED = 16  # an error that a change cuts so many times is one that the change removed
 
 
 def capped_ratio(error: OutputError | None) -> float:
@@ -23,8 +26,10 @@ class Symptom:
 
     @classmethod
     def all_in(cls, m: Measurement) -> list["Symptom"]:
+        """In the order of computing."""
         whole_call = [""] if m.verdict == "crashed" or m.fault else []
-        return [cls(m, name) for name in (*whole_call, *(n for n, e in m.outputs.items() if e.exceeds()))]
+        names = sorted((n for n, e in m.outputs.items() if e.exceeds()), key=lambda n: OUTPUTS[n].step)
+        return [cls(m, name) for name in (*whole_call, *names)]
 
     @property
     def recipe(self) -> Recipe:
@@ -42,12 +47,16 @@ class Symptom:
         return "" if self.error.fault == "non_finite" else self.error.fault
 
     @property
+    def is_non_finite(self) -> bool:
+        return bool(self.output and self.error.non_finite)
+
+    @property
     def severity(self) -> Severity:
         return self.error.severity if self.output else Severity.of(self.measurement.verdict, fault=True)
 
     @property
     def capped_ratio(self) -> float:
-        return self.severity.ratio_up_to(GROSS)
+        return capped_ratio(self.error) if self.output else GROSS
 
     @property
     def is_wrong(self) -> bool:
@@ -60,33 +69,33 @@ class Symptom:
     @property
     def share(self) -> float:
         """The error as a share of the output's size, roughly."""
-        return 1.0 if self.error.fault else self.error.size_ulps * 1.5 * self.recipe.format.unit_roundoff
+        if not self.output or self.error.fault:
+            return 1.0
+        return self.error.size_ulps * 1.5 * self.recipe.format.unit_roundoff
 
     @property
-    def step(self) -> int:
-        """Where its output comes in the order of computing. A fault of the whole call comes first."""
-        return OUTPUTS[self.output].step if self.output else -1
+    def is_gross(self) -> bool:
+        return self.share > GROSS_SHARE and self.capped_ratio > CLEAR
 
     def seen_in(self, m: Measurement | None) -> "Symptom | None":
         """The same kind of trouble in another measurement, however slight."""
-        found = (
-            (s for s in Symptom.all_in(m) if (s.output, s.fault) == (self.output, self.fault))
-            if m
-            else iter(())
-        )
-        return next(found, None)
+        if m is None or not (m.exceeds(outputs=()) if not self.output else self.output in m.outputs):
+            return None
+        other = Symptom(m, self.output)
+        return other if (not self.output or other.error.exceeds()) and other.fault == self.fault else None
 
     def as_bad_in(self, m: Measurement | None) -> "Symptom | None":
         """The same trouble at much the same size, since a far smaller error may have another cause."""
         seen = self.seen_in(m)
-        floor = min(self.capped_ratio, max(self.capped_ratio / _AS_BAD, 2 * LIMIT))
-        return seen if seen and seen.capped_ratio >= floor and seen.is_wrong >= self.is_wrong else None
+        floor = min(self.capped_ratio, max(self.capped_ratio / ALIKE, 2 * LIMIT))
+        is_alike = seen and seen.is_wrong >= self.is_wrong and seen.is_non_finite >= self.is_non_finite
+        return seen if seen and is_alike and seen.capped_ratio >= floor else None
 
     def is_gone_in(self, m: Measurement | None) -> bool:
         if m is None or not m.outputs or (self.output and self.output not in m.outputs):
             return False
         seen = self.seen_in(m)
-        return seen is None or seen.capped_ratio <= self.capped_ratio / _GONE
+        return seen is None or seen.capped_ratio <= self.capped_ratio / REMOVED
 
     def describe(self) -> str:
         if self.error.fault:

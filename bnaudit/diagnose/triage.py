@@ -1,188 +1,265 @@
-"""From many failing cases to one finding for each cause."""
+"""From one implementation's failing cases to its defects, each diagnosed once."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
-from bnaudit.diagnose import Diagnosis
-from bnaudit.diagnose.causes import CAUSES, Explanation
+from bnaudit.diagnose.causes import Proof
+from bnaudit.diagnose.defect import Defect, facts, is_of_the_format
 from bnaudit.diagnose.explain import explain
-from bnaudit.diagnose.lab import Lab
-from bnaudit.diagnose.script import standalone_script
-from bnaudit.diagnose.simplify import Simplified, simplified
-from bnaudit.diagnose.smallest import smallest
-from bnaudit.diagnose.symptom import GROSS, Symptom
+from bnaudit.diagnose.induction import columns
+from bnaudit.diagnose.lab import CHEAP, Lab
+from bnaudit.diagnose.ranges import is_gone_in_fp32
+from bnaudit.diagnose.simplify import affordable, simplified
+from bnaudit.diagnose.symptom import ALIKE, CLEAR, Symptom
+from bnaudit.formats import FORMATS
 from bnaudit.inputs.presets import PRESETS
-from bnaudit.outputs import FULL_SIZE, GRADIENT_SUMS, MEANS, RUNNING_STATISTICS, VARIANCES
-from bnaudit.recipe import COUNTED_RANGES, Recipe
-from bnaudit.results import Finding, Measurement, Severity
+from bnaudit.outputs import BACKWARD, GRADIENT_SUMS, MEANS, OUTPUTS, VARIANCES
+from bnaudit.recipe import Recipe
+from bnaudit.results import Measurement
+from bnaudit.results.facts import facts_of
 
-_BAND = 256  # an error this many times smaller than an explained one is looked into on its own
-_INHERITED = 64  # and one this many times larger than the error upstream of it
-_VERY_LONG = 4096
-_OWN_OUTPUT_ONLY = ("output_rounding", "momentum_convention", "output_format", "crash")
+# A confirmed case stands for those of its path, dtype and output whose ratio is at most so many times
+# smaller or larger. Any other is tested, since it may be a second defect inside the first one's conditions.
+_SMALLER, _LARGER = 256, 4
+_TIE_BREAKERS = 512  # of the run's cases, evenly spaced
+_FEW_VALUES = 8  # on fewer, any rounding looms large and many formulas agree by chance
+_STUDIES_FOR_EACH_PATIENCE = 6  # bounds the work on a kernel whose every failure looks new
+
+Filed = dict[Defect, list[Symptom]]
 
 
-@dataclass(frozen=True)
-class _Study:
-    """One symptom that was looked into, and those that it accounts for."""
+def _cell(symptom: Symptom) -> tuple[object, ...]:
+    output = next((f[0] for f in (MEANS, VARIANCES, GRADIENT_SUMS) if symptom.output in f), symptom.output)
+    return symptom.measurement.target, output, symptom.fault, symptom.is_non_finite
 
-    original: Symptom
-    simple: Simplified
-    explanation: Explanation
-    alike: list[Symptom] = field(default_factory=list)
 
-    def accounts_for(self, other: Symptom) -> bool:
-        own = self.original
-        if _family(other.output) != _family(own.output) or other.fault != own.fault:
-            return False
-        if own.fault:
-            return self.explanation.cause != "stride_handling" or self.simple.is_like(other.recipe)
-        if other.recipe.n > _VERY_LONG >= own.recipe.n and self.explanation.cause != "serial_summation":
-            return False  # long sums go wrong in ways of their own
-        if self.explanation.cause == "serial_summation":  # shows on any values, at up to n units of roundoff
-            return other.recipe.n > 64 and other.capped_ratio <= min(4 * own.capped_ratio, other.recipe.n**2)
-        return own.capped_ratio / _BAND <= other.capped_ratio <= 4 * own.capped_ratio and self.simple.is_like(
-            other.recipe
+class Triage:
+    """`labs` has one for each path. A fused path is taken to have the defects of the unfused ones too."""
+
+    def __init__(self, labs: Mapping[str, Lab], measurements: Sequence[Measurement]) -> None:
+        self._labs = labs
+        # In an order of their own, so that it does not matter how the sweep's work was split.
+        measured = sorted(
+            (m for m in measurements if not m.is_declined), key=lambda m: (m.path, repr(m.recipe))
+        )
+        self._others = columns([facts(m) for m in measured[:: len(measured) // _TIE_BREAKERS + 1]])
+        self._failing: list[list[Symptom]] = []
+        self.defects: list[Defect] = []
+        self._tested: set[Defect] = set()
+        self._ratios: dict[tuple[Defect, object], list[float]] = {}
+        self._settled: dict[Symptom, Defect | None] = {}
+        patience = PRESETS[next(iter(labs.values())).plan.preset].patience
+        self._patience, self._fruitless, self._studies_left = (
+            patience,
+            0,
+            _STUDIES_FOR_EACH_PATIENCE * patience,
+        )
+        for lab in labs.values():
+            lab.known_formulas = lambda m: [d.proof.formula for d in self._touching(m) if d.proof.formula]
+        self.add(measured)
+
+    def add(self, measurements: Sequence[Measurement]) -> None:
+        self._failing += sorted((Symptom.all_in(m) for m in measurements if m.exceeds()), key=self._urgency)
+
+    def _urgency(self, symptoms: list[Symptom]) -> tuple[object, ...]:
+        """The clearest first: a defect that is known by then makes short work of its harder cases."""
+        recipe, size = symptoms[0].recipe, max(s.capped_ratio for s in symptoms)
+        return (
+            self._labs[symptoms[0].measurement.path].path.fused,
+            any(s.is_non_finite for s in symptoms),
+            list(FORMATS).index(recipe.dtype),
+            recipe.params != "fp32",
+            size < CLEAR or recipe.n < _FEW_VALUES,
+            recipe.range == "wide",
+            not any(s.is_gross for s in symptoms),
+            max(recipe.elements, CHEAP // 64),
+            -size,
         )
 
-    def resembles(self, other: Symptom) -> bool:
-        """Whether another symptom is loosely like this one, for what is left when the looking stops."""
-        own = self.original
-        if self.explanation.cause == "stride_handling":  # it has no slight form
-            return False
-        same_kind = (_family(other.output), other.fault) == (_family(own.output), own.fault)
-        return same_kind and other.capped_ratio <= 4 * own.capped_ratio and self.simple.is_like(other.recipe)
+    def _candidates(self, measurement: Measurement) -> list[Defect]:
+        lab = self._labs[measurement.path]
+        return [defect for defect in self.defects if defect.lab is lab or lab.path.fused]
 
-    def spreads_to(self, source: Symptom, other: Symptom) -> bool:
-        """Whether an error in one output of a call accounts for that in a later one."""
-        cause = self.explanation.cause
-        if other.step <= source.step or other.fault:
-            return False
-        if cause in _OWN_OUTPUT_ONLY or (source.output == "running_var" and cause == "variance_convention"):
-            return False
-        if source.output in RUNNING_STATISTICS and source.fault:
-            return False
-        return other.capped_ratio <= _INHERITED * source.capped_ratio
+    def _touching(self, measurement: Measurement) -> list[Defect]:
+        return [defect for defect in self._candidates(measurement) if defect.applies(measurement)]
 
+    def _is_anothers(self, defect: Defect, symptom: Symptom) -> bool:
+        """Whether another defect applies, and has been seen to cause an error of this size."""
+        others = (d for d in self._touching(symptom.measurement) if d is not defect and d.reaches(symptom))
+        sizes = (
+            s.capped_ratio for d in others for s in d.confirmed if s.is_non_finite == symptom.is_non_finite
+        )
+        return any(size / _SMALLER <= symptom.capped_ratio <= size * ALIKE for size in sizes)
 
-def _family(output: str) -> str:
-    return next((family[0] for family in (MEANS, VARIANCES, GRADIENT_SUMS) if output in family), output)
+    def _distance(self, defect: Defect, symptom: Symptom) -> float:
+        """How far its ratio is from that of a confirmed case which stands for it, in bits."""
+        size, seen = symptom.capped_ratio, self._ratios.get((defect, _cell(symptom)), ())
+        near = (ratio for ratio in seen if ratio / _SMALLER <= size <= ratio * _LARGER)
+        return min((abs(math.log2(size / ratio)) for ratio in near), default=math.inf)
 
+    def _owners(self, symptoms: list[Symptom]) -> Iterator[tuple[Symptom, Defect | None]]:
+        """Each symptom of a call with its defect, if that is known. The caller may find it out in between."""
+        upstream: list[tuple[Symptom, Defect]] = []
+        for symptom in symptoms:
+            owner = self._settled.get(symptom) or next(
+                (
+                    d
+                    for s, d in upstream
+                    if d.reaches(symptom) and symptom.capped_ratio <= ALIKE * s.capped_ratio
+                ),
+                None,
+            )
+            if not owner and not symptom.measurement.fatal:
+                distances = {d: self._distance(d, symptom) for d in self._touching(symptom.measurement)}
+                owner = min(
+                    (d for d in distances if distances[d] < math.inf), key=distances.__getitem__, default=None
+                )
+            yield symptom, owner
+            if owner := owner or self._settled.get(symptom):
+                upstream.append((symptom, owner))
 
-def _urgency(symptom: Symptom) -> tuple[bool, float, int]:
-    """Which symptom to study first. Among gross ones the smallest input leads, as it is the cheapest."""
-    return symptom.is_wrong, symptom.capped_ratio, -symptom.recipe.elements
+    def _file(self, symptom: Symptom, defect: Defect) -> None:
+        self._settled[symptom] = defect
+        self._ratios.setdefault((defect, _cell(symptom)), []).append(symptom.capped_ratio)
 
+    def _kin(self, symptom: Symptom) -> list[Defect]:
+        """The defects that a symptom may turn out to be. One on a route stays with that route."""
+        route = next(iter(self._routes(symptom)), None)
+        return [d for d in self._candidates(symptom.measurement) if d.parent in (None, route)]
 
-class _Triage:
-    def __init__(self, lab: Lab, measurements: Sequence[Measurement]) -> None:
-        self._lab = lab
-        # In an order of their own, so that it does not matter how the sweep's work was split.
-        failing = sorted((m for m in measurements if m.exceeds()), key=lambda m: repr(m.recipe))
-        self._pending = [s for m in failing if m.recipe.range in COUNTED_RANGES for s in Symptom.all_in(m)]
-        self._explained: dict[tuple[Recipe, str], Explanation] = {}
-        self._queue = {s: (_family(s.output), s.recipe.range == "wide") for s in self._pending}
-        self._turns: Counter[tuple[str, bool]] = Counter()
-        self.studies: list[_Study] = []
+    def _recognised(self, lab: Lab, symptom: Symptom) -> tuple[Defect, Proof] | None:
+        named = [defect for defect in self._kin(symptom) if not defect.is_unknown]
+        for defect in sorted(named, key=lambda d: not d.applies(symptom.measurement)):
+            if proof := defect.proof_in(lab, symptom):
+                return defect, proof
+        return None
 
-    def run(self, patience: int) -> None:
-        """Look into failures until none is left, or `patience` in a row have shown no new cause."""
-        causes, fruitless = set(), 0
-        while self._pending and fruitless < patience:
-            self._study(self._next())
-            cause = self.studies[-1].explanation.cause
-            fruitless = fruitless + 1 if cause in causes else 0
-            causes.add(cause)
-        for symptom in self._pending:
-            if kin := [study for study in self.studies if study.resembles(symptom)]:
-                min(kin, key=lambda study: study.original.capped_ratio).alike.append(symptom)
+    def _simplified(self, lab: Lab, symptom: Symptom) -> Symptom:
+        """It stays out of the conditions of other defects, or it would slide into one of them."""
+        if symptom.measurement.fatal:
+            return symptom
+        own = symptom.measurement
+        avoided = [
+            d for d in self._candidates(own) if not d.is_unknown and d.reaches(symptom) and not d.applies(own)
+        ]
 
-    def _next(self) -> Symptom:
-        """The worst symptom of whichever output and range has had the fewest turns."""
+        def allows(recipe: Recipe) -> bool:
+            known = facts_of(recipe, recipe.threads or lab.plan.threads)
+            return not any(defect.conditions.hold(known) for defect in avoided)
 
-        fewest = min(self._turns[self._queue[s]] for s in self._pending)
-        chosen = max((s for s in self._pending if self._turns[self._queue[s]] == fewest), key=_urgency)
-        same_call = (s for s in self._pending if s.measurement is chosen.measurement)
-        upstream = [s for s in same_call if s.capped_ratio * _INHERITED >= chosen.capped_ratio]
-        chosen = min(upstream, key=lambda s: s.step)
-        self._turns[self._queue[chosen]] += 1
-        return chosen
+        return simplified(lab, affordable(lab, symptom), allows)
 
-    def _study(self, symptom: Symptom) -> None:
-        if symptom.measurement.fatal:  # every further try would cost a worker
-            simple = Simplified(symptom, frozenset())
-        else:
-            simple = simplified(self._lab, symptom)
-        key = simple.symptom.recipe, symptom.output
-        if key not in self._explained:
-            self._explained[key] = explain(self._lab, simple.symptom)
-        study = _Study(symptom, simple, self._explained[key])
-        self.studies.append(study)
-        sources: dict[int, list[Symptom]] = {}
-        for s in self._pending:
-            if s is symptom or study.accounts_for(s):
-                sources.setdefault(id(s.measurement), []).append(s)
-        for s in self._pending:
-            if any(
-                s is source or study.spreads_to(source, s) for source in sources.get(id(s.measurement), ())
+    def _source(self, simple: Symptom) -> Symptom:
+        """The first output of the simplified call that is off by enough to have caused this one."""
+        for symptom, owner in self._owners(Symptom.all_in(simple.measurement)):
+            is_feeding = not symptom.output or OUTPUTS[symptom.output].role != "running"
+            if (
+                not owner
+                and is_feeding
+                and not symptom.fault
+                and simple.capped_ratio <= ALIKE * symptom.capped_ratio
             ):
-                study.alike.append(s)
-        taken = set(study.alike)
-        self._pending = [s for s in self._pending if s not in taken]
+                return symptom
+            if symptom.output == simple.output:
+                break
+        return simple
 
+    def _absorbing(self, symptom: Symptom, simple: Symptom, proof: Proof) -> Defect | None:
+        """The known defect that an unexplained failure is taken to be."""
+        there = [d for d in self._touching(simple.measurement) if d.reaches(simple)]
+        if alike := [d for d in there if d.is_unknown and (d.stage, d.kind) == (proof.stage, proof.kind)]:
+            return alike[0]
+        # Harsh values blow a known defect up past what its test can see, and two at once fit neither's.
+        # But a logic bug on ordinary values is not what a known rounding error looks like.
+        is_plain_bug = proof.kind == "logic" and simple.recipe.range != "wide"
+        there = [d for d in there if not is_plain_bug or (d.kind == "logic" and not d.proof.formula)]
+        return min(
+            there,
+            key=lambda d: (not d.applies(symptom.measurement), self._distance(d, symptom)),
+            default=None,
+        )
 
-def _grade(symptom: Symptom) -> tuple[bool, bool]:
-    """Sorts errors that are too small to see, visible ones and wrong ones apart."""
-    return symptom.is_wrong, symptom.is_visible
+    def _study(self, lab: Lab, symptom: Symptom) -> None:
+        simple = self._source(self._simplified(lab, symptom))
+        known = self._recognised(lab, simple)
+        proof = known[1] if known else explain(lab, simple)
+        defect = known[0] if known else None
+        if not defect and proof.cause != "unknown":
+            defect = next((d for d in self._kin(simple) if d.proof.key == proof.key), None)
+        if not defect and proof.cause == "unknown" and (absorbing := self._absorbing(symptom, simple, proof)):
+            self._fruitless = self._fruitless + 1 if absorbing.applies(symptom.measurement) else 0
+            absorbing.widen(symptom)
+            self._file(symptom, absorbing)
+            return
+        self._fruitless = self._fruitless + 1 if defect and defect.applies(symptom.measurement) else 0
+        if defect:
+            defect.confirm(simple, proof)
+        else:
+            routes = (
+                self._routes(simple)
+                if is_of_the_format(proof, simple) and proof.mechanism != "unfused"
+                else []
+            )
+            parent = routes[0] if routes and is_gone_in_fp32(lab, simple) else None
+            self.defects.append(defect := Defect(lab, proof, simple, self._others, parent))
+            defect.widen(simple)
+            defect.find_conditions(self._is_anothers)
+        defect.widen(symptom)
+        self._file(symptom, defect)
 
+    def _routes(self, symptom: Symptom) -> list[Defect]:
+        """The defects whose code, which computes in the data's format, this call runs. The nearest first."""
+        known, is_backward = facts(symptom.measurement), symptom.output in BACKWARD
+        routes = [
+            d
+            for d in self._candidates(symptom.measurement)
+            if (route := d.narrow_route) and route.hold(known) and known["half"]
+            if d.reaches(symptom) or (is_backward and d.example.output in BACKWARD)
+        ]
+        return sorted(routes, key=lambda d: (d.example.output in BACKWARD) != is_backward)
 
-def _harm(symptom: Symptom) -> tuple[bool, Severity]:
-    """Which symptom is a finding's worst. A gross finite error ranks with a fault: it raises no alarm."""
-    return symptom.is_visible, symptom.severity._replace(fault=symptom.capped_ratio == GROSS)
+    def _look_into(self, symptom: Symptom) -> None:
+        lab = self._labs[symptom.measurement.path]
+        self._settled[symptom] = None
+        is_new_ground = not any(d.reaches(symptom) for d in self._touching(symptom.measurement))
+        route = next((d for d in self._routes(symptom) if d.reaches(symptom)), None)
+        if (
+            route
+            and route.applies(symptom.measurement)
+            and not symptom.is_non_finite
+            and is_gone_in_fp32(lab, symptom)
+        ):
+            self._file(symptom, route)
+        elif known := self._recognised(lab, symptom):
+            known[0].confirm(symptom, known[1])
+            self._file(symptom, known[0])
+        elif self._studies_left and (is_new_ground or self._fruitless < self._patience):
+            self._studies_left -= 1
+            self._study(lab, symptom)
+        elif likely := self._likeliest(symptom):
+            self._file(symptom, likely)
 
+    def _likeliest(self, symptom: Symptom) -> Defect | None:
+        there = [defect for defect in self._touching(symptom.measurement) if defect.reaches(symptom)]
+        return min(there, key=lambda d: (self._distance(d, symptom), d.kind == "logic"), default=None)
 
-def _clarity(symptom: Symptom) -> tuple[bool, bool, bool, bool, bool, int]:
-    """Which symptom is the best example: a large error in what a network passes on, on ordinary inputs."""
-    is_ordinary, output = symptom.recipe.range != "wide", symptom.output
-    return *_grade(symptom), output in FULL_SIZE, is_ordinary, output == "y", -symptom.recipe.elements
+    def _go_through(self) -> None:
+        for symptoms in self._failing:
+            for symptom, owner in self._owners(symptoms):
+                if not owner and symptom not in self._settled:
+                    self._look_into(symptom)
 
-
-def _finding(lab: Lab, studies: list[_Study]) -> Diagnosis:
-    alike = [symptom for study in studies for symptom in study.alike]
-    worst = max(alike, key=_harm)
-    # Only from calls that were looked into, since the others' cause is inferred.
-    examples = [
-        (s, study) for study in studies for s in study.alike if s.measurement is study.original.measurement
-    ]
-    example, study = max(examples, key=lambda pair: _clarity(pair[0]))
-    small = smallest(lab, study.simple if example is study.original else simplified(lab, example))
-    cause, evidence = study.explanation
-    script, inputs = standalone_script(lab, small, cause)
-    as_harmful = [s.recipe.range for s in alike if _grade(s) == _grade(worst)]
-    finding = Finding(
-        "",
-        cause,
-        CAUSES[cause].title,
-        evidence,
-        CAUSES[cause].remedy,
-        output=small.output,
-        worst=worst.measurement,
-        worst_output=worst.output,
-        smallest=small.measurement,
-        ranges=tuple(name for name in COUNTED_RANGES if any(s.recipe.range == name for s in alike)),
-        cases=len({id(s.measurement) for s in alike}),
-        script=script,
-        harmful_from=min(as_harmful, key=COUNTED_RANGES.index),
-    )
-    return Diagnosis(finding, inputs)
-
-
-def findings_of(lab: Lab, measurements: Sequence[Measurement]) -> list[Diagnosis]:
-    """One path's findings in one dtype and params. The extreme range gives none."""
-    triage = _Triage(lab, measurements)
-    triage.run(PRESETS[lab.plan.preset].patience)
-    by_cause: dict[str, list[_Study]] = {}
-    for study in triage.studies:
-        by_cause.setdefault(study.explanation.cause, []).append(study)
-    return [_finding(lab, studies) for studies in by_cause.values()]
+    def run(self) -> Filed:
+        """Each defect with its symptoms. A symptom that meets no defect's conditions is under none."""
+        self._go_through()
+        while untested := [defect for defect in self.defects if defect not in self._tested]:
+            for defect in untested:
+                defect.test_conditions(self._is_anothers)
+            self._tested.update(untested)
+            self._go_through()
+        filed: Filed = {defect: [] for defect in self.defects}
+        for symptoms in self._failing:
+            for symptom, owner in self._owners(symptoms):
+                if owner := owner or self._likeliest(symptom):
+                    filed[owner].append(symptom)
+        return filed

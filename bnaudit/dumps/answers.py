@@ -12,7 +12,7 @@ import numpy as np
 from bnaudit import __version__
 from bnaudit.arrays import Array, decode
 from bnaudit.case import Case
-from bnaudit.diagnose import Diagnosis, numbered
+from bnaudit.diagnose.filing import Diagnosis, Example, filed
 from bnaudit.dumps import exporting, names, reading
 from bnaudit.dumps.exporting import Exported, Manifest
 from bnaudit.dumps.judging import named_arrays
@@ -207,7 +207,8 @@ def _finding(failing: list[Measurement], output: str, manifest: Manifest) -> Fin
 
 def _findings(measurements: Sequence[Measurement], manifest: Manifest) -> tuple[Finding, ...]:
     groups = grouped((m for m in measurements if m.exceeds()), lambda m: (m.target, _first_failing(m)))
-    findings, _ = numbered(Diagnosis(_finding(group, key[1], manifest)) for key, group in groups.items())
+    examples = (Example(_finding(group, key[1], manifest)) for key, group in groups.items())
+    findings = filed([Diagnosis(None, (example,)) for example in examples]).findings
     return tuple(replace(finding, repro="") for finding in findings)
 
 

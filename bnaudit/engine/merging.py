@@ -8,7 +8,7 @@ from functools import reduce
 from pathlib import Path
 
 from bnaudit import store
-from bnaudit.diagnose import Diagnosis, numbered, one_for_each_cause
+from bnaudit.diagnose.filing import diagnoses_of, filed
 from bnaudit.errors import InputError
 from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import Measurement, PathInfo, RunData, SafeLimits, SpotCheck
@@ -73,10 +73,7 @@ def merge(given: Sequence[Path], out: Path, *, overwrite: bool = False) -> RunDa
         raise InputError(f"--out {out} is one of the shards; choose another folder")
     runs = [store.read_run(folder) for folder in folders]
     _check(folders, runs)
-    found = [
-        Diagnosis(finding, run.attachments.get(finding.data_file)) for run in runs for finding in run.findings
-    ]
-    findings, attachments = numbered(one_for_each_cause(found))
+    filing = filed([diagnosis for run in runs for diagnosis in diagnoses_of(run)])
     seen = [m for run in runs for m in (*run.measurements, *(finding.smallest for finding in run.findings))]
     failures = grouped(
         (m for m in seen if m.exceeds() and m.recipe.range in COUNTED_RANGES), lambda m: m.target
@@ -87,8 +84,7 @@ def merge(given: Sequence[Path], out: Path, *, overwrite: bool = False) -> RunDa
         shard=None,
         measurements=tuple(m for run in runs for m in run.measurements),
         environments={key: value for run in runs for key, value in run.environments.items()},
-        findings=findings,
-        attachments=attachments,
+        **filing._asdict(),
         limits=tuple(sorted(limits, key=lambda x: runs[0].targets.index(x.target))),
         timings_count=any(run.timings_count for run in runs),
         spot_check=SpotCheck.combined([run.spot_check for run in runs]),

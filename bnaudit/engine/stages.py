@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any, TypeVar
 
-from bnaudit.diagnose import numbered
+from bnaudit.diagnose.filing import filed
 from bnaudit.engine.capacity import why_no_room
 from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.inputs import grid, workloads
@@ -96,25 +96,21 @@ class RunBuilder:
             self._change(searched=self._run.searched + tried)
 
     def diagnose(self) -> None:
-        from bnaudit.diagnose.lab import Lab
-        from bnaudit.diagnose.study import Conclusions, study
+        from bnaudit.diagnose.study import Conclusions, implementations, study
 
         run, with_limits = self.run, self._share(self._run.targets)
 
-        def task(target: Target) -> Conclusions:
-            measurements = run.by_target[target]
-            varies = any(not m.repeatable or m.fault == "second_call" for m in measurements)
-            lab = Lab(self._executor, run.path_info(target.path), self._plan, twice=varies)
-            is_alive = any(m.outputs for m in measurements)
-            return study(lab, target, measurements, with_limits=is_alive and target in with_limits)
+        def task(paths: list[PathInfo]) -> Conclusions:
+            return study(self._executor, run, paths, with_limits)
 
-        failing = {t: sum(m.exceeds() for m in group) for t, group in run.by_target.items() if group}
-        longest_first = sorted(failing, key=failing.__getitem__, reverse=True)
-        answers = list(self._each("diagnosis", task, longest_first))
+        def failing(paths: list[PathInfo]) -> int:
+            return sum(m.exceeds() for p in paths for t in run.plan.targets(p) for m in run.by_target[t])
+
+        answers = list(self._each("diagnosis", task, sorted(implementations(run), key=failing, reverse=True)))
         self._add([m for answer in answers for m in answer.measurements])
-        findings, attachments = numbered([found for answer in answers for found in answer.diagnoses])
-        limits = sorted((a.limits for a in answers if a.limits), key=lambda x: run.targets.index(x.target))
-        self._change(findings=findings, attachments=attachments, limits=tuple(limits))
+        filing = filed([found for answer in answers for found in answer.diagnoses])
+        limits = sorted((x for a in answers for x in a.limits), key=lambda x: run.targets.index(x.target))
+        self._change(**filing._asdict(), limits=tuple(limits))
 
     def measure_workloads(self, earlier: Sequence[Measurement] = ()) -> None:
         """Measure and time each layer, one call at a time since they would slow each other.

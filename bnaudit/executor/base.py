@@ -35,6 +35,8 @@ class Job:
     values: "Case | None" = None  # contiguous tensors to use in place of the recipes' own
     keep_outputs: bool = False
     twice: bool = True  # call again on small cases, to see whether the first call left something behind
+    workaround: str = ""  # a key of bnaudit.paths.workarounds.CHANGES, to make before each call
+    on_torch: bool = False  # PyTorch's own kernel stands in for each path, on the path's device
 
     def threads_for(self, recipe: Recipe) -> int:
         return recipe.threads or self.threads

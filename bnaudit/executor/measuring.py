@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -18,6 +18,8 @@ from bnaudit.inputs.memory import StridedCase
 from bnaudit.machine import keeping_subnormals
 from bnaudit.measure.repeats import RepeatScorer
 from bnaudit.paths.base import KernelPath
+from bnaudit.paths.builtin.torch_cpu import run_dispatched
+from bnaudit.paths.workarounds import CHANGES
 from bnaudit.recipe import Recipe
 from bnaudit.results import LIMIT, Measurement, worst_verdict
 from bnaudit.results.measurement import FAULTS
@@ -82,6 +84,12 @@ def _pinned(threads: int) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
+def _as_called(path: KernelPath, job: Job) -> KernelPath:
+    if job.on_torch:
+        path = replace(path, run=partial(run_dispatched, device=path.device), conventions=Conventions())
+    return replace(path, run=partial(CHANGES[job.workaround].around, path.run)) if job.workaround else path
+
+
 class Measurer:
     """Runs jobs on a set of paths. `guard` is entered around each call of a kernel."""
 
@@ -103,7 +111,7 @@ class Measurer:
     def run(self, job: Job) -> Iterator[Observation]:
         expanded_from, shared = None, dict[bool, _Values]()  # by whether they are for a fused path
         for name, recipe in job.calls:
-            path, key = self._paths[name], recipe.values_only()
+            path, key = _as_called(self._paths[name], job), recipe.values_only()
             if key != expanded_from:
                 shared.clear()  # first, so that two large cases are never held at once
                 distinct = job.values.channels if job.values else recipe.distinct_channels

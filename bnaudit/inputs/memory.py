@@ -3,7 +3,7 @@
 import ctypes
 import math
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,51 +12,12 @@ from bnaudit.arrays import Array, bits, encode, format_of
 from bnaudit.case import Case
 from bnaudit.formats import Format
 from bnaudit.outputs import RUNNING_STATISTICS
-from bnaudit.recipe import CHANNEL_SLICES, Recipe, StorageOffsets, Strides
+from bnaudit.recipe import Recipe, StorageOffsets, Strides
+from bnaudit.strides import element_strides
 
 _ALIGNMENT = 64  # as torch's allocator gives; kernels may count on it
 _PIECE_BYTES = 1 << 16
 GAP_VALUE = 77.0  # before and between the elements of a sliced tensor, so that reading a gap shows
-
-
-def _dense(shape: tuple[int, ...], outermost_first: list[int]) -> list[int]:
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(outermost_first):
-        strides[axis], step = step, step * shape[axis]
-    return strides
-
-
-@lru_cache(maxsize=256)
-def element_strides(name: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
-    """The strides and the storage offset, in elements, of one of bnaudit.recipe.ALL_STRIDES."""
-    axes = list(range(len(shape)))
-    if name == "stepped":
-        return tuple(2 * stride for stride in _dense(shape, axes)), 0
-    if name == "cropped":  # a window into a tensor with more channels and a larger image
-        strides = _dense((shape[0], *(size + 1 for size in shape[1:])), axes)
-        return tuple(strides), sum(strides[1:])
-    if name in CHANNEL_SLICES:  # 8 more channels keep the alignment that a fast path looks for
-        order = axes if name == "channel_slice" else [0, *axes[2:], 1]
-        return tuple(_dense((shape[0], shape[1] + 8, *shape[2:]), order)), 0
-    if name in ("expanded", "pooled"):
-        shared = axes[:1] if name == "expanded" else axes[2:]
-        strides = _dense(tuple(1 if axis in shared else shape[axis] for axis in axes), axes)
-        return tuple(0 if axis in shared else strides[axis] for axis in axes), 0
-    if name == "contiguous":
-        return tuple(_dense(shape, axes)), 0
-    channels_last = _dense(shape, [0, *axes[2:], 1])
-    if name == "unsqueezed":  # channels-last, but size-1 axes have the stride that unsqueeze() gives them
-        for axis in reversed(axes):
-            if shape[axis] == 1:
-                channels_last[axis] = 1 if axis == axes[-1] else shape[axis + 1] * channels_last[axis + 1]
-    if name == "ambiguous":  # contiguous, but size-1 axes have their channels-last stride
-        return tuple(channels_last[a] if shape[a] == 1 else s for a, s in enumerate(_dense(shape, axes))), 0
-    orders = {
-        "transposed": [*axes[:-2], *axes[:-3:-1]],
-        "reversed": axes[::-1],
-        "channels_first": [1, 0, *axes[2:]],
-    }
-    return tuple(_dense(shape, orders[name]) if name in orders else channels_last), 0
 
 
 def _aligned(length: int, dtype: np.dtype[np.generic]) -> Array:

@@ -60,6 +60,8 @@ class KernelPath:
     source_digest: str = ""
     script: str = ""
     script_arrays: str = "torch"
+    ordinary_script: str = ""  # `script` in the library's everyday call, which returns y alone
+    backend: str = ""  # names the function, which takes any layout, where several paths run the same one
 
     def info(self, dtypes: tuple[str, ...] = tuple(FORMATS)) -> PathInfo:
         """Probe the path for those of `dtypes` that it declares."""
@@ -77,6 +79,8 @@ class KernelPath:
             compiles=self.compiles,
             script=self.script,
             script_arrays=self.script_arrays,
+            ordinary_script=self.ordinary_script,
+            backend=self.backend,
             source_digest=self.source_digest,
             modules=dict(self.code.digests) if self.code else {},
             conventions=self.conventions.declared(),

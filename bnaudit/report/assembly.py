@@ -6,6 +6,7 @@ from functools import partial
 
 from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.report import charts, overview, trend
+from bnaudit.report.causes import is_counted
 from bnaudit.report.cells import EVERY_OUTPUT, outputs_in
 from bnaudit.report.detail import Detail, workload_details
 from bnaudit.report.maps import HeatMap, magnitude_map, offset_maps
@@ -13,8 +14,11 @@ from bnaudit.report.page import render
 from bnaudit.report.speed import timing_tables
 from bnaudit.report.statistics import BIN_LABELS, PERCENTILES
 from bnaudit.results import RunData
+from bnaudit.results.bug_report import bug_report
+from bnaudit.results.contract import contracts
 from bnaudit.results.measurement import FAULTS
 from bnaudit.results.regression import Rule
+from bnaudit.results.root_causes import SAME_AS_TORCH
 
 
 def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
@@ -26,7 +30,10 @@ def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
         **overview.first_screen(run),
         series=_series(runs, names) if len(runs) > 1 else None,
         environment=overview.environment(run),
-        causes=overview.by_title(run.findings),
+        contracts=contracts(run) if run.root_causes else [],
+        bug_report=bug_report,
+        counted_findings=[finding for finding in run.findings if is_counted(finding)],
+        SAME_AS_TORCH=SAME_AS_TORCH,
         outputs=outputs,
         offset_maps=offset_maps(run, outputs),
         magnitude_maps=_magnitude_maps(run, outputs),
@@ -38,7 +45,7 @@ def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
         rival_growth_charts=charts.rival_growth_charts(run),
         anchors={detail.result.target: f"path-{i}" for i, detail in enumerate(details, 1)},
         narrow_misses=partial(overview.narrow_misses, run),
-        is_counted=overview.is_counted,
+        is_counted=is_counted,
         cases_with_verdict=overview.cases_with_verdict,
         rule=Rule(),
         COUNTED_RANGES=COUNTED_RANGES,

@@ -1,10 +1,9 @@
 """What the top of the report says."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from bnaudit.recipe import COUNTED_RANGES, RANGES
-from bnaudit.report import grades, stress
+from bnaudit.recipe import RANGES
+from bnaudit.report import causes, grades, stress
 from bnaudit.report.answer import Answer
 from bnaudit.report.cells import Cell
 from bnaudit.results import Finding, Result, RunData
@@ -17,11 +16,13 @@ _SETTING = {"cpu": "{}", "gpu": "{}", "torch": "torch {}", "cudnn": "cuDNN {}"}
 
 def first_screen(run: RunData) -> dict[str, Any]:
     """What the page and the notebook's display both lead with."""
+    groups = causes.cause_groups(run)
     return {
         "run": run,
         "answer": Answer.of(run),
         "setting": setting(run),
-        "worst_causes": worst_causes(run),
+        "causes": groups,
+        "worst_causes": causes.worst_causes(groups),
         "idle": _idle(run),
         "figure": grades.figure,
         "failures": stress.failures,
@@ -35,11 +36,6 @@ def first_screen(run: RunData) -> dict[str, Any]:
         "CELL_LEGEND": stress.CELL_LEGEND,
         "SHARED_LEGEND": stress.SHARED_LEGEND,
     }
-
-
-def worst_causes(run: RunData) -> list[list[Finding]]:
-    """The most harmful first, each with all its findings."""
-    return list(by_title([finding for finding in run.findings if is_counted(finding)]).values())
 
 
 def share_of_layers(run: RunData) -> str:
@@ -65,21 +61,10 @@ def cases_with_verdict(run: RunData, result: Result) -> int:
     return sum(m.verdict == result.verdict for m in run.counted(result.target))
 
 
-def is_counted(finding: Finding) -> bool:
-    return any(name in COUNTED_RANGES for name in finding.ranges)
-
-
 def narrow_misses(run: RunData, finding: Finding) -> bool:
     """Whether a usual unit test would miss the finding. A range that did not run has missed nothing."""
     narrow = next(r for r in run.results if r.target == finding.target).by_range.get("narrow")
     return "narrow" not in finding.ranges and bool(narrow and narrow.cases)
-
-
-def by_title(findings: Sequence[Finding]) -> dict[str, list[Finding]]:
-    groups: dict[str, list[Finding]] = {}
-    for finding in findings:
-        groups.setdefault(finding.title, []).append(finding)
-    return groups
 
 
 def environment(run: RunData) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
 from bnaudit.results.measurement import ULP_BIN_EDGES, Measurement, OutputError, Target
+from bnaudit.results.root_causes import RootCause, Workaround
 from bnaudit.results.run import PathInfo, Plan, RunData
 from bnaudit.results.severity import LIMIT, LIMIT_BITS, Severity, bits_lost, worst_verdict
 from bnaudit.results.summary import Result, Tally
@@ -16,12 +17,14 @@ __all__ = [
     "PathInfo",
     "Plan",
     "Result",
+    "RootCause",
     "RunData",
     "SafeLimits",
     "Severity",
     "SpotCheck",
     "Tally",
     "Target",
+    "Workaround",
     "bits_lost",
     "worst_verdict",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from bnaudit.recipe import PLAIN_SHAPE, Recipe
 from bnaudit.results.measurement import Measurement, Target
-from bnaudit.results.severity import Severity, bits_lost, too_small_to_see
+from bnaudit.results.severity import LIMIT, Severity, bits_lost, too_small_to_see
 from bnaudit.wording import counted
 
 _SMALLEST_N = Recipe(shape=PLAIN_SHAPE).n  # at which limits are sought
@@ -14,7 +14,7 @@ _SMALLEST_N = Recipe(shape=PLAIN_SHAPE).n  # at which limits are sought
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause of error in one path, dtype and params."""
+    """One root cause in one path, dtype and params."""
 
     id: str  # F1 is the most harmful
     cause: str
@@ -60,7 +60,8 @@ class Finding:
     @property
     def ratio(self) -> float | None:
         error = self.worst.outputs.get(self.worst_output)
-        return error.ratio if error else None
+        # Beside a fault, a ratio under the limit is that of the other elements, or of none.
+        return error.ratio if error and not (error.fault and error.ratio <= LIMIT) else None
 
     @property
     def visible(self) -> bool:
@@ -75,8 +76,14 @@ class Finding:
         It differs from Severity in asking what a user would suffer: an error that shows, and does so on
         ordinary inputs, leads. NaN gets no lead, since it raises its own alarm and a finite error does not.
         """
+        error = self.worst.outputs.get(self.worst_output)
         is_ordinary = (self.harmful_from or self.ranges[0]) in ("narrow", "typical")
-        return self.visible, Severity.of(self.verdict).rank, is_ordinary, bits_lost(self.ratio)
+        return (
+            self.visible,
+            Severity.of(self.verdict).rank,
+            is_ordinary,
+            bits_lost(error.ratio if error else None),
+        )
 
     def summary(self) -> dict[str, Any]:
         """The entry in `--json`."""

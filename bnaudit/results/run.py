@@ -1,5 +1,6 @@
 """A whole sweep: what was asked, what ran, and what came of it."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from bnaudit.formats import FORMATS
 from bnaudit.recipe import COUNTED_RANGES, DENSE_LAYOUTS, LAYOUTS, PARAMS, RANGES, Recipe
 from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
 from bnaudit.results.measurement import Measurement, Target, Threads
+from bnaudit.results.root_causes import RootCause
 from bnaudit.results.strictness import Strictness
 from bnaudit.results.summary import Result, grouped
 from bnaudit.results.workloads import Workload, WorkloadResult, results_of
@@ -37,6 +39,8 @@ class PathInfo:
     libraries: Environment = field(default_factory=dict)
     script: str = ""  # see bnaudit.paths.base.KernelPath
     script_arrays: str = "torch"
+    ordinary_script: str = ""
+    backend: str = ""
     source_digest: str = ""  # of the file that holds a user's kernel
     modules: dict[str, str] = field(
         default_factory=dict
@@ -122,6 +126,7 @@ class RunData:
     measurements: tuple[Measurement, ...] = field(default=(), repr=False)
     environments: dict[str, Environment] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
+    root_causes: tuple[RootCause, ...] = ()  # a version 1 run has findings alone
     limits: tuple[SafeLimits, ...] = ()
     spot_check: SpotCheck = field(default_factory=SpotCheck)
     searched: int = 0  # examples that the search tried; only those that set a record are kept
@@ -182,12 +187,33 @@ class RunData:
     def path_info(self, name: str) -> PathInfo:
         return next(path for path in self.paths if path.name == name)
 
+    def findings_of(self, root: RootCause) -> list[Finding]:
+        """Its findings. The first holds the example that its evidence and script speak of."""
+        by_id = {finding.id: finding for finding in self.findings}
+        return [by_id[name] for name in root.findings]
+
+    def finding(self, name: str) -> Finding:
+        """By its id, such as F1 or 1. The id of a root cause, such as R1, gives its example."""
+        by_id = {finding.id: finding for finding in self.findings}
+        by_id |= {root.id: by_id[root.findings[0]] for root in self.root_causes}
+        if not (found := by_id.get(name.upper()) or by_id.get(f"F{name}")):
+            raise unknown("finding", name, by_id)
+        return found
+
+    def touching(self, measurements: Sequence[Measurement]) -> list[RootCause]:
+        """The root causes that show in any of these cases."""
+        return [root for root in self.root_causes if any(map(root.shows_in, measurements))]
+
     def summary(self) -> dict[str, Any]:
         """The object that `--json` prints."""
         return {
             "complete": self.whole,
             "results": [result.to_json() for result in self.results],
-            "workloads": [result.to_json() for result in self.workloads],
+            "workloads": [
+                {**result.to_json(), "root_causes": [root.id for root in self.touching(result.measurements)]}
+                for result in self.workloads
+            ],
+            "root_causes": [root.summary() for root in self.root_causes],
             "findings": [finding.summary() for finding in self.findings],
             "limits": [asdict(limits) for limits in self.limits],
             "spot_check": asdict(self.spot_check),

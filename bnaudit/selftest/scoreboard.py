@@ -103,7 +103,7 @@ def _entries(run: RunData, kernels: dict[str, TwoPass], compare: bool) -> Iterat
         name = result.path.removeprefix(KERNEL_PREFIX)
         own = [OWN_CHECK] if result.verdict != "sound" else []
         alarms = (*own, *(check for check, names in failed.items() if name in names))
-        named = tuple(finding.cause for finding in run.findings if finding.target == result.target)
+        named = tuple(root.cause for root in run.root_causes if result.path in root.paths)
         yield KernelScore(name, result.dtype, kernels[name].cause, result.verdict, named, alarms)
 
 

@@ -14,7 +14,18 @@ from bnaudit import __version__, typed_json
 from bnaudit.errors import InputError, unknown
 from bnaudit.outputs import OUTPUTS
 from bnaudit.recipe import COUNTED_RANGES, EXPANSION_VERSION, RANGES
-from bnaudit.results import Finding, Measurement, PathInfo, Plan, RunData, SafeLimits, SpotCheck, Target
+from bnaudit.results import (
+    Finding,
+    Measurement,
+    PathInfo,
+    Plan,
+    RootCause,
+    RunData,
+    SafeLimits,
+    SpotCheck,
+    Target,
+)
+from bnaudit.results.bug_report import bug_report
 from bnaudit.results.measurement import FAULTS, MEASURE_VERSION
 from bnaudit.results.run import Environment
 from bnaudit.results.severity import MEASURED_VERDICTS
@@ -56,7 +67,8 @@ class _Header:
     limits: tuple[SafeLimits, ...]
     spot_check: SpotCheck
     strictness: Strictness | None = None
-    timings_count: bool = False  # version 1 has neither
+    root_causes: tuple[RootCause, ...] = ()
+    timings_count: bool = False  # version 1 has none of these three
 
     def __post_init__(self) -> None:
         planned = {target for path in self.paths for target in self.plan.targets(path)}
@@ -68,6 +80,10 @@ class _Header:
             _check_names(finding.smallest)
             if not finding.ranges or not set(finding.ranges) <= set(RANGES):
                 raise ValueError(f"the ranges of {finding.id} cannot be {list(finding.ranges)}")
+        for root in self.root_causes:
+            own = {finding.id for finding in self.findings if finding.path in root.paths}
+            if not root.findings or not set(root.findings) <= own:
+                raise ValueError(f"the findings of {root.id} cannot be {list(root.findings)}")
         for limits in self.limits:
             if limits.n is not None and None in (limits.offset, limits.min_scale, limits.max_scale):
                 raise ValueError(f"the limits of {limits.target} are incomplete")
@@ -102,6 +118,7 @@ def _header(run: RunData) -> str:
         "plan": asdict(run.plan),
         "paths": [asdict(path) for path in run.paths],
         "findings": [finding.to_json() for finding in run.findings],
+        "root_causes": [root.to_json() for root in run.root_causes],
         "limits": [asdict(limits) for limits in run.limits],
         "spot_check": asdict(run.spot_check),
         "strictness": run.strictness and asdict(run.strictness),
@@ -149,7 +166,10 @@ class RunFolder:
     def _remove_scripts(self) -> None:
         """Remove those of the earlier run, and none of the user's. If its header is damaged they stay."""
         with suppress(InputError):
-            for finding in FORMAT.read(self.path / HEADER, _Header).findings:
+            header = FORMAT.read(self.path / HEADER, _Header)
+            for root in header.root_causes:
+                (self.path / SCRIPTS / Path(root.bug_report).name).unlink(missing_ok=True)
+            for finding in header.findings:
                 for suffix in (".py", ".npz") if finding.repro else ():
                     (self.path / SCRIPTS / (Path(finding.repro).stem + suffix)).unlink(missing_ok=True)
 
@@ -164,9 +184,10 @@ class RunFolder:
                 rest = rest[self._stream.write(rest) :]
 
     def finish(self, run: RunData) -> None:
-        """Write the scripts, the files that they read, and then the header."""
+        """Write the scripts, the files that they read, the bug reports, and then the header."""
         assert self._stream, "begin() comes first"
         scripts = {finding.repro: finding.script.encode() for finding in run.findings if finding.repro}
+        scripts |= {root.bug_report: bug_report(run, root).encode() for root in run.root_causes}
         with writing(self.path):
             os.fsync(self._stream.fileno())
             for name, content in (scripts | run.attachments).items():

@@ -14,10 +14,11 @@ def one_thread():
 
 
 @pytest.fixture
-def run_script(one_thread):
+def run_script(one_thread, monkeypatch):
     """The exit status of a finding's script."""
 
-    def run(file):
+    def run(file, *arguments):
+        monkeypatch.setattr("sys.argv", [str(file), *arguments])
         assert not re.search(r"^(import|from) bnaudit", file.read_text(), re.MULTILINE)
         with pytest.raises(SystemExit) as ended:
             runpy.run_path(str(file), run_name="__main__")

@@ -2,8 +2,6 @@ import pytest
 
 import bnaudit
 from bnaudit.selftest import catalogue
-from bnaudit.selftest.faulty_arithmetic import OnePassVariance
-from bnaudit.selftest.faulty_logic import MomentumWeightsOld
 
 SMALL = {"dtype": "fp16", "params": "fp32", "preset": "quick", "shape": (3, 4, 5, 7), "layout": "contiguous"}
 
@@ -22,26 +20,11 @@ def test_one_fault_gives_one_finding_whose_script_fails_until_it_is_fixed(name, 
     assert finding.cause == catalogue.FAULTY[name].cause
     assert finding.evidence and finding.remedy and finding.smallest.exceeds()
     script = tmp_path / finding.repro
-    assert len(script.read_text().splitlines()) <= 45
+    assert len(script.read_text().splitlines()) <= 25
     assert run_script(script) == 1
+    assert run_script(script, "--workaround") == int(run.root_causes[0].workaround is None)
     script.write_text(script.read_text().replace(repr(name), "'two_pass'"))
     assert run_script(script) == 0
-
-
-def test_two_faults_give_two_findings():
-    class Both(OnePassVariance, MomentumWeightsOld):
-        pass
-
-    findings = bnaudit.sweep(Both(), **SMALL).findings
-    assert [(f.id, f.cause) for f in findings] == [("F1", "momentum_convention"), ("F2", "one_pass_variance")]
-
-
-def test_an_unexplained_error_is_called_unknown():
-    def bends_y(*arguments):
-        y = catalogue.SOUND["two_pass"](*arguments)
-        return y + (y.detach() * 7).sin() / 2
-
-    assert [finding.cause for finding in bnaudit.sweep(bends_y, **SMALL).findings] == ["unknown"]
 
 
 def test_a_name_stays_text_in_the_script(tmp_path, run_script):

@@ -4,13 +4,13 @@ from typing import Annotated
 import typer
 
 from bnaudit.cli import options
-from bnaudit.errors import DEFAULT_TIMEOUT, EXIT_GATE_FAILED, InputError, NothingMeasuredError, unknown
+from bnaudit.errors import DEFAULT_TIMEOUT, EXIT_GATE_FAILED, InputError, NothingMeasuredError
 
 
 def command(
     run: Annotated[Path | None, typer.Argument(metavar="RUN", help="A stored run.")] = None,
     finding: Annotated[
-        str | None, typer.Argument(metavar="FINDING", help="One of its findings, such as F1.")
+        str | None, typer.Argument(metavar="FINDING", help="A finding or a root cause, such as F1 or R1.")
     ] = None,
     worst: Annotated[
         bool, typer.Option("--worst", help="Use the finding's worst input, not its smallest.")
@@ -23,7 +23,7 @@ def command(
     threads: options.Threads = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Run one finding again, and print got and expected. Exits 1 while the fault is there."""
+    """Run one finding again, and print got and expected. Exits 1 while anything is wrong on its input."""
     from dataclasses import replace
 
     from bnaudit import store, typed_json
@@ -32,8 +32,10 @@ def command(
     from bnaudit.engine.request import SweepRequest
     from bnaudit.executor import Call, Job, open_executor
     from bnaudit.recipe import Recipe
+    from bnaudit.results.measurement import FAULTS
+    from bnaudit.wording import joined
 
-    stored, output, digest, own_threads = None, None, "", threads
+    stored, output, digest, own_threads = None, "", "", threads
     if case is not None and run is None and (path or kernel):
         try:
             recipe = Recipe.from_json(typed_json.parse(case))
@@ -42,11 +44,9 @@ def command(
             raise InputError(f"--case is not a recipe: {problem}; write it like {example}") from None
     elif case is None and run and finding:
         stored = store.read_run(run)
-        by_id = {found.id: found for found in stored.findings}
-        if not by_id:
+        if not stored.findings:
             raise InputError(f"{run} has no findings")
-        if (chosen := by_id.get(f"F{finding.upper().removeprefix('F')}")) is None:
-            raise unknown("finding", finding, by_id)
+        chosen = stored.finding(finding)
         before, output = (chosen.worst, chosen.worst_output) if worst else (chosen.smallest, chosen.output)
         recipe, digest, threads = before.recipe, before.digest, threads or before.threads
         stored = replace(stored, paths=(stored.path_info(chosen.path),))
@@ -81,6 +81,11 @@ def command(
         )
     if now.message:
         terminal.say(now.message)
-    if now.exceeds(outputs=[output] if output else now.outputs):
+    if now.exceeds():
+        if output in now.outputs and not now.outputs[output].exceeds():
+            left = joined([name for name, error in now.outputs.items() if error.exceeds()])
+            terminal.say(f"{output} is right now. Still wrong: {left or FAULTS[now.fault]}.")
         raise typer.Exit(EXIT_GATE_FAILED)
+    if output and output not in now.outputs:
+        raise NothingMeasuredError(f"{info.name} gave no {output}, which is what this finding is about")
     terminal.say("The fault is gone." if finding else "Sound.")

@@ -16,7 +16,6 @@ from bnaudit.errors import InputError, listed
 from bnaudit.executor import Call, Executor, Job, open_executor
 from bnaudit.executor.measuring import measure_values
 from bnaudit.formats import FP16, Format
-from bnaudit.inputs.memory import element_strides
 from bnaudit.model.casting import torch_dtype
 from bnaudit.model.records import KernelError
 from bnaudit.model.tracing.capture import CapturedCall
@@ -27,6 +26,7 @@ from bnaudit.paths.user import path_of
 from bnaudit.recipe import LAYOUTS, PARAMS, Recipe, Strides
 from bnaudit.results import Measurement
 from bnaudit.results.measurement import FAULTS
+from bnaudit.strides import element_strides
 
 CAPTURED = "captured"  # the layout that has the model's own strides, where they are neither usual kind
 _STRIDES = {"contiguous": "contiguous", "channels_last": "channels_last", "strided": "cropped"}

@@ -7,6 +7,7 @@ from bnaudit.case import Case, Conventions, Outputs
 from bnaudit.formats import FORMATS
 from bnaudit.paths.base import KernelPath, Siblings
 
+TORCH_CPU, TORCH_CUDA = "torch.cpu", "torch.cuda"
 BACKENDS = ("native", "cudnn", "miopen")  # as torch._batch_norm_impl_index numbers them
 
 SCRIPT = """\
@@ -14,6 +15,7 @@ def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, e
     # The kernel behind torch.nn.functional.batch_norm. It also returns the saved statistics.
     return torch.native_batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps)
 """
+ORDINARY_SCRIPT = "from torch.nn.functional import batch_norm"
 ADD_RELU_SCRIPT = """\
 def batch_norm(*arguments, z):
     return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
@@ -87,6 +89,8 @@ PATHS = (
         layouts=("contiguous",),
         siblings=Siblings(channels_last="torch.cpu.channels_last"),
         script=SCRIPT,
+        ordinary_script=ORDINARY_SCRIPT,
+        backend=TORCH_CPU,
     ),
     KernelPath(
         "torch.cpu.channels_last",
@@ -94,6 +98,8 @@ PATHS = (
         "PyTorch's CPU kernel on NHWC tensors",
         layouts=("channels_last",),
         script=SCRIPT,
+        ordinary_script=ORDINARY_SCRIPT,
+        backend=TORCH_CPU,
     ),
     KernelPath(
         "torch.cpu.strided",
@@ -101,6 +107,8 @@ PATHS = (
         "PyTorch's CPU kernel on every other mix of strides",
         layouts=("strided",),
         script=SCRIPT,
+        ordinary_script=ORDINARY_SCRIPT,
+        backend=TORCH_CPU,
     ),
     KernelPath(
         "torch.cpu.onednn",
@@ -121,5 +129,6 @@ PATHS = (
         fused=True,
         siblings=Siblings(without_add_relu="torch.cpu.contiguous"),
         script=ADD_RELU_SCRIPT,
+        backend=TORCH_CPU,
     ),
 )

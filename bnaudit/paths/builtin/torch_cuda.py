@@ -6,7 +6,7 @@ from typing import Any
 
 from bnaudit.case import Case, Outputs
 from bnaudit.paths.base import KernelPath, Siblings
-from bnaudit.paths.builtin.torch_cpu import ADD_RELU_SCRIPT, run_dispatched
+from bnaudit.paths.builtin.torch_cpu import ADD_RELU_SCRIPT, ORDINARY_SCRIPT, TORCH_CUDA, run_dispatched
 from bnaudit.paths.cuda_device import UNTRIED, gpu_versions, run_on_gpu, why_no_gpu
 
 _NATIVE_SCRIPT = """\
@@ -52,7 +52,12 @@ def _path(name: str, run: Callable[..., Outputs], summary: str, **declared: Any)
 PATHS = (
     _path("torch.cuda.native", run_native, "PyTorch's own CUDA kernels", script=_NATIVE_SCRIPT),
     _path(
-        "torch.cuda.default", run_dispatched, "what PyTorch picks: cuDNN or its own", script=_DEFAULT_SCRIPT
+        "torch.cuda.default",
+        run_dispatched,
+        "what PyTorch picks: cuDNN or its own",
+        script=_DEFAULT_SCRIPT,
+        ordinary_script=ORDINARY_SCRIPT,
+        backend=TORCH_CUDA,
     ),
     _path(
         "torch.cuda.add_relu",
@@ -62,5 +67,6 @@ PATHS = (
         fused=True,
         siblings=Siblings(without_add_relu="torch.cuda.default"),
         script=ADD_RELU_SCRIPT,
+        backend=TORCH_CUDA,
     ),
 )

@@ -15,7 +15,7 @@ from bnaudit.recipe import COUNTED_RANGES, PARAMS, RANGES
 from bnaudit.report import write_report
 from bnaudit.report.answer import Answer
 from bnaudit.report.interactive import table
-from bnaudit.results import Finding, Measurement, Result, RunData, SafeLimits, Tally, Target
+from bnaudit.results import Finding, Measurement, Result, RootCause, RunData, SafeLimits, Tally, Target
 from bnaudit.results.workloads import WorkloadResult
 from bnaudit.wording import counted
 
@@ -41,8 +41,13 @@ class Run:
         return self._data.workloads
 
     @property
+    def root_causes(self) -> tuple[RootCause, ...]:
+        """One for each defect, the most harmful first. A run from before they existed has none."""
+        return self._data.root_causes
+
+    @property
     def findings(self) -> tuple[Finding, ...]:
-        """One for each cause of error, the most harmful first."""
+        """One for each root cause in each path, dtype and params, the most harmful first."""
         return self._data.findings
 
     @property
@@ -84,13 +89,15 @@ class Run:
             raise InputError(
                 f"this run has no {path} in {', '.join(dtypes)} with {' or '.join(kinds)} parameters"
             )
+        findings = {finding.id: finding for finding in data.findings if wanted(finding.target)}
         part = replace(
             data,
             plan=replace(data.plan, dtypes=tuple(dict.fromkeys(target.dtype for target in targets))),
             paths=tuple(info for info in data.paths if info.name in paths),
             targets=targets,
             measurements=tuple(m for m in data.measurements if wanted(m.target)),
-            findings=tuple(finding for finding in data.findings if wanted(finding.target)),
+            findings=tuple(findings.values()),
+            root_causes=tuple(filter(None, (root.within(findings) for root in data.root_causes))),
             limits=tuple(limits for limits in data.limits if wanted(limits.target)),
         )
         return Run(part, self.folder)
@@ -106,20 +113,17 @@ class Run:
             )
         return worst
 
-    def tensors(self, case: Measurement | Finding | str) -> dict[str, Any]:
+    def tensors(self, case: Measurement | Finding | RootCause | str) -> dict[str, Any]:
         """A case's inputs as torch tensors, with their strides, under the names that `bnaudit.check` takes.
 
-        For a finding, or its id, this is the smallest input; pass `finding.worst` for the worst.
+        For a finding, a root cause or an id, this is the smallest input; pass `finding.worst` for the worst.
         """
         from bnaudit.inputs import expand
         from bnaudit.inputs.expansion import digest
         from bnaudit.paths.torch_bridge import tensors_of
 
-        if isinstance(case, str):
-            by_id = {finding.id: finding for finding in self.findings}
-            if case.upper() not in by_id:
-                raise unknown("finding", case, by_id)
-            case = by_id[case.upper()]
+        if isinstance(case, str | RootCause):
+            case = self._data.finding(case if isinstance(case, str) else case.id)
         measured = case.smallest if isinstance(case, Finding) else case
         fused = any(info.fused for info in self._data.paths if info.name == measured.path)
         built = expand(measured.recipe, fused=fused)
@@ -147,6 +151,7 @@ class Run:
         if idle := dict.fromkeys(r.path for r in self.results if not r.by_range):
             verdicts += f"\n  not run, or not in every format: {', '.join(idle)}"
         counts = f"{counted(len(self.measurements), 'measurement')}, {counted(len(self.findings), 'finding')}"
+        counts += f", {counted(len(self.root_causes), 'root cause')}" * bool(self.root_causes)
         answer = "".join(f"\n  {lead} {rest}" for lead, rest in Answer.of(self._data).sentences)
         return f"<bnaudit run: {counts}{state}{answer}{verdicts}>"
 

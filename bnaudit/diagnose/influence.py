@@ -1,0 +1,165 @@
+"""Proof by moving values: each must count alike wherever it stands, and for its own channel alone."""
+
+import math
+
+import numpy as np
+
+from bnaudit.arrays import Array, decode, encode, format_of
+from bnaudit.case import Case
+from bnaudit.diagnose.causes import Outcome, RuledOut, proved
+from bnaudit.diagnose.lab import Lab, Trial, as_rows, with_rows
+from bnaudit.diagnose.pattern import wrong_tail
+from bnaudit.diagnose.simplify import plain
+from bnaudit.diagnose.symptom import Symptom
+from bnaudit.outputs import BACKWARD, FULL_SIZE, MEANS, channel_of
+from bnaudit.recipe import SHARING_STRIDES, Recipe
+
+# A response, as a share of the right one. Between these two it is neither absent nor there.
+_ABSENT, _PRESENT = 0.05, 0.6
+_SEEDS = (1, 2)  # added to the symptom's own, for two fresh inputs
+
+
+def _scaled_but_for(case: Case, name: str, channel: int) -> Case:
+    """The case with all other channels of one tensor changed."""
+    tensor = getattr(case, name)
+    others = (np.arange(case.channels) != channel).reshape(-1, *[1] * max(tensor.ndim - 2, 0))
+    return case.with_tensors(
+        {name: encode(np.where(others, 3 * decode(tensor) + 1, decode(tensor)), format_of(tensor))}
+    )
+
+
+def leak(lab: Lab, symptom: Symptom) -> str:
+    """Words for an input whose other channels move the worst channel's output; empty if there is none."""
+    recipe, output = symptom.recipe, symptom.output
+    base = lab.trial(recipe, output) if recipe.channels > 1 else None
+    if not base or not symptom.seen_in(base.measurement):
+        return ""
+    channel = channel_of(output, base.measurement.outputs[output].index)
+    before, size = base.got(output)[channel], np.abs(base.around_worst(output, 1).exact(output)).max()
+    for name in base.case.tensors():
+        if name in ("weight", "bias") and recipe.strides.parameters in SHARING_STRIDES:
+            continue  # their channels are one value
+        trial = lab.trial(recipe, output, _scaled_but_for(base.case, name, channel))
+        if trial and np.nanmax(np.abs(trial.got(output)[channel] - before), initial=0) > _ABSENT * size:
+            return f"{output} in channel {channel} moves with {name} in the other channels"
+    return ""
+
+
+def _fresh(lab: Lab, symptom: Symptom) -> list[Symptom]:
+    """The symptom on two fresh, plain inputs; or nothing, unless both show it."""
+    ordinary = plain(symptom.recipe).but(offset=min(symptom.recipe.offset, 2))
+    seen = [symptom.seen_in(lab.measure(ordinary.but(seed=ordinary.seed + step))) for step in _SEEDS]
+    return [s for s in seen if s] if all(seen) else []
+
+
+def by_other_channels(lab: Lab, symptom: Symptom) -> Outcome:
+    fresh = _fresh(lab, symptom)
+    if not fresh or symptom.recipe.channels == 1:
+        return None
+    if all(signs := [leak(lab, seen) for seen in fresh]):
+        return proved(by_other_channels, "channel_mixup", f"On two fresh inputs, {signs[0]}.")
+    return RuledOut("a mix-up of channels")
+
+
+def by_unwritten_tail(lab: Lab, symptom: Symptom) -> Outcome:
+    """The same last elements are wrong on two fresh inputs, and hold nothing that was computed from them."""
+    places = set()
+    for seen in _fresh(lab, symptom):
+        trial = lab.trial(seen.recipe, seen.output) if seen.is_gross else None
+        place, is_wrong = wrong_tail(trial, seen.output) if trial else ("", np.empty(0))
+        places.add(place if trial and place and _is_unwritten(trial, seen.output, is_wrong) else "")
+    if len(places) == 1 and (place := places.pop()):
+        words = f"On two fresh inputs, {symptom.output} is not computed for {place}, and is right elsewhere."
+        title = f"The last elements of {symptom.output} are not computed"
+        return proved(by_unwritten_tail, "dropped_elements", words, "tail", title=title)
+    return None
+
+
+def _is_unwritten(trial: Trial, output: str, is_wrong: Array) -> bool:
+    """Whether the wrong elements are all one value, are not finite, or are still an input's."""
+    got = trial.got(output)[is_wrong]
+    inputs = (as_rows(tensor) for tensor in trial.case.tensors().values())
+    is_copy = any(t.shape == is_wrong.shape and np.array_equal(t[is_wrong], got) for t in inputs)
+    return bool(is_copy or not np.isfinite(got).all() or not got.any() or (got.size > 1 and np.ptp(got) == 0))
+
+
+class _Spikes:
+    """How an output responds when one value of one channel is made to outweigh the rest."""
+
+    def __init__(self, lab: Lab, symptom: Symptom, seed: int) -> None:
+        own = symptom.recipe
+        self._recipe = recipe = plain(own).but(scale=-4, seed=own.seed + seed)
+        self._lab, self._output = lab, symptom.output
+        self._tensor = "dy" if symptom.output in BACKWARD else "x"
+        self._channel = channel_of(symptom.output, symptom.error.index)
+        image = recipe.n // recipe.shape[0]
+        places = {"first": 0, "middle": recipe.n // 2, "first sample's last": image - 1, "last": recipe.n - 1}
+        self.places = {name: place for place, name in {place: name for name, place in places.items()}.items()}
+        values = lab.values(recipe)
+        rows = {name: as_rows(getattr(values, name)) for name in ("x", "dy")}
+        if self._tensor == "dy":
+            rows["x"][self._channel, list(places.values())] = 1 / 16  # so that every place counts alike
+        self._values, self._rows = with_rows(values, x=rows["x"]), rows[self._tensor]
+        self._base = lab.trial(recipe, self._output, self._values)
+
+    def response(self, place: int) -> float:
+        """The change in the output, as a share of the right one. NaN where there is none to compare."""
+        rows, output, base = self._rows.copy(), self._output, self._base
+        rows[self._channel, place] = math.sqrt(self._recipe.n) * (4 if self._tensor == "dy" else 1 / 4)
+        trial = self._lab.trial(self._recipe, output, with_rows(self._values, **{self._tensor: rows}))
+        if not base or not trial:
+            return math.nan
+        after, before = trial.in_channels([self._channel]), base.in_channels([self._channel])
+        changes = (
+            after.got(output)[0] - before.got(output)[0],
+            after.exact(output)[0] - before.exact(output)[0],
+        )
+        got, exact = (np.delete(change, place) if output in FULL_SIZE else change for change in changes)
+        return float(np.sqrt(got @ got / (exact @ exact)))
+
+
+def by_spikes(lab: Lab, symptom: Symptom) -> Outcome:
+    """A large value moves the output from one place of a channel, and not from another."""
+    recipe, output = symptom.recipe, symptom.output
+    is_shared = recipe.strides.of("dy" if output in BACKWARD else "x") in SHARING_STRIDES
+    has_sums = recipe.training or output in ("dbias", "dweight")
+    if is_shared or not has_sums or not (recipe.has_outlier or symptom.seen_in(lab.measure(plain(recipe)))):
+        return None
+    first = _Spikes(lab, symptom, _SEEDS[0])
+    responses = {name: first.response(place) for name, place in first.places.items()}
+    absent = next((name for name, share in responses.items() if share < _ABSENT), None)
+    present = next((name for name, share in responses.items() if share > _PRESENT), None)
+    if absent and present and _Spikes(lab, symptom, _SEEDS[1]).response(first.places[absent]) < _ABSENT:
+        words = f"On two fresh inputs, {output} responds to a large value in a channel's {present} place"
+        return proved(by_spikes, "dropped_elements", f"{words}, and not in its {absent}.", "sums")
+    return RuledOut("dropped elements")
+
+
+def _two_values(recipe: Recipe, order: str) -> Array:
+    """Each channel has as many of +a as of -a, and one 0 if n is odd. Every partial sum is exact."""
+    half = recipe.n // 2
+    signs = np.tile([1.0, -1.0], half) if order == "alternating" else np.repeat([1.0, -1.0], half)
+    return np.outer(1 + np.arange(recipe.channels) % 2, np.pad(signs, (0, recipe.n % 2)))
+
+
+def by_order(lab: Lab, symptom: Symptom) -> Outcome:
+    """A faulty merge is right when all parts have one mean, and wrong on the same values sorted."""
+    recipe, output = plain(symptom.recipe), symptom.output
+    if output in BACKWARD or not recipe.training or recipe.n < 4 or recipe.strides.x in SHARING_STRIDES:
+        return None
+    values = lab.values(recipe)
+    mixed, apart = (
+        lab.trial(recipe, output, with_rows(values, x=_two_values(recipe, order)))
+        for order in ("alternating", "sorted")
+    )
+    seen = symptom.seen_in(apart.measurement) if apart else None
+    if not (mixed and apart and seen and seen.is_gross and seen.is_gone_in(mixed.measurement)):
+        return RuledOut("a faulty merge")
+    # A sum that stalls in 16 bits, or drops values, spoils the mean too. It takes running_mean to see that.
+    means = [apart.measurement.outputs[name] for name in MEANS if name in apart.arrays]
+    if not means or any(error.exceeds() for error in means):
+        return None
+    words = f"On ±1, whose sums are exact, {output} is right while they alternate and far off once sorted"
+    return proved(
+        by_order, "faulty_merge", f"{words}, though the mean stays right.", "statistics", stage="statistics"
+    )

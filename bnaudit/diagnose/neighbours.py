@@ -1,0 +1,125 @@
+"""Inputs that differ from one in a single respect. Where the failure goes with that, it is a condition."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from bnaudit.diagnose.lab import CHEAP, Lab
+from bnaudit.inputs.grid import fitted, largest_offset_exponent, scales
+from bnaudit.inputs.shapes import Shape
+from bnaudit.recipe import (
+    ALL_STRIDES,
+    COUNTED_RANGES,
+    DENSE_LAYOUTS,
+    WEIGHTS,
+    Recipe,
+    StorageOffsets,
+    Strides,
+)
+
+_EDGES = (2, 3, *(size + step for size in (1 << e for e in range(2, 18)) for step in (-1, 0, 1)))
+_FIRST_EDGES = (4, 32, 257, 4096, 8193)  # of n: enough to show which way it matters
+
+
+def _split(count: int, parts: int) -> tuple[int, ...]:
+    """Sizes whose product is `count`, as even as its factors allow."""
+    if parts == 1:
+        return (count,)
+    first = max(k for k in range(1, int(count ** (1 / parts) + 1e-9) + 1) if count % k == 0)
+    return first, *_split(count // first, parts - 1)
+
+
+def _with_n(shape: Shape, n: int, rank: int) -> Shape:
+    batch, *image = _split(n, rank - 1)
+    return batch, shape[1], *image
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _near_shapes(shape: Shape) -> Iterator[Shape]:
+    batch, channels, *image = shape
+    n, rank = batch * math.prod(image), len(shape)
+    for axis, size in enumerate(shape):
+        sizes = (1, size // 2, size + 1, -(-size // 8) * 8, *((64, 257) if axis < 2 else ()))
+        yield from (_resized(shape, axis, other) for other in sizes)
+    for other in range(2, 6):
+        yield _with_n(shape, n, other)
+        if other > 2:
+            yield batch, channels, *_split(n // batch, other - 2)
+    yield from ((*shape, 3), (*shape[:-1], shape[-2]), tuple(max(size, 2) for size in shape))
+    yield from ((n, channels, *[1] * len(image)), (1, channels, *_split(n, max(len(image), 1))))
+    yield from (_with_n(shape, edge, rank) for edge in _FIRST_EDGES)
+
+
+def _far_shapes(shape: Shape) -> Iterator[Shape]:
+    batch, channels, *image = shape
+    n, rank = batch * math.prod(image), len(shape)
+    for edge in _EDGES:
+        yield _with_n(shape, edge, rank)
+        for axis, size in enumerate(shape):
+            yield _resized(shape, axis, edge)
+            # Another axis makes up for it, which tells n, or x.numel(), from one size.
+            other = rank - 1 if axis == 0 else 0
+            yield _resized(_resized(shape, axis, edge), other, -(-shape[other] * size // edge))
+        if image:
+            yield batch, channels, *_split(edge, len(image))
+            yield -(-n // edge), channels, *_split(edge, len(image))
+    for axis, size in enumerate(shape):
+        yield from (_resized(shape, axis, size + step) for step in (-1, 2, 4, 8, 16, 32, 64))
+
+
+def _layouts(own: Recipe, is_thorough: bool) -> Iterator[Strides]:
+    strides = own.strides
+    for name in ALL_STRIDES if is_thorough else (*DENSE_LAYOUTS, "stepped", "transposed"):
+        yield replace(strides, x=name, dy=name, z=name)
+        yield from (replace(strides, x=name), replace(strides, dy=name))
+    for name in ("contiguous", "stepped"):
+        yield from (replace(strides, parameters=name), replace(strides, running=name))
+
+
+def _changes(lab: Lab, own: Recipe, is_thorough: bool) -> Iterator[dict[str, Any]]:
+    # Only fp32 beyond what the user chose: a narrower dtype could send a kernel past the end of a tensor.
+    for dtype in dict.fromkeys((*lab.plan.dtypes, "fp32")):
+        yield from (
+            {"dtype": dtype, "params": params}
+            for params in dict.fromkeys(("fp32", *lab.plan.params_for(dtype)))
+        )
+    yield {"training": not own.training, "running": "matching"}
+    yield from ({"running": running} for running in ("matching", "zero", *["absent"] * own.training))
+    yield from ({"weights": weights} for weights in WEIGHTS)
+    yield {"weights": "absent", "running": "absent" if own.training else own.running}
+    yield from ({"strides": strides} for strides in _layouts(own, is_thorough))
+    yield from ({"storage": StorageOffsets.uniform(offset)} for offset in (0, 1, 128))
+    for tensor in own.storage.nonzero():
+        yield from ({"storage": replace(own.storage, **{tensor: offset})} for offset in (0, 128))
+    yield from ({"frozen": names} for names in ((), ("x",), ("weight",), ("bias",), ("weight", "bias")))
+    yield from ({"autograd": mode} for mode in ("enabled", "no_grad"))
+    yield from ({"threads": threads} for threads in (0, 2))
+    yield from ({"eps": eps} for eps in (1e-12, 1e-8, 1e-6, 1e-5, 1e-3, 0.1))
+    yield from ({"momentum": momentum} for momentum in (0.01, 0.1, 0.5, 0.9, 1.0))
+    yield from ({"values": values} for values in ("normal", "drifting", "constant", "outlier_last"))
+    yield {"values": "normal", "offset": 0}
+    step, exponents = 1 if is_thorough else 4, scales(own.dtype)
+    yield from ({"offset": 1 << e} for e in range(0, largest_offset_exponent(own.dtype), step))
+    yield from ({"scale": e, "spread": 0} for e in exponents if e % step == 0)
+    yield from ({"gradient_scale": e} for e in range(-24, 15) if e % (2 * step) == 0)
+    shapes = (*_near_shapes(own.shape), *(_far_shapes(own.shape) if is_thorough else ()))
+    largest = max(2 * own.elements, 4 * CHEAP)
+    yield from (
+        {"shape": shape}
+        for shape in shapes
+        if min(shape) > 0 and len(shape) <= 5 and math.prod(shape) <= largest
+    )
+
+
+@lru_cache(maxsize=16)
+def neighbours(lab: Lab, own: Recipe, *, is_thorough: bool) -> list[Recipe]:
+    """A hundred or so; or if thorough, several hundred, to choose from."""
+    changed = (own.but(**change) for change in _changes(lab, own, is_thorough))
+    recipes = dict.fromkeys(lab.plan.with_its_threads(fitted(recipe)) for recipe in changed)
+    usable = (r for r in recipes if r != own and r.n > 1 and r.range in COUNTED_RANGES)
+    return [recipe for recipe in usable if lab.can_run(recipe) and lab.is_quick(recipe)]

@@ -1,0 +1,107 @@
+"""What an error looks like, for an engineer who has no cause to go on."""
+
+import math
+
+import numpy as np
+
+from bnaudit.arrays import Array
+from bnaudit.diagnose.causes import Kind
+from bnaudit.diagnose.lab import Lab, Trial, as_rows, with_rows
+from bnaudit.diagnose.symptom import Symptom
+from bnaudit.outputs import FULL_SIZE
+from bnaudit.recipe import TYPICAL_OFFSET, TYPICAL_SCALE
+
+_OFF_THE_LINE = 1.25  # allowances, since the fit is itself a little off
+_FAR_OFF = 8  # allowances
+_MOST_OF_A_TAIL, _MOST_BEHIND_A_RELU = 0.8, 0.3  # the rest may be right by chance
+_NUDGE = 1 + 3 / 64  # changes every value's last digits, in any format, and little else
+_SAME_ERROR = 0.9  # a correlation. Rounding errors that start anew have about 0, and truncation 0.75
+
+
+def scatter(trial: Trial, output: str, least: float = 0.0) -> float:
+    """The share of elements that no choice of the channel's statistics could explain.
+
+    Whatever the statistics, y is linear in x, and dx in x and dy. What is left was done to single elements.
+    It counts where it is also `least` of the output's size.
+    """
+    case, got = trial.case, trial.got(output)
+    allowance = trial.allowance(output) + least * np.abs(trial.exact(output)).max(1, keepdims=True)
+    x, y = as_rows(case.x), trial.got("y")
+    is_open = y > 0 if case.relu else np.ones(x.shape, bool)
+    columns, used = [np.ones_like(x), x - x.mean(1, keepdims=True)], np.isfinite(got + allowance)
+    if output == "y":
+        got, used = got - (0 if case.z is None else as_rows(case.z)), used & is_open
+    elif case.dy is not None:
+        columns.append(as_rows(case.dy) * is_open)
+    left_over = []
+    for c in range(case.channels):
+        basis = np.column_stack([column[c] / allowance[c] for column in columns])[used[c]]
+        wanted = (got[c] / allowance[c])[used[c]]
+        basis = basis / np.maximum(np.abs(basis).max(0, initial=0), 1e-300)
+        left_over.append(np.abs(basis @ np.linalg.lstsq(basis, wanted)[0] - wanted) > _OFF_THE_LINE)
+    return float(np.concatenate(left_over).sum() / max(sum(map(len, left_over)), 1))
+
+
+def wrong_tail(trial: Trial, output: str) -> tuple[str, Array]:
+    """Words for the end of an axis at which all the wrong elements lie, if they do; and those elements."""
+    shape = trial.arrays[output].shape
+    bad = ~(np.abs(trial.got(output) - trial.exact(output)) <= _FAR_OFF * trial.allowance(output))
+    channel, position = np.indices(bad.shape)
+    image = math.prod(shape[2:])
+    sample, pixel = position // image, position % image
+    axes: dict[str, Array] = {
+        "channels": channel,
+        "samples": sample,
+        "values of each channel": position,
+        "values of each image": pixel,
+        "values of each row": pixel % shape[-1],
+        "elements": (sample * len(bad) + channel) * image + pixel,
+        "elements in channels-last order": position * len(bad) + channel,
+    }
+    for name, index in axes.items():
+        start = index[bad].min(initial=index.max() + 1)
+        most = _MOST_BEHIND_A_RELU if trial.case.relu else _MOST_OF_A_TAIL
+        if 0 < start <= index.max() and bad[index >= start].mean() > most:
+            return f"the last {index.max() + 1 - start:,} of {index.max() + 1:,} {name}", bad
+    return "", bad
+
+
+def pattern_of(lab: Lab, symptom: Symptom) -> str:
+    output, trial = symptom.output, lab.trial(symptom.recipe, symptom.output)
+    if not trial or symptom.is_non_finite:
+        return ""
+    tail, _ = wrong_tail(trial, output)
+    few = trial.around_worst(output)
+    error, exact = few.got(output) - few.exact(output), few.exact(output)
+    is_wrong = np.abs(error) > few.allowance(output)
+    channels = is_wrong.any(1)
+    words = [
+        f"It is wrong in {tail or ('every channel looked at' if channels.all() else 'some channels only')}"
+    ]
+    if output in FULL_SIZE and symptom.recipe.n > 4:
+        whole = "as though each channel had another scale or shift"
+        words.append("in single elements" if scatter(few, output) else whole)
+    growth = np.sign(error * exact)[is_wrong]
+    if growth.size > 3 and abs(growth.mean()) == 1:
+        words.append(f"and always too {'large' if growth[0] > 0 else 'small'} in size")
+    return f"{', '.join(words)}."
+
+
+def kind_of(lab: Lab, symptom: Symptom) -> Kind:
+    """A logic bug's error moves little when the inputs do. A rounding error starts anew."""
+    own, output = symptom.recipe, symptom.output
+    is_mild = own.offset <= TYPICAL_OFFSET and max(abs(own.scale), abs(own.gradient_scale)) <= TYPICAL_SCALE
+    if symptom.is_gross and is_mild and own.values != "constant":
+        return "logic"
+    recipe = lab.widened(own)
+    first = lab.trial(recipe, output)
+    rows = {name: as_rows(getattr(first.case, name)) * _NUDGE for name in ("x", "dy")} if first else {}
+    second = lab.trial(recipe, output, with_rows(first.case, **rows)) if first else None
+    if not first or not second:
+        return "precision"
+    channels = range(min(recipe.channels, 16))
+    a, b = (
+        (t.got(output) - t.exact(output)).ravel()
+        for t in (first.in_channels(channels), second.in_channels(channels))
+    )
+    return "logic" if a.size > 4 and a @ b > _SAME_ERROR * np.sqrt((a @ a) * (b @ b)) else "precision"

@@ -1,0 +1,119 @@
+"""Proof by more range or more digits: the same values, times a power of two or in a wider format."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from bnaudit.diagnose.causes import Outcome, RuledOut, proved
+from bnaudit.diagnose.lab import Lab
+from bnaudit.diagnose.pattern import scatter
+from bnaudit.diagnose.simplify import plain
+from bnaudit.diagnose.stage import first_stage
+from bnaudit.diagnose.symptom import Symptom
+from bnaudit.outputs import BACKWARD, MEANS
+from bnaudit.recipe import Recipe
+from bnaudit.wording import capped
+
+_HEADROOM = 6  # powers of two below 1, at which even a sum of a million squares fits fp16
+_OUTLIER_BITS = 10
+_FRESH_INPUTS = 3  # one must fail; an overflow at the very edge needs luck
+_ROOMY = 64  # values in a channel: enough that a fit of two or three numbers cannot hide anything
+_FEW_ROUNDINGS = 8  # ULPs at the output's size: half of one for each step of dx, and their cancelling
+_SCATTERED = 0.02  # of the elements. One extra rounding puts about a quarter off
+_WHAT = {
+    "statistics": "The variance",
+    "normalisation": "An intermediate of the normalisation",
+    "running_update": "The running update",
+    "backward_sums": "A sum or product of the backward pass",
+    "dx": "An intermediate of dx",
+}
+
+
+class _Rescaling(NamedTuple):
+    x: int  # exponents
+    dy: int
+
+    def of(self, recipe: Recipe, keeps_eps: bool) -> Recipe:
+        return recipe.but(
+            scale=recipe.scale + self.x,
+            eps=recipe.eps * (1 if keeps_eps else 4.0**self.x),
+            gradient_scale=recipe.gradient_scale + self.dy,
+        )
+
+    def __str__(self) -> str:
+        return " and ".join(f"{name} times 2^{step}" for name, step in self._asdict().items() if step)
+
+
+def _rescalings(symptom: Symptom) -> Iterator[_Rescaling]:
+    own = symptom.recipe
+    largest = own.magnitude + _OUTLIER_BITS * own.has_outlier
+    has_dy = symptom.output in BACKWARD
+    for headroom in (0, _HEADROOM):
+        down_x, down_dy = min(0, -largest - headroom), min(0, -own.gradient_scale - headroom) * has_dy
+        yield from (_Rescaling(0, down_dy), _Rescaling(down_x, 0), _Rescaling(down_x, down_dy))
+    up_x, up_dy = max(0, min(own.spread - own.scale, 12 - largest)), max(0, -own.gradient_scale) * has_dy
+    yield from (_Rescaling(0, up_dy), _Rescaling(up_x, 0), _Rescaling(up_x, up_dy))
+
+
+def _mends(lab: Lab, symptom: Symptom, step: _Rescaling) -> bool:
+    # Scaled with x, eps cannot hide a wrong variance. Left alone, it shows whether the fault is in eps.
+    exact = step.of(symptom.recipe, lab.path.compiles)
+    return symptom.is_gone_in(lab.measure(exact)) and (
+        step.x >= 0 or symptom.is_gone_in(lab.measure(step.of(symptom.recipe, True)))
+    )
+
+
+def by_rescaling(lab: Lab, symptom: Symptom) -> Outcome:
+    """A power of two changes no rounding, so an error that it removes is one of range."""
+    own = symptom.recipe
+    steps = (step for step in dict.fromkeys(_rescalings(symptom)) if any(step))
+    step = next((step for step in steps if _mends(lab, symptom, step)), None)
+    others = (symptom.seen_in(lab.measure(own.but(seed=own.seed + k))) for k in range(1, _FRESH_INPUTS + 1))
+    fresh = next(filter(None, others), None) if step else None
+    if not step or not fresh or not _mends(lab, fresh, step):
+        return RuledOut("overflow and underflow")
+    stage, is_overflow = first_stage(lab, symptom), min(step) < 0
+    if not is_overflow and step.x and not symptom.is_non_finite and stage != "statistics":
+        return None  # a small x also magnifies any fault in the use of eps
+    what = "The sum behind the mean" if symptom.output in MEANS else _WHAT[stage]
+    # What grows as x shrinks is 1/std.
+    verb = (
+        "overflows" if is_overflow else "leaves its format's range" if symptom.is_non_finite else "underflows"
+    )
+    words = f"Here {symptom.describe()}, and a fresh input fails too. "
+    words += f"With {step}, which changes no rounding, both are right."
+    mechanism = (
+        f"{'backward' if symptom.output in BACKWARD else 'forward'} {'large' if is_overflow else 'small'}"
+    )
+    remedy = "Hold it, and its terms, in a format with the range for them: fp32 for 16-bit data."
+    return proved(
+        by_rescaling, "range_overflow", words, mechanism, stage=stage, title=f"{what} {verb}", remedy=remedy
+    )
+
+
+def is_gone_in_fp32(lab: Lab, symptom: Symptom) -> bool:
+    """Whether 16-bit data comes out right once the same values are passed as fp32."""
+    own = symptom.recipe
+    can_widen = own.format.itemsize == 2 and lab.can_run(own.but(dtype="fp32")) and not symptom.fault
+    return can_widen and symptom.is_gone_in(lab.worked_around(own, "fp32"))
+
+
+def by_widening(lab: Lab, symptom: Symptom) -> Outcome:
+    """Single elements are a few of the data's own ULPs off, and right when the same values come as fp32."""
+    own, output = symptom.recipe, symptom.output
+    if output not in ("y", "dx") or symptom.is_non_finite or not is_gone_in_fp32(lab, symptom):
+        return None
+    roomy = plain(own).but(seed=own.seed + 1, shape=(own.shape[0] * -(-_ROOMY // own.n), *own.shape[1:]))
+    trial = lab.trial(roomy, output) if lab.is_quick(roomy) else None
+    fresh = symptom.seen_in(trial.measurement) if trial else None
+    if not trial or not fresh or fresh.error.size_ulps > _FEW_ROUNDINGS:
+        return None
+    share = scatter(trial.around_worst(output), output)
+    if share < _SCATTERED or not is_gone_in_fp32(lab, fresh):
+        return None
+    words = (
+        f"On a fresh input, {share:.0%} of the elements of {output} fit no choice of statistics, "
+        f"and are at most {capped(fresh.error.size_ulps)} ULP off. As fp32, the same values come out right."
+    )
+    stage = "dx" if output == "dx" else "normalisation"
+    title = f"The steps to {output} are computed in the data's 16-bit format"
+    return proved(by_widening, "output_rounding", words, stage, stage=stage, title=title)

@@ -1,0 +1,92 @@
+"""What a defect needs in order to show."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bnaudit.results.facts import FLAGS, QUANTITIES, facts_of
+from bnaudit.results.measurement import Measurement
+from bnaudit.wording import joined, number
+
+_ALWAYS = "on any input: no condition was found"
+_NOT_SOUGHT = "under conditions that were not sought, since each try ends the process"
+_RELATIONS: dict[str, Callable[[Any, float], Any]] = {
+    "=": operator.eq,
+    "≥": operator.ge,
+    ">": operator.gt,
+    "≤": operator.le,
+    "<": operator.lt,
+    "is a multiple of": lambda value, divisor: value % divisor == 0,
+    "is not a multiple of": lambda value, divisor: value % divisor != 0,
+}
+
+
+@dataclass(frozen=True)
+class Condition:
+    fact: str
+    relation: str
+    value: float
+
+    def __post_init__(self) -> None:
+        is_known = (self.fact in FLAGS or self.fact in QUANTITIES) and self.relation in _RELATIONS
+        if not is_known or ("multiple" in self.relation and self.value < 1):
+            raise ValueError(f"{self.fact} {self.relation} {self.value} is not a condition")
+
+    def holds(self, facts: Mapping[str, Any]) -> Any:
+        """Whether it does. Given a NumPy column for each fact, it answers for each row."""
+        return _RELATIONS[self.relation](facts[self.fact], self.value)
+
+    def implies(self, other: "Condition") -> bool:
+        if self.fact != other.fact or "multiple" in self.relation + other.relation:
+            return self == other
+        is_same_side = any({self.relation, other.relation} <= set(side) for side in ("≥>", "≤<"))
+        return self == other or (is_same_side and bool(other.holds({self.fact: self.value})))
+
+    def __str__(self) -> str:
+        if self.fact in FLAGS:
+            return FLAGS[self.fact][not self.value]
+        shown = f"{self.value:,.0f}" if self.value % 1 == 0 and self.value < 1e9 else number(self.value)
+        return f"{QUANTITIES[self.fact]} {self.relation} {shown}"
+
+
+Clause = tuple[Condition, ...]  # it holds if any of them does
+_AS_ADVERBS = {
+    **{(Condition("rank", "=", rank),): f"at rank {rank}" for rank in range(2, 6)},
+    (Condition("training", "=", 1),): "in training",
+    (Condition("training", "=", 0),): "in eval mode",
+}
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """All are necessary. Together they need not be enough."""
+
+    clauses: tuple[Clause, ...] = ()
+    were_sought: bool = True
+
+    def hold(self, facts: Mapping[str, float]) -> bool:
+        return all(any(condition.holds(facts) for condition in clause) for clause in self.clauses)
+
+    def hold_for(self, measurement: Measurement) -> bool:
+        return self.hold(facts_of(measurement.recipe, measurement.threads))
+
+    def _imply(self, clause: Clause) -> bool:
+        return any(all(any(c.implies(wanted) for wanted in clause) for c in own) for own in self.clauses)
+
+    def __or__(self, other: "Conditions") -> "Conditions":
+        """Those that are necessary by both accounts."""
+        clauses = dict.fromkeys((*self.clauses, *other.clauses))
+        return Conditions(
+            tuple(clause for clause in clauses if self._imply(clause) and other._imply(clause)),
+            self.were_sought and other.were_sought,
+        )
+
+    def __str__(self) -> str:
+        adverbs = [words for clause, words in _AS_ADVERBS.items() if clause in self.clauses]
+        others = [" or ".join(map(str, clause)) for clause in self.clauses if clause not in _AS_ADVERBS]
+        # A comma marks where a clause with "or" or "and" in it ends.
+        is_compound = any(" or " in words or " and " in words for words in others)
+        listed = ", and ".join(others) if is_compound else joined(others)
+        parts = [*adverbs, *[f"when {listed}"] * bool(others)]
+        return f"only {', '.join(parts)}" if parts else _ALWAYS if self.were_sought else _NOT_SOUGHT

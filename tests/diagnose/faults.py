@@ -1,0 +1,120 @@
+"""Faults that real kernels have had, and that once got a wrong cause. Each changes a sound kernel."""
+
+import torch
+from torch.nn.functional import batch_norm
+
+from bnaudit.selftest import catalogue
+from bnaudit.selftest.faulty_arithmetic import OnePassVariance
+from bnaudit.selftest.faulty_logic import MomentumWeightsOld
+from bnaudit.selftest.two_pass import TwoPass
+
+SOUND = catalogue.SOUND["two_pass"]
+
+
+class AllInStorageFormat(TwoPass):
+    """As MLX has it: no step is widened."""
+
+    def widen(self, tensor):
+        return tensor.to(self.storage)
+
+    def mean(self, x):
+        return x.mean(1, keepdim=True)
+
+    def variance(self, x, mean):
+        return self.mean((x - mean) ** 2)
+
+
+class BesselInFp16(TwoPass):
+    def unbiased(self, var, n):
+        count = torch.tensor(float(n)).half()
+        return var * (count / (count - 1)).float()
+
+
+class ReciprocalCountInFp16(TwoPass):
+    def mean(self, x):
+        return self.total(x) * torch.tensor(1 / x.shape[1]).half().float()
+
+    def variance(self, x, mean):
+        return self.mean((x - mean) ** 2)
+
+
+class MergeLacksMeans(TwoPass):
+    def variance(self, x, mean):
+        return sum(self.total((b - self.mean(b)) ** 2) for b in x.split(2048, 1)) / x.shape[1]
+
+
+class MergeMisweighsMeans(TwoPass):
+    """No formula of ours has this one, so it takes the experiment on order."""
+
+    def variance(self, x, mean):
+        within = MergeLacksMeans.variance(self, x, mean)
+        return within + (super().variance(x, mean) - within) / 3
+
+
+class NormalisedFromY(TwoPass):
+    def normalise(self, x, mean, invstd, weight, bias):
+        y = super().normalise(x, mean, invstd, weight, bias)
+        self.xh = (self.stored(y) - bias) / weight
+        return y
+
+    def gradient_sums(self, dy, xh):
+        return super().gradient_sums(dy, self.xh)
+
+    def through_statistics(self, xh, dbias, dweight):
+        return super().through_statistics(self.xh, dbias, dweight)
+
+
+class QuantisedNormalised(NormalisedFromY):
+    """No formula of ours has this one either."""
+
+    def normalise(self, x, mean, invstd, weight, bias):
+        self.xh = ((x - mean) * invstd * 100).round() / 100
+        return TwoPass.normalise(self, x, mean, invstd, weight, bias)
+
+
+class AbsoluteWeight(TwoPass):
+    def forward(self, x, running_mean, running_var, momentum, eps):
+        self.eps = eps
+        return super().forward(x, running_mean, running_var, momentum, eps)
+
+    def normalise(self, x, mean, invstd, weight, bias):
+        return super().normalise(x, mean, invstd, weight.abs() + self.eps, bias)
+
+    def gain(self, weight, invstd):
+        return (weight.abs() + self.eps) * invstd
+
+
+class BackwardCountLacksAxis(TwoPass):
+    def through_statistics(self, xh, dbias, dweight):
+        return super().through_statistics(xh, dbias, dweight) * (self.shape[4] if len(self.shape) == 5 else 1)
+
+
+class SerialInStorageFormat(TwoPass):
+    def gradient_sums(self, dy, xh):
+        terms = (rows.numpy().astype("float16") for rows in (dy, dy * xh))
+        return tuple(torch.from_numpy(rows.cumsum(1)[:, -1:]).float() for rows in terms)
+
+
+class ParametersOfFirstBlock(TwoPass):
+    def normalise(self, x, mean, invstd, weight, bias):
+        return super().normalise(x, mean, invstd, weight[torch.arange(len(x)) % 64], bias)
+
+
+class TwoFaults(OnePassVariance, MomentumWeightsOld):
+    pass
+
+
+class FastPathDropsEps(TwoPass):
+    def inverse_std(self, var, eps, n):
+        return super().inverse_std(var, eps * (2 if self.shape[1] % 8 == 0 and n >= 4096 else 1), n)
+
+
+def bends_y(*arguments):
+    y = SOUND(*arguments)
+    return y + (y.detach() * 7).sin() / 2 if y.ndim == 4 else y
+
+
+def torch_in_eval(x, running_mean, running_var, weight, bias, training, momentum, eps):
+    """Its own training has the biased running variance."""
+    kernel = catalogue.FAULTY["biased_running_variance"] if training else batch_norm
+    return kernel(x, running_mean, running_var, weight, bias, training, momentum, eps)

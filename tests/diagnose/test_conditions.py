@@ -1,0 +1,56 @@
+import itertools
+
+import pytest
+import torch
+
+from bnaudit.diagnose.induction import columns, induced
+from bnaudit.diagnose.script_tensors import laid_out
+from bnaudit.inputs import expand
+from bnaudit.paths.torch_bridge import tensors_of
+from bnaudit.recipe import ALL_STRIDES, Recipe, StorageOffsets, Strides
+from bnaudit.results.conditions import Condition, Conditions
+from bnaudit.results.facts import FLAGS, QUANTITIES, facts_of
+
+SHAPES = ((4, 3), (1, 3, 4), (3, 4, 5, 7), (2, 1, 3, 1), (3, 2, 1, 1), (1, 2, 2, 1, 2), (2, 3, 2, 3, 2))
+
+
+def every(*conditions):
+    return Conditions(tuple((Condition(*condition),) for condition in conditions))
+
+
+def test_every_fact_has_words():
+    assert facts_of(Recipe(), 1).keys() == FLAGS.keys() | QUANTITIES.keys()
+
+
+@pytest.mark.parametrize(("layout", "offset"), list(itertools.product(ALL_STRIDES, (0, 3))))
+def test_the_facts_and_the_scripts_are_true_of_the_tensors(layout, offset):
+    for shape in SHAPES:
+        recipe = Recipe(shape=shape, strides=Strides(layout), storage=StorageOffsets(x=offset))
+        x, facts = tensors_of(expand(recipe))["x"], facts_of(recipe, 1)
+        assert (facts["x_contiguous"], facts["x_offset"]) == (x.is_contiguous(), x.storage_offset() > 0)
+        assert facts["x_dense"] == (x.is_contiguous() or x.movedim(1, -1).is_contiguous())
+        dense = x.clone(memory_format=torch.contiguous_format)
+        built = eval(laid_out("x", shape, layout, offset) or "x", {"x": dense, "torch": torch})
+        assert (built.stride(), built.storage_offset()) == (x.stride(), x.storage_offset())
+        assert torch.equal(built, x)
+
+
+def test_induction_finds_the_rule_that_sorted_the_cases():
+    sizes = itertools.product((1, 2, 64, 65), (3, 4, 8, 12, 16, 24), (5, 63, 64, 200), (True, False))
+    rows = [facts_of(Recipe(shape=tuple(shape), training=mode), 1) for *shape, mode in sizes]
+    rule = every(("n", "≥", 4096), ("C", "is a multiple of", 8))
+    shown, cleared = (columns([row for row in rows if rule.hold(row) == side]) for side in (True, False))
+    assert induced(shown, cleared, columns(rows), 1, effort="final") == rule
+    assert str(rule) == "only when n ≥ 4,096 and C is a multiple of 8"
+
+
+def test_two_accounts_keep_what_both_found_necessary():
+    first = every(("training", "=", 1), ("n", "≥", 256), ("rank", "=", 5))
+    second = every(("training", "=", 1), ("n", ">", 1024), ("C", "≥", 4))
+    assert str(first) == "only at rank 5, in training, when n ≥ 256"
+    assert first | second == every(("training", "=", 1), ("n", "≥", 256))
+
+
+def test_a_stored_condition_must_be_a_known_one():
+    with pytest.raises(ValueError, match="is not a condition"):
+        Condition("colour", "=", 1)

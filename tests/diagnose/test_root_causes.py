@@ -1,0 +1,164 @@
+import json
+import re
+from dataclasses import replace
+
+import pytest
+from diagnose import faults
+from markdown_it import MarkdownIt
+
+import bnaudit
+from bnaudit import cli
+from bnaudit.recipe import Recipe
+from bnaudit.results import Measurement
+from bnaudit.results.contract import contracts
+from bnaudit.selftest import catalogue
+
+SMALL = {"dtype": "fp16", "params": "fp32", "preset": "quick", "shape": (3, 4, 5, 7), "layout": "contiguous"}
+LONG, RANK_5 = {"shape": (8, 4, 32, 33)}, {"shape": (2, 4, 3, 5, 7)}
+
+
+def case(path, **recipe):
+    return Measurement(path, Recipe("fp16", **recipe), "sound")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "cause", "kind", "stage", "when"),
+    [
+        (faults.BesselInFp16, {}, "wrong_count", "precision", "running_update", "in training"),
+        (faults.ReciprocalCountInFp16, {}, "wrong_count", "precision", "statistics", "in training"),
+        (
+            faults.MergeLacksMeans,
+            LONG,
+            "faulty_merge",
+            "logic",
+            "statistics",
+            "only in training, when n > 2,048",
+        ),
+        (faults.MergeMisweighsMeans, LONG, "faulty_merge", "logic", "statistics", "n > 2,048"),
+        (faults.NormalisedFromY, {}, "degraded_saved_value", "precision", "backward_sums", ""),
+        (faults.QuantisedNormalised, {}, "degraded_saved_value", "precision", "backward_sums", ""),
+        (faults.BackwardCountLacksAxis, RANK_5, "wrong_count", "logic", "dx", "only at rank 5"),
+        (faults.SerialInStorageFormat, {}, "low_precision_accumulation", "precision", "backward_sums", ""),
+        (
+            faults.ParametersOfFirstBlock,
+            {"shape": (4, 96, 5)},
+            "channel_mixup",
+            "logic",
+            "normalisation",
+            "C > 64",
+        ),
+        (
+            faults.FastPathDropsEps,
+            {"shape": (8, 16, 32, 33)},
+            "eps_handling",
+            "logic",
+            "normalisation",
+            "n ≥ 4,096 and C is a multiple of 8",
+        ),
+    ],
+)
+def test_a_defect_is_one_root_cause(kernel, options, cause, kind, stage, when):
+    run = bnaudit.sweep(kernel(), **SMALL | options)
+    assert [(root.cause, root.kind, root.stage) for root in run.root_causes] == [(cause, kind, stage)]
+    (root,) = run.root_causes
+    assert when in root.when and root.findings == tuple(finding.id for finding in run.findings)
+    assert all(root.applies_to(m) for m in run.measurements if m.exceeds() and m.recipe.range != "extreme")
+
+
+def test_a_count_that_overflows_fp16_is_a_count_and_not_a_sum_or_a_convention():
+    run = bnaudit.sweep(faults.BesselInFp16(), **SMALL | {"shape": (65536, 2), "range": "typical"})
+    assert any(m.outputs["running_var"].non_finite for m in run.measurements)
+    (root,) = run.root_causes
+    assert root.cause == "wrong_count" and "16 bits" in root.title and "biased_running_var" not in root.remedy
+
+
+def test_nan_is_filed_as_overflow_and_never_as_a_rounding():
+    run = bnaudit.sweep(faults.AllInStorageFormat(), **SMALL | {"params": "cast"})
+    assert "The variance overflows" in [
+        root.title for root in run.root_causes if root.cause == "range_overflow"
+    ]
+    for finding in run.findings:
+        assert not finding.smallest.outputs[finding.output].non_finite or finding.cause == "range_overflow"
+        assert finding.ratio != 0
+
+
+def test_a_lost_sign_is_only_when_a_weight_is_negative():
+    roots = bnaudit.sweep(faults.AbsoluteWeight(), **SMALL).root_causes
+    assert {root.cause for root in roots} == {"parameter_handling"}
+    assert roots[0].when == "only when a weight is negative"
+
+
+def test_two_faults_are_two_root_causes_each_with_its_way_round():
+    run = bnaudit.sweep(faults.TwoFaults(), **SMALL)
+    assert [(r.id, r.cause) for r in run.root_causes] == [
+        ("R1", "momentum_convention"),
+        ("R2", "one_pass_variance"),
+    ]
+    assert ["1 - momentum" in run.root_causes[0].workaround, "fp64" in run.root_causes[1].workaround] == [
+        True
+    ] * 2
+    (contract,) = contracts(run._data)
+    assert (list(contract.unless), contract.strays) == (["R1", "R2"], 0)
+    without_first = replace(run._data, root_causes=run.root_causes[1:])
+    assert "that no root cause accounts for" in contracts(without_first)[0].lead
+
+
+def test_an_unknown_cause_has_its_stage_conditions_pattern_and_what_was_ruled_out():
+    (root,) = bnaudit.sweep(faults.bends_y, **SMALL).root_causes
+    assert (root.cause, root.kind, root.stage, root.when) == (
+        "unknown",
+        "logic",
+        "normalisation",
+        "only at rank 4",
+    )
+    assert "in single elements" in root.evidence and re.search(r"Ruled out: .*cancellation", root.evidence)
+    assert root.workaround.startswith("Reshape")
+    path = root.paths[0]
+    cases = case(path), case(path, shape=(4, 2, 16)), case("kernel.other")
+    assert list(map(root.applies_to, cases)) == [True, False, False]
+
+
+def test_no_way_round_is_said_so(tmp_path):
+    run = bnaudit.sweep(f"{catalogue.__name__}:eps_outside_root", **SMALL, out=tmp_path)
+    (entry,) = run.summary()["root_causes"]
+    assert entry["workaround"] is None and "None found." in (tmp_path / entry["bug_report"]).read_text()
+    assert bnaudit.load(tmp_path).root_causes == run.root_causes
+
+
+def test_a_bug_report_has_every_part_and_keeps_a_name_as_text(tmp_path):
+    name = "<b>*a*</b> ``` [x](y)"
+    kernel = bnaudit.kernel(catalogue.FAULTY["momentum_weights_old"], name=name)
+    run = bnaudit.sweep(kernel, **SMALL, out=tmp_path)
+    tokens = MarkdownIt().parse((tmp_path / run.root_causes[0].bug_report).read_text())
+    title, *headings = (tokens[i + 1] for i, token in enumerate(tokens) if token.type == "heading_open")
+    assert {part.type for part in title.children} == {"text"}
+    assert name in "".join(part.content for part in title.children)
+    wanted = ["Conditions", "To reproduce", "Got and expected", "Cause", "Way round", "Versions"]
+    assert [heading.content for heading in headings] == wanted
+    script, figures = (token.content for token in tokens if token.type == "fence")
+    assert script == run.findings[0].script and ": got " in figures
+
+
+def test_replay_says_what_is_still_wrong(tmp_path, capsys):
+    (file := tmp_path / "half_mended.py").write_text(
+        "from bnaudit.selftest.catalogue import backward_lacks_variance_term as kernel\n"
+    )
+    bnaudit.sweep(f"{catalogue.__name__}:normalises_unbiased", **SMALL, out=tmp_path / "run")
+    assert cli.run(["replay", str(tmp_path / "run"), "R1", "--kernel", f"{file}:kernel"]) == 1
+    said = capsys.readouterr().out
+    assert "y is right now. Still wrong: dx." in said and "gone" not in said
+
+
+@pytest.mark.slow
+def test_shards_that_find_one_defect_give_one_root_cause(tmp_path, capsys):
+    options = ["--kernel", f"{catalogue.__name__}:dropped_tail", "--dtype", "fp32", "--shape", "3,4,5,7"]
+    for shard in "12":
+        assert cli.run(["sweep", *options, "--shard", f"{shard}/2", "--out", str(tmp_path / shard)]) == 0
+    capsys.readouterr()
+    assert (
+        cli.run(["merge", str(tmp_path / "1"), str(tmp_path / "2"), "--out", str(tmp_path / "all"), "--json"])
+        == 0
+    )
+    (root,) = json.loads(capsys.readouterr().out)["root_causes"]
+    assert root["cause"] == "dropped_elements" and "not a multiple of 8" in root["when"]
+    assert (tmp_path / "all" / root["bug_report"]).exists()
