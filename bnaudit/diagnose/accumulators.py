@@ -12,8 +12,9 @@ from bnaudit.arrays import Array
 from bnaudit.diagnose.arithmetic import balanced_integers, on_rows, unshared
 from bnaudit.diagnose.causes import Outcome, RuledOut, proved
 from bnaudit.diagnose.lab import CHEAP, Lab, with_channels
+from bnaudit.diagnose.pattern import scatter
 from bnaudit.diagnose.simplify import plain
-from bnaudit.diagnose.symptom import Symptom
+from bnaudit.diagnose.symptom import REMOVED, Symptom
 from bnaudit.outputs import BACKWARD, MEANS
 from bnaudit.recipe import Recipe, Strides
 from bnaudit.results.conditions import Condition
@@ -118,6 +119,9 @@ def by_length(lab: Lab, symptom: Symptom) -> Outcome:
     short = short.but(shape=with_channels(short.shape, min(own.channels, CHEAP // short.n)))
     if not (symptom.is_gone_in(lab.measure(short)) and _is_gone_on(lab, symptom, 2, 1.0, 3)):
         return RuledOut("rounding in long sums")
+    trial = lab.trial(own, output) if output in ("y", "dx") else None
+    if trial and scatter(trial.around_worst(output, 1), output, symptom.share / REMOVED) > 0:
+        return RuledOut("rounding in long sums")  # which would spoil a whole channel alike
     # The gradients also rest on the forward sums, whose error may be too small to see there.
     sums = (*_sums_behind(output), *_sums_behind("y") * (output in ("dweight", "dx")))
     for probed in dict.fromkeys((lab.shorter(own, max(own.n // _LONG_ENOUGH, 1)), own)):

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
+import numpy as np
+
 from bnaudit.diagnose.causes import CAUSES, Kind, Proof
-from bnaudit.diagnose.induction import Columns, columns, induced
+from bnaudit.diagnose.induction import Columns, columns, induced, true_of_all
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.neighbours import neighbours
 from bnaudit.diagnose.simplify import affordable
@@ -52,7 +54,7 @@ class Defect:
         self._shown: dict[Recipe, Facts] = {example.recipe: facts(example.measurement)}
         self._cleared: dict[Recipe, Facts] = {}
         self._suspects: dict[Recipe, Symptom] = {}  # neighbours that fail, by this defect or another
-        self._doubts: list[Symptom] = []  # those of them that no defect is known to account for
+        self._doubts: list[Symptom] = []  # those that a rounding error may be behind, unproved
         self._tried: set[Recipe] = set()
         self._budget, self._effort = _BUDGET, "quick"
 
@@ -100,7 +102,12 @@ class Defect:
 
     def confirm(self, symptom: Symptom, proof: Proof | None = None) -> None:
         self.confirmed.append(symptom)
-        if proof and proof.stage and list(STAGES).index(proof.stage) < list(STAGES).index(self.stage):
+        if (
+            proof
+            and proof.stage
+            and not proof.formula
+            and list(STAGES).index(proof.stage) < list(STAGES).index(self.stage)
+        ):
             self.stage = proof.stage
         self.widen(symptom)
 
@@ -128,7 +135,7 @@ class Defect:
             self._tried.add(recipe)
             self._budget -= recipe.elements
             m = self.lab.measure(recipe)
-            if not m or m.is_declined or (not m.outputs and not anchor.fault):
+            if not m or m.is_declined or ((m.fault or not m.outputs) and not anchor.fault):
                 continue
             # Without the anchor's output, as dweight is without a weight, a later one may still be off.
             others = (s for s in Symptom.all_in(m) if self.reaches(s) and s.fault == anchor.fault)
@@ -148,7 +155,7 @@ class Defect:
             # With no test of its own, an unknown cause must not claim what another defect may have done.
             if (is_free or not self.is_unknown) and (proof := self.proof_in(self.lab, suspect)):
                 self.confirm(suspect, proof)
-            elif is_free and suspect.recipe not in self._cleared:
+            elif is_free and suspect.recipe not in self._cleared and self.kind == "precision":
                 self._doubts.append(suspect)
 
     def _anchors(self) -> list[Symptom]:
@@ -167,6 +174,13 @@ class Defect:
         found = [r for r, own in known.items() if rest.hold(own) and not any(c.holds(own) for c in clause)]
         found.sort(key=lambda r: (known[r][clause[-1].fact], -r.elements))
         picked = {found[i * (len(found) - 1) // (_TRIES - 1)]: None for i in range(_TRIES)} if found else {}
+        # And those most like every confirmed input, where a look-alike of the true condition would break.
+        table = columns([known[recipe] for recipe in found])
+        likeness = sum(
+            (c.holds(table) for c in true_of_all(columns(list(self._shown.values())), 1)),
+            np.zeros(len(found)),
+        )
+        picked |= dict.fromkeys(found[i] for i in np.argsort(-likeness, kind="stable")[: _TRIES - 1])
         return [recipe.but(seed=recipe.seed + 1) for recipe in picked]
 
     def find_conditions(self, is_anothers: Callable[["Defect", Symptom], bool]) -> None:

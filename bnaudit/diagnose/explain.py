@@ -4,11 +4,13 @@ from dataclasses import replace
 from functools import partial
 
 from bnaudit.diagnose import accumulators, arithmetic, fits, influence, ranges, structure
-from bnaudit.diagnose.causes import Experiment, Kind, Proof, RuledOut
+from bnaudit.diagnose.causes import CAUSES, Experiment, Kind, Proof, RuledOut
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.pattern import kind_of, pattern_of
 from bnaudit.diagnose.stage import first_stage
 from bnaudit.diagnose.symptom import Symptom
+from bnaudit.inputs.grid import fitted
+from bnaudit.outputs import BACKWARD, STAGES
 from bnaudit.results.root_causes import STAGE_NAMES
 from bnaudit.wording import joined
 
@@ -66,3 +68,34 @@ def explain(lab: Lab, symptom: Symptom) -> Proof:
         elif outcome:
             return outcome if outcome.stage else replace(outcome, stage=first_stage(lab, symptom))
     return _unknown(lab, symptom, first_stage(lab, symptom), kind_of(lab, symptom), ruled_out)
+
+
+def explained(lab: Lab, symptom: Symptom, *, is_new: bool) -> tuple[Symptom, Proof]:
+    """The proof for a symptom; or, for a new rounding error that has none, for a clearer view of it.
+
+    Several roundings may meet in one output. Another output, or a far-off mean, may show one alone.
+    """
+    proof = explain(lab, symptom)
+    if proof.cause != "unknown" or proof.kind != "precision" or not is_new or symptom.is_non_finite:
+        return symptom, proof
+    far = symptom.seen_in(
+        lab.measure(fitted(symptom.recipe.but(offset=max(symptom.recipe.offset, fits.FAR))))
+    )
+    same_pass = [
+        s
+        for s in Symptom.all_in(symptom.measurement)
+        if (s.output in BACKWARD) == (symptom.output in BACKWARD)
+    ]
+    for view in (same_pass[-1], far):
+        is_other = (
+            view and (view.recipe, view.output) != (symptom.recipe, symptom.output) and not view.is_non_finite
+        )
+        found = fits.by_formula(lab, view) if view and is_other and not view.fault else None
+        if (
+            view
+            and isinstance(found, Proof)
+            and CAUSES[found.cause].kind == "precision"
+            and symptom.output in STAGES[found.stage]
+        ):
+            return view, found
+    return symptom, proof

@@ -27,7 +27,7 @@ _STRAY_ELEMENTS, _STRAY_CHANNELS = 1 / 16, 1 / 8
 _BITS_NEEDED, _BITS_OF_A_CHANNEL = 16, 4
 _FRESH_INPUTS = 6  # at most
 _LONGEST = 1 << 18  # values in a channel: beyond that, trying every formula takes many seconds
-_FAR = 64  # |mean|/std at which a rounded mean outweighs any other rounding
+FAR = 64  # |mean|/std at which a rounded mean outweighs any other rounding
 _ROUND = 0.02  # a fitted factor this near a round one is that
 
 
@@ -184,12 +184,18 @@ def _fresh(lab: Lab, symptom: Symptom) -> Iterator[Recipe]:
     return (model.but(seed=own.seed + step) for step in range(1, _FRESH_INPUTS + 1))
 
 
+def _amplifying(lab: Lab, own: Recipe) -> Iterator[Recipe]:
+    """Fresh inputs on which an error that takes a rare value is common: those near the smallest normal."""
+    own, edge = lab.widened(own).but(seed=own.seed + 1), max(own.format.min_exponent, -24)
+    yield from (own.but(weights="tiny"), own.but(scale=edge), own.but(gradient_scale=edge))
+
+
 def _telling(lab: Lab, own: Recipe) -> Iterator[Recipe]:
     """Inputs on which formulas that agreed so far part ways: by values, by constants and by shape."""
     own = lab.widened(own).but(seed=own.seed + _FRESH_INPUTS + 1)
     moderate = own.but(scale=0, spread=0, gradient_scale=0, running="matching", period=0)
     yield moderate.but(values="normal", offset=0, weights="normal", gradient="offset")
-    yield moderate.but(values="drifting", offset=_FAR)
+    yield moderate.but(values="drifting", offset=FAR)
     yield own.but(momentum=0.3, running="matching")
     yield from (moderate.but(values="normal", offset=0, scale=s, eps=e) for s, e in ((-8, 1e-7), (-3, 0.03)))
     batch, channels, *image = own.shape
@@ -242,8 +248,14 @@ def _again(proved: Variant, title: str, lab: Lab, symptom: Symptom) -> Proof | N
 
 def _narrowed(lab: Lab, symptom: Symptom, rivals: Sequence[str]) -> Sequence[str]:
     for recipe in _telling(lab, symptom.recipe):
-        if len(rivals) > 1 and lab.is_quick(recipe) and (other := _compared(lab, symptom, recipe)):
-            fitting = other.fitting(other.named(rivals))
+        if len(rivals) < 2 or not lab.is_quick(recipe) or recipe.n > _LONGEST:
+            continue
+        # On another shape a sound answer may come from other code, and so tells nothing.
+        if recipe.n != symptom.recipe.n and not symptom.seen_in(lab.measure(recipe)):
+            continue
+        if trial := lab.trial(recipe, symptom.output):
+            other = _Comparison(lab, trial, symptom.output)
+            fitting = {v.words for v in other.named(rivals) if other.observed.bits(v.steps) is not None}
             # Where none fits, another defect has come in.
             rivals = [words for words in rivals if words in fitting] or rivals
     return rivals
@@ -267,6 +279,11 @@ def by_formula(lab: Lab, symptom: Symptom) -> Outcome:
         if bits and min(bits.values()) < _BITS_NEEDED and (fresh := _compared(lab, symptom, recipe)):
             fitting, inputs = fresh.fitting(fresh.named(bits)), inputs + 1
             bits = {words: bits[words] + fitting[words][1] for words in bits if words in fitting}
+    for recipe in _amplifying(lab, symptom.recipe):
+        if bits and max(bits.values()) < _BITS_NEEDED and (fresh := _compared(lab, symptom, recipe)):
+            fitting = fresh.fitting(fresh.named(bits))
+            inputs += bool(fitting)
+            bits |= {words: bits[words] + more for words, (_, more) in fitting.items()}
     rivals = _narrowed(lab, symptom, [words for words in bits if bits[words] >= _BITS_NEEDED])
     if not rivals:
         return RuledOut(f"{len({variant.words for variant in first.variants}):,} faulty formulas")

@@ -8,7 +8,7 @@ import numpy as np
 from bnaudit.arrays import Array
 from bnaudit.recipe import PLAIN_SHAPE, Recipe
 from bnaudit.results.conditions import Clause, Condition, Conditions
-from bnaudit.results.facts import FLAGS, QUANTITIES, SIZES, Facts, facts_of
+from bnaudit.results.facts import FLAGS, LAYOUT_FLAGS, QUANTITIES, SIZES, Facts, facts_of
 
 _DIVISORS = tuple(1 << exponent for exponent in range(1, 13))
 _MOST_CLAUSES = 5  # that a user would still check
@@ -19,6 +19,17 @@ _WORTH_STATING = 0.1
 # other conditions leave, and this many neighbours.
 _WORTH_ALTERNATIVES, _FEWEST_FOR_ALTERNATIVES = 0.25, 4
 _ORDINARY = facts_of(Recipe(shape=PLAIN_SHAPE), 1)
+_BEYOND_LUCK = 3  # cleared neighbours
+_ROUTING = (
+    *LAYOUT_FLAGS,
+    "training",
+    "half",
+    "fp32",
+    "all_half",
+    "has_weight",
+    "has_running",
+    "size_one_axis",
+)
 _OF_VALUES = ("offset", "largest_std", "smallest_std", "largest_x", "largest_dy")
 _EXACT = ("rank", "threads", "eps", "momentum")  # their thresholds are the values seen
 
@@ -44,7 +55,7 @@ def _at_most(fact: str, highest: float, margin: int) -> Condition:
     return Condition(fact, "<" if fact in SIZES and highest < power and margin == 1 else "≤", power * margin)
 
 
-def _true_of_all(shown: Columns, margin: int) -> Iterator[Condition]:
+def true_of_all(shown: Columns, margin: int) -> Iterator[Condition]:
     """The tightest conditions that every row meets, the plainest first."""
     for fact, flag in FLAGS.items():
         for value in (1, 0):
@@ -71,16 +82,18 @@ def _true_of_all(shown: Columns, margin: int) -> Iterator[Condition]:
 
 def _alternatives(shown: Columns, margin: int) -> Iterator[Clause]:
     """Pairs of which every row meets one, and each of which is alone in some rows."""
-    firsts = [
-        Condition(fact, "=", value) for fact, flag in FLAGS.items() for value in (1, 0) if flag[not value]
-    ]
+    firsts = [Condition(fact, "=", value) for fact in _ROUTING for value in (1, 0) if FLAGS[fact][not value]]
     firsts += (Condition(fact, "≥", 16**power) for fact in ("n", "offset") for power in range(1, 5))
     for first in firsts:
         rest = ~first.holds(shown)
         if 2 <= rest.sum() <= len(rest) - 2:
-            seconds = _true_of_all({fact: column[rest] for fact, column in shown.items()}, margin)
+            seconds = true_of_all({fact: column[rest] for fact, column in shown.items()}, margin)
             yield from (
-                (first, c) for c in seconds if "multiple" not in c.relation and (~c.holds(shown)).sum() >= 2
+                (first, c)
+                for c in seconds
+                if "multiple" not in c.relation
+                and (~c.holds(shown)).sum() >= 2
+                and (c.fact in _OF_VALUES) <= (first.fact == "n")
             )
 
 
@@ -91,8 +104,8 @@ def _holds(clause: Clause, table: Columns) -> Array:
 class _Choice:
     """Clauses chosen one by one, each with the rows of both tables that it lets through."""
 
-    def __init__(self, cleared: Columns, others: Columns) -> None:
-        self._tables = cleared, others
+    def __init__(self, cleared: Columns, others: Columns, is_chancy: bool) -> None:
+        self._tables, self._is_chancy = (cleared, others), is_chancy
         self.chosen: dict[Clause, list[Array]] = {}
 
     def left(self, without: Clause = ()) -> list[Array]:
@@ -100,18 +113,26 @@ class _Choice:
         everything = [np.ones(len(table["n"]), bool) for table in self._tables]
         return [np.logical_and.reduce(masks) for masks in zip(everything, *kept, strict=True)]
 
+    def _beyond_luck(self, clause: Clause) -> int:
+        """The neighbours that it must clear. A rounding error stays under the limit on some by chance."""
+        first = clause[0]
+        if not self._is_chancy or (first.fact in FLAGS and first.fact != "square"):
+            return 1
+        return _BEYOND_LUCK * (2 if "multiple" in first.relation or first.fact == "square" else 1)
+
     def add(self, clauses: Iterable[Clause], fewest: int, most: int, least_share: float = 0) -> None:
         """Add up to `most` that each clear `fewest` more neighbours, or else many of the run's cases."""
         listed = list(clauses)
         near, far = (np.array([_holds(c, table) for c in listed]) for table in self._tables)
         is_ordinary = np.array([any(condition.holds(_ORDINARY) for condition in c) for c in listed], bool)
         is_of_values = is_ordinary & np.array([c[0].fact in _OF_VALUES for c in listed], bool)
+        needed = np.array([fewest and max(fewest, self._beyond_luck(c)) for c in listed])
         while listed and most and len(self.chosen) < _MOST_CLAUSES:
             near_left, far_left = self.left()
             near_gain, far_gain = (near_left & ~near).sum(1), (far_left & ~far).sum(1)
             share = (near_gain + far_gain) / max(near_left.sum() + far_left.sum(), 1)
             is_useful = (
-                (near_gain >= fewest) & (~is_ordinary | (share >= _WORTH_STATING)) & (share >= least_share)
+                (near_gain >= needed) & (~is_ordinary | (share >= _WORTH_STATING)) & (share >= least_share)
             )
             # Such conditions say where an error is large enough to see, and one says that well enough.
             is_useful &= ~is_of_values | (
@@ -129,7 +150,7 @@ class _Choice:
     def drop_unconfirmed(self) -> None:
         """Keep only those for which some neighbour broke no other, and was cleared."""
         for clause in reversed(list(self.chosen)):
-            if not (self.left(clause)[0] & ~self.chosen[clause][0]).any():
+            if (self.left(clause)[0] & ~self.chosen[clause][0]).sum() < self._beyond_luck(clause):
                 del self.chosen[clause]
 
 
@@ -139,9 +160,13 @@ def induced(shown: Columns, cleared: Columns, others: Columns, margin: int, *, e
     Thresholds are `margin` times further out than any row of `shown`. With `effort="quick"` no clause has
     alternatives. With "guess", one needs no cleared neighbour yet, as it is about to be tested.
     """
-    choice = _Choice(cleared, others)
+    choice = _Choice(cleared, others, margin > 1)
+    # Without a call that casts its parameters, nothing says that they must be fp32.
+    has_cast = (cleared["all_half"] * cleared["has_weight"]).any()
     choice.add(
-        ((condition,) for condition in _true_of_all(shown, margin)), int(effort != "guess"), _MOST_CLAUSES
+        ((condition,) for condition in true_of_all(shown, margin) if has_cast or condition.fact != "mixed"),
+        int(effort != "guess"),
+        _MOST_CLAUSES,
     )
     if effort != "quick":
         fewest = 0 if effort == "guess" else _FEWEST_FOR_ALTERNATIVES

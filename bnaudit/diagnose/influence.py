@@ -6,8 +6,8 @@ import numpy as np
 
 from bnaudit.arrays import Array, decode, encode, format_of
 from bnaudit.case import Case
-from bnaudit.diagnose.causes import Outcome, RuledOut, proved
-from bnaudit.diagnose.lab import Lab, Trial, as_rows, with_rows
+from bnaudit.diagnose.causes import CAUSES, Outcome, RuledOut, proved
+from bnaudit.diagnose.lab import Lab, Trial, as_rows, with_channels, with_rows
 from bnaudit.diagnose.pattern import wrong_tail
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import Symptom
@@ -16,6 +16,7 @@ from bnaudit.recipe import SHARING_STRIDES, Recipe
 
 # A response, as a share of the right one. Between these two it is neither absent nor there.
 _ABSENT, _PRESENT = 0.05, 0.6
+_FEWER_THAN_A_BLOCK = 3  # channels
 _SEEDS = (1, 2)  # added to the symptom's own, for two fresh inputs
 
 
@@ -29,7 +30,7 @@ def _scaled_but_for(case: Case, name: str, channel: int) -> Case:
 
 
 def leak(lab: Lab, symptom: Symptom) -> str:
-    """Words for an input whose other channels move the worst channel's output; empty if there is none."""
+    """The input whose other channels move the worst channel's output; empty if there is none."""
     recipe, output = symptom.recipe, symptom.output
     base = lab.trial(recipe, output) if recipe.channels > 1 else None
     if not base or not symptom.seen_in(base.measurement):
@@ -41,7 +42,7 @@ def leak(lab: Lab, symptom: Symptom) -> str:
             continue  # their channels are one value
         trial = lab.trial(recipe, output, _scaled_but_for(base.case, name, channel))
         if trial and np.nanmax(np.abs(trial.got(output)[channel] - before), initial=0) > _ABSENT * size:
-            return f"{output} in channel {channel} moves with {name} in the other channels"
+            return name
     return ""
 
 
@@ -56,8 +57,15 @@ def by_other_channels(lab: Lab, symptom: Symptom) -> Outcome:
     fresh = _fresh(lab, symptom)
     if not fresh or symptom.recipe.channels == 1:
         return None
-    if all(signs := [leak(lab, seen) for seen in fresh]):
-        return proved(by_other_channels, "channel_mixup", f"On two fresh inputs, {signs[0]}.")
+    if all(sources := [leak(lab, seen) for seen in fresh]):
+        words = f"On two fresh inputs, {symptom.output} in one channel moves with {sources[0]} in the others."
+        # A slip in the index of a block takes more channels than the block has. A wrong order does not.
+        few = fresh[0].recipe.but(shape=with_channels(symptom.recipe.shape, _FEWER_THAN_A_BLOCK))
+        if sources[0] in ("x", "dy") and symptom.seen_in(lab.measure(few)):
+            return proved(
+                by_other_channels, "stride_handling", words, "channels", title=CAUSES["channel_mixup"].title
+            )
+        return proved(by_other_channels, "channel_mixup", words)
     return RuledOut("a mix-up of channels")
 
 

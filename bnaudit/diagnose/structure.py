@@ -130,8 +130,8 @@ by_threads = partial(_by_call, ("threads",))
 def _misreading(lab: Lab, symptom: Symptom) -> str:
     """The sign that the wrong elements are read, and not just that this layout has other code."""
     full_size = "dx" if symptom.output in BACKWARD else "y"
-    if crossing := leak(lab, symptom):
-        return crossing
+    if source := leak(lab, symptom):
+        return f"one channel moves with {source} in the others"
     trial = lab.trial(symptom.recipe, full_size)
     if trial and trial.measurement.outputs[full_size].verdict == "wrong":
         worst = trial.around_worst(full_size, 1)

@@ -14,6 +14,8 @@ from bnaudit.executor import Executor
 from bnaudit.results import Measurement, PathInfo, RunData, SafeLimits, Tally, Target
 from bnaudit.results.summary import grouped
 
+_STRAYS = 8  # of the failures that meet no known conditions, the worst so many are looked into
+
 
 @dataclass(frozen=True)
 class Conclusions:
@@ -28,21 +30,19 @@ def implementations(run: RunData) -> list[list[PathInfo]]:
     return list(grouped((p for p in run.paths if p.name in measured), lambda p: p.backend or p.name).values())
 
 
-def _worse(run: RunData, failures: Sequence[Measurement], known: Sequence[Measurement]) -> list[Measurement]:
-    """For each verdict that does not yet show it, the worst failure among the inputs that the user chose."""
-    plan, before = run.plan, grouped(known, lambda m: m.target)
-    chosen = (
-        m
-        for m in failures
-        if m.target in before
-        and m.recipe.range in plan.ranges
-        and m.recipe.layout in plan.layouts
-        and m.recipe.shape in (plan.shapes or [m.recipe.shape])
-    )
-    worst = (Tally.of(group).worst for group in grouped(chosen, lambda m: m.target).values())
-    return [
-        m for m in worst if m and m.severity_in().rank > max(k.severity_in().rank for k in before[m.target])
-    ]
+def _is_chosen(run: RunData, m: Measurement) -> bool:
+    """Whether the user's choices take this case in."""
+    plan, recipe = run.plan, m.recipe
+    is_drawn = recipe.range in plan.ranges and recipe.layout in plan.layouts
+    return is_drawn and bool(run.by_target.get(m.target)) and recipe.shape in (plan.shapes or [recipe.shape])
+
+
+def _worse(failures: Sequence[Measurement], known: Sequence[Measurement]) -> list[Measurement]:
+    """For each verdict that does not yet show it, the worst of these."""
+    before = grouped(known, lambda m: m.target)
+    worst = (Tally.of(group).worst for group in grouped(failures, lambda m: m.target).values())
+    ranks = {target: max(m.severity_in().rank for m in group) for target, group in before.items()}
+    return [m for m in worst if m and m.severity_in().rank > ranks.get(m.target, -1)]
 
 
 @np.errstate(all="ignore")  # a faulty kernel's outputs may be anything
@@ -60,16 +60,21 @@ def study(
     def failures() -> list[Measurement]:
         return [m for lab in dict.fromkeys((*alone.values(), *labs.values())) for m in lab.failures()]
 
+    def chosen() -> list[Measurement]:
+        return [m for m in failures() if _is_chosen(run, m)]
+
     # The limits come first, since a failure on the way to them needs a cause like any other.
     alive = (t for t in targets if t in with_limits and any(m.outputs for m in run.by_target[t]))
     limits = [safe_limits(alone[target.path], target) for target in alive]
-    added = _worse(run, failures(), known)
+    added = _worse(chosen(), known)
     triage = Triage(labs, [*known, *added])
     filed = triage.run()
-    if later := _worse(run, failures(), [*known, *added]):
+    # The experiments may have met another defect, which the contract must not leave out.
+    strays = sorted(filter(triage.is_stray, chosen()), key=lambda m: m.severity_in(), reverse=True)
+    if later := list({id(m): m for m in (*_worse(chosen(), [*known, *added]), *strays[:_STRAYS])}.values()):
         triage.add(later)
         added, filed = [*added, *later], triage.run()
     diagnoses = WriteUp(labs, filed).diagnoses()
     failing = grouped((*(m for m in known if m.exceeds()), *failures()), lambda m: m.target)
     limits = [clear_of(alone[own.path], own, failing.get(own.target, [])) for own in limits]
-    return Conclusions(diagnoses, limits, [*added, *_worse(run, failures(), [*known, *added])])
+    return Conclusions(diagnoses, limits, [*added, *_worse(chosen(), [*known, *added])])

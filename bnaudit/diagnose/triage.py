@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from bnaudit.diagnose.causes import Proof
 from bnaudit.diagnose.defect import Defect, facts, is_of_the_format
-from bnaudit.diagnose.explain import explain
+from bnaudit.diagnose.explain import explained
 from bnaudit.diagnose.induction import columns
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.ranges import is_gone_in_fp32
@@ -83,6 +83,9 @@ class Triage:
     def _touching(self, measurement: Measurement) -> list[Defect]:
         return [defect for defect in self._candidates(measurement) if defect.applies(measurement)]
 
+    def is_stray(self, measurement: Measurement) -> bool:
+        return not self._touching(measurement)
+
     def _is_anothers(self, defect: Defect, symptom: Symptom) -> bool:
         """Whether another defect applies, and has been seen to cause an error of this size."""
         others = (d for d in self._touching(symptom.measurement) if d is not defect and d.reaches(symptom))
@@ -125,7 +128,8 @@ class Triage:
     def _kin(self, symptom: Symptom) -> list[Defect]:
         """The defects that a symptom may turn out to be. One on a route stays with that route."""
         route = next(iter(self._routes(symptom)), None)
-        return [d for d in self._candidates(symptom.measurement) if d.parent in (None, route)]
+        candidates = self._candidates(symptom.measurement)
+        return [d for d in candidates if not d.parent or not d.parent.narrow_route or d.parent is route]
 
     def _recognised(self, lab: Lab, symptom: Symptom) -> tuple[Defect, Proof] | None:
         named = [defect for defect in self._kin(symptom) if not defect.is_unknown]
@@ -167,7 +171,9 @@ class Triage:
     def _absorbing(self, symptom: Symptom, simple: Symptom, proof: Proof) -> Defect | None:
         """The known defect that an unexplained failure is taken to be."""
         there = [d for d in self._touching(simple.measurement) if d.reaches(simple)]
-        if alike := [d for d in there if d.is_unknown and (d.stage, d.kind) == (proof.stage, proof.kind)]:
+        # A rounding error comes and goes by luck, so its conditions cannot tell two of them apart.
+        near = there if proof.kind == "logic" else self._candidates(simple.measurement)
+        if alike := [d for d in near if d.is_unknown and (d.stage, d.kind) == (proof.stage, proof.kind)]:
             return alike[0]
         # Harsh values blow a known defect up past what its test can see, and two at once fit neither's.
         # But a logic bug on ordinary values is not what a known rounding error looks like.
@@ -179,10 +185,33 @@ class Triage:
             default=None,
         )
 
+    def _parent(self, lab: Lab, symptom: Symptom, proof: Proof) -> Defect | None:
+        """The known defect of which this is one more effect, so that one fix mends both."""
+        there = [d for d in self._touching(symptom.measurement) if not d.parent]
+        if same := [
+            d for d in self._candidates(symptom.measurement) if proof.formula and d.proof.title == proof.title
+        ]:
+            return same[0].parent or same[0]
+        if not is_of_the_format(proof, symptom) or proof.mechanism == "unfused":
+            return None
+        # A statistic that is held in fp16 has its range too. Only the variance's own overflow stands alone.
+        is_derived = proof.mechanism == "forward small" or proof.stage == "normalisation"
+        holding = [
+            d
+            for d in there
+            if d.proof.cause == "low_precision_statistics" and d.proof.formula and d.reaches(symptom)
+        ]
+        parents = [*self._routes(symptom), *holding * (proof.cause == "range_overflow" and is_derived)]
+        return parents[0] if parents and is_gone_in_fp32(lab, symptom) else None
+
     def _study(self, lab: Lab, symptom: Symptom) -> None:
         simple = self._source(self._simplified(lab, symptom))
         known = self._recognised(lab, simple)
-        proof = known[1] if known else explain(lab, simple)
+        simple, proof = (
+            (simple, known[1])
+            if known
+            else explained(lab, simple, is_new=not self._touching(simple.measurement))
+        )
         defect = known[0] if known else None
         if not defect and proof.cause != "unknown":
             defect = next((d for d in self._kin(simple) if d.proof.key == proof.key), None)
@@ -195,17 +224,21 @@ class Triage:
         if defect:
             defect.confirm(simple, proof)
         else:
-            routes = (
-                self._routes(simple)
-                if is_of_the_format(proof, simple) and proof.mechanism != "unfused"
-                else []
-            )
-            parent = routes[0] if routes and is_gone_in_fp32(lab, simple) else None
+            parent = self._parent(lab, simple, proof)
             self.defects.append(defect := Defect(lab, proof, simple, self._others, parent))
             defect.widen(simple)
             defect.find_conditions(self._is_anothers)
+            self._take_over_unknowns(defect)
         defect.widen(symptom)
         self._file(symptom, defect)
+
+    def _take_over_unknowns(self, named: Defect) -> None:
+        """An error that was too slight to prove anything may be a case of what has been proved since."""
+        for defect in [d for d in self.defects if d.is_unknown and not named.is_unknown and not d.parent]:
+            if defect.lab is named.lab and (proof := named.proof_in(defect.lab, defect.example)):
+                named.confirm(defect.example, proof)
+                self.defects = [d for d in self.defects if defect not in (d, d.parent)]
+                self._settled = {s: d for s, d in self._settled.items() if not d or d in self.defects}
 
     def _routes(self, symptom: Symptom) -> list[Defect]:
         """The defects whose code, which computes in the data's format, this call runs. The nearest first."""
@@ -262,4 +295,11 @@ class Triage:
             for symptom, owner in self._owners(symptoms):
                 if owner := owner or self._likeliest(symptom):
                     filed[owner].append(symptom)
+        for defect in [d for d in filed if d.is_unknown and d.kind == "precision"]:
+            # Met before a known defect's conditions had grown to hold it.
+            named = (
+                d for d in filed if not d.is_unknown and d.lab is defect.lab and d.reaches(defect.example)
+            )
+            if home := next((d for d in named if all(d.applies(s.measurement) for s in filed[defect])), None):
+                filed[home] += filed.pop(defect)
         return filed

@@ -35,6 +35,13 @@ def layout_hidden_by_a_size_one_axis():
     return _is_off(_noise(4, 5, 3).permute(2, 0, 1)[None], dy=_noise(1, 3, 4, 5))
 
 
+def strided_running_statistics():
+    x = torch.ones(2, 2, 2, 2).contiguous(memory_format=torch.channels_last).requires_grad_()
+    mean, var = torch.tensor([0.0, 9, 0, 9])[::2], torch.tensor([1.0, 9, 1, 9])[::2]
+    (dx,) = torch.autograd.grad(batch_norm(x, mean, var), x, torch.ones_like(x))
+    return not torch.allclose(dx, torch.ones_like(dx), atol=1e-3)
+
+
 def backward_sum_in_fp16():
     x = torch.tensor([[-300.0, 0], [0, 0], [300, 0]], dtype=torch.float16)[:, :1]
     return _is_off(x, dy=torch.tensor([[-200.0], [100], [200]], dtype=torch.float16))
@@ -57,7 +64,7 @@ KNOWN = {
     serial_sum_in_channels_last: ("channels_last", "fp32", "fp32", "serial_summation"),
     serial_sum_on_a_constant_channel: ("contiguous", "fp32", "fp32", "serial_summation"),
     layout_hidden_by_a_size_one_axis: ("strided", "fp32", "fp32", "stride_handling"),
-    backward_sum_in_fp16: ("strided", "fp16", "fp32", "low_precision_accumulation"),
+    backward_sum_in_fp16: ("strided", "fp16", "fp32", "range_overflow"),
     mean_rounded_to_fp16: ("contiguous", "fp16", "cast", "low_precision_statistics"),
     mean_rounded_to_bf16: ("contiguous", "bf16", "cast", "low_precision_statistics"),
 }

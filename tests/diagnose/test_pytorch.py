@@ -1,5 +1,6 @@
 import pytest
-from diagnose.known_faults import KNOWN, accumulator_overflow
+from diagnose import faults
+from diagnose.known_faults import KNOWN, accumulator_overflow, strided_running_statistics
 
 import bnaudit
 
@@ -9,11 +10,45 @@ def test_a_quick_sweep_explains_what_a_direct_calculation_shows(is_there, tmp_pa
     if not is_there():
         pytest.skip("this torch does not have the fault")
     layout, dtype, params, cause = KNOWN[is_there]
-    run = bnaudit.sweep(path=f"torch.cpu.{layout}", dtype=dtype, params=params, preset="quick", out=tmp_path)
-    (finding,) = (finding for finding in run.findings if finding.cause == cause)
-    assert run.results[0].verdict == finding.verdict == "wrong"
-    assert run_script(tmp_path / finding.repro) == 1
-    assert finding.smallest.recipe.elements <= finding.worst.recipe.elements
+    options = {"dtype": dtype, "params": params, "preset": "quick", "workload": "none"}
+    run = bnaudit.sweep(path=f"torch.cpu.{layout}", **options, out=tmp_path)
+    assert run.results[0].verdict == "wrong"
+    assert "wrong" in {finding.verdict for finding in run.findings if finding.cause == cause}
+    for finding in run.findings:
+        assert run_script(tmp_path / finding.repro) == 1
+        assert finding.smallest.recipe.elements <= finding.worst.recipe.elements
+        assert finding.cause != "serial_summation" or finding.smallest.recipe.n > 32
+    for root in run.root_causes:
+        assert run_script(tmp_path / root.repro, "--workaround") == 0
+        assert "native_batch_norm" not in (tmp_path / root.repro).read_text()
+    if strided_running_statistics() and (layout, dtype) == ("strided", "fp32"):
+        whens = [root.when for root in run.root_causes if root.cause == cause]
+        assert sum("running statistics are not contiguous" in when for when in whens) == 1
+        assert sum("axis of size 1" in when and "running" not in when for when in whens) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("paths", [(), ("torch.cpu.strided",)])
+def test_what_a_kernel_has_from_pytorch_is_said_to_be_pytorchs(paths):
+    if not strided_running_statistics():
+        pytest.skip("this torch does not have the fault")
+    options = {
+        "dtype": "fp32",
+        "preset": "quick",
+        "layout": "strided",
+        "workload": "none",
+        "range": "typical",
+    }
+    run = bnaudit.sweep(faults.torch_in_eval, path=paths or None, **options)
+    own = [root for root in run.root_causes if "kernel.torch_in_eval" in root.paths]
+    assert (own[0].cause, own[0].inherited_by) == ("variance_convention", ()) or paths
+    (shared,) = (root for root in run.root_causes if "running statistics are not contiguous" in root.when)
+    assert (set(shared.paths), shared.inherited_by) == (
+        {"kernel.torch_in_eval", *paths},
+        ("kernel.torch_in_eval",),
+    )
+    (finding,) = (f for f in run.findings if f.id in shared.findings and f.path == "kernel.torch_in_eval")
+    assert "PyTorch's own kernel fails this case too" in finding.evidence
 
 
 def test_overflow_is_mapped_and_does_not_count(one_thread):

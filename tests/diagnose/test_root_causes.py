@@ -72,6 +72,7 @@ def test_a_count_that_overflows_fp16_is_a_count_and_not_a_sum_or_a_convention():
     assert root.cause == "wrong_count" and "16 bits" in root.title and "biased_running_var" not in root.remedy
 
 
+@pytest.mark.slow
 def test_nan_is_filed_as_overflow_and_never_as_a_rounding():
     run = bnaudit.sweep(faults.AllInStorageFormat(), **SMALL | {"params": "cast"})
     assert "The variance overflows" in [

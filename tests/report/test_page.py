@@ -81,11 +81,11 @@ def test_the_top_names_every_cause_and_shows_the_worst_three_on_their_inputs():
     top = page_of(run_of([case], findings=findings))["causes"]
     assert [card.all("h3")[0].text for card in top.all("article")] == ["F1 a", "F2 b", "F4 c"]
     where, what, on = (line.text for line in top.all("article")[0].all("p"))
-    assert where == "kernel.a fp16 and 1 more"
+    assert where == "kernel.a"
     assert what == "y[0, 1] is 1.5, and should be 1.25"
     assert on.endswith("At worst: off by more than the output's size.")
     assert "scale 2⁻¹²" in on
-    assert [item.text for item in top.all("li")] == ["F5 d (2)"]
+    assert [item.text for item in top.all("li")] == ["F5 d (kernel.a)"]
 
 
 def test_a_finding_says_what_it_takes_to_reproduce_it():
