@@ -35,8 +35,8 @@ IMPORTS = (
 MAPPINGS = ("by_range", "by_layout", "by_output", "outputs", "environment", "environments", "unavailable")
 # Members that the docs describe. A record's fields are all public.
 MEMBERS = {
-    "run": "results findings limits measurements folder plot summary select worst tensors to_dataframe "
-    "to_csv to_html",
+    "run": "results root_causes findings limits measurements folder plot summary select worst "
+    "tensors to_dataframe to_csv to_html",
     "run.plot": "ranges magnitude map ulps growth speed trend",
     "result": "target worst_ratio cases",
     "tally": "bits_lost too_small_to_see",

@@ -1,5 +1,6 @@
 """Proof by a model: another formula reproduces the kernel's error, in sign and size, on fresh inputs."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
 from operator import or_
@@ -13,7 +14,7 @@ from bnaudit.diagnose.lab import CHEAP, Lab, Trial
 from bnaudit.diagnose.symptom import REMOVED, Symptom
 from bnaudit.diagnose.variants import Variant, variants
 from bnaudit.formats import Format
-from bnaudit.outputs import OUTPUTS, RUNNING_STATISTICS
+from bnaudit.outputs import BACKWARD, OUTPUTS, RUNNING_STATISTICS
 from bnaudit.recipe import Recipe
 from bnaudit.results import LIMIT
 from bnaudit.wording import counted
@@ -49,7 +50,10 @@ class _Observed:
     def bits(self, steps: Steps) -> float | None:
         """How much of the error these steps foretell. None if the output contradicts them."""
         predicted, got = self.inputs.predict(steps, self.output), self.got
-        tolerance = ulp(predicted, self._format) / 2 + self._slack + np.abs(predicted - self.exact) / REMOVED
+        # A formula need only account for nearly all of the error: its own element's, or the usual one.
+        change = np.abs(predicted - self.exact)
+        usual = self._slack * np.median((change / self._slack).mean(1)) if len(got) > 1 else 0
+        tolerance = ulp(predicted, self._format) / 2 + self._slack + np.fmax(change, usual) / REMOVED
         matches = (np.abs(got - predicted) <= tolerance) & np.isfinite(predicted)
         if not np.isfinite(got).all():
             matches |= (got == round_to(predicted, self._format)) | (np.isnan(got) & np.isnan(predicted))
@@ -59,7 +63,9 @@ class _Observed:
             return None
         # The side of a rounding boundary is one bit, and which of NaN, inf and -inf it is nearly two.
         sharpness = np.where(np.isfinite(got), np.fmax(1, np.log2(np.abs(got - self.exact) / tolerance)), 2)
-        foretold = np.where(self._is_wrong & matches, sharpness, 0).sum(1)
+        foretold = np.where(
+            self._is_wrong & matches & ~(np.abs(got - self.exact) < tolerance), sharpness, 0
+        ).sum(1)
         return float(np.minimum(foretold, _BITS_OF_A_CHANNEL)[~strays].sum())
 
 
@@ -209,7 +215,11 @@ def _telling(lab: Lab, own: Recipe) -> Iterator[Recipe]:
 
 def _title(variant: Variant, data: Format) -> str:
     """It names a defect in either 16-bit format, where that rounds to the data's own."""
-    return f"It {variant.words.replace(f' {data.name}', ' 16 bits') if data.itemsize == 2 else variant.words}"
+    words = re.sub(r" \(once [^)]*\)", "", variant.words)
+    words = (
+        words.replace(" and ", ", ", words.count(" and ") - 1) if variant.mechanism == "forward" else words
+    )
+    return f"It {words.replace(f' {data.name}', ' 16 bits') if data.itemsize == 2 else words}"
 
 
 def _proof(variant: Variant, symptom: Symptom, evidence: str) -> Proof:
@@ -262,7 +272,12 @@ def _narrowed(lab: Lab, symptom: Symptom, rivals: Sequence[str]) -> Sequence[str
 
 
 def _eligible(lab: Lab, symptom: Symptom, every: list[Variant]) -> list[Variant]:
-    """What underflows to 0 matches many a wrong formula. But those are wrong at any scale, unless in eps."""
+    """Those worth trying.
+
+    What underflows to 0 matches many a wrong formula. But those are wrong at any scale, unless in eps.
+    """
+    if symptom.output in BACKWARD and symptom.recipe.n > CHEAP / 4:  # the others would have shown in y
+        every = [v for v in every if v.stage in ("backward_sums", "dx")]
     unit = symptom.recipe.but(scale=0, spread=0, gradient_scale=0)
     if unit == symptom.recipe or not symptom.is_gone_in(lab.measure(unit)):
         return every

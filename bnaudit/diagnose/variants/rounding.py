@@ -77,6 +77,7 @@ def _statistics(fmt: Format) -> Iterator[Variant]:
     }
     squares = Steps(deviations=low, square_sum=lambda rows: total(low(rows)), var=low)
     spreads |= {
+        "the sum of squares and 1/std": Steps(square_sum=lambda rows: low(total(rows)), invstd=low),
         "each step from x - mean to the variance": squares,
         "each step from x - mean to the standard deviation": squares
         | Steps(std=lambda v, eps: low(np.sqrt(low(v + eps)))),
