@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from bnaudit.diagnose.causes import CAUSES, Kind, Proof
-from bnaudit.diagnose.induction import Columns, columns, induced, true_of_all
+from bnaudit.diagnose.induction import Columns, columns, holds, induced, true_of_all
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.neighbours import neighbours
 from bnaudit.diagnose.simplify import affordable
@@ -14,30 +14,17 @@ from bnaudit.outputs import STAGES
 from bnaudit.recipe import Recipe
 from bnaudit.results import Measurement
 from bnaudit.results.conditions import Clause, Conditions
-from bnaudit.results.facts import LAYOUT_FLAGS, Facts, facts_of
+from bnaudit.results.facts import Facts, facts_of
 
 _ROUNDS = 12  # of trying to break the conditions. Each halves the doubt about a threshold, or better
 _TRIES = 4  # in a round, for each condition
 _ANCHORS = 3  # the confirmed inputs that those tries start from
 _BUDGET = 1 << 27  # elements in all of one defect's neighbours: some seconds of a kernel on a CPU
-_OF_THE_FORMAT = (
-    "low_precision_statistics",
-    "low_precision_accumulation",
-    "output_rounding",
-    "range_overflow",
-    "unknown",
-)
-_ROUTING = (*LAYOUT_FLAGS, "all_half")
 _MARGIN = 2  # for a rounding error, which at a threshold passes the limit or not by luck
 
 
 def facts(measurement: Measurement) -> Facts:
     return facts_of(measurement.recipe, measurement.threads)
-
-
-def is_of_the_format(proof: Proof, symptom: Symptom) -> bool:
-    """Whether it could come of computing in the data's own 16 bits."""
-    return proof.cause in _OF_THE_FORMAT and proof.kind != "logic" and symptom.recipe.format.itemsize == 2
 
 
 class Defect:
@@ -69,19 +56,6 @@ class Defect:
     @property
     def is_unknown(self) -> bool:
         return self.proof.cause == "unknown"
-
-    @property
-    def narrow_route(self) -> Conditions | None:
-        """For a loss in the data's own format that takes a special kind of call, the conditions of that call.
-
-        A kernel has other code for it, and all that this code loses in that format takes one fix.
-        """
-        clauses = tuple(c for c in self.conditions.clauses if all(one.fact in _ROUTING for one in c))
-        return (
-            Conditions(clauses)
-            if clauses and not self.parent and is_of_the_format(self.proof, self.example)
-            else None
-        )
 
     def reaches(self, symptom: Symptom) -> bool:
         """Whether it could be behind this symptom, wherever that was seen."""
@@ -125,7 +99,12 @@ class Defect:
         shown, cleared = (columns(list(rows.values())) for rows in (self._shown, self._cleared))
         margin = _MARGIN if self.kind == "precision" else 1
         found = induced(shown, cleared, self._others, margin, effort=self._effort)
-        scope = (clause for clause in self.proof.scope if clause[0].holds(shown).all())
+        left = np.logical_and.reduce(
+            [np.ones(len(self._others["n"]), bool), *(holds(c, self._others) for c in found.clauses)]
+        )
+        scope = (
+            c for c in self.proof.scope if holds(c, shown).all() and not holds(c, self._others)[left].all()
+        )
         self._conditions = Conditions(tuple(dict.fromkeys((*scope, *found.clauses))))
 
     def _try(self, anchor: Symptom, recipes: Iterable[Recipe]) -> None:

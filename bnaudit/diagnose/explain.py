@@ -66,7 +66,10 @@ def explain(lab: Lab, symptom: Symptom) -> Proof:
         if isinstance(outcome, RuledOut):
             ruled_out.append(outcome.what)
         elif outcome:
-            return outcome if outcome.stage else replace(outcome, stage=first_stage(lab, symptom))
+            misreads = (
+                outcome.cause in ("stride_handling", "storage_offset") and outcome.mechanism != "parameters"
+            )
+            return replace(outcome, stage=outcome.stage or first_stage(lab, symptom, misreads=misreads))
     return _unknown(lab, symptom, first_stage(lab, symptom), kind_of(lab, symptom), ruled_out)
 
 

@@ -30,6 +30,7 @@ _ROUTING = (
     "has_running",
     "size_one_axis",
 )
+_NEGLIGIBLE = 2.0**-6  # no one needs telling that an error takes values larger than this
 _OF_VALUES = ("offset", "largest_std", "smallest_std", "largest_x", "largest_dy")
 _EXACT = ("rank", "threads", "eps", "momentum")  # their thresholds are the values seen
 
@@ -64,10 +65,12 @@ def true_of_all(shown: Columns, margin: int) -> Iterator[Condition]:
     for fact in sorted(QUANTITIES, key=lambda fact: fact != "rank"):
         lowest, highest = float(shown[fact].min()), float(shown[fact].max())
         if fact in _EXACT:
-            yield from [Condition(fact, "=", lowest)] * (lowest == highest and fact == "rank")
+            yield from [Condition(fact, "=", lowest)] * (
+                lowest == highest and (fact == "rank" or not highest)
+            )
             yield from (Condition(fact, "≥", lowest), Condition(fact, "≤", highest))
             continue
-        if 0 < lowest < math.inf:
+        if (_NEGLIGIBLE if fact in _OF_VALUES else 0) < lowest < math.inf:
             yield _at_least(fact, lowest, margin)
         if 0 < highest < math.inf:
             yield _at_most(fact, highest, margin)
@@ -97,7 +100,7 @@ def _alternatives(shown: Columns, margin: int) -> Iterator[Clause]:
             )
 
 
-def _holds(clause: Clause, table: Columns) -> Array:
+def holds(clause: Clause, table: Columns) -> Array:
     return np.asarray(np.logical_or.reduce([condition.holds(table) for condition in clause]))
 
 
@@ -123,7 +126,7 @@ class _Choice:
     def add(self, clauses: Iterable[Clause], fewest: int, most: int, least_share: float = 0) -> None:
         """Add up to `most` that each clear `fewest` more neighbours, or else many of the run's cases."""
         listed = list(clauses)
-        near, far = (np.array([_holds(c, table) for c in listed]) for table in self._tables)
+        near, far = (np.array([holds(c, table) for c in listed]) for table in self._tables)
         is_ordinary = np.array([any(condition.holds(_ORDINARY) for condition in c) for c in listed], bool)
         is_of_values = is_ordinary & np.array([c[0].fact in _OF_VALUES for c in listed], bool)
         needed = np.array([fewest and max(fewest, self._beyond_luck(c)) for c in listed])

@@ -24,8 +24,11 @@ def _with_every_output(lab: Lab, symptom: Symptom) -> Symptom:
     return next(filter(None, shown), symptom)
 
 
-def first_stage(lab: Lab, symptom: Symptom) -> str:
-    """A key of STAGES. `symptom` is the first output of its call that no known defect accounts for."""
+def first_stage(lab: Lab, symptom: Symptom, *, misreads: bool = False) -> str:
+    """A key of STAGES. `symptom` is the first output of its call that no known defect accounts for.
+
+    A kernel that `misreads` x does so in either mode, and first for the statistics.
+    """
     if not symptom.output or symptom.fault:
         return "call"
     seen = _with_every_output(lab, symptom)
@@ -44,7 +47,9 @@ def first_stage(lab: Lab, symptom: Symptom) -> str:
     # Eval mode takes no statistics, so what is off there too is in the normalisation.
     evaluated = lab.measure(recipe.but(training=False, running="matching"))
     in_eval = capped_ratio(evaluated.outputs.get("y")) if evaluated else 0.0
-    is_in_eval_too = in_eval > max(LIMIT, capped_ratio(seen.measurement.outputs.get("y")) / REMOVED)
+    is_in_eval_too = not misreads and in_eval > max(
+        LIMIT, capped_ratio(seen.measurement.outputs.get("y")) / REMOVED
+    )
     if output in RUNNING_STATISTICS:
         is_passed_on = is_off("y", "save_mean", "save_invstd") and (seen.is_non_finite or not is_in_eval_too)
         return "statistics" if is_passed_on or size < CLEAR else "running_update"

@@ -4,16 +4,17 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from bnaudit.diagnose.causes import Proof
-from bnaudit.diagnose.defect import Defect, facts, is_of_the_format
+from bnaudit.diagnose.defect import Defect, facts
 from bnaudit.diagnose.explain import explained
 from bnaudit.diagnose.induction import columns
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.ranges import is_gone_in_fp32
+from bnaudit.diagnose.routes import on_its_route, parent_of, route_of
 from bnaudit.diagnose.simplify import affordable, simplified
 from bnaudit.diagnose.symptom import ALIKE, CLEAR, Symptom
 from bnaudit.formats import FORMATS
 from bnaudit.inputs.presets import PRESETS
-from bnaudit.outputs import BACKWARD, GRADIENT_SUMS, MEANS, OUTPUTS, VARIANCES
+from bnaudit.outputs import GRADIENT_SUMS, MEANS, OUTPUTS, VARIANCES
 from bnaudit.recipe import Recipe
 from bnaudit.results import Measurement
 from bnaudit.results.facts import facts_of
@@ -127,9 +128,9 @@ class Triage:
 
     def _kin(self, symptom: Symptom) -> list[Defect]:
         """The defects that a symptom may turn out to be. One on a route stays with that route."""
-        route = next(iter(self._routes(symptom)), None)
         candidates = self._candidates(symptom.measurement)
-        return [d for d in candidates if not d.parent or not d.parent.narrow_route or d.parent is route]
+        route = next(iter(on_its_route(candidates, symptom)), None)
+        return [d for d in candidates if not d.parent or not route_of(d.parent) or d.parent is route]
 
     def _recognised(self, lab: Lab, symptom: Symptom) -> tuple[Defect, Proof] | None:
         named = [defect for defect in self._kin(symptom) if not defect.is_unknown]
@@ -177,32 +178,15 @@ class Triage:
             return alike[0]
         # Harsh values blow a known defect up past what its test can see, and two at once fit neither's.
         # But a logic bug on ordinary values is not what a known rounding error looks like.
-        is_plain_bug = proof.kind == "logic" and simple.recipe.range != "wide"
+        is_plain_bug = (
+            proof.kind == "logic" and simple.recipe.range != "wide" and simple.recipe.weights != "zero"
+        )
         there = [d for d in there if not is_plain_bug or (d.kind == "logic" and not d.proof.formula)]
         return min(
             there,
             key=lambda d: (not d.applies(symptom.measurement), self._distance(d, symptom)),
             default=None,
         )
-
-    def _parent(self, lab: Lab, symptom: Symptom, proof: Proof) -> Defect | None:
-        """The known defect of which this is one more effect, so that one fix mends both."""
-        there = [d for d in self._touching(symptom.measurement) if not d.parent]
-        if same := [
-            d for d in self._candidates(symptom.measurement) if proof.formula and d.proof.title == proof.title
-        ]:
-            return same[0].parent or same[0]
-        if not is_of_the_format(proof, symptom) or proof.mechanism == "unfused":
-            return None
-        # A statistic that is held in fp16 has its range too. Only the variance's own overflow stands alone.
-        is_derived = proof.mechanism == "forward small" or proof.stage == "normalisation"
-        holding = [
-            d
-            for d in there
-            if d.proof.cause == "low_precision_statistics" and d.proof.formula and d.reaches(symptom)
-        ]
-        parents = [*self._routes(symptom), *holding * (proof.cause == "range_overflow" and is_derived)]
-        return parents[0] if parents and is_gone_in_fp32(lab, symptom) else None
 
     def _study(self, lab: Lab, symptom: Symptom) -> None:
         simple = self._source(self._simplified(lab, symptom))
@@ -224,7 +208,7 @@ class Triage:
         if defect:
             defect.confirm(simple, proof)
         else:
-            parent = self._parent(lab, simple, proof)
+            parent = parent_of(self._candidates(simple.measurement), lab, simple, proof)
             self.defects.append(defect := Defect(lab, proof, simple, self._others, parent))
             defect.widen(simple)
             defect.find_conditions(self._is_anothers)
@@ -240,22 +224,12 @@ class Triage:
                 self.defects = [d for d in self.defects if defect not in (d, d.parent)]
                 self._settled = {s: d for s, d in self._settled.items() if not d or d in self.defects}
 
-    def _routes(self, symptom: Symptom) -> list[Defect]:
-        """The defects whose code, which computes in the data's format, this call runs. The nearest first."""
-        known, is_backward = facts(symptom.measurement), symptom.output in BACKWARD
-        routes = [
-            d
-            for d in self._candidates(symptom.measurement)
-            if (route := d.narrow_route) and route.hold(known) and known["half"]
-            if d.reaches(symptom) or (is_backward and d.example.output in BACKWARD)
-        ]
-        return sorted(routes, key=lambda d: (d.example.output in BACKWARD) != is_backward)
-
     def _look_into(self, symptom: Symptom) -> None:
         lab = self._labs[symptom.measurement.path]
         self._settled[symptom] = None
         is_new_ground = not any(d.reaches(symptom) for d in self._touching(symptom.measurement))
-        route = next((d for d in self._routes(symptom) if d.reaches(symptom)), None)
+        routes = on_its_route(self._candidates(symptom.measurement), symptom)
+        route = next((d for d in routes if d.reaches(symptom)), None)
         if (
             route
             and route.applies(symptom.measurement)
