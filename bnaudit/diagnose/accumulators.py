@@ -94,8 +94,12 @@ def _is_gone_on(lab: Lab, symptom: Symptom, largest: int, share: float, centre: 
     """Whether the error goes on integers, of which `share` are not at the centre."""
     recipe = unshared(plain(symptom.recipe))
     integers = balanced_integers(recipe, largest, share)
-    trial = on_rows(lab, recipe, symptom.output, x=integers + centre, dy=integers[:, ::-1] + bool(centre))
-    return bool(trial and symptom.is_gone_in(trial.measurement))
+    # Sorted too, where sums stay exact: the parts of a channel then differ, which a faulty merge minds.
+    for rows in (integers, np.sort(integers))[: 1 + bool(centre)]:
+        trial = on_rows(lab, recipe, symptom.output, x=rows + centre, dy=integers[:, ::-1] + bool(centre))
+        if not trial or not symptom.is_gone_in(trial.measurement):
+            return False
+    return True
 
 
 def _has_two_summations(lab: Lab, own: Recipe, gap: int) -> bool:

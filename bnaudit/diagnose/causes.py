@@ -193,7 +193,7 @@ CAUSES = {
         "logic",
         "The call fails",
         "Fix the failure. To decline inputs that the kernel does not take, raise NotImplementedError in its "
-        "own code, and declare a missing backward pass with @bnaudit.kernel(forward_only=True).",
+        "own code. If it has no backward pass, declare @bnaudit.kernel(forward_only=True).",
     ),
     "unknown": Cause(
         "logic",

@@ -63,6 +63,10 @@ class Defect:
             return symptom.fault == self.example.fault or self.proof.mechanism == "history"
         return symptom.output in STAGES[self.stage] or self.proof.cause == "serial_summation"
 
+    def could_cause(self, symptom: Symptom) -> bool:
+        """Whether a symptom that no test confirms may be taken for one of its own. No overflow is slight."""
+        return self.reaches(symptom) and (symptom.is_gross or not self.proof.mechanism.endswith("large"))
+
     def applies(self, measurement: Measurement) -> bool:
         return self.conditions.hold(facts(measurement))
 
@@ -182,7 +186,11 @@ class Defect:
             self._settle(is_anothers)
             # A condition is not shown to be necessary while a like failure outside it has no other cause.
             while self._doubts:
-                if not is_anothers(self, doubt := self._doubts.pop()) and doubt.output == self.example.output:
+                if (
+                    not is_anothers(self, doubt := self._doubts.pop())
+                    and doubt.output == self.example.output
+                    and self.could_cause(doubt)
+                ):
                     self.widen(doubt)
             if self.conditions == before:
                 break

@@ -10,7 +10,7 @@ from bnaudit.diagnose.pattern import kind_of, pattern_of
 from bnaudit.diagnose.stage import first_stage
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.inputs.grid import fitted
-from bnaudit.outputs import BACKWARD, STAGES
+from bnaudit.outputs import BACKWARD, SAVED_STATISTICS, STAGES
 from bnaudit.results.root_causes import STAGE_NAMES
 from bnaudit.wording import joined
 
@@ -43,7 +43,8 @@ def _unknown(lab: Lab, symptom: Symptom, stage: str, kind: Kind, ruled_out: list
         pattern_of(lab, symptom),
         f"Ruled out: {joined(ruled_out)}." if ruled_out else "",
     )
-    title = f"An unexplained error in {STAGE_NAMES[stage]}"
+    is_alone = symptom.output in SAVED_STATISTICS and not symptom.measurement.outputs["y"].exceeds()
+    title = f"An unexplained error in {symptom.output if is_alone else STAGE_NAMES[stage]}"
     again = partial(_is_alike, stage, kind, ruled_out, symptom)
     return Proof("unknown", " ".join(filter(None, sentences)), again, stage, stage, title, kind=kind)
 

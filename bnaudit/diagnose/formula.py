@@ -66,6 +66,7 @@ class Steps:
     used_variance: Hold = unchanged
     std: Std = _root
     invstd: Hold = unchanged
+    returned_invstd: Callable[[Array, Array], Array] = lambda invstd, var: invstd
     centred: Hold = unchanged
     xh: Hold = unchanged
     weighted: Hold = unchanged
@@ -93,6 +94,7 @@ class Steps:
     through_variance: Hold = unchanged  # xh * dweight / n
     difference: Hold = unchanged  # dy less those two
     gain: Callable[[Array, Array], Array] = lambda weight, invstd: weight * invstd
+    dx_factors: Hold | None = None  # dx = a*dy + b*x + c, with these three held
     dx: Hold = unchanged
 
     result: Hold = unchanged  # y or a gradient, as it is stored
@@ -178,6 +180,10 @@ class Formula:
             return steps.returned_dweight(dweight)
         if case.training != steps.other_mode_backward:
             n = case.n if steps.backward_count is None else steps.backward_count
+            if held := steps.dx_factors:
+                a = weight * invstd
+                b = -a * invstd * dweight / n
+                return np.asarray(held(a) * dy + held(b) * x + held(-b * mean - a * dbias / n))
             dy = steps.difference(
                 dy - steps.through_mean(dbias / n) - steps.through_variance(xh * dweight / n)
             )
@@ -191,7 +197,8 @@ class Formula:
             case "save_mean":
                 return self._used[0]
             case "save_invstd":
-                return self._used[1 if self._in.conventions.saves_variance else 2]
+                _, var, invstd = self._used
+                return var if self._in.conventions.saves_variance else steps.returned_invstd(invstd, var)
             case "y":
                 y = self._before_relu
                 return steps.result(steps.y(np.maximum(y, 0) if self._case.relu else y))

@@ -32,6 +32,7 @@ _ROUTING = (
 )
 _NEGLIGIBLE = 2.0**-6  # no one needs telling that an error takes values larger than this
 _OF_VALUES = ("offset", "largest_std", "smallest_std", "largest_x", "largest_dy")
+_AXES = ("N", "C", "HW", "W")  # a kernel may have code for one size of these
 _EXACT = ("rank", "threads", "eps", "momentum")  # their thresholds are the values seen
 
 Columns = dict[str, Array]
@@ -70,6 +71,8 @@ def true_of_all(shown: Columns, margin: int) -> Iterator[Condition]:
             )
             yield from (Condition(fact, "≥", lowest), Condition(fact, "≤", highest))
             continue
+        if lowest == highest and fact in _AXES and margin == 1:
+            yield Condition(fact, "=", lowest)
         if (_NEGLIGIBLE if fact in _OF_VALUES else 0) < lowest < math.inf:
             yield _at_least(fact, lowest, margin)
         if 0 < highest < math.inf:
@@ -128,6 +131,8 @@ class _Choice:
         listed = list(clauses)
         near, far = (np.array([holds(c, table) for c in listed]) for table in self._tables)
         is_ordinary = np.array([any(condition.holds(_ORDINARY) for condition in c) for c in listed], bool)
+        # But a ragged last block is the very clue that an engineer needs.
+        is_ordinary &= np.array([self._is_chancy or "multiple" not in c[0].relation for c in listed], bool)
         is_of_values = is_ordinary & np.array([c[0].fact in _OF_VALUES for c in listed], bool)
         needed = np.array([fewest and max(fewest, self._beyond_luck(c)) for c in listed])
         while listed and most and len(self.chosen) < _MOST_CLAUSES:

@@ -10,7 +10,7 @@ from bnaudit.diagnose.causes import CAUSES, Outcome, RuledOut, proved
 from bnaudit.diagnose.lab import Lab, Trial, as_rows, with_channels, with_rows
 from bnaudit.diagnose.pattern import wrong_tail
 from bnaudit.diagnose.simplify import plain
-from bnaudit.diagnose.symptom import Symptom
+from bnaudit.diagnose.symptom import CLEAR, Symptom
 from bnaudit.outputs import BACKWARD, FULL_SIZE, MEANS, channel_of
 from bnaudit.recipe import SHARING_STRIDES, Recipe
 
@@ -161,13 +161,13 @@ def by_order(lab: Lab, symptom: Symptom) -> Outcome:
         for order in ("alternating", "sorted")
     )
     seen = symptom.seen_in(apart.measurement) if apart else None
-    if not (mixed and apart and seen and seen.is_gross and seen.is_gone_in(mixed.measurement)):
+    if not (mixed and apart and seen and seen.capped_ratio > CLEAR and seen.is_gone_in(mixed.measurement)):
         return RuledOut("a faulty merge")
     # A sum that stalls in 16 bits, or drops values, spoils the mean too. It takes running_mean to see that.
     means = [apart.measurement.outputs[name] for name in MEANS if name in apart.arrays]
     if not means or any(error.exceeds() for error in means):
         return None
-    words = f"On ±1, whose sums are exact, {output} is right while they alternate and far off once sorted"
+    words = f"On ±1, whose sums are exact, {output} is right while they alternate and wrong once sorted"
     return proved(
         by_order, "faulty_merge", f"{words}, though the mean stays right.", "statistics", stage="statistics"
     )

@@ -72,6 +72,8 @@ def by_rescaling(lab: Lab, symptom: Symptom) -> Outcome:
     if not step or not fresh or not _mends(lab, fresh, step):
         return RuledOut("overflow and underflow")
     stage, is_overflow = first_stage(lab, symptom), min(step) < 0
+    if is_overflow and not symptom.is_gross:
+        return None  # scaled down, a slight error may just sink beneath the output's last digit
     if not is_overflow and step.x and not symptom.is_non_finite and stage != "statistics":
         return None  # a small x also magnifies any fault in the use of eps
     what = "The sum behind the mean" if symptom.output in MEANS else _WHAT[stage]

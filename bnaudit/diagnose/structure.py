@@ -15,6 +15,7 @@ from bnaudit.diagnose.symptom import REMOVED, Symptom, capped_ratio
 from bnaudit.outputs import BACKWARD
 from bnaudit.recipe import DENSE_LAYOUTS, PLAIN_CALL, SHARING_STRIDES, Recipe, Strides
 from bnaudit.results.measurement import FAULTS
+from bnaudit.wording import gist
 
 _CALL_CAUSES = {
     "storage": ("storage_offset", "at the start of their storage"),
@@ -35,7 +36,11 @@ def by_fault(lab: Lab, symptom: Symptom) -> Outcome:
         reason = symptom.measurement.reason[:200]
         # Sizes and addresses in a message vary with the input.
         return proved(
-            by_fault, "crash", f"The call ends with: {reason}", re.sub(r"[\d\W]+", " ", reason)[:40]
+            by_fault,
+            "crash",
+            f"The call ends with: {reason}",
+            re.sub(r"[\d\W]+", " ", reason)[:40],
+            title=f"The call fails with {gist(reason, 80)}",
         )
     if fault in ("changed_input", "second_call"):
         words = f"{message[0].upper()}{message[1:].splitlines()[0]}."
@@ -52,7 +57,8 @@ def by_fault(lab: Lab, symptom: Symptom) -> Outcome:
             by_fault, "state_corruption", words, fault, stage="running_update", title=title, remedy=remedy
         )
     if fault:
-        return proved(by_fault, "output_format", f"{symptom.output} has {FAULTS[fault]}.", fault)
+        title = f"{symptom.output} has {FAULTS[fault]}"
+        return proved(by_fault, "output_format", f"{title}.", fault, title=title)
     if symptom.recipe.has_no_variance:
         more = symptom.recipe.but(shape=lab.plain_shapes()[-1])
         if symptom.is_gone_in(lab.measure(more)):

@@ -171,7 +171,7 @@ class Triage:
 
     def _absorbing(self, symptom: Symptom, simple: Symptom, proof: Proof) -> Defect | None:
         """The known defect that an unexplained failure is taken to be."""
-        there = [d for d in self._touching(simple.measurement) if d.reaches(simple)]
+        there = [d for d in self._touching(simple.measurement) if d.could_cause(simple)]
         # A rounding error comes and goes by luck, so its conditions cannot tell two of them apart.
         near = there if proof.kind == "logic" else self._candidates(simple.measurement)
         if alike := [d for d in near if d.is_unknown and (d.stage, d.kind) == (proof.stage, proof.kind)]:
@@ -272,7 +272,7 @@ class Triage:
         for defect in [d for d in filed if d.is_unknown and d.kind == "precision"]:
             # Met before a known defect's conditions had grown to hold it.
             named = (
-                d for d in filed if not d.is_unknown and d.lab is defect.lab and d.reaches(defect.example)
+                d for d in filed if not d.is_unknown and d.lab is defect.lab and d.could_cause(defect.example)
             )
             if home := next((d for d in named if all(d.applies(s.measurement) for s in filed[defect])), None):
                 filed[home] += filed.pop(defect)

@@ -271,9 +271,12 @@ class WriteUp:
         examples = tuple(self._example(own, change, SAME_AS_TORCH * is_torchs) for own in shown)
         paths = tuple(dict.fromkeys(own.example.measurement.path for own in shown))
         also = list(dict.fromkeys(_title(d.proof) for d in members if d is not defect and not d.is_unknown))
-        more = (
-            f" The same code has more losses in that format: {joined([t[0].lower() + t[1:] for t in also])}."
-        )
+        losses = joined([title[0].lower() + title[1:] for title in also if title != _title(defect.proof)])
+        more = losses and f" The same code has more losses in that format: {losses}."
+        if defect.proof.cause == "low_precision_accumulation" and any(
+            s.is_non_finite for s in defect.confirmed
+        ):
+            more += " On large values it overflows that format too."
         implementation = (
             (TORCH_CPU if lab.path.device == "cpu" else TORCH_CUDA) if is_torchs else lab.path.backend
         )
@@ -283,7 +286,7 @@ class WriteUp:
             defect.proof.cause,
             defect.stage,
             _title(defect.proof),
-            examples[0].finding.evidence + more * bool(also),
+            examples[0].finding.evidence + more,
             _remedy(defect.proof),
             conditions=dict.fromkeys(paths, root.conditions),
             identity=(implementation or lab.path.name, *defect.proof.key),

@@ -40,9 +40,15 @@ class Change:
         start = time.perf_counter()
         restored = {name: array for name, array in outputs.arrays.items() if name in SAVED_STATISTICS}
         for name, array in outputs.arrays.items():
-            if (like := before.get(OUTPUTS[name].input)) is not None:
-                tensor = None if array is None else to_torch(array).to(like.dtype).reshape(like.shape)
-                restored[name] = None if tensor is None else to_numpy(tensor)
+            if (like := before.get(model := OUTPUTS[name].input)) is not None:
+                # Only what the change did is undone, so that an output of the wrong kind stays so.
+                tensor = None if array is None else to_torch(array)
+                if tensor is not None and (tensor.dtype, tensor.shape) == (
+                    after[model].dtype,
+                    after[model].shape,
+                ):
+                    array = to_numpy(tensor.to(like.dtype).reshape(like.shape))
+                restored[name] = array
         seconds += time.perf_counter() - start
         return replace(outputs, arrays=restored, seconds=outputs.seconds and outputs.seconds + seconds)
 
@@ -84,8 +90,8 @@ CHANGES = {
         "Call .contiguous() on x and on dy", _each("x, dy", "t.contiguous()"), layout="contiguous"
     ),
     "copies": Change(
-        "Copy x and dy with .clone(memory_format=torch.contiguous_format), which also resets the strides "
-        "of size-1 axes and the storage offset",
+        "Copy x, and any dy, with .clone(memory_format=torch.contiguous_format), which also resets the "
+        "strides of size-1 axes and the storage offset",
         _each("x, dy, z", _COPY),
         layout="contiguous",
     ),

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from bnaudit.report.choices import Cost
 from bnaudit.report.grades import GradeRow, figure
-from bnaudit.results import RunData, Target
+from bnaudit.results import RootCause, RunData, Target
+from bnaudit.results.severity import GRAVE_VERDICTS
 from bnaudit.results.workloads import GRADES, Grading, worst_grading
 from bnaudit.wording import abridged_list, relative
 
@@ -79,6 +80,12 @@ def _peers(best: GradeRow, rows: Sequence[GradeRow]) -> list[str]:
     return [row.name for row in alike if accurate and accurate <= set(row.workloads("accurate"))]
 
 
+def _logic_bugs(run: RunData, row: GradeRow) -> list[RootCause]:
+    """Those that make this row's own cases wrong, though the workloads may not meet them."""
+    grave = [m for m in row.all_cases if m.verdict in GRAVE_VERDICTS]
+    return [root for root in run.touching(grave) if root.kind == "logic"]
+
+
 def recommendation(
     run: RunData, best: GradeRow, rows: Sequence[GradeRow], rounding: float | None
 ) -> Sentence:
@@ -89,8 +96,14 @@ def recommendation(
     if best.is_often_wrong and not best.workloads("broken"):
         wrong, cases = best.ordinary_failures
         why.append(f"But it is wrong on {wrong:,} of {cases:,} stress cases with ordinary values.")
+    bugs = _logic_bugs(run, best) if best.is_usable else []
+    why += (
+        f"But {root.id}, a logic bug, makes it wrong {root.conditions[best.target.path]}."
+        for root in bugs[:1]
+    )
     if best.fused:
         why.append("It computes relu(BN(x) + z), so it serves only such layers.")
     if peers := _peers(best, rows):
         why.append(f"Accurate on the same workloads: {abridged_list(peers)}.")
-    return Sentence(f"{_purpose(run, best)}, {_decision(best, has_rivals)}.", " ".join(why))
+    caveat = f", but for {abridged_list([root.id for root in bugs])}" if bugs else ""
+    return Sentence(f"{_purpose(run, best)}, {_decision(best, has_rivals)}{caveat}.", " ".join(why))

@@ -3,6 +3,7 @@
 import re
 
 from bnaudit import __version__
+from bnaudit.outputs import OUTPUTS
 from bnaudit.results.measurement import FAULTS, Measurement
 from bnaudit.results.root_causes import KINDS, NONE_FOUND, STAGE_NAMES, WORKAROUND_FLAG, RootCause
 from bnaudit.results.run import RunData
@@ -26,7 +27,8 @@ def _got_and_expected(m: Measurement, output: str) -> str:
     if not error:
         return abridged(m.message)
     if not error.index:
-        return f"{output} has {FAULTS[error.fault]}"
+        model = OUTPUTS[output].input or "a statistic"
+        return f"{output} has {FAULTS[error.fault]}; it must have the shape and dtype of {model}"
     got = "NaN or inf" if error.got is None else repr(error.got)
     return f"{output}{list(error.index)}: got {got}, expected {error.exact!r}"
 
@@ -39,7 +41,7 @@ def bug_report(run: RunData, root: RootCause) -> str:
     way = root.tested_workaround
     seen = counted(sum(finding.cases for finding in findings), "failing case")
     sections = {
-        "Conditions": f"It happens {_text(root.when)}. Seen in {seen} of "
+        "Conditions": f"Of the inputs tried, it happens {_text(root.when)}. Seen in {seen} of "
         + _text(", ".join(dict.fromkeys(str(finding.target) for finding in findings)))
         + ".",
         "To reproduce": _block(example.script, "python")
@@ -48,6 +50,12 @@ def bug_report(run: RunData, root: RootCause) -> str:
         "Got and expected": _block(_got_and_expected(example.smallest, example.output)),
         "Cause": f"A {KINDS[root.kind]}, which starts in {STAGE_NAMES[root.stage]}. {_text(root.evidence)}"
         f"\n\nSuggested fix: {_text(root.remedy)}",
+        **{
+            f"{_text(other.title)}, in the same code": _block(other.script, "python")
+            for other in {
+                f.cause: f for f in reversed(findings) if f.cause not in (root.cause, "unknown")
+            }.values()
+        },
         "Way round": f"{_text(str(way))} The script applies it when run with `{WORKAROUND_FLAG}`."
         if way
         else f"{NONE_FOUND.capitalize()}.",

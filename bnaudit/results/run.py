@@ -192,10 +192,12 @@ class RunData:
         by_id = {finding.id: finding for finding in self.findings}
         return [by_id[name] for name in root.findings]
 
-    def finding(self, name: str) -> Finding:
-        """By its id, such as F1 or 1. The id of a root cause, such as R1, gives its example."""
+    def finding(self, name: str, *, worst: bool = False) -> Finding:
+        """By its id, such as F1 or 1. The id of a root cause, such as R1, gives its example or its worst."""
         by_id = {finding.id: finding for finding in self.findings}
-        by_id |= {root.id: by_id[root.findings[0]] for root in self.root_causes}
+        for root in self.root_causes:
+            own = self.findings_of(root)
+            by_id[root.id] = max(own, key=lambda finding: finding.harm) if worst else own[0]
         if not (found := by_id.get(name.upper()) or by_id.get(f"F{name}")):
             raise unknown("finding", name, by_id)
         return found

@@ -51,6 +51,32 @@ class MergeMisweighsMeans(TwoPass):
         return within + (super().variance(x, mean) - within) / 3
 
 
+class MergeWeighsShortBlockFully(TwoPass):
+    def variance(self, x, mean):
+        blocks = x.split(2048, 1)
+        between = sum((self.mean(b) - mean) ** 2 for b in blocks) * 2048 / x.shape[1]
+        return MergeLacksMeans.variance(self, x, mean) + between
+
+
+class FoldedGradient(TwoPass):
+    def normalise(self, x, mean, invstd, weight, bias):
+        self.kept = x, mean, invstd, weight * invstd
+        return super().normalise(x, mean, invstd, weight, bias)
+
+    def gradient_sums(self, dy, xh):
+        self.dy = dy
+        return super().gradient_sums(dy, xh)
+
+    def gain(self, weight, invstd):
+        return 1 if self.training else weight * invstd
+
+    def through_statistics(self, xh, dbias, dweight):
+        (x, mean, invstd, a), n = self.kept, xh.shape[1]
+        b = -a * invstd * dweight / n
+        dx = self.stored(a) * self.dy + self.stored(b) * x + self.stored(-b * mean - a * dbias / n)
+        return self.dy - dx if self.training else 0.0
+
+
 class NormalisedFromY(TwoPass):
     def normalise(self, x, mean, invstd, weight, bias):
         y = super().normalise(x, mean, invstd, weight, bias)
@@ -118,3 +144,18 @@ def torch_in_eval(x, running_mean, running_var, weight, bias, training, momentum
     """Its own training has the biased running variance."""
     kernel = catalogue.FAULTY["biased_running_variance"] if training else batch_norm
     return kernel(x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def widens_in_eval(x, *arguments):
+    y = SOUND(x, *arguments)
+    return y if arguments[4] else y.float()
+
+
+def loses_sign_at_batch_3(x, running_mean, running_var, weight, *arguments):
+    weight = weight.abs() if len(x) == 3 and weight is not None else weight
+    return SOUND(x, running_mean, running_var, weight, *arguments)
+
+
+def doubles_in_inference(x, *arguments):
+    y = SOUND(x, *arguments)
+    return y if arguments[4] or torch.is_grad_enabled() else 2 * y

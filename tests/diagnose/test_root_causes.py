@@ -35,6 +35,15 @@ def case(path, **recipe):
             "only in training, when n > 2,048",
         ),
         (faults.MergeMisweighsMeans, LONG, "faulty_merge", "logic", "statistics", "n > 2,048"),
+        (
+            faults.MergeWeighsShortBlockFully,
+            LONG,
+            "faulty_merge",
+            "logic",
+            "statistics",
+            "not a multiple of 2,048",
+        ),
+        (faults.FoldedGradient, {}, "low_precision_statistics", "precision", "dx", "in training"),
         (faults.NormalisedFromY, {}, "degraded_saved_value", "precision", "backward_sums", ""),
         (faults.QuantisedNormalised, {}, "degraded_saved_value", "precision", "backward_sums", ""),
         (faults.BackwardCountLacksAxis, RANK_5, "wrong_count", "logic", "dx", "only at rank 5"),
@@ -53,7 +62,7 @@ def case(path, **recipe):
             "eps_handling",
             "logic",
             "normalisation",
-            "n ≥ 4,096 and C is a multiple of 8",
+            "n ≥ 4,096, C is a multiple of 8",
         ),
     ],
 )
@@ -87,6 +96,22 @@ def test_a_lost_sign_is_only_when_a_weight_is_negative():
     roots = bnaudit.sweep(faults.AbsoluteWeight(), **SMALL).root_causes
     assert {root.cause for root in roots} == {"parameter_handling"}
     assert roots[0].when == "only when a weight is negative"
+
+
+def test_a_size_that_has_code_of_its_own_is_named_exactly():
+    run = bnaudit.sweep(faults.loses_sign_at_batch_3, **SMALL)
+    assert run.root_causes[0].when == "only when a weight is negative and N = 3"
+
+
+def test_a_bug_that_the_workloads_miss_stands_beside_the_answer():
+    said = repr(bnaudit.sweep(faults.doubles_in_inference, **SMALL))
+    assert "is accurate, but for R1. " in said and "wrong only in eval mode, when autograd is off" in said
+
+
+def test_no_way_round_hides_an_output_of_the_wrong_dtype():
+    (root,) = bnaudit.sweep(faults.widens_in_eval, **SMALL).root_causes
+    assert (root.title, root.stage) == ("y has the wrong dtype", "call")
+    assert root.workaround.startswith("Widen")
 
 
 def test_two_faults_are_two_root_causes_each_with_its_way_round():

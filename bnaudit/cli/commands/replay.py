@@ -46,7 +46,7 @@ def command(
         stored = store.read_run(run)
         if not stored.findings:
             raise InputError(f"{run} has no findings")
-        chosen = stored.finding(finding)
+        chosen = stored.finding(finding, worst=worst)
         before, output = (chosen.worst, chosen.worst_output) if worst else (chosen.smallest, chosen.output)
         recipe, digest, threads = before.recipe, before.digest, threads or before.threads
         stored = replace(stored, paths=(stored.path_info(chosen.path),))
@@ -63,6 +63,10 @@ def command(
         (info,) = executor.describe([recipe.dtype])
         if reason := info.unavailable.get(recipe.dtype) or info.why_not(recipe.dtype, recipe.params):
             raise NothingMeasuredError(f"{info.name} cannot run this case: {reason}")
+        if stored and info.fused != stored.paths[0].fused:
+            raise NothingMeasuredError(
+                f"only one of {info.name} and {stored.paths[0].name} adds z and takes the ReLU"
+            )
         if not info.accepts(recipe):
             raise NothingMeasuredError(f"{info.name} does not take {recipe.layout} tensors")
         (now,) = executor.measure(Job((Call(info.name, recipe),), threads or 1))

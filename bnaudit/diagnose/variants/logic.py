@@ -138,6 +138,13 @@ def _normalisation() -> Iterator[Variant]:
         weight=lambda weight, eps: np.ones_like(weight),
         bias=lambda bias, weight: 0 * bias,
     )
+    saves = variants_of(
+        "variance_convention", "normalisation", remedy="Return 1/sqrt(var + eps) as save_invstd."
+    )
+    yield saves("returns the variance as save_invstd", returned_invstd=lambda invstd, var: var)
+    yield saves(
+        "returns the standard deviation as save_invstd", returned_invstd=lambda invstd, var: 1 / invstd
+    )
     clamps = variants_of("range_overflow", "normalisation", mechanism="clamp", remedy="Do not clamp it.")
     for top in _USUAL_CLAMPS:
         yield clamps(
@@ -163,7 +170,10 @@ def _gradients() -> Iterator[Variant]:
     yield dx("leaves 1/std out of dx", gain=lambda weight, invstd: weight)
     yield dx("applies 1/std twice in dx", gain=lambda weight, invstd: weight * invstd**2)
     sums = variants_of("gradient_formula", "backward_sums")
-    yield sums("lets the gradient through a shut ReLU", relu_masks_gradient=False)
+    masks = "Add z before the ReLU, and set dy to 0 where y is 0. That is dz, and the other gradients' dy."
+    yield variants_of("gradient_formula", "backward_sums", remedy=masks)(
+        "lets the gradient through a shut ReLU", relu_masks_gradient=False
+    )
     yield sums("sums dy * x for dweight", dweight_term=lambda dy, xh, x, invstd: dy * x)
     yield sums("leaves the mean out of dweight", dweight_term=lambda dy, xh, x, invstd: dy * x * invstd)
     yield sums("leaves 1/std out of dweight", dweight_term=lambda dy, xh, x, invstd: dy * xh / invstd)

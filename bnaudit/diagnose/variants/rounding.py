@@ -113,6 +113,9 @@ def _statistics(fmt: Format) -> Iterator[Variant]:
         yield Variant(
             "low_precision_statistics", stage, f"rounds {joined(names)} to {fmt.name}", steps, "forward"
         )
+    yield variants_of(
+        "low_precision_statistics", "dx", remedy="Hold them in fp32, or subtract the mean first."
+    )(f"rounds a, b and c in dx = a*dy + b*x + c to {fmt.name}", dx_factors=low)
     tracks = variants_of(
         "low_precision_statistics", "running_update", remedy="Compute the update in fp32, and round it once."
     )
