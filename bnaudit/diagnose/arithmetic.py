@@ -179,6 +179,8 @@ def by_inverse_std(lab: Lab, symptom: Symptom) -> Outcome:
         return None
     shape = own.shape if lab.path.compiles or own.n > 8 else PLAIN_SHAPE
     recipe = lab.widened(unshared(plain(own)).but(shape=shape, training=True, seed=0))
+    if not symptom.seen_in(lab.measure(recipe)):
+        return None  # an estimate errs on any values
     first, second = (_errors_of_inverse_std(lab, recipe, gain, seed) for gain, seed in ((1, 1), (4, 2)))
     if first is None or second is None or len(first) < 4:
         return None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bnaudit.diagnose.causes import Outcome, RuledOut, proved
-from bnaudit.diagnose.lab import Lab
+from bnaudit.diagnose.lab import Lab, as_rows, with_rows
 from bnaudit.diagnose.pattern import scatter
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.stage import first_stage
@@ -57,8 +57,13 @@ def _rescalings(symptom: Symptom) -> Iterator[_Rescaling]:
 def _mends(lab: Lab, symptom: Symptom, step: _Rescaling) -> bool:
     # Scaled with x, eps cannot hide a wrong variance. Left alone, it shows whether the fault is in eps.
     exact = step.of(symptom.recipe, lab.path.compiles)
+    if max(step) > 0:  # drawn anew at a larger scale, subnormal values would gain digits and stop being 0
+        own = lab.values(symptom.recipe)
+        scaled = {name: as_rows(getattr(own, name)) * 2.0**power for name, power in step._asdict().items()}
+        trial = lab.trial(exact, symptom.output, with_rows(lab.values(exact), **scaled))
+        return bool(trial and symptom.is_gone_in(trial.measurement))
     return symptom.is_gone_in(lab.measure(exact)) and (
-        step.x >= 0 or symptom.is_gone_in(lab.measure(step.of(symptom.recipe, True)))
+        not step.x or symptom.is_gone_in(lab.measure(step.of(symptom.recipe, True)))
     )
 
 

@@ -77,6 +77,11 @@ class FoldedGradient(TwoPass):
         return self.dy - dx if self.training else 0.0
 
 
+class SkipsZeros(TwoPass):
+    def variance(self, x, mean):
+        return self.mean((x - mean) ** 2 * (x != 0))
+
+
 class NormalisedFromY(TwoPass):
     def normalise(self, x, mean, invstd, weight, bias):
         y = super().normalise(x, mean, invstd, weight, bias)

@@ -5,7 +5,13 @@ from diagnose.known_faults import KNOWN, accumulator_overflow, strided_running_s
 import bnaudit
 
 
-@pytest.mark.parametrize("is_there", KNOWN)
+@pytest.mark.parametrize(
+    "is_there",
+    [
+        pytest.param(f, marks=[pytest.mark.slow] * (KNOWN[f][0] == "strided" or "fp16" in KNOWN[f]))
+        for f in KNOWN
+    ],
+)
 def test_a_quick_sweep_explains_what_a_direct_calculation_shows(is_there, tmp_path, run_script):
     if not is_there():
         pytest.skip("this torch does not have the fault")

@@ -92,6 +92,11 @@ def test_nan_is_filed_as_overflow_and_never_as_a_rounding():
         assert finding.ratio != 0
 
 
+def test_inputs_that_round_to_zero_are_no_underflow_of_the_kernels():
+    roots = bnaudit.sweep(faults.SkipsZeros(), **SMALL).root_causes
+    assert {(root.cause, root.stage) for root in roots} == {("unknown", "statistics")}
+
+
 def test_a_lost_sign_is_only_when_a_weight_is_negative():
     roots = bnaudit.sweep(faults.AbsoluteWeight(), **SMALL).root_causes
     assert {root.cause for root in roots} == {"parameter_handling"}
