@@ -1,12 +1,14 @@
-"""Do everything that needs a GPU, in under 8 minutes, and leave one archive. bnaudit need not be installed.
+"""Do one part of all that needs a GPU, in under 9 minutes, and leave an archive.
 
-    python benchmarks/gpu_all.py [--out DIR]
+    python benchmarks/gpu_all.py [cudnn | torch | fused] [--out DIR]
 
-It carries on past a step that fails or runs out of time.
+The first part is the most valuable, and the default. reports/collect_gpu.py reads the archives.
+bnaudit need not be installed. It carries on past a step that fails or runs out of time.
 Exit status: 0 every step passed; 1 one did not; 2 bad usage; 3 there is no GPU, so nothing was measured.
 """
 
 import argparse
+import json
 import os
 import shlex
 import signal
@@ -15,7 +17,6 @@ import sys
 import tarfile
 import tempfile
 import time
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,15 +28,8 @@ ARCHIVE_BYTES = 16_000_000
 NO_GPU = 3
 _GRACE_SECONDS = 5
 _SHOWN_LINES = 12  # of the log of a step that did not pass
-_ALL_PATHS = "--path cudnn.* --path torch.cuda.* --path triton.*"
-# Each worker would compile every shape again, and so would each further dtype.
-_ON_REQUEST = "--path torch.compile.cuda --path paddle.fused_add_relu --dtype fp16 --params fp32 --jobs 1"
-# The grid's long reductions have few channels, but cuDNN picks its kernel by the whole shape, and fuses only
-# multiples of 4. So: a ragged long reduction, a layer of ResNet-50, and one of a video model.
-_WHOLE_SHAPES = (
-    "--path cudnn.* --path triton.* --params fp32 --layout contiguous --layout channels_last "
-    "--shape 43,4,113,109 --shape 32,256,14,14 --shape 8,64,8,28,28"
-)
+ARCHIVE_VERSION = 1
+JOBS = 6  # CUDA contexts in a sweep. Each needs 8 GB for the largest layer in fp32
 _running: set[subprocess.Popen[bytes]] = set()
 
 
@@ -43,7 +37,7 @@ _running: set[subprocess.Popen[bytes]] = set()
 class Step:
     name: str
     arguments: tuple[str, ...]  # to Python
-    ends_by: float  # seconds into the whole command, so that what one step saves goes to the next
+    ends_by: float  # seconds into the part, so that what one step saves goes to the next
     proof: str = ""  # what its log must hold, for a step that also exits 0 when it had nothing to do
 
 
@@ -59,30 +53,43 @@ class Outcome:
         return f"{self.step.name}: {said} ({self.seconds:.0f} s)"
 
 
-def stages() -> list[list[Step]]:
-    """The steps of a stage run side by side. Those whose times matter run alone."""
+def _sweep(name: str, options: str, ends_by: float, jobs: int = JOBS) -> list[Step]:
+    """It runs alone, since it times its workloads. --out is relative, as the report shows the command."""
+    arguments = "-m", "bnaudit", "sweep", *options.split(), "--jobs", str(jobs), "--out", name
+    return [Step(f"sweep-{name}", arguments, ends_by)]
 
-    def script(name: str, ends_by: float) -> Step:
-        return Step(name, (str(ROOT / "benchmarks" / f"gpu_{name}.py"),), ends_by)
 
-    def sweep(name: str, options: str, ends_by: float) -> Step:
-        # A relative --out, since the report shows its command.
-        return Step(name, ("-m", "bnaudit", "sweep", *options.split(), "--out", name), ends_by)
-
+def parts() -> dict[str, list[list[Step]]]:
+    """Each part's stages. The steps of a stage run side by side."""
+    whole = "--params fp32 --preset quick --every-layer"
+    cudnn = f"--path cudnn.* {whole}"
+    fused = f"--path triton.* --path cudnn.fused_add_relu --path torch.cuda.add_relu {whole}"
+    # Each worker would compile every shape again, and so would each further dtype.
+    others = (
+        "--path torch.compile.cuda --path paddle.fused_add_relu --params fp32 --preset quick --workload none"
+    )
     pytest = "-m pytest -m gpu -v -rsfE --tb=short -p no:cacheprovider"
-    tests = str(ROOT / "tests" / "paths")
-    return [
-        [script("speed", 80)],
-        [
-            Step("paths", ("-m", "bnaudit", "paths", "--json"), 240),
-            Step("tests", (*pytest.split(), tests), 240, proof=" PASSED"),
-            script("checklist", 240),
-            sweep("sweep-quick", f"{_ALL_PATHS} --preset quick", 270),  # whole, even if the last is cut short
-            sweep("sweep-shapes", f"{_WHOLE_SHAPES} --preset quick", 270),
-            sweep("sweep-others", f"{_ON_REQUEST} --preset quick --workload none", 270),
+    return {
+        # A sweep measures its layers first. The rest of its time is for diagnosis.
+        "cudnn": [
+            _sweep("fp16", f"{cudnn} --dtype fp16", 240),
+            _sweep("bf16", f"{cudnn} --dtype bf16", 360),
+            _sweep("fp32", f"{cudnn} --dtype fp32", 490),
         ],
-        [sweep("sweep-default", _ALL_PATHS, 440)],
-    ]
+        "torch": [
+            [
+                Step("paths", ("-m", "bnaudit", "paths", "--json"), 160),
+                Step("tests", (*pytest.split(), str(ROOT / "tests" / "paths")), 160, proof=" PASSED"),
+                Step("checklist", (str(ROOT / "benchmarks" / "gpu_checklist.py"),), 160),
+            ],
+            _sweep("default", "--path torch.cuda.* --path cudnn.*", 480),
+        ],
+        "fused": [
+            _sweep("fp16", f"{fused} --dtype fp16", 200),
+            _sweep("others", f"{fused.removesuffix(' --every-layer')} --dtype bf16 --dtype fp32", 340),
+            _sweep("compiled", f"{others} --dtype fp16", 490, jobs=1),
+        ],
+    }
 
 
 def run_step(step: Step, folder: Path, started: float) -> Outcome:
@@ -138,16 +145,15 @@ def run_stages(planned: list[list[Step]], folder: Path) -> list[Outcome]:
 
 def write_archive(folder: Path, archive: Path, limit: int = ARCHIVE_BYTES) -> list[str]:
     """Pack the folder, leaving out its largest files if they do not fit. Returns their names."""
-    sizes = {file: len(zlib.compress(file.read_bytes(), 1)) for file in folder.rglob("*") if file.is_file()}
-    kept = sorted(sizes, key=lambda file: (sizes[file], file))
-    # The estimate is on the high side, but only the archive's real size settles it.
+    # A run's page is made again from the run.
+    files = [file for file in folder.rglob("*") if file.is_file() and file.name != "index.html"]
+    kept = sorted(files, key=lambda file: (file.stat().st_size, file))
     while True:
-        if sum(sizes[file] for file in kept) < 2 * limit:
-            with tarfile.open(archive, "w:gz", compresslevel=6) as tar:
-                for file in sorted(kept):
-                    tar.add(file, Path(archive.name.removesuffix(".tar.gz")) / file.relative_to(folder))
-            if archive.stat().st_size <= limit:
-                return [str(file.relative_to(folder)) for file in sizes if file not in kept]
+        with tarfile.open(archive, "w:xz", preset=2) as tar:
+            for file in sorted(kept):
+                tar.add(file, file.relative_to(folder))
+        if archive.stat().st_size <= limit:
+            return [str(file.relative_to(folder)) for file in files if file not in kept]
         kept.pop()
 
 
@@ -161,36 +167,40 @@ def exit_status(outcomes: list[Outcome], planned: int) -> int:
     return 1 if any(o.step.name.startswith("sweep") and o.status == 0 for o in outcomes) else NO_GPU
 
 
+def run_part(part: str, planned: list[list[Step]], archive: Path, *, is_rehearsal: bool = False) -> int:
+    with tempfile.TemporaryDirectory(prefix="bnaudit-gpu-") as temporary:
+        folder = Path(temporary)
+        outcomes = run_stages(planned, folder)
+        status = exit_status(outcomes, sum(map(len, planned)))
+        steps = list(map(str, outcomes))
+        summary = {"version": ARCHIVE_VERSION, "part": part, "rehearsal": is_rehearsal, "steps": steps}
+        (folder / "part.json").write_text(json.dumps(summary, indent=1))
+        for name in write_archive(folder, archive):
+            print(f"Left out of the archive for its size: {name}")
+            status = 1
+    verdicts = {0: "Every step passed.", 1: "Not every step passed.", NO_GPU: "No GPU: nothing was measured."}
+    print(f"{verdicts[status]} Logs and runs: {archive}")
+    return status
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("part", nargs="?", choices=list(parts()), default="cudnn")
     parser.add_argument(
         "--out", type=Path, default=Path("bnaudit-runs"), metavar="DIR", help="for the archive"
     )
-    out = parser.parse_args().out.expanduser()
-    archive = out / f"gpu-{datetime.now(UTC):%Y%m%d-%H%M%S}.tar.gz"
+    options = parser.parse_args()
+    out = options.out.expanduser()
+    archive = out / f"gpu-{options.part}-{datetime.now(UTC):%Y%m%d-%H%M%S}.tar.xz"
     try:
         out.mkdir(parents=True, exist_ok=True)
         archive.touch(exist_ok=False)
     except OSError as error:
         parser.exit(2, f"cannot write to {out}: {error.strerror}\n")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # still leave the archive
-    with tempfile.TemporaryDirectory(prefix="bnaudit-gpu-") as temporary:
-        folder = Path(temporary)
-        planned = stages()
-        outcomes = run_stages(planned, folder)
-        status = exit_status(outcomes, sum(map(len, planned)))
-        verdicts = {
-            0: "Every step passed.",
-            1: "Not every step passed.",
-            NO_GPU: "No GPU: nothing was measured.",
-        }
-        (folder / "summary.txt").write_text("".join(f"{line}\n" for line in (*outcomes, verdicts[status])))
-        for name in write_archive(folder, archive):
-            print(f"Left out of the archive for its size: {name}")
-    print(f"{verdicts[status]} Logs and runs: {archive}")
-    return status
+    return run_part(options.part, parts()[options.part], archive)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from itertools import product
 import torch
 
 from bnaudit.errors import EXIT_NOTHING_MEASURED
-from bnaudit.paths import cuda_device, resolve
+from bnaudit.paths import profiler, resolve
 from bnaudit.paths.builtin.cudnn.call import BatchNormCall
 from bnaudit.paths.builtin.cudnn.library import (
     BATCHNORM_SPATIAL,
@@ -68,7 +68,17 @@ def _step(call: BatchNormCall, dy: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _kernels(launch: Callable[[], object]) -> str:
-    return cuda_device.describe_kernels(cuda_device.profile_kernels(launch)[1])
+    """Launch once, and give the kernels' whole names."""
+    launched = []
+    try:
+        (names,) = profiler.this_process().kernels(
+            object(), [lambda: launched.append(launch())], is_workload=True
+        )
+    except profiler.NoProfileError as why:
+        names = (f"no names, since {why}",)
+    if not launched:
+        launch()
+    return "; ".join(names)
 
 
 def _same(left: list[torch.Tensor], right: list[torch.Tensor]) -> bool:
@@ -168,6 +178,17 @@ def conventions(bench: Bench) -> Iterator[Line]:
         yield case, *_or_refusal(partial(look, mode, x, fused), False)
 
 
+def strided_running(bench: Bench) -> Iterator[Line]:
+    """PyTorch's cuDNN route never writes back running statistics that are not contiguous (its issue 33867)"""
+    x = bench.tensor("fp32", "NCHW", bench.sizes[0])
+    mean, var, weight, bias = bench.vectors(x)
+    mean, var = (vector.repeat_interleave(2)[::2] for vector in (mean, var))
+    before = mean.clone()
+    backend = torch._batch_norm_impl_index(x, weight, bias, mean, var, True, 0.1, EPS, True)[-1]
+    is_lost = torch.equal(mean, before)
+    yield "fp32 NCHW", f"backend {backend}, running mean untouched: {is_lost}", is_lost
+
+
 def fused_limits(bench: Bench) -> Iterator[Line]:
     """What the fused op's ReLU does with NaN, and that it refuses NCHW, spatial mode and a short workspace"""
 
@@ -224,6 +245,7 @@ QUESTIONS = {
         dispatch,
         persistent_nchw,
         conventions,
+        strided_running,
         fused_limits,
         native_products,
     )

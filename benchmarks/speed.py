@@ -27,7 +27,7 @@ from bnaudit.inputs.expansion import digest, expand_values
 from bnaudit.inputs.shapes import resnet50
 from bnaudit.machine import usable_cores
 from bnaudit.measure.scorer import Scorer
-from bnaudit.paths.torch_bridge import to_numpy, to_torch
+from bnaudit.paths.torch_tensors import to_numpy, to_torch
 from bnaudit.recipe import PLAIN_SHAPE, Recipe, Strides
 
 SHAPE = (32, 64, 56, 56)

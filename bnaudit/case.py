@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from bnaudit.arrays import Array, format_of, round_to
 from bnaudit.formats import FP32, Format
@@ -11,6 +11,7 @@ from bnaudit.outputs import GRADIENT_OF, RUNNING_STATISTICS
 VECTORS = ("weight", "bias", *RUNNING_STATISTICS)  # the inputs with one value for each channel
 DRAWN = "_drawn_by_bnaudit"  # an attribute of a dy that is no sign of a backward pass
 INPUTS = ("x", *VECTORS, "dy", "z")
+Tensor = TypeVar("Tensor", bound=Any)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,9 @@ class Case:
     )  # of the tensors that have one, in elements
     frozen: tuple[str, ...] = ()  # the tensors whose gradient is not asked for
     autograd: str = "enabled"  # under no_grad or inference_mode, the caller wants y alone
+    layout: str = ""  # that the case is filed under. A tensor with size-1 axes can lie in two at once
+    timed: bool = False  # the caller wants the time, which costs an accelerator further calls
+    width: int = 0  # if set, the tensors are one copy of channels that repeat up to so many
 
     @property
     def format(self) -> Format:
@@ -59,6 +63,28 @@ class Case:
 
     def tensors(self) -> dict[str, Array]:
         return {name: tensor for name in INPUTS if (tensor := getattr(self, name)) is not None}
+
+    def one_copy(self, distinct: int) -> "Case":
+        """The first channels of a case that repeats after so many."""
+        if distinct >= self.channels:
+            return self
+        tensors = {name: first_channels(tensor, distinct) for name, tensor in self.tensors().items()}
+        return replace(self.with_tensors(tensors), width=self.channels)
+
+    def whole(self) -> "Case":
+        """The case that this is one copy of."""
+        if not self.width:
+            return self
+        tensors = {
+            name: t.take(range(self.width), int(t.ndim > 1), mode="wrap")
+            for name, t in self.tensors().items()
+        }
+        return replace(self.with_tensors(tensors), width=0)
+
+
+def first_channels(tensor: Tensor, count: int) -> Tensor:
+    """Of a NumPy array or a torch tensor: (N, C, ...), or one value for each channel."""
+    return tensor[:, :count] if tensor.ndim > 1 else tensor[:count]  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -103,6 +129,12 @@ class Outputs:
     implementation: str = ""  # what really ran
     seconds: float | None = None  # forward and backward, without conversions and transfers
     notes: tuple[str, ...] = ()  # what else a reader should know, such as a flag that was raised
+    one_copy: bool = False  # of a case with a `width`: every copy had the same bits, and these are the first
+    changed: tuple[str, ...] = ()  # the inputs that the call changed on its device
+
+
+class RejectedCallError(RuntimeError):
+    """A library rejected a call that it documents as valid. Nothing ran, so the process is unharmed."""
 
 
 class NoBackwardError(NotImplementedError):

@@ -47,7 +47,7 @@ def tensors(recipe: Recipe) -> dict[str, Any]:
     """The recipe's inputs as torch tensors with their strides, under the names that `bnaudit.check` takes."""
     from bnaudit.case import DRAWN, INPUTS
     from bnaudit.inputs import expand
-    from bnaudit.paths.torch_bridge import tensors_of
+    from bnaudit.paths.torch_tensors import tensors_of
 
     present = tensors_of(expand(recipe))
     setattr(present["dy"], DRAWN, True)

@@ -25,7 +25,11 @@ def bnaudit(*arguments):
 
 def run():
     bnaudit("sweep", "--out", str(RUN), "--overwrite")
-    plain = ROOT / RUN / "measurements.jsonl"
+    pack(ROOT / RUN)
+
+
+def pack(folder):
+    plain = folder / "measurements.jsonl"
     lines = "".join(map(thinned, plain.read_text().splitlines()))
     plain.with_suffix(".jsonl.gz").write_bytes(gzip.compress(lines.encode(), mtime=0))
     plain.unlink()

@@ -2,10 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from bnaudit.diagnose.lab import Lab
+from bnaudit.diagnose.lab import Lab, with_channels
 from bnaudit.diagnose.simplify import plainest_strides
 from bnaudit.inputs import grid
 from bnaudit.inputs.presets import PRESETS
@@ -16,6 +17,7 @@ from bnaudit.results import Measurement, SafeLimits, Target
 _AXES = ("n", "offset", "min_scale", "max_scale")
 _FRESH_SEEDS = (1_000_003, 2_000_003)  # past any that the grid uses
 _LONG_CHANNEL = 1 << 14  # past this, one fresh input is enough: so many values leave little to luck
+_REAL_WIDTH, _WIDER, _MOST_WIDE_ELEMENTS = 64, (256, 2048), 1 << 22
 
 
 def _shape_with(n: int, channels: int) -> Shape:
@@ -46,7 +48,18 @@ class _Prober:
         return all(answer is not None and answer.is_declined for answer in answers)
 
     def is_confirmed(self, recipe: Recipe) -> bool:
-        return self.is_sound(recipe, _FRESH_SEEDS[: 1 if recipe.n > _LONG_CHANNEL else None])
+        seeds = _FRESH_SEEDS[: 1 if recipe.n > _LONG_CHANNEL else None]
+        return self.is_sound(recipe, seeds) and not self._fails_when_wide(recipe)
+
+    def _fails_when_wide(self, recipe: Recipe) -> bool:
+        """A GPU library builds several kernels, and picks one by the number of channels."""
+        if not self._lab.path.accelerated or self._lab.path.compiles:
+            return False
+        widths = (_REAL_WIDTH, *(c for c in _WIDER if c * recipe.n <= _MOST_WIDE_ELEMENTS))
+        wide = (
+            recipe.but(shape=with_channels(recipe.shape, c), strides=s) for c in widths for s in self._strides
+        )
+        return any((m := self._lab.measure(each)) is None or m.exceeds() for each in wide)
 
     def sound_part(self, steps: Sequence[Recipe]) -> Sequence[Recipe]:
         """The steps up to the last that is sound, by bisection, and also on fresh inputs."""
@@ -103,10 +116,21 @@ def safe_limits(lab: Lab, target: Target) -> SafeLimits:
     )
 
 
+def _needs_strided_running(lab: Lab, failure: Measurement) -> bool:
+    own = failure.recipe
+    if own.strides.running == "contiguous" or failure.fatal:
+        return False
+    dense = lab.measure(own.but(strides=replace(own.strides, running="contiguous")))
+    return dense is not None and dense.verdict == "sound"
+
+
 def clear_of(lab: Lab, limits: SafeLimits, failures: Sequence[Measurement]) -> SafeLimits:
     """Draw the limits in until they hold no failure, each time along an axis that the failure needs."""
     for failure in sorted(failures, key=lambda m: (m.recipe.elements, repr(m.recipe))):
         if limits.contains(own := failure.recipe):
+            if _needs_strided_running(lab, failure):
+                limits = replace(limits, contiguous_running=True)
+                continue
             milder = (
                 () if failure.fatal else (own.but(offset=0, scale=0), own.but(offset=0), own.but(scale=0))
             )

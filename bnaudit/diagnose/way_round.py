@@ -35,6 +35,8 @@ def mended(failure: Failure, name: str) -> Measurement | None:
 
 def _slowdown(failure: Failure, name: str) -> float | None:
     lab, symptom = failure
+    if lab.path.device != "cpu":  # the change is made on the host, so its time would say nothing
+        return None
     runs = (lab.observe([symptom.recipe], stage="timing", twice=False, workaround=w) for w in ("", name))
     before, after = (seen[0].measurement.seconds if seen else None for seen in runs)
     return after / before if before and after else None

@@ -29,7 +29,7 @@ def as_numpy(value: Any) -> Array:
         return np.asarray(value)
     import torch
 
-    from bnaudit.paths.torch_bridge import to_numpy
+    from bnaudit.paths.torch_tensors import to_numpy
 
     if value.dtype == torch.uint16:
         return to_numpy(value.view(torch.int16))

@@ -34,6 +34,10 @@ def check_fits(shape: tuple[int, ...], dtypes: Sequence[str], layouts: Sequence[
     """Refuse a case that cannot fit in memory. Returns how many workers could hold one each."""
     if why := why_no_room(shape, dtypes, layouts):
         raise InputError(f"{why}; keep N, H and W and cut the channels, which are independent")
+    return how_many_fit(shape, dtypes, layouts)
+
+
+def how_many_fit(shape: tuple[int, ...], dtypes: Sequence[str], layouts: Sequence[str]) -> int:
     return max(1, available_bytes() // _needed(shape, dtypes, layouts))
 
 

@@ -45,6 +45,7 @@ class SweepRequest:
     layout: object = None
     shape: Any = None
     workload: object = None
+    every_layer: bool = False
     preset: str | None = None
     seed: int | None = None
     threads: int | None = None
@@ -97,9 +98,12 @@ class SweepRequest:
 
     def with_workloads(self, plan: Plan, *, is_inherited: bool) -> Plan:
         """The plan with the workloads that were named; or else those of its basis, or the usual ones."""
+        depth = "deep" if self.every_layer else plan.preset
         if not self.workload:
-            usual = planned(() if plan.shapes else tuple(NETWORKS), plan.preset, plan.shapes)
-            workloads = plan.workloads if is_inherited else usual
+            usual = planned(() if plan.shapes else tuple(NETWORKS), depth, plan.shapes)
+            if is_inherited and self.every_layer:
+                usual = planned([w.name for w in plan.workloads if w.name in NETWORKS], depth, plan.shapes)
+            workloads = plan.workloads if is_inherited and not self.every_layer else usual
             return replace(plan, workloads=workloads if "typical" in plan.ranges else ())
         names = choose("workload", self.workload, (*NETWORKS, NO_WORKLOAD))
         if NO_WORKLOAD in names:
@@ -109,7 +113,7 @@ class SweepRequest:
         if "typical" not in plan.ranges:
             raise InputError("workloads have typical values, so --range must include typical")
         named = (*(n for n in plan.named if n != "workloads"), "workloads")
-        return replace(plan, workloads=planned(names, plan.preset, plan.shapes), named=named)
+        return replace(plan, workloads=planned(names, depth, plan.shapes), named=named)
 
     def paths(self, basis: RunData | None = None) -> list[str | KernelPath]:
         """Registered names and kernels' sources, and objects for the kernels that were given as such."""

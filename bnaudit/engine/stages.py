@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from threading import Semaphore
 from typing import Any, TypeVar
 
 from bnaudit.diagnose.filing import filed
-from bnaudit.engine.capacity import why_no_room
+from bnaudit.engine.capacity import how_many_fit, why_no_room
 from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.inputs import grid, workloads
 from bnaudit.inputs.grid import GridPoint
@@ -14,6 +15,7 @@ from bnaudit.inputs.presets import PRESETS
 from bnaudit.progress import Progress
 from bnaudit.recipe import AUTOGRAD_MODES, TRAINED, Recipe
 from bnaudit.results import Measurement, PathInfo, RunData, Target
+from bnaudit.results.measurement import DEVICE_FULL
 from bnaudit.store import RunFolder
 
 T = TypeVar("T")
@@ -76,6 +78,45 @@ class RunBuilder:
         for measurements in self._each("grid", self._executor.measure, jobs):
             self._add(measurements)
 
+    def measure_steps(self) -> None:
+        """Step up the workloads' values at full size, with the same bits for each path that can afford it."""
+        plan, done = self._plan, {Call(m.path, m.recipe) for m in self._measurements}
+        paths = [path for path in self._run.paths if path.accelerated and not path.compiles]
+        jobs = []
+        for (workload, shape), kind in product(workloads.stepped_layers(plan), self._kinds()):
+            for step in workloads.steps_from(workloads.values_of(workload, shape, *kind, plan)):
+                calls = (
+                    Call(p.name, r)
+                    for p in paths
+                    for r in workloads.in_layouts(step, p, plan)
+                    if p.accepts(r)
+                )
+                if step.range in plan.ranges and (
+                    ordered := sorted(calls, key=lambda call: call.recipe.layout)
+                ):
+                    jobs.append(Job(tuple(ordered), plan.threads, "grid", workloads.STEPS, twice=False))
+        jobs = [replace(j, calls=tuple(c for c in j.calls if c not in done)) for j in self._share(jobs)]
+        if not (jobs := [job for job in jobs if job.calls and self._fits(job)]):
+            return
+        recipes = (job.calls[0].recipe for job in jobs)
+        room = Semaphore(min(how_many_fit(recipe.shape, [recipe.dtype], ()) for recipe in recipes))
+
+        def task(job: Job) -> tuple[Job, list[Measurement]]:
+            with room:
+                return job, self._executor.measure(job)
+
+        crowded = []
+        for job, measurements in self._each("steps", task, jobs):
+            if self._executor.slots > 1 and any(m.message == DEVICE_FULL for m in measurements):
+                crowded.append(job)  # the other workers may have filled the card, so it runs again alone
+            else:
+                self._add(measurements)
+        for job in crowded:
+            self._add(self._executor.measure(job))
+
+    def _kinds(self) -> list[tuple[str, str]]:
+        return list(dict.fromkeys((target.dtype, target.params) for target in self._run.targets))
+
     def _alive(self) -> list[Target]:
         """The targets that the grid measured something on."""
         measured = {m.target for m in self._measurements if m.outputs}
@@ -119,12 +160,11 @@ class RunBuilder:
         """
         plan, cores = self._plan, min((int(e["cores"]) for e in self._run.environments.values()), default=1)
         counts = {m.threads for m in earlier} or ({plan.threads} if plan.pins_threads else {1, cores})
-        kinds = dict.fromkeys((target.dtype, target.params) for target in self._run.targets)
         layers = [
             (workload.name, workloads.values_of(workload, shape, *kind, plan))
             for workload in plan.workloads
             for shape in workload.layers
-            for kind in kinds
+            for kind in self._kinds()
         ]
         jobs = [self._timed(name, self._layer_calls(values, sorted(counts))) for name, values in layers]
         # Timed cases of a run that has no workloads count toward a verdict like any other.
@@ -155,7 +195,8 @@ class RunBuilder:
     def _fits(self, job: Job) -> bool:
         recipe = job.calls[0].recipe
         if why := why_no_room(recipe.shape, [recipe.dtype], ()):
-            self._change(remarks=(*self._run.remarks, f"A layer of {job.series} was not run: {why}."))
+            what = "A stepped-up layer" if job.series == workloads.STEPS else f"A layer of {job.series}"
+            self._change(remarks=(*self._run.remarks, f"{what} was not run: {why}."))
         return not why
 
     def spot_check(self) -> None:

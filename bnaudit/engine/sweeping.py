@@ -64,6 +64,8 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
         if folder:
             folder.begin(run)
         builder = RunBuilder(run, executor, folder, progress)
+        if not plan.like:
+            builder.measure_steps()  # first, since a GPU's time may run out
         builder.measure_grid(points)
         if not plan.like and not plan.shapes:
             builder.search()

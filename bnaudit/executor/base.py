@@ -48,6 +48,7 @@ class Observation:
     environment: Environment = field(default_factory=dict)
     arrays: "dict[str, Array]" = field(default_factory=dict)  # only with Job.keep_outputs
     modules: dict[str, str] = field(default_factory=dict)  # as PathInfo.modules, whenever there are more
+    spoils_device: bool = False  # after an error, a CUDA context may fail every later call
 
 
 class Executor(ABC):

@@ -9,53 +9,57 @@ from functools import cached_property, partial
 import torch
 
 from bnaudit.arrays import Array, same_bits
-from bnaudit.case import Case, Conventions, NoBackwardError, Outputs
+from bnaudit.case import Case, Conventions, NoBackwardError, Outputs, RejectedCallError
 from bnaudit.executor.base import Call, Job, Observation
 from bnaudit.executor.environment import environment_key, this_machine
 from bnaudit.executor.exceptions import crash_message, is_decline
-from bnaudit.inputs.expansion import digest, expand_values, with_residual
+from bnaudit.inputs.expansion import digest, expand_distinct, with_residual
 from bnaudit.inputs.memory import StridedCase
 from bnaudit.machine import keeping_subnormals
 from bnaudit.measure.repeats import RepeatScorer
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
 from bnaudit.paths.workarounds import CHANGES
-from bnaudit.recipe import Recipe
+from bnaudit.recipe import DENSE_LAYOUTS, Recipe
 from bnaudit.results import LIMIT, Measurement, worst_verdict
 from bnaudit.results.measurement import FAULTS
 from bnaudit.results.run import Environment
 
 REPEATED_UP_TO = 1 << 18  # elements; larger cases are called once
+_KEPT_ON_DEVICE = 1 << 24  # elements
 _TIMED_CALLS = 3  # at most, of which the quickest counts
 _TIMED_ONCE_FROM = 0.05  # seconds: in a call so long, a cold cache hardly shows
 
 
 class _Values:
-    """A case's tensors, with what every path would otherwise compute again."""
+    """A case's distinct channels, with what every path would otherwise compute again."""
 
-    def __init__(self, case: Case, distinct_channels: int) -> None:
-        self.case, self.distinct_channels = case, distinct_channels
+    def __init__(self, distinct: Case) -> None:
+        self.distinct = distinct
         self._scorers: dict[Conventions, RepeatScorer] = {}
         self._laid_out: dict[object, StridedCase] = {}
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.case)
+        return digest(self.distinct)
 
-    def strided(self, recipe: Recipe, differentiates: bool) -> StridedCase:
+    @cached_property
+    def _whole(self) -> Case:
+        return self.distinct.whole()
+
+    def strided(self, recipe: Recipe, *, differentiates: bool, one_copy: bool, timed: bool) -> StridedCase:
         """The last one is kept, since neighbouring calls often differ only in their path or threads."""
-        key = recipe.strides, recipe.storage, recipe.frozen, recipe.autograd, differentiates
+        key = recipe.strides, recipe.storage, recipe.frozen, recipe.autograd, differentiates, one_copy
         if key not in self._laid_out:
             self._laid_out.clear()
-            self._laid_out[key] = StridedCase.of(
-                self.case if differentiates else replace(self.case, dy=None), recipe
-            )
+            case = self.distinct if one_copy else self._whole
+            case = replace(case, dy=case.dy if differentiates else None, timed=timed)
+            self._laid_out[key] = StridedCase.of(case, recipe)
         return self._laid_out[key]
 
     def scorer(self, conventions: Conventions) -> RepeatScorer:
         if conventions not in self._scorers:
-            received = conventions.as_received(self.case)
-            self._scorers[conventions] = RepeatScorer(received, conventions, self.distinct_channels)
+            self._scorers[conventions] = RepeatScorer(conventions.as_received(self.distinct), conventions)
         return self._scorers[conventions]
 
 
@@ -63,6 +67,7 @@ class _CallError(Exception):
     """The path did not return. The arguments are the verdict and the message."""
 
     forward: Outputs | None = None  # where only the backward pass declined
+    is_harmless = True  # to the process's device
 
 
 @contextmanager
@@ -90,6 +95,12 @@ def _as_called(path: KernelPath, job: Job) -> KernelPath:
     return replace(path, run=partial(CHANGES[job.workaround].around, path.run)) if job.workaround else path
 
 
+def _takes_one_copy(path: KernelPath, recipe: Recipe, job: Job) -> bool:
+    """Whether channels that repeat may be left to the path's device."""
+    is_dense = recipe.layout in DENSE_LAYOUTS and not recipe.storage.nonzero()
+    return path.accelerated and is_dense and not (job.keep_outputs or job.workaround)
+
+
 class Measurer:
     """Runs jobs on a set of paths. `guard` is entered around each call of a kernel."""
 
@@ -114,12 +125,13 @@ class Measurer:
             path, key = _as_called(self._paths[name], job), recipe.values_only()
             if key != expanded_from:
                 shared.clear()  # first, so that two large cases are never held at once
-                distinct = job.values.channels if job.values else recipe.distinct_channels
-                expanded_from, shared = key, {False: _Values(job.values or expand_values(recipe), distinct)}
+                expanded_from, shared = key, {False: _Values(job.values or expand_distinct(recipe))}
             if path.fused and True not in shared:
-                plain, distinct = shared[False].case, shared[False].distinct_channels
-                shared[True] = _Values(plain if plain.relu else with_residual(plain, recipe), distinct)
+                plain = shared[False].distinct
+                shared[True] = _Values(plain if plain.relu else with_residual(plain, recipe))
             observation = self._observe(path, recipe, shared[path.fused], job)
+            if path.device.startswith("cuda") and recipe.elements > _KEPT_ON_DEVICE:
+                torch.cuda.empty_cache()  # or each worker would keep its largest layer's memory
             # A kernel may import more of the user's modules on any call.
             if path.code and len(path.code.digests) > self._modules_told.get(name, 0):
                 self._modules_told[name] = len(path.code.digests)
@@ -139,17 +151,23 @@ class Measurer:
             environment=key,
         )
         scorer = values.scorer(path.conventions)
-        strided = values.strided(recipe, differentiates=path.backward and recipe.autograd == "enabled")
+        strided = values.strided(
+            recipe,
+            differentiates=path.backward and recipe.autograd == "enabled",
+            one_copy=_takes_one_copy(path, recipe, job),
+            timed=job.stage == "timing",
+        )
         try:
             outputs, changed = self._call(path, strided, threads)
         except _CallError as error:
             # Declining the gradients does not excuse what the forward pass returned.
-            errors = scorer.score(error.forward.arrays) if error.forward else {}
+            errors = scorer.score(error.forward) if error.forward else {}
             if any(figure.exceeds() for figure in errors.values()):
                 verdict = worst_verdict(figure.verdict for figure in errors.values())
                 return Observation(replace(blank, verdict=verdict, outputs=errors), environment)
-            return Observation(replace(blank, verdict=error.args[0], message=error.args[1]), environment)
-        errors = scorer.score(outputs.arrays)
+            failed = replace(blank, verdict=error.args[0], message=error.args[1])
+            return Observation(failed, environment, spoils_device=not error.is_harmless)
+        errors = scorer.score(outputs)
         measurement = replace(
             blank,
             verdict=worst_verdict(error.verdict for error in errors.values()),
@@ -180,6 +198,8 @@ class Measurer:
     def _time(
         self, path: KernelPath, strided: StridedCase, threads: int, first: float | None
     ) -> float | None:
+        if path.accelerated:  # which makes its further calls itself, without moving the tensors again
+            return first
         # A first call on a new shape may compile or tune, which only the built-in CPU paths never do.
         least = 2 if path.code or path.compiles or path.on_request or path.device != "cpu" else 1
         times = [first]
@@ -197,7 +217,7 @@ class Measurer:
                 raise _failure(error, path, case) from None
             finally:
                 sys.stdout.flush()
-        return outputs, strided.changed(memories)
+        return outputs, [*outputs.changed, *strided.changed(memories)]
 
 
 def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
@@ -209,7 +229,9 @@ def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
         return decline
     if case.training and case.n == 1:  # there is no variance to estimate, so any refusal is right
         return _CallError("unsupported", "it refuses one value per channel")
-    return _CallError("crashed", crash_message(error))
+    crash = _CallError("crashed", crash_message(error))
+    crash.is_harmless = path.device == "cpu" or isinstance(error, RejectedCallError)
+    return crash
 
 
 def _faulty(measurement: Measurement, fault: str, message: str) -> Measurement:
@@ -224,7 +246,7 @@ def _with_second_call(
         (again := second.arrays.get(name)) is not None and same_bits(a, again) for name, a in arrays.items()
     ):
         return first
-    errors, first = scorer.score(second.arrays), replace(first, repeatable=False)
+    errors, first = scorer.score(second), replace(first, repeatable=False)
     # An output may not be offered the second time. One that is owed comes as None, which is a fault.
     pairs = {name: (before, errors.get(name, before)) for name, before in first.outputs.items()}
     for name, (before, after) in pairs.items():

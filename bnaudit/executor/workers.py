@@ -36,7 +36,6 @@ class WorkerPool(Executor):
             self._idle.put(slot)
         self._lock, self._closed = threading.Lock(), False
         self._environments: dict[str, tuple[str, Environment]] = {}
-        self._on_gpu: set[str] = set()
 
     def describe(self, dtypes: Sequence[str]) -> list[PathInfo]:
         with self._borrowed() as slot:
@@ -47,7 +46,6 @@ class WorkerPool(Executor):
                     f"a worker {death.how} while probing the paths: {_last_line(death)}"
                 ) from None
         paths: list[PathInfo] = answer
-        self._on_gpu = {path.name for path in paths if path.device != "cpu"}
         return paths
 
     def observe(self, job: Job) -> list[Observation]:
@@ -73,10 +71,11 @@ class WorkerPool(Executor):
             if kind == "environment":
                 self._environments[content[0]] = content[1]
             elif kind == "observed":
-                measurement = content.measurement
-                if measurement.verdict == "crashed" and measurement.path in self._on_gpu:
-                    observations.append(replace(content, measurement=replace(measurement, fatal=True)))
-                    self._discard(slot)  # after an error, a CUDA context may fail every later call
+                if content.spoils_device:
+                    observations.append(
+                        replace(content, measurement=replace(content.measurement, fatal=True))
+                    )
+                    self._discard(slot)
                     return
                 observations.append(content)
 

@@ -144,16 +144,15 @@ def _one_copy(recipe: Recipe) -> Recipe:
     return recipe.but(shape=(recipe.shape[0], recipe.distinct_channels, *recipe.shape[2:]))
 
 
-def _repeated(tensor: Array, channels: int) -> Array:
-    axis = int(tensor.ndim > 1)
-    return tensor if tensor.shape[axis] == channels else tensor.take(range(channels), axis, mode="wrap")
-
-
 def expand_values(recipe: Recipe) -> Case:
     """The recipe's tensors, all contiguous."""
+    return expand_distinct(recipe).whole()
+
+
+def expand_distinct(recipe: Recipe) -> Case:
+    """The same, but only one copy of channels that repeat."""
     if recipe.distinct_channels < recipe.channels:
-        case = expand_values(_one_copy(recipe))
-        return replace(case, **{name: _repeated(t, recipe.channels) for name, t in case.tensors().items()})  # type: ignore[arg-type]
+        return replace(expand_distinct(_one_copy(recipe)), width=recipe.channels)
     centres, widths = _channel_shapes(recipe)
     kind, share = _ADMIXTURES.get(recipe.values, ("normal", 0.0))
     draw = (_drawn_as(recipe), _key(recipe, "x"), recipe.period)
@@ -180,12 +179,14 @@ def with_residual(case: Case, recipe: Recipe) -> Case:
         recipe.values, "normal"
     )
     z = _fill(_one_copy(recipe).shape, recipe.format, 0.0, 1.0, (kind, _key(recipe, "z"), recipe.period))
-    return replace(case, z=_shared(_repeated(z, recipe.channels), recipe.strides.z), relu=True)
+    z = z if z.shape == case.x.shape else z.take(range(case.channels), 1, mode="wrap")
+    return replace(case, z=_shared(z, recipe.strides.z), relu=True)
 
 
 def digest(case: Case) -> str:
     """Names the input bits, whatever their strides."""
-    hashed = hashlib.sha256(repr((case.x.shape, case.training, case.eps, case.momentum)).encode())
+    shape = (case.x.shape[0], case.width or case.channels, *case.x.shape[2:])
+    hashed = hashlib.sha256(repr((shape, case.training, case.eps, case.momentum)).encode())
     for name, tensor in case.tensors().items():
         checksum, rest = 0, tensor
         if tensor.nbytes > _HASHED_WHOLE:

@@ -76,12 +76,13 @@ class StridedCase:
     """A case in its strides. It hands out copies, and can tell what a kernel did to one."""
 
     def __init__(self, values: Case, strides: Strides, storage: StorageOffsets) -> None:
+        # One copy of a wider case stays contiguous. Its path lays out the whole.
         self._placed = {
-            name: _Placed.of(tensor, strides.of(name), storage.of(name))
+            name: _Placed.of(tensor, "contiguous" if values.width else strides.of(name), storage.of(name))
             for name, tensor in values.tensors().items()
         }
         offsets = {name: placed.offset for name, placed in self._placed.items() if placed.offset}
-        self._values = replace(values, storage_offsets=offsets)
+        self._values = replace(values, storage_offsets=offsets, layout=strides.layout)
 
     @classmethod
     def of(cls, values: Case, recipe: Recipe) -> "StridedCase":

@@ -4,12 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from bnaudit.inputs import picking
+from bnaudit.inputs.grid import fitted
 from bnaudit.inputs.shapes import Shape, resnet50
 from bnaudit.recipe import TRAINED, Recipe, Strides
 from bnaudit.results import PathInfo, Plan
 from bnaudit.results.workloads import OWN, Workload
 
 _LARGE_BATCH = 256
+STEPS = "steps"  # the series of layers whose values are stepped up
+_SCALE, _OFFSET, _GRADIENT_SCALE = 4, 14, -4
+_STEPPED_OFFSETS, _STEPPED_SCALES, _STEPPED_GRADIENT_SCALE = (64, 256, 2048), (-12, 12, 28), 8
 _Widths = dict[Shape, tuple[int, ...]]  # the channel counts at each size of image
 
 
@@ -98,15 +102,46 @@ def values_of(workload: Workload, shape: Shape, dtype: str, params: str, plan: P
         params,
         shape,
         TRAINED,
-        scale=4,
+        scale=_SCALE,
         spread=3,
-        offset=14,
+        offset=_OFFSET,
         running="matching",
         gradient=TRAINED,
-        gradient_scale=-4,
+        gradient_scale=_GRADIENT_SCALE,
         training=workload.training,
         seed=picking.number(plan.seed, shape) % 1_000_000,
     )
+
+
+def stepped_layers(plan: Plan) -> list[tuple[Workload, Shape]]:
+    """The networks' training layers, and the same at the larger batch that a network is also trained at."""
+    layers = []
+    for workload in (w for w in plan.workloads if w.training and w.name in NETWORKS):
+        widths = {shape[1:] for shape in workload.layers}
+        larger = (shape for shape in NETWORKS[workload.name].deep_adds if shape[1:] in widths)
+        layers += [(workload, shape) for shape in dict.fromkeys((*workload.layers, *larger))]
+    return layers
+
+
+def steps_from(layer: Recipe) -> list[Recipe]:
+    """The layer as it is, and then with one thing stepped up at a time, as when training drifts."""
+    steps = [
+        layer,
+        *(layer.but(offset=offset) for offset in _STEPPED_OFFSETS if offset <= 1 << layer.format.precision),
+        *(layer.but(scale=scale) for scale in _STEPPED_SCALES),
+        layer.but(gradient_scale=_STEPPED_GRADIENT_SCALE),
+    ]
+    return list(dict.fromkeys(map(fitted, steps)))
+
+
+def step_name(recipe: Recipe) -> str:
+    if recipe.offset != _OFFSET:
+        return f"|mean|/std {recipe.offset:,}"
+    if recipe.scale != _SCALE:
+        return f"x times 2^{recipe.scale - _SCALE}"
+    if recipe.gradient_scale != _GRADIENT_SCALE:
+        return f"dy times 2^{recipe.gradient_scale - _GRADIENT_SCALE}"
+    return "as trained"
 
 
 def in_layouts(recipe: Recipe, path: PathInfo, plan: Plan) -> Iterator[Recipe]:

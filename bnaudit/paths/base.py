@@ -46,6 +46,9 @@ class KernelPath:
     params: tuple[str, ...] = PARAMS
     layouts: tuple[str, ...] = LAYOUTS
     device: str = "cpu"
+    # Its tensors go to the device through bnaudit.paths.torch_tensors, so it takes a case with a `width`,
+    # and can afford the workloads many times over.
+    accelerated: bool = False
     fused: bool = False  # computes relu(BN(x) + z)
     backward: bool = True
     conventions: Conventions = field(default_factory=Conventions)
@@ -74,6 +77,7 @@ class KernelPath:
             params=self.params,
             layouts=self.layouts,
             device=self.device,
+            accelerated=self.accelerated,
             fused=self.fused,
             backward=self.backward,
             compiles=self.compiles,

@@ -1,79 +1,17 @@
 """Running a torch callable on a case, strides and all. Import this only inside a path's functions."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.lib.stride_tricks import as_strided
 
-from bnaudit.arrays import Array
 from bnaudit.case import Case, NoBackwardError, Outputs
 from bnaudit.outputs import RUNNING_STATISTICS, SAVED_STATISTICS
-
-
-def _storage(array: Array, offset: int) -> torch.Tensor:
-    """The memory beneath an array, from `offset` elements before its first to its last. It is not copied."""
-    size = array.itemsize
-    length = 1 + sum((n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)) // size
-    start = as_strided(array, (2,), (-offset * size,))[1:]
-    return _shared(as_strided(start, (offset + length,), (size,)))
-
-
-def _shared(array: Array) -> torch.Tensor:
-    if array.dtype == np.uint16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def to_torch(array: Array, device: str = "cpu", storage_offset: int = 0) -> torch.Tensor:
-    """The array with the same strides, as far into its storage. On the CPU it shares the array's memory."""
-    if device == "cpu" and not storage_offset:
-        return _shared(array)
-    # Tensor.to would make a tensor dense and drop its offset, so move the memory beneath it instead.
-    strides = [stride // array.itemsize for stride in array.strides]
-    return (
-        _storage(array, storage_offset).to(device).as_strided(array.shape, strides, storage_offset).detach()
-    )
-
-
-def tensors_of(case: Case, device: str = "cpu") -> dict[str, torch.Tensor]:
-    offsets = case.storage_offsets
-    return {name: to_torch(array, device, offsets.get(name, 0)) for name, array in case.tensors().items()}
-
-
-def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
-
-
-def to_numpy(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach()
-    tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).cpu().resolve_neg()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(np.uint16)
-    # uint16 would be mistaken for bfloat16 bits.
-    return (tensor.int() if tensor.dtype == torch.uint16 else tensor).numpy()
-
-
-@contextmanager
-def on_device(case: Case, device: str) -> Iterator[dict[str, torch.Tensor]]:
-    """The case's tensors by name. Changes made on a GPU are copied back, for the executor to see."""
-    try:
-        tensors = tensors_of(case, device)
-        storages = {name: _whole_storage(tensor) for name, tensor in tensors.items() if device != "cpu"}
-        yield tensors
-    except torch.cuda.OutOfMemoryError as error:
-        raise NotImplementedError("the case does not fit in the GPU's memory") from error
-    for name, storage in storages.items():
-        _storage(getattr(case, name), case.storage_offsets.get(name, 0)).copy_(storage)
-
-
-def clock(device: str) -> float:
-    if device.startswith("cuda"):
-        torch.cuda.synchronize()
-    return time.perf_counter()
+from bnaudit.paths.device_time import device_seconds
+from bnaudit.paths.torch_tensors import on_device
 
 
 def _autograd_mode(case: Case) -> AbstractContextManager[object]:
@@ -107,7 +45,8 @@ def run_callable(
 
     It returns y, or (y, save_mean, save_invstd).
     """
-    with on_device(case, device) as tensors, _autograd_mode(case):
+    with on_device(case, device) as placed, _autograd_mode(case):
+        tensors = placed.tensors
         leaves = {gradient: tensors[name] for gradient, name in case.wanted_gradients().items()}
         # A module's parameters require gradients even where none is being recorded.
         parameters = [tensors[n] for n in ("weight", "bias") if n in tensors and case.autograd != "enabled"]
@@ -115,26 +54,32 @@ def run_callable(
             leaf.requires_grad_()
         arguments = [tensors.get(name) for name in ("x", "running_mean", "running_var", "weight", "bias")]
         fused = {"z": tensors.get("z")} if case.relu else {}
-        start = clock(device)
-        returned = function(
-            *arguments, case.training, case.momentum if momentum is None else momentum, case.eps, **fused
+        options = case.training, case.momentum if momentum is None else momentum, case.eps
+
+        def step() -> tuple[dict[str, torch.Tensor | None], NotImplementedError | None]:
+            y, saved = _unpacked(function(*arguments, *options, **fused))
+            results: dict[str, torch.Tensor | None] = {"y": y}
+            if case.training and saved:
+                results |= dict(zip(SAVED_STATISTICS, saved, strict=True))
+            if leaves and y.shape == tensors["dy"].shape and y.is_floating_point():
+                try:
+                    results |= _gradients(y, leaves, tensors["dy"])
+                except NotImplementedError as error:
+                    return results, error
+            return results, None
+
+        start = time.perf_counter()
+        results, refusal = step()
+        seconds = time.perf_counter() - start if device == "cpu" else None
+        outputs = placed.outputs(
+            results | {name: tensors[name] for name in RUNNING_STATISTICS if name in tensors}
         )
-        y, saved = _unpacked(returned)
-        results: dict[str, torch.Tensor | None] = {"y": y}
-        refusal = None
-        if leaves and y.shape == case.x.shape and y.is_floating_point():
-            try:
-                results |= _gradients(y, leaves, tensors["dy"])
-            except NotImplementedError as error:
-                refusal = error
-        seconds = clock(device) - start
-        if case.training and saved:
-            results |= dict(zip(SAVED_STATISTICS, saved, strict=True))
-        results |= {name: tensors[name] for name in RUNNING_STATISTICS if name in tensors}
-        arrays = {name: None if tensor is None else to_numpy(tensor) for name, tensor in results.items()}
+        if case.timed and device != "cpu" and not refusal:
+            del results
+            seconds = device_seconds(step, device)
     if refusal:
-        raise NoBackwardError(Outputs(arrays, implementation)) from refusal
-    return Outputs(arrays, implementation, seconds)
+        raise NoBackwardError(replace(outputs, implementation=implementation)) from refusal
+    return replace(outputs, implementation=implementation, seconds=seconds)
 
 
 class _Loss(torch.autograd.Function):

@@ -3,7 +3,8 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -11,7 +12,7 @@ from bnaudit.case import Case, Conventions, Outputs
 from bnaudit.errors import InputError, choose, unknown
 from bnaudit.formats import FORMATS, parse_dtypes
 from bnaudit.paths.base import KernelPath
-from bnaudit.paths.cuda_device import gpu_versions
+from bnaudit.paths.cuda_device import device_versions
 from bnaudit.paths.importing import UserCode, absolute_source, code_of, file_digest, import_source
 from bnaudit.recipe import LAYOUTS
 from bnaudit.results.run import KERNEL_PREFIX
@@ -66,7 +67,7 @@ def kernel(  # type: ignore[misc]
     """Declare how a kernel differs from torch.nn.functional.batch_norm on the CPU.
 
     name: report it as `kernel.NAME`, and not under the function's name.
-    device: where its tensors must be, such as "cuda".
+    device: where its tensors must be, such as "cuda" (which is ROCm's name too), "mps" or "xpu".
     forward_only: it has no gradients.
     fused_add_relu: it takes the keyword `z` and returns relu(BN(x) + z).
     layouts: those of "contiguous", "channels_last" and "strided" that it takes.
@@ -127,11 +128,12 @@ def path_of(
         dtypes=declared.dtypes,
         layouts=declared.layouts,
         device=declared.device,
+        accelerated=declared.device != "cpu",
         fused=declared.fused_add_relu,
         backward=not declared.forward_only,
         conventions=Conventions(declared.biased_running_var, weights_old),
         why_unavailable=lambda dtype: _why_no_device(declared.device),
-        libraries=gpu_versions if declared.device.startswith("cuda") else dict,
+        libraries=partial(device_versions, declared.device),
         code=own_code,
         source=source,
         source_digest=_source_digest(source),
@@ -201,4 +203,7 @@ def _import_script(source: str, name: str, weights_old: bool) -> str:
 def load_kernel(source: str) -> KernelPath:
     source = absolute_source(source)
     function, code = import_source(source)
-    return path_of(function, source, default_name=source.rpartition(":")[2], code=code)
+    name = source.rpartition(":")[2]
+    if isinstance(function, KernelPath):  # a stand-in, which thus cannot take a built-in path's name
+        return replace(function, name=KERNEL_PREFIX + name, source=source, isolated=False)
+    return path_of(function, source, default_name=name, code=code)

@@ -23,7 +23,7 @@ class Change:
         """Run the changed call, and give its outputs the shapes and dtypes that the caller had before."""
         import torch
 
-        from bnaudit.paths.torch_bridge import tensors_of, to_numpy, to_torch
+        from bnaudit.paths.torch_tensors import tensors_of, to_numpy, to_torch
 
         before = tensors_of(case)
         names: dict[str, Any] = {**dict.fromkeys(INPUTS), **before, "momentum": case.momentum, "torch": torch}
@@ -35,7 +35,9 @@ class Change:
         offsets = {name: start for name, tensor in after.items() if (start := tensor.storage_offset())}
         frozen = tuple(name for name in case.frozen if name in after and not after[name].requires_grad)
         outputs = run(
-            replace(case, **arrays, storage_offsets=offsets, momentum=names["momentum"], frozen=frozen)
+            replace(
+                case, **arrays, storage_offsets=offsets, momentum=names["momentum"], frozen=frozen, layout=""
+            )
         )
         start = time.perf_counter()
         restored = {name: array for name, array in outputs.arrays.items() if name in SAVED_STATISTICS}

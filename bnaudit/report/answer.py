@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from bnaudit.report.choices import CHOICES, Cost, cost_of
 from bnaudit.report.grades import GradeGroup, GradeRow, grade_groups
 from bnaudit.report.recommendation import Sentence, best_row, recommendation
+from bnaudit.report.steps import StepTable, about_persistent_mode, step_tables
 from bnaudit.report.stress import StressGroup, ordinary_failures, stress_groups
 from bnaudit.results import RunData, Tally
 from bnaudit.results.severity import GRAVE_VERDICTS
@@ -26,10 +27,12 @@ class Answer:
     sentences: Sequence[Sentence]
     grades: Sequence[GradeGroup]
     stress: Sequence[StressGroup]
+    steps: Sequence[StepTable]
 
     @classmethod
     def of(cls, run: RunData) -> "Answer":
         grades, stress = grade_groups(run), stress_groups(run)
+        steps = step_tables(run, grades)
         rows = [row for group in grades for row in group.rows if row.is_graded]
         by_dtype: _ByDtype = grouped(rows, lambda row: row.target.dtype)
         wrong = {
@@ -42,10 +45,11 @@ class Answer:
             *(recommendation(run, row, by_dtype[dtype], rounding[dtype]) for dtype, row in best.items()),
             *_about_parameters(by_dtype, best),
             *(sentence for choice in CHOICES for sentence in _about_choice(choice, by_dtype, best)),
+            *about_persistent_mode(steps),
             *_what_to_avoid(rows),
             _about_stress(run, [row for row in best.values() if row.is_usable]),
         ]
-        return cls(sentences, grades, stress)
+        return cls(sentences, grades, stress, steps)
 
 
 def _in_each(said: dict[str, str]) -> str:

@@ -13,7 +13,7 @@ from bnaudit.wording import relative, times
 
 # Closer than these factors, two errors or two times count as the same. Times vary from run to run.
 _SAME_ERROR, _SAME_TIME = 1.25, 1.33
-_SHORTEST = 1e-3  # seconds; a shorter time is mostly that of the call itself
+_SHORTEST = 1e-3  # seconds; a shorter time is mostly that of the call itself, which CUDA events leave out
 
 
 def _is_channels_last(first: GradeRow, second: GradeRow) -> bool:
@@ -32,10 +32,11 @@ def _is_fused(first: GradeRow, second: GradeRow) -> bool:
     return is_separate(first) and second.fused and not is_separate(second) and first.device == second.device
 
 
+PERSISTENT = "Persistent mode"
 # For two rows of one dtype and params: whether the second is the first with this choice made.
 CHOICES: dict[str, Callable[[GradeRow, GradeRow], bool]] = {
     "Channels-last": _is_channels_last,
-    "Persistent mode": _is_persistent,
+    PERSISTENT: _is_persistent,
     "Fusing the add and the ReLU": _is_fused,
 }
 
@@ -65,12 +66,13 @@ class Cost:
         timed = timings(rows, backward=not (first.is_forward_only or second.is_forward_only))
         counts = timed[0].keys() & timed[1].keys() if len(timed) == len(rows) else ()
         seconds = [(timed[0][n].seconds, timed[1][n].seconds) for n in counts]
+        shortest = 0 if first.device.startswith("cuda") and second.device.startswith("cuda") else _SHORTEST
         return cls(
             first,
             second,
             in_prose(name),
             *pairs[name],
-            sorted(b / a for a, b in seconds if max(a, b) > _SHORTEST),
+            sorted(b / a for a, b in seconds if max(a, b) > shortest),
         )
 
     @property
@@ -112,10 +114,13 @@ def _factor(before: Grading, after: Grading) -> float:
     return now / was
 
 
+def pairs_for(choice: str, rows: Sequence[GradeRow]) -> list[tuple[GradeRow, GradeRow]]:
+    return [(first, second) for first in rows for second in rows if CHOICES[choice](first, second)]
+
+
 def cost_of(choice: str, rows: Sequence[GradeRow], preferred: GradeRow) -> Cost | None:
     """The costliest pair that has the preferred row's path, or else the costliest of all."""
-    pairs = ((first, second) for first in rows for second in rows if CHOICES[choice](first, second))
-    costs = [cost for pair in pairs if (cost := Cost.of(*pair))]
+    costs = [cost for pair in pairs_for(choice, rows) if (cost := Cost.of(*pair))]
     return max(
         costs, key=lambda c: (preferred.target in (c.first.target, c.second.target), c.factor), default=None
     )

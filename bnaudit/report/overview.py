@@ -11,7 +11,7 @@ from bnaudit.results.workloads import Workload
 from bnaudit.wording import dimensions, joined
 
 _MOST_SHAPES = 4  # that are spelled out, if they are all that there are
-_SETTING = {"cpu": "{}", "gpu": "{}", "torch": "torch {}", "cudnn": "cuDNN {}"}
+_SETTING = {"cpu": "{}", "gpu": "{}", "torch": "torch {}", "cudnn": "cuDNN {}", "miopen": "MIOpen {}"}
 
 
 def first_screen(run: RunData) -> dict[str, Any]:

@@ -119,6 +119,7 @@ class SafeLimits:
     max_scale: int | None = None
     unbounded: tuple[str, ...] = ()  # the fields above for which the largest value tried was still sound
     unmeasured: tuple[str, ...] = ()  # and those for which the path declined to go further
+    contiguous_running: bool = False  # the region is only for contiguous running statistics
 
     @property
     def target(self) -> Target:
@@ -126,6 +127,8 @@ class SafeLimits:
 
     def contains(self, recipe: Recipe) -> bool:
         if self.n is None or self.offset is None or self.min_scale is None or self.max_scale is None:
+            return False
+        if self.contiguous_running and recipe.strides.running != "contiguous":
             return False
         return (
             recipe.n <= self.n
@@ -168,7 +171,8 @@ class SafeLimits:
             return f"{getattr(self, axis):,}{remark}"
 
         magnitudes = f"magnitudes 2^{self.min_scale} to 2^{self.max_scale}"
-        return f"sound up to n = {shown('n')}, |mean|/std = {shown('offset')}, {magnitudes}"
+        proviso = ", with contiguous running statistics" * self.contiguous_running
+        return f"sound up to n = {shown('n')}, |mean|/std = {shown('offset')}, {magnitudes}{proviso}"
 
 
 def _power_of_two_below(value: int) -> int:

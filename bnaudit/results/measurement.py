@@ -19,6 +19,8 @@ Threads = Annotated[int, Meta(ge=1, le=MOST_THREADS)]
 # Bin i of a histogram counts errors up to ULP_BIN_EDGES[i], and above the edge before it.
 ULP_BIN_EDGES = (*(2.0**k for k in range(-1, 25)), math.inf)
 
+DEVICE_FULL = "the case does not fit in the GPU's memory"  # a reason for declining
+
 FAULTS = {
     "non_finite": "NaN or inf where the answer is finite",
     "shape": "the wrong shape",

@@ -31,6 +31,7 @@ class PathInfo:
     params: tuple[str, ...] = PARAMS
     layouts: tuple[str, ...] = LAYOUTS
     device: str = "cpu"
+    accelerated: bool = False
     fused: bool = False
     backward: bool = True
     compiles: bool = False

@@ -10,7 +10,8 @@ import torch
 from bnaudit.arrays import decode
 from bnaudit.case import Case
 from bnaudit.inputs import expand
-from bnaudit.paths.torch_bridge import run_callable, to_torch
+from bnaudit.paths.torch_bridge import run_callable
+from bnaudit.paths.torch_tensors import to_torch
 from bnaudit.recipe import Recipe
 
 Kernel = Callable[..., Any]

@@ -6,7 +6,7 @@ import torch
 from bnaudit.diagnose.induction import columns, induced
 from bnaudit.diagnose.script_tensors import laid_out
 from bnaudit.inputs import expand
-from bnaudit.paths.torch_bridge import tensors_of
+from bnaudit.paths.torch_tensors import tensors_of
 from bnaudit.recipe import ALL_STRIDES, Recipe, StorageOffsets, Strides
 from bnaudit.results.conditions import Condition, Conditions
 from bnaudit.results.facts import FLAGS, QUANTITIES, facts_of

@@ -10,7 +10,7 @@ from bnaudit_reference import exact
 from measure.drawn import NARROW_DTYPES, SMALL_SHAPES, TILED_SHAPES, laid_out, noisy_outputs, wide_recipes
 
 from bnaudit.arrays import decode, encode, format_of, round_to, ulp
-from bnaudit.case import Case, Conventions
+from bnaudit.case import Case, Conventions, Outputs
 from bnaudit.formats import FORMATS, FP64
 from bnaudit.inputs import expand
 from bnaudit.measure import scorer
@@ -118,7 +118,7 @@ def test_repeated_channels_are_judged_as_the_whole_would_be(layout, fused, spoil
     outputs = {name: laid_out(a.take(repeat, int(a.ndim > 1)), layout) for name, a in noisy.items()}
     if spoilt:  # in the last copy alone
         outputs[spoilt][(4, 44, 8, 6) if spoilt == "y" else 44] = 1000
-    errors = RepeatScorer(case, Conventions(), recipe.distinct_channels).score(outputs)
+    errors = RepeatScorer(case.one_copy(recipe.distinct_channels), Conventions()).score(Outputs(outputs))
     for name, whole in unsampled(Scorer(case).score(outputs)).items():
         assert unsampled(errors)[name] == {
             k: close(v) if isinstance(v, float) else v for k, v in whole.items()

@@ -28,6 +28,9 @@ def command(
             help="resnet50, resnet50-eval, video, detection, mlp or none. Repeatable.  [default: all]",
         ),
     ] = None,
+    every_layer: Annotated[
+        bool, typer.Option("--every-layer", help="Run all of each workload's layers, whatever the preset.")
+    ] = False,
     preset: options.Preset = None,
     seed: options.Seed = None,
     threads: options.Threads = None,
@@ -74,6 +77,7 @@ def command(
         layout=layout,
         shape=shape,
         workload=workload,
+        every_layer=every_layer,
         preset=preset,
         seed=seed,
         threads=threads,

@@ -21,7 +21,7 @@ from bnaudit.model.records import KernelError
 from bnaudit.model.tracing.capture import CapturedCall
 from bnaudit.paths import matching, resolve
 from bnaudit.paths.base import KernelPath
-from bnaudit.paths.torch_bridge import to_numpy
+from bnaudit.paths.torch_tensors import to_numpy
 from bnaudit.paths.user import path_of
 from bnaudit.recipe import LAYOUTS, PARAMS, Recipe, Strides
 from bnaudit.results import Measurement

@@ -12,7 +12,7 @@ from typing import Any
 
 from bnaudit.case import Case, Outputs
 from bnaudit.paths.base import KernelPath
-from bnaudit.paths.cuda_device import UNTRIED, gpu_versions, run_on_gpu, why_no_gpu_for
+from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
 
 
 @cache
@@ -87,11 +87,12 @@ PATHS = (
     ),
     KernelPath(
         "torch.compile.cuda",
-        partial(run_on_gpu, "torch.compile.cuda", run=partial(_run, device="cuda")),
+        partial(_run, device="cuda"),
         f"the Triton that torch.compile generates ({UNTRIED})",
         device="cuda",
+        accelerated=True,
         why_unavailable=_why_no_triton,
-        libraries=gpu_versions,
+        libraries=device_versions,
         compiles=True,
         on_request=True,
         isolated=True,

@@ -7,7 +7,7 @@ from typing import Any
 from bnaudit.case import Case, Outputs
 from bnaudit.paths.base import KernelPath, Siblings
 from bnaudit.paths.builtin.torch_cpu import ADD_RELU_SCRIPT, ORDINARY_SCRIPT, TORCH_CUDA, run_dispatched
-from bnaudit.paths.cuda_device import UNTRIED, gpu_versions, run_on_gpu, why_no_gpu
+from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu
 
 _NATIVE_SCRIPT = """\
 def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps):
@@ -39,11 +39,12 @@ def run_native(case: Case, device: str) -> Outputs:
 def _path(name: str, run: Callable[..., Outputs], summary: str, **declared: Any) -> KernelPath:
     return KernelPath(
         name,
-        partial(run_on_gpu, name, run=partial(run, device="cuda")),
+        partial(run, device="cuda"),
         f"{summary} ({UNTRIED})",
         device="cuda",
+        accelerated=True,
         why_unavailable=why_no_gpu,
-        libraries=gpu_versions,
+        libraries=device_versions,
         isolated=True,  # one bad access corrupts the process's CUDA context for good
         **declared,
     )

@@ -120,14 +120,14 @@ class Run:
         """
         from bnaudit.inputs import expand
         from bnaudit.inputs.expansion import digest
-        from bnaudit.paths.torch_bridge import tensors_of
+        from bnaudit.paths.torch_tensors import tensors_of
 
         if isinstance(case, str | RootCause):
             case = self._data.finding(case if isinstance(case, str) else case.id)
         measured = case.smallest if isinstance(case, Finding) else case
         fused = any(info.fused for info in self._data.paths if info.name == measured.path)
         built = expand(measured.recipe, fused=fused)
-        if measured.digest and digest(built) != measured.digest:
+        if measured.digest and digest(built.one_copy(measured.recipe.distinct_channels)) != measured.digest:
             raise InputError("the recipe does not give the tensors that were measured: their digests differ")
         tensors = tensors_of(built)
         return tensors | {name: getattr(built, name) for name in ("training", "momentum", "eps", "relu")}

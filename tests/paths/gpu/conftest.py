@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 from paths.gpu.host_cudnn import HostCudnn
+from paths.gpu.host_profiler import LossyProfiler
 
-from bnaudit.paths import cuda_device
+from bnaudit.paths import cuda_device, profiler
 from bnaudit.paths.builtin.cudnn.library import Cudnn, torchs_cudnn
 
 
@@ -21,19 +22,24 @@ def no_gpu():
         pytest.skip("there is a GPU")
 
 
+@pytest.fixture(params=["cpu:0", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """torch copies a tensor to "cpu:0" as it does to a GPU."""
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
 @pytest.fixture
 def host(monkeypatch):
-    """The stand-in for cuDNN, which also stands in for the profiler."""
-    double = HostCudnn()
-
-    def profile_kernels(call):
-        double.launched.clear()
-        return call(), tuple(double.launched)
-
-    monkeypatch.setattr(cuda_device, "profile_kernels", profile_kernels)
-    monkeypatch.setattr(cuda_device, "_kernels_seen", {})
+    """The stand-ins for cuDNN and for the profiler."""
+    double, fresh = HostCudnn(), profiler.Profiler()
+    recorder = LossyProfiler(double.launched)
+    recorder.install(monkeypatch.setattr)
+    monkeypatch.setattr(profiler, "this_process", lambda: fresh)
+    monkeypatch.delenv(profiler.BUDGET_VARIABLE, raising=False)
     # torch copies a tensor to "cpu:0", so the transfers that a GPU needs run too.
-    yield SimpleNamespace(double=double, cudnn=Cudnn(double), device="cpu:0")
+    yield SimpleNamespace(double=double, recorder=recorder, cudnn=Cudnn(double), device="cpu:0")
     assert not double.errors, double.errors[0]
 
 

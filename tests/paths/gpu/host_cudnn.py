@@ -43,6 +43,7 @@ class HostCudnn:
         self.persistent_passes = {"forward", "backward"}  # for NHWC
         self.nchw_persistent_limit = math.inf  # larger values overflow, under the plain kernel's name
         self.always_persistent = False
+        self.one_pass_when_persistent = False  # the variance is then E[x^2] - E[x]^2, in fp32
         self.fuses = True
         self.writes_y = True
         self.statuses = {}  # function -> the status that it fails with
@@ -167,7 +168,7 @@ class HostCudnn:
             "forward": ("bn_fw_tr_1C11_kernel_NCHW", "batchnorm_fwtr_nhwc_semiPersist"),
             "backward": ("bn_bw_1C11_kernel_new", "batchnorm_bwtr_nhwc_semiPersist"),
         }
-        self.launched.append(f"void cudnn::{names[name][bool(fast)]}<float, 512>(cudnnTensorStruct, float*)")
+        self.launched.append(f"void cudnn::{names[name][bool(fast)]}<float, 512>(PersistentParams, float*)")
         return fast and a.bnOps == 2
 
     def _BatchNormalizationForwardTrainingEx(self, a):
@@ -176,6 +177,9 @@ class HostCudnn:
         axes, n = (0, *range(2, x.ndim)), x.size // x.shape[1]
         _require(n > 1 and bool(a.resultRunningMean) == bool(a.resultRunningVariance))
         mean, var = x.mean(axes), x.var(axes)
+        if self.one_pass_when_persistent and self._has_nhwc_kernel(a):
+            squares = np.square(x).mean(axes).astype(np.float32)
+            var = np.maximum(squares - np.square(mean.astype(np.float32)), 0).astype(float)
         if a.mode == 2 and not self._has_nhwc_kernel(a) and np.abs(x).max() > self.nchw_persistent_limit:
             self.overflowed, var = True, var * np.nan
         y = self._normalise(a, x, mean, var)

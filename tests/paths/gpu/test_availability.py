@@ -81,17 +81,3 @@ def test_a_sweep_of_only_cudnn_measures_nothing(no_gpu, tmp_path, capsys):
     printed = capsys.readouterr()
     assert {(r["verdict"], r["cases"]) for r in json.loads(printed.out)["results"]} == {("unavailable", 0)}
     assert "nvidia-smi" in printed.out
-
-
-@pytest.mark.parametrize(
-    ("message", "raised"),
-    [
-        ("CUDA error: out of memory", NotImplementedError),
-        ("Triton Error [CUDA]: out of memory", NotImplementedError),
-        ("CUDA error: an illegal memory access was encountered", RuntimeError),
-    ],
-)
-def test_only_a_full_card_is_a_reason_to_decline(message, raised):
-    with pytest.raises(RuntimeError) as caught, cuda_device.declining_when_full():
-        raise RuntimeError(message)
-    assert caught.type is raised

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bnaudit.executor.measuring import measure_case
-from bnaudit.paths import cuda_device, resolve
+from bnaudit.executor import Call, Job
+from bnaudit.executor.measuring import Measurer
+from bnaudit.paths import profiler, resolve
 from bnaudit.paths.builtin.cudnn import adapter
 from bnaudit.paths.torch_bridge import run_callable
 from bnaudit.recipe import Recipe, Strides
@@ -23,10 +24,14 @@ RUNS = {
 }
 
 
-def measure(backend, name, recipe, run=None):
+def observe(backend, name, recipe, run=None, stage="grid"):
     run = run or (lambda case: RUNS[name](backend.cudnn, case, backend.device))
     path = replace(resolve(f"cudnn.{name}"), name="under_test", run=run, libraries=dict)
-    return measure_case(recipe, [path])[0]
+    return next(Measurer({path.name: path}).run(Job((Call(path.name, recipe),), stage=stage)))
+
+
+def measure(*arguments, **options):
+    return observe(*arguments, **options).measurement
 
 
 def assert_sound(measurement, outputs):
@@ -49,9 +54,10 @@ def test_spatial_mode_is_sound_in_every_rank_and_layout(backend, dtype, strides,
 @pytest.mark.parametrize("shape", [(3, 8, 5, 7), (2, 4, 2, 3, 4)])
 @pytest.mark.parametrize(("name", "more"), [("persistent", set()), ("fused_add_relu", {"dz"})])
 def test_persistent_kernels_are_sound_and_named(backend, dtype, shape, name, more):
-    measurement = measure(backend, name, PLAIN.but(dtype=dtype, shape=shape, strides=NHWC))
+    measurement = measure(backend, name, PLAIN.but(dtype=dtype, shape=shape, strides=NHWC), stage="timing")
     assert_sound(measurement, FORWARD | BACKWARD | more)
-    assert measurement.implementation.count("semiPersist") == 2
+    assert measurement.implementation.count("semiPersist<") == 2
+    assert measurement.seconds > 0
     assert measurement.notes == (
         "cuDNN's overflow flag after the forward pass: clear",
         "cuDNN's overflow flag after the backward pass: clear",
@@ -73,7 +79,7 @@ def test_absent_tensors_have_no_outputs(backend):
         ("spatial", PLAIN.but(strides=Strides(dy="channels_last")), "packed"),
         ("fused_add_relu", PLAIN.but(strides=replace(NHWC, z="contiguous")), "packed"),
         ("fused_add_relu", PLAIN.but(strides=NHWC, training=False), "eval mode"),
-        ("persistent", PLAIN.but(training=False), "fell back to the plain kernel (bn_fw_inf"),
+        ("persistent", PLAIN.but(training=False), "gave spatial mode's very bits"),
     ],
 )
 def test_what_cudnn_cannot_do_is_declined(backend, name, recipe, reason):
@@ -83,12 +89,43 @@ def test_what_cudnn_cannot_do_is_declined(backend, name, recipe, reason):
 
 
 def test_persistent_mode_that_fell_back_gets_no_verdict(host):
-    measurement = measure(host, "persistent", PLAIN)
+    host.double.persistent_passes = set()  # and the plain kernel has "Persistent" among its parameters' types
+    measurement = measure(host, "persistent", PLAIN.but(strides=NHWC))
     assert (measurement.verdict, measurement.outputs) == ("unsupported", {})
-    assert (
-        "fell back to the plain kernel (bn_fw_tr_1C11_kernel_NCHW, bn_bw_1C11_kernel_new)"
-        in measurement.message
+    assert "fell back to the plain kernel (bn_fw_tr_1C11_kernel_NCHW)" in measurement.message
+
+
+@pytest.mark.parametrize("shape", [(6, 8), (6, 8, 1, 1), (3, 1, 5, 7)])
+def test_a_tensor_in_both_layouts_never_backs_a_contiguous_verdict_on_persistent_mode(backend, shape):
+    contiguous = measure(backend, "persistent", PLAIN.but(shape=shape))
+    assert (contiguous.verdict, "judged as channels-last" in contiguous.message) == ("unsupported", True)
+    assert "may take it as NHWC" in measure(backend, "spatial", PLAIN.but(shape=shape)).notes[0]
+    assert "at once" not in measure(backend, "persistent", PLAIN.but(shape=shape, strides=NHWC)).message
+
+
+def test_only_a_verdict_that_needs_a_name_opens_a_session(host):
+    for name, strides in (
+        ("spatial", Strides()),
+        ("spatial", NHWC),
+        ("persistent", Strides()),
+        ("fused_add_relu", NHWC),
+    ):
+        measure(host, name, PLAIN.but(strides=strides))
+    assert host.recorder.sessions == 0
+    for seed in range(3):  # the double's two modes give the same bits
+        assert_sound(measure(host, "persistent", PLAIN.but(strides=NHWC, seed=seed)), FORWARD | BACKWARD)
+    assert host.recorder.sessions == 1
+
+
+def test_a_workload_has_its_kernels_whole_names_and_is_judged_as_called_once(host):
+    layer = PLAIN.but(shape=(3, 40, 5, 7), values="trained")
+    measurement = measure(host, "spatial", layer, stage="timing")
+    assert_sound(measurement, FORWARD | BACKWARD)
+    assert measurement.implementation == (
+        "void cudnn::bn_fw_tr_1C11_kernel_NCHW<float, 512>(PersistentParams, float*); "
+        "void cudnn::bn_bw_1C11_kernel_new<float, 512>(PersistentParams, float*)"
     )
+    assert measurement.notes == ()
 
 
 @pytest.mark.parametrize(
@@ -96,8 +133,9 @@ def test_persistent_mode_that_fell_back_gets_no_verdict(host):
 )
 def test_a_pass_that_fell_back_alone_is_left_out(host, own, other, outputs):
     host.double.persistent_passes = {own}
-    measurement = measure(host, "persistent", PLAIN.but(strides=NHWC))
+    measurement = measure(host, "persistent", PLAIN.but(strides=NHWC), stage="timing")
     assert_sound(measurement, outputs)
+    assert measurement.seconds is None
     assert "bn_" not in measurement.implementation
     assert f"the {other} pass fell back" in measurement.notes[0]
 
@@ -134,17 +172,29 @@ def test_a_card_that_fills_between_the_two_calls_is_no_fault(host):
 
 
 def test_a_blind_profiler_is_no_proof_that_persistent_mode_ran(host, monkeypatch):
-    monkeypatch.setattr(cuda_device, "profile_kernels", lambda call: (call(), ()))
-    measurement = measure(host, "persistent", PLAIN)
+    monkeypatch.setenv(profiler.BUDGET_VARIABLE, "0")
+    measurement = measure(host, "persistent", PLAIN.but(strides=NHWC))
     assert measurement.verdict == "unsupported"
-    assert "the profiler saw no kernel" in measurement.message
-    assert "fell back" not in measurement.message
+    assert "very bits, and the profiler is off" in measurement.message
+    host.double.one_pass_when_persistent = True
+    assert measure(host, "persistent", PLAIN.but(strides=NHWC, offset=4096)).verdict == "wrong"
+    workload = measure(host, "spatial", PLAIN, stage="timing")
+    assert (workload.verdict, "no names" in workload.notes[0]) == ("sound", True)
+    assert host.recorder.sessions == 0
+
+
+def test_a_flag_that_timing_raised_is_not_left_to_the_next_case(host, monkeypatch):
+    monkeypatch.setenv(profiler.BUDGET_VARIABLE, "0")
+    host.double.nchw_persistent_limit = 1000
+    assert measure(host, "persistent", PLAIN.but(scale=12), stage="timing").verdict == "wrong"
+    assert not host.double.overflowed
 
 
 def test_one_kernel_for_both_modes_is_judged_and_noted(host):
     host.double.always_persistent = True
     assert_sound(measure(host, "persistent", PLAIN.but(strides=NHWC)), FORWARD | BACKWARD)
-    assert "though spatial mode was asked for" in measure(host, "spatial", PLAIN.but(strides=NHWC)).notes[0]
+    notes = measure(host, "spatial", PLAIN.but(strides=NHWC), stage="timing").notes
+    assert "though spatial mode was asked for" in notes[0]
 
 
 def test_a_fused_op_that_silently_ran_unfused_is_not_called_wrong(host):
@@ -165,7 +215,6 @@ def test_an_unwritten_output_shows(host):
 @pytest.mark.parametrize(
     ("status", "verdict"),
     [
-        (2006, "unsupported"),
         (3002, "unsupported"),
         (4004, "unsupported"),
         (4000, "crashed"),
@@ -178,6 +227,23 @@ def test_a_refusal_is_not_a_crash(host, status, verdict):
     assert measurement.verdict == verdict
     assert "cudnnBatchNormalizationBackwardEx returned CUDNN_STATUS_" in measurement.message
     assert "the failed condition" in measurement.message
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "verdict"),
+    [
+        ("spatial", "bf16", "crashed"),
+        ("fused_add_relu", "fp16", "crashed"),
+        ("fused_add_relu", "fp32", "unsupported"),
+    ],
+)
+def test_a_bad_parameter_in_a_documented_call_is_our_bug(host, name, dtype, verdict):
+    host.double.statuses["cudnnBatchNormalizationBackwardEx"] = 2006
+    seen = observe(host, name, PLAIN.but(dtype=dtype, strides=NHWC))
+    assert (seen.measurement.verdict, seen.spoils_device) == (verdict, False)
+    assert ("a bug in bnaudit" in seen.measurement.reason) == (verdict == "crashed")
+    host.double.statuses["cudnnBatchNormalizationBackwardEx"] = 5003
+    assert observe(host, name, PLAIN.but(dtype=dtype, strides=NHWC)).spoils_device
 
 
 def test_nothing_runs_after_a_failed_create(host):
@@ -229,10 +295,8 @@ def test_the_standalone_script_is_the_same_kernel(backend, name, more, weights):
         return run_callable(names["batch_norm"], case, device=backend.device)
 
     recipe = PLAIN.but(dtype="fp16", strides=NHWC, weights=weights)
-    scripted, kernels = cuda_device.profile_kernels(lambda: measure(backend, name, recipe, run))
+    scripted = measure(backend, name, recipe, run)
     assert_sound(
         scripted, (FORWARD | BACKWARD | more) - ({"dweight", "dbias"} if weights == "absent" else set())
     )
-    direct = measure(backend, name, recipe)
-    assert scripted.outputs == direct.outputs
-    assert set(direct.implementation.split(", ")) <= set(cuda_device.describe_kernels(kernels).split(", "))
+    assert scripted.outputs == measure(backend, name, recipe).outputs

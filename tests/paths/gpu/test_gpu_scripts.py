@@ -1,13 +1,20 @@
 """The scripts that wait for a GPU, rehearsed as far as they go without one."""
 
+import json
 import os
 import random
+import runpy
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
 
 import pytest
+from report.made_up import graded_run, on_workload
+
+from bnaudit import store
+
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
@@ -24,7 +31,8 @@ def test_the_survey_covers_every_combination(checklist):
     assert len(lines) == 2 * 2 * 2 * 4
     assert lines["persistent add+relu fp16 NHWC (2, 4, 3, 3)"][0] == (
         "workspaces and reserve [512, 768, 9]; "
-        "batchnorm_fwtr_nhwc_semiPersist, batchnorm_bwtr_nhwc_semiPersist"
+        "void cudnn::batchnorm_fwtr_nhwc_semiPersist<float, 512>(PersistentParams, float*); "
+        "void cudnn::batchnorm_bwtr_nhwc_semiPersist<float, 512>(PersistentParams, float*)"
     )
 
 
@@ -39,10 +47,13 @@ def test_the_checklist_confirms_what_holds(checklist, host):
 
 def test_the_checklist_is_surprised_by_what_does_not(checklist):
     # The stand-in accepts a fused NCHW call, and torch on a CPU neither picks cuDNN nor rounds products.
-    assert checklist("fused_limits")["NCHW"] == (
-        "accepted, and ran bn_fw_tr_1C11_kernel_NCHW; ReLU applied: False",
+    seen, expected = checklist("fused_limits")["NCHW"]
+    assert ("bn_fw_tr_1C11_kernel_NCHW" in seen, seen.endswith("ReLU applied: False"), expected) == (
+        True,
+        True,
         False,
     )
+    assert checklist("strided_running")["fp32 NCHW"] == ("backend 0, running mean untouched: False", False)
     assert checklist("dispatch")["fp16 NCHW fp32 parameters, training"] == ("backend 0", False)
     assert checklist("same_as_torch")["spatial fp32 NCHW (2, 64, 3, 3)"] == (
         "backend 0, same bits: False",
@@ -51,15 +62,6 @@ def test_the_checklist_is_surprised_by_what_does_not(checklist):
     products = checklist("native_products")
     assert products["bf16 NCHW"] == ("17^2 was summed as 289", False)
     assert products["fp16 NHWC"] == ("300^2 was summed as 90000", True)
-
-
-def test_the_benchmark_reports_a_missed_target(benchmark_script):
-    speed = benchmark_script("gpu_speed")
-    refused = {"triton": 5.0, "unfused": 9.0, "eager": 70.0}
-    timings = [{**refused, "cudnn": 5.0}, {**refused, "cudnn": 1.25}, refused]
-    assert speed.conclusion(timings).endswith("on 1 of 2 cases. Geometric mean 2.00, worst 4.00.")
-    assert "no ratio" in speed.conclusion([refused])
-    assert speed.row("fp16", (2, 4), refused) == "| fp16 | (2, 4) | refused | 5 | 9 | 70 |  |"
 
 
 def test_it_carries_on_past_a_step_that_fails_dies_or_hangs(benchmark_script, tmp_path, capsys):
@@ -82,11 +84,12 @@ def test_it_carries_on_past_a_step_that_fails_dies_or_hangs(benchmark_script, tm
     assert "\n    the cause\n" in capsys.readouterr().out
     assert (script.exit_status(outcomes, 4), script.exit_status(outcomes[3:], 1)) == (1, 0)
     assert script.exit_status(outcomes[3:], 2) == 1  # interrupted
-    assert max(step.ends_by for stage in script.stages() for step in stage) <= 7.5 * 60
+    steps = [step for stages in script.parts().values() for stage in stages for step in stage]
+    assert max(step.ends_by for step in steps) <= 9 * 60 - 45  # which leaves time to stop and to pack
 
 
 def test_the_archive_drops_its_largest_files_to_fit(benchmark_script, tmp_path):
-    folder, archive = tmp_path / "all", tmp_path / "run.tar.gz"
+    folder, archive = tmp_path / "all", tmp_path / "run.tar.xz"
     (folder / "sweep").mkdir(parents=True)
     for name, size in {
         "summary.txt": 10,
@@ -99,26 +102,82 @@ def test_the_archive_drops_its_largest_files_to_fit(benchmark_script, tmp_path):
     assert sorted(left_out) == ["huge", "sweep/too_much"]
     assert archive.stat().st_size <= 100_000
     with tarfile.open(archive) as tar:
-        assert tar.getnames() == ["run/summary.txt", "run/sweep/fits"]
+        assert tar.getnames() == ["summary.txt", "sweep/fits"]
+
+
+@pytest.fixture
+def collect(benchmark_script, tmp_path, monkeypatch):
+    """Runs the collector on archives of made-up parts, in a checkout of its own."""
+    monkeypatch.syspath_prepend(ROOT / "reports")
+    monkeypatch.setattr("refresh.ROOT", tmp_path)
+
+    def archive(part, measurements, **summary):
+        folder = tmp_path / f"made-{len(list(tmp_path.iterdir()))}"
+        store.write_run(folder / "fp16", graded_run(measurements, complete=False))
+        summary = {"version": 1, "part": part, "rehearsal": False, "steps": ["sweep-fp16: passed"], **summary}
+        (folder / "part.json").write_text(json.dumps(summary))
+        benchmark_script("gpu_all").write_archive(folder, folder.with_suffix(".tar.xz"))
+        return folder.with_suffix(".tar.xz")
+
+    def run(*archives):
+        monkeypatch.setattr(sys, "argv", ["collect_gpu.py", *map(str, archives)])
+        return runpy.run_path(str(ROOT / "reports" / "collect_gpu.py"))["main"]()
+
+    return archive, run
+
+
+def test_archives_become_a_report_and_a_bad_one_changes_nothing(collect, tmp_path, capsys):
+    (archive, run), layer, index = (
+        collect,
+        [on_workload("kernel.a", "cnn")],
+        tmp_path / "reports/gpu/README.md",
+    )
+    run(archive("fused", layer))
+    run(archive("cudnn", layer))
+    text = index.read_text()
+    assert text.index("## cudnn") < text.index("For fp16 training") < text.index("## fused")
+    assert "stopped before its end" in text
+    assert len(store.read_run(index.parent / "cudnn" / "fp16").measurements) == 1
+    assert (index.parent / "cudnn" / "fp16" / "index.html").exists()
+    cut_short = archive("torch", layer)
+    cut_short.write_bytes(cut_short.read_bytes()[:300])
+    for bad, why in {
+        archive("torch", layer, rehearsal=True): "it is a rehearsal",
+        archive("torch", []): "none of its sweeps measured anything",
+        archive("torch", layer, version=2): "not from this version",
+        archive("../torch", layer): "not from this version",
+        archive("torch", layer): "two archives hold the part torch",
+        cut_short: "cannot use",
+        tmp_path / "absent": "No such file",
+    }.items():
+        with pytest.raises(SystemExit, match="2"):
+            run(archive("torch", layer), bad)
+        assert why in capsys.readouterr().err
+    assert sorted(place.name for place in index.parent.iterdir()) == ["README.md", "cudnn", "fused"]
 
 
 @pytest.mark.cuda_build
-def test_the_one_command_starts_every_step_and_claims_nothing(no_gpu, tmp_path):
-    script = Path(__file__).parents[3] / "benchmarks" / "gpu_all.py"
+@pytest.mark.parametrize("part", ["cudnn", "torch", "fused"])
+def test_each_part_starts_every_step_and_claims_nothing(no_gpu, benchmark_script, tmp_path, part):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(
-        [sys.executable, script, "--out", "out"],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    command = [sys.executable, ROOT / "benchmarks" / "gpu_all.py", part, "--out", "out"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     (archive,) = (tmp_path / "out").iterdir()
     with tarfile.open(archive) as tar:
         logs = {Path(m.name).stem: tar.extractfile(m).read().decode() for m in tar if m.name.endswith(".log")}
     assert done.returncode == 3, (done.stdout, done.stderr, logs)
-    sweeps = {f"sweep-{name}" for name in ("quick", "shapes", "others", "default")}
-    assert logs.keys() == {"speed", "paths", "tests", "checklist", *sweeps}
+    assert logs.keys() == {step.name for stage in benchmark_script("gpu_all").parts()[part] for step in stage}
     assert all("no NVIDIA GPU" in " ".join(log.split()) for log in logs.values()), logs
-    assert "passed" not in logs["tests"].splitlines()[-1]
-    assert "tests: measured nothing" in done.stdout
+    assert ("tests: measured nothing" in done.stdout) == (part == "torch")
+
+
+@pytest.mark.slow
+def test_the_first_step_is_rehearsed_within_its_budgets(tmp_path):
+    script, out = ROOT / "benchmarks" / "gpu_rehearsal.py", tmp_path / "out"
+    command = [sys.executable, script, "cudnn", "--step", "sweep-fp16", "--out", out]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "Over budget: nothing" in done.stdout) == (0, True), done
+    run = store.read_run(out / "report" / "cudnn" / "fp16")
+    assert {(r.path, r.verdict) for r in run.results} == {
+        (f"kernel.host_{name}", "sound") for name in ("spatial", "persistent", "fused")
+    }

@@ -7,45 +7,14 @@ from functools import partial
 import pytest
 import torch
 
-from bnaudit.arrays import same_bits
 from bnaudit.executor.measuring import measure_case
-from bnaudit.inputs import expand
 from bnaudit.paths import cuda_device, resolve
-from bnaudit.paths.base import KernelPath
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
 from bnaudit.paths.builtin.torch_cuda import run_native
-from bnaudit.paths.torch_bridge import on_device, run_callable, to_numpy
-from bnaudit.recipe import ALL_STRIDES, Recipe, Strides
+from bnaudit.paths.torch_bridge import run_callable
+from bnaudit.recipe import Recipe, Strides
 
 PLAIN = Recipe(shape=(3, 8, 5, 7), running="matching", offset=2, eps=1e-3, momentum=0.3)
-
-
-@pytest.fixture(params=["cpu:0", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    """torch copies a tensor to "cpu:0" as it does to a GPU."""
-    if request.param == "cuda":
-        request.getfixturevalue("gpu")
-    return request.param
-
-
-@pytest.mark.parametrize("layout", ALL_STRIDES)
-def test_a_transfer_keeps_strides_and_values(device, layout):
-    case = expand(PLAIN.but(dtype="bf16", shape=(3, 8, 1, 7), strides=Strides(layout, running="stepped")))
-    with on_device(case, device) as tensors:
-        for name, array in case.tensors().items():
-            assert tensors[name].data_ptr() != array.ctypes.data
-            assert tensors[name].stride() == tuple(step // array.itemsize for step in array.strides)
-            assert same_bits(to_numpy(tensors[name]), array)
-
-
-def test_an_input_changed_on_the_device_is_seen(device):
-    def scribbling(x, *arguments):
-        x.data[0, 0, 0, 0] += 1
-        return torch.nn.functional.batch_norm(x, *arguments)
-
-    path = KernelPath("scribbling", partial(run_callable, scribbling, device=device))
-    (measurement,) = measure_case(PLAIN.but(strides=Strides("cropped")), [path])
-    assert (measurement.fault, measurement.message) == ("changed_input", "the call changed x")
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -69,25 +38,23 @@ def test_a_path_and_its_script_are_sound_on_plain_fp32(device, training, name, r
 @pytest.mark.parametrize(
     ("name", "dtype", "params", "ran"),
     [
-        ("torch.cuda.native", "fp32", "fp32", "aten::native_batch_norm: .*batch_norm_collect_statistics"),
-        ("torch.cuda.native", "fp16", "cast", "aten::native_batch_norm: .*batch_norm_backward"),
-        ("torch.cuda.default", "fp16", "fp32", "aten::cudnn_batch_norm: .*(bn_fw_tr|batchnorm_fwtr)"),
-        ("torch.cuda.default", "fp16", "cast", "aten::native_batch_norm: .*batch_norm_collect_statistics"),
-        ("torch.cuda.add_relu", "bf16", "cast", ", add, relu: .*elementwise_kernel"),
-        ("triton.fused_add_relu", "bf16", "fp32", "bn_sum_moments, .*bn_input_gradient"),
+        ("torch.cuda.native", "fp32", "fp32", "aten::native_batch_norm"),
+        ("torch.cuda.default", "fp16", "fp32", "aten::cudnn_batch_norm"),
+        ("torch.cuda.default", "fp16", "cast", "aten::native_batch_norm"),
+        ("torch.cuda.add_relu", "bf16", "cast", "aten::native_batch_norm, add, relu"),
     ],
 )
-def test_each_result_names_the_kernels_that_ran(gpu, layout, name, dtype, params, ran):
+def test_each_result_says_what_ran(gpu, layout, name, dtype, params, ran):
     (measurement,) = measure_case(
         PLAIN.but(dtype=dtype, params=params, strides=Strides.uniform(layout)), [resolve(name)]
     )
     assert measurement.verdict in ("sound", "lossy"), measurement
-    assert re.search(ran, measurement.implementation), measurement.implementation
+    assert measurement.implementation == ran
 
 
 @pytest.mark.gpu
 def test_the_versions_are_known(gpu):
-    versions = cuda_device.gpu_versions()
+    versions = cuda_device.device_versions()
     assert versions.pop("gpu") == torch.cuda.get_device_name()
     assert versions.keys() == {"compute_capability", "driver", "cuda", "cudnn"}
     assert all(re.fullmatch(r"\d+(\.\d+)+", version) for version in versions.values()), versions

@@ -159,11 +159,3 @@ def test_the_standalone_script_is_the_same_kernel(path, tmp_path):
     )
     direct, standalone = measure_case(Recipe("bf16", offset=4), [path, scripted])
     assert (standalone.verdict, standalone.outputs) == ("sound", direct.outputs)
-
-
-def test_the_benchmarks_contenders_agree(path, request, benchmark_script):
-    from bnaudit.paths.builtin.cudnn.library import torchs_cudnn
-
-    cudnn = request.getfixturevalue("host").cudnn if INTERPRETED else torchs_cudnn()
-    steps = benchmark_script("gpu_speed").contenders(cudnn, path.device, (4, 8, 5, 5), torch.float16)
-    assert steps.keys() == {"triton", "unfused", "cudnn"}

@@ -7,7 +7,8 @@ from typing import Any
 from bnaudit.case import Case, Outputs
 from bnaudit.paths.base import KernelPath, Siblings
 from bnaudit.paths.builtin.cudnn import library
-from bnaudit.paths.cuda_device import UNTRIED, gpu_versions, why_no_gpu_for
+from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
+from bnaudit.paths.profiler import why_bad_budget
 from bnaudit.paths.standalone import inlined
 
 _BINDING = inlined(Path(__file__).parent, "library", "call")
@@ -39,7 +40,7 @@ def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, e
 
 
 def _why_no_cudnn(dtype: str) -> str | None:
-    if reason := why_no_gpu_for(dtype):
+    if reason := why_no_gpu_for(dtype) or why_bad_budget():
         return reason
     try:
         library.torchs_cudnn()
@@ -65,8 +66,9 @@ def _path(name: str, adapter_function: str, mode: str, summary: str, **declared:
         dtypes=("fp32", "fp16", "bf16"),
         params=("fp32",),
         device="cuda",
+        accelerated=True,
         why_unavailable=_why_no_cudnn,
-        libraries=gpu_versions,
+        libraries=device_versions,
         isolated=True,  # cuDNN can abort, segfault or corrupt the CUDA context
         script=_BINDING + _SCRIPT_ENDING.format(mode=mode),
         **{"layouts": ("contiguous", "channels_last"), **declared},

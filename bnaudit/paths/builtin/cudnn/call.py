@@ -30,7 +30,7 @@ def _packed_strides(shape: tuple[int, ...], channels_last: bool) -> tuple[int, .
     return tuple(math.prod(shape[k + 1 :]) for k in range(len(shape)))
 
 
-def _lies_as(tensor: torch.Tensor, channels_last: bool) -> bool:
+def lies_as(tensor: torch.Tensor, channels_last: bool) -> bool:
     return (tensor.movedim(1, -1) if channels_last else tensor).is_contiguous()
 
 
@@ -61,7 +61,7 @@ class BatchNormCall:
         self.running_mean, self.running_var = running_mean, running_var
         self.training, self.momentum, self.eps = training, momentum, eps
         # Size-1 axes can make a tensor both layouts at once. Then their own strides decide.
-        self.channels_last = _lies_as(x, True) and (
+        self.channels_last = lies_as(x, True) and (
             not x.is_contiguous() or x.stride() == _packed_strides(x.shape, True)
         )
         # cuDNN has no batch norm without parameters.
@@ -84,7 +84,7 @@ class BatchNormCall:
 
     def _check_like_x(self, tensor: torch.Tensor) -> None:
         same_kind = (tensor.shape, tensor.dtype) == (self.x.shape, self.x.dtype)
-        if not same_kind or not _lies_as(tensor, self.channels_last):
+        if not same_kind or not lies_as(tensor, self.channels_last):
             raise NotImplementedError("cuDNN is given x, z and dy only when all are packed NCHW, or all NHWC")
 
     def _check_arguments(self) -> None:

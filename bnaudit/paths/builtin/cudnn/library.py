@@ -70,6 +70,10 @@ class CudnnError(RuntimeError):
         self.status = status
 
     @property
+    def is_bad_parameter(self) -> bool:
+        return self.status // 1000 == 2
+
+    @property
     def is_refusal(self) -> bool:
         """Whether nothing ran: a bad parameter (2xxx), not supported (3xxx) or too large for the card."""
         return self.status // 1000 in (2, 3) or self.status == STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED

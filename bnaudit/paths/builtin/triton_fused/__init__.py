@@ -1,24 +1,21 @@
 """bnaudit's own fused CUDA op: the accurate choice that a report can point to."""
 
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from bnaudit.case import Case, Outputs
 from bnaudit.paths.base import KernelPath
-from bnaudit.paths.cuda_device import UNTRIED, gpu_versions, run_on_gpu, why_no_gpu_for
+from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
 from bnaudit.paths.standalone import inlined
 
-_NAME = "triton.fused_add_relu"
 
-
-def _run(case: Case) -> Outputs:
+def _run(case: Case, device: str = "cuda") -> Outputs:
     from bnaudit.paths.builtin.triton_fused.function import with_statistics
     from bnaudit.paths.torch_bridge import run_callable
 
     if case.training and case.n == 1:
         raise NotImplementedError("like torch.nn.functional.batch_norm, it refuses one value per channel")
-    return run_callable(with_statistics, case, device="cuda")
+    return run_callable(with_statistics, case, device=device, implementation="bnaudit's Triton kernels")
 
 
 def _why_no_triton(dtype: str) -> str | None:
@@ -36,16 +33,17 @@ def _why_no_triton(dtype: str) -> str | None:
 def _versions() -> dict[str, str]:
     import triton
 
-    return {**gpu_versions(), "triton": triton.__version__}
+    return {**device_versions(), "triton": triton.__version__}
 
 
 PATHS = (
     KernelPath(
-        _NAME,
-        partial(run_on_gpu, _NAME, run=_run),
+        "triton.fused_add_relu",
+        _run,
         f"bnaudit's own fused relu(batch_norm(x) + z) ({UNTRIED})",
         dtypes=("fp32", "fp16", "bf16"),
         device="cuda",
+        accelerated=True,
         fused=True,
         why_unavailable=_why_no_triton,
         libraries=_versions,
