@@ -7,6 +7,7 @@ from bnaudit.diagnose import accumulators, arithmetic, fits, influence, ranges, 
 from bnaudit.diagnose.causes import CAUSES, Experiment, Kind, Proof, RuledOut
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.pattern import kind_of, pattern_of
+from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.stage import first_stage
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.inputs.grid import fitted
@@ -19,7 +20,9 @@ _EXPERIMENTS: tuple[Experiment, ...] = (
     structure.by_fault,
     structure.by_history,
     structure.by_call,
+    structure.by_lost_update,
     fits.by_formula,
+    structure.by_vector_strides,  # zeros that are read past a weight's end look like an unwritten tail
     influence.by_unwritten_tail,
     structure.by_strides,
     influence.by_other_channels,
@@ -58,6 +61,21 @@ def _is_alike(
     return _unknown(lab, symptom, stage, kind, ruled_out)
 
 
+def _as_overflow(lab: Lab, symptom: Symptom, proof: Proof) -> Proof | None:
+    """Any narrow sum predicts the same overflow, so it is named only if its rounding shows too."""
+    if proof.cause != "low_precision_accumulation" or not proof.formula or not symptom.is_gross:
+        return None
+    overflow = ranges.by_rescaling(lab, symptom)
+    if not isinstance(overflow, Proof):
+        return None
+    own = symptom.recipe
+    for shape in (own.shape, lab.plain_shapes()[0]):
+        in_range = symptom.seen_in(lab.measure(lab.widened(plain(own).but(shape=shape))))
+        if in_range and proof.again(lab, in_range):
+            return None
+    return overflow
+
+
 def explain(lab: Lab, symptom: Symptom) -> Proof:
     # Any formula that gives NaN would match a NaN, so overflow is tested first.
     experiments = (*_EXPERIMENTS[:3], *[ranges.by_rescaling] * symptom.is_non_finite, *_EXPERIMENTS[3:])
@@ -67,6 +85,7 @@ def explain(lab: Lab, symptom: Symptom) -> Proof:
         if isinstance(outcome, RuledOut):
             ruled_out.append(outcome.what)
         elif outcome:
+            outcome = _as_overflow(lab, symptom, outcome) or outcome
             misreads = (
                 outcome.cause in ("stride_handling", "storage_offset") and outcome.mechanism != "parameters"
             )

@@ -53,6 +53,10 @@ def first_stage(lab: Lab, symptom: Symptom, *, misreads: bool = False) -> str:
     if output in RUNNING_STATISTICS:
         is_passed_on = is_off("y", "save_mean", "save_invstd") and (seen.is_non_finite or not is_in_eval_too)
         return "statistics" if is_passed_on or size < CLEAR else "running_update"
+    if any(
+        seen.measurement.outputs[n].non_finite for n in RUNNING_STATISTICS if n in seen.measurement.outputs
+    ):
+        return "statistics"  # a variance that overflows in training may do so in eval mode too
     is_hidden = recipe.running == "absent" or (recipe.parameter_format.itemsize == 2 and not seen.is_gross)
     return (
         "statistics" if (is_off(*RUNNING_STATISTICS) or is_hidden) and not is_in_eval_too else "normalisation"

@@ -6,13 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from bnaudit.arrays import same_bits
 from bnaudit.diagnose.causes import Outcome, Proof, RuledOut, proved
 from bnaudit.diagnose.influence import leak
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.pattern import scatter
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import REMOVED, Symptom, capped_ratio
-from bnaudit.outputs import BACKWARD
+from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS
 from bnaudit.recipe import DENSE_LAYOUTS, PLAIN_CALL, SHARING_STRIDES, Recipe, Strides
 from bnaudit.results.measurement import FAULTS
 from bnaudit.wording import gist
@@ -133,6 +134,27 @@ by_call = partial(_by_call, ("storage", "frozen", "autograd"))
 by_threads = partial(_by_call, ("threads",))
 
 
+def by_lost_update(lab: Lab, symptom: Symptom) -> Outcome:
+    """Strided running statistics come back untouched, while contiguous ones are updated."""
+    own, output = symptom.recipe, symptom.output
+    if output not in RUNNING_STATISTICS or own.strides.running == "contiguous" or not own.training:
+        return None
+    fresh = plain(own).but(seed=own.seed + 1, offset=2)
+    for running, is_lost in ((own.strides.running, True), ("contiguous", False)):
+        trial = lab.trial(fresh.but(strides=replace(own.strides, running=running)), output)
+        if not trial or same_bits(trial.arrays[output], getattr(trial.case, output)) != is_lost:
+            return None
+    return proved(
+        by_lost_update,
+        "stride_handling",
+        f"On a fresh input a strided {output} keeps its very bits, and a contiguous one is updated.",
+        "lost update",
+        stage="running_update",
+        title="It never writes back running statistics that are not contiguous",
+        remedy="Where the kernel updates a contiguous copy, copy that back into the caller's tensor.",
+    )
+
+
 def _misreading(lab: Lab, symptom: Symptom) -> str:
     """The sign that the wrong elements are read, and not just that this layout has other code."""
     full_size = "dx" if symptom.output in BACKWARD else "y"
@@ -206,12 +228,18 @@ def _of_tensors(symptom: Symptom, layout: str, sign: str) -> Proof:
     )
 
 
+def by_vector_strides(lab: Lab, symptom: Symptom) -> Outcome:
+    strides = symptom.recipe.strides
+    is_odd = any(getattr(strides, which) != "contiguous" for which in _VECTORS)
+    fresh = _on_fresh_plain_values(lab, symptom) if is_odd else None
+    which = _mending_vectors(lab, symptom, fresh) if fresh else ""
+    return _of_vectors(which, symptom) if which else None
+
+
 def by_strides(lab: Lab, symptom: Symptom) -> Outcome:
     strides = symptom.recipe.strides
     if not (fresh := _on_fresh_plain_values(lab, symptom)):
         return None
-    if which := _mending_vectors(lab, symptom, fresh):
-        return _of_vectors(which, symptom)
     if layout := _mending_layout(lab, fresh):
         is_shared = any(getattr(strides, name) in SHARING_STRIDES for name in ("x", "dy"))
         if sign := _misreading(lab, fresh) or ("a stride of 0 is not followed" if is_shared else ""):

@@ -15,7 +15,6 @@ from bnaudit.diagnose.symptom import GROSS, Symptom
 from bnaudit.diagnose.triage import Filed
 from bnaudit.diagnose.way_round import Failure, code_for, mended, way_round
 from bnaudit.outputs import FULL_SIZE, SAVED_STATISTICS, STAGES
-from bnaudit.paths.builtin.torch_cpu import TORCH_CPU, TORCH_CUDA
 from bnaudit.paths.workarounds import CHANGES
 from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import Finding, RootCause, Target
@@ -74,20 +73,24 @@ def _remedy(proof: Proof) -> str:
 
 
 def _fails_alike_on_torch(lab: Lab, example: Symptom) -> bool:
-    """Whether PyTorch's own kernel gives the same wrong answer, here and on a fresh input."""
+    """Whether PyTorch's own kernel fails here too, and gives the same wrong answer on two inputs."""
     if lab.path.backend or not example.output or example.fault:
         return False
+    # A kernel that reads stray memory differs even from itself on some calls, so there are spare inputs.
     fresh = (
-        example.seen_in(lab.measure(example.recipe.but(seed=example.recipe.seed + k))) for k in (1, 2, 3)
+        example.seen_in(lab.measure(example.recipe.but(seed=example.recipe.seed + k))) for k in range(1, 6)
     )
-    for own in (example, next(filter(None, fresh), example)):
+    alike = []
+    for own in chain([example], filter(None, fresh)):
         seen = lab.observe([own.recipe], on_torch=True, twice=False)
         theirs = own.seen_in(seen[0].measurement) if seen else None
-        if not theirs or theirs.error.non_finite != own.error.non_finite:
+        if not theirs:
             return False
-        if abs(theirs.error.max_abs - own.error.max_abs) > _SAME_ERROR * own.error.max_abs:
-            return False
-    return True
+        is_near = abs(theirs.error.max_abs - own.error.max_abs) <= _SAME_ERROR * own.error.max_abs
+        alike.append(is_near and theirs.error.non_finite == own.error.non_finite)
+        if sum(alike) == 2:
+            return True
+    return all(alike)  # where no fresh input fails
 
 
 class WriteUp:
@@ -277,9 +280,7 @@ class WriteUp:
             s.is_non_finite for s in defect.confirmed
         ):
             more += " On large values it overflows that format too."
-        implementation = (
-            (TORCH_CPU if lab.path.device == "cpu" else TORCH_CUDA) if is_torchs else lab.path.backend
-        )
+        implementation = f"torch.{lab.path.device.partition(':')[0]}" if is_torchs else lab.path.backend
         cause = RootCause(
             "",
             defect.kind,
