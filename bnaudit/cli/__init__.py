@@ -1,5 +1,6 @@
 """The `bnaudit` command. Each module in `commands` is a subcommand, and imports its needs only when run."""
 
+import gc
 import io
 import os
 import re
@@ -113,4 +114,5 @@ def main() -> None:
         for stream in (sys.stdout, sys.stderr)
     )
     sys.setswitchinterval(0.0005)  # or a worker's answer waits 5 ms for a thread that is computing
+    gc.set_threshold(20_000, 20, 100)  # a run's many records hold no cycles, and are slow to search for them
     sys.exit(run(sys.argv[1:]))

@@ -32,6 +32,7 @@ _TUNING = {
 _LOG_LIMIT = 1 << 20
 _LOG_TAIL = 3000
 _POLL_MILLISECONDS = 250
+_FEW_CALLS, _MOST_UNREAD, _QUICKEST_CALL = 4, 48, 3e-4  # the last in seconds
 # When the worker entered foreign code, or 0. It is kept in a shared file, as a message would wake the parent.
 ENTERED = struct.Struct("d")
 
@@ -75,7 +76,9 @@ class WorkerProcess:
             theirs.close()
             os.close(lifeline)
 
-    def ask(self, request: str, argument: object, timeout: float) -> Iterator[tuple[str, Any]]:
+    def ask(
+        self, request: str, argument: object, timeout: float, calls: int = 0
+    ) -> Iterator[tuple[str, Any]]:
         """The worker's messages, ending with ("done", answer). `timeout` bounds each stay in foreign code."""
         if os.fstat(self._log.fileno()).st_size > _LOG_LIMIT:
             self._log.truncate(0)
@@ -83,6 +86,10 @@ class WorkerProcess:
         try:
             self._connection.send((request, argument))
             while True:
+                # To wake this thread for each of many small calls would cost the worker a tenth of its time.
+                if calls > _FEW_CALLS and not self._poller.poll(0):
+                    time.sleep(min(calls, _MOST_UNREAD) * _QUICKEST_CALL)
+                calls -= 1
                 # Polled, since a kernel's own child can hold the connection open after the worker has died.
                 while not self._poller.poll(_POLL_MILLISECONDS):
                     if (entered := self._entered()) and time.monotonic() > entered + timeout:

@@ -67,7 +67,7 @@ class WorkerPool(Executor):
         return observations
 
     def _run(self, slot: _Slot, job: Job, observations: list[Observation]) -> None:
-        for kind, content in self._ready(slot).ask("run", job, self._timeout):
+        for kind, content in self._ready(slot).ask("run", job, self._timeout, len(job.calls)):
             if kind == "environment":
                 self._environments[content[0]] = content[1]
             elif kind == "observed":

@@ -48,6 +48,22 @@ def _location(module: object) -> str:
     return str(members.get("__file__") or next(iter(members.get("__path__") or ()), ""))
 
 
+_last_listed: list[str] = []
+
+
+def _is_current(names: list[str]) -> bool:
+    """Imports add to the end of sys.modules, so its length and its last name show any."""
+    return len(names) == len(sys.modules) and names[-1] == next(reversed(sys.modules))
+
+
+def _loaded_modules() -> list[str]:
+    """Listing torch's thousands of modules would take a tenth of a small call."""
+    global _last_listed
+    if not _is_current(_last_listed):
+        _last_listed = list(sys.modules)
+    return _last_listed
+
+
 class UserCode:
     """The modules that make up a user's kernel or model.
 
@@ -96,12 +112,12 @@ class UserCode:
         finder = _UsualPlace(self._passed_over, path_before)
         sys.meta_path.insert(0, finder)
         sys.modules.update(self._private)
-        before = list(sys.modules)  # lists compare far faster than sets, and this runs on every call
+        before = _loaded_modules()
         try:
             yield
         finally:
             sys.meta_path.remove(finder)
-            new = set() if list(sys.modules) == before else sys.modules.keys() - before
+            new = set() if _is_current(before) else sys.modules.keys() - before
             self._take_new_modules(new, path_before)
             if self._folder:
                 self._entries += [

@@ -12,7 +12,7 @@ from bnaudit.errors import InputError, unknown
 from bnaudit.inputs.grid import grid
 from bnaudit.progress import Progress
 from bnaudit.recipe import COUNTED_RANGES
-from bnaudit.results import RunData
+from bnaudit.results import RunData, worst_verdict
 from bnaudit.results.run import KERNEL_PREFIX
 from bnaudit.selftest import catalogue, usual_checks
 from bnaudit.selftest.two_pass import TwoPass
@@ -99,12 +99,13 @@ def chosen_kernels(patterns: Sequence[str]) -> dict[str, TwoPass]:
 def _entries(run: RunData, kernels: dict[str, TwoPass], compare: bool) -> Iterator[KernelScore]:
     recipes = (recipe for point in grid(run.plan) for recipe in point.recipes)
     failed = usual_checks.alarms(kernels, recipes) if compare else {}
-    for result in run.results:
-        name = result.path.removeprefix(KERNEL_PREFIX)
-        own = [OWN_CHECK] if result.verdict != "sound" else []
+    for target in run.targets:
+        name = target.path.removeprefix(KERNEL_PREFIX)
+        verdict = worst_verdict(m.verdict for m in run.counted(target))
+        own = [OWN_CHECK] if verdict != "sound" else []
         alarms = (*own, *(check for check, names in failed.items() if name in names))
-        named = tuple(root.cause for root in run.root_causes if result.path in root.paths)
-        yield KernelScore(name, result.dtype, kernels[name].cause, result.verdict, named, alarms)
+        named = tuple(root.cause for root in run.root_causes if target.path in root.paths)
+        yield KernelScore(name, target.dtype, kernels[name].cause, verdict, named, alarms)
 
 
 def selftest(request: SweepRequest, patterns: Sequence[str], compare: bool, progress: Progress) -> Scoreboard:
