@@ -23,6 +23,7 @@ from bnaudit.report.overview import environment
 
 PARTS = ("cudnn", "torch", "fused")
 VERSION = 1
+HEADING = "# Runs on a GPU"
 
 
 def runs_in(part):
@@ -53,7 +54,7 @@ def prepared(archive, folder, *, is_published):
 
 
 def index(into):
-    yield "# Runs on a GPU\n\n[docs/gpu.md](../../docs/gpu.md) says how these are made."
+    yield f"{HEADING}\n\n[docs/gpu.md](../../docs/gpu.md) says how these are made."
     for part in (into / name for name in PARTS if (into / name).is_dir()):
         summary = json.loads((part / "part.json").read_text())
         yield f"## {part.name}" + " (a rehearsal, without a GPU)" * summary["rehearsal"]
@@ -67,6 +68,18 @@ def index(into):
             yield "\n".join(f"- {' '.join(sentence)}" for sentence in Answer.of(run).sentences)
 
 
+def in_the_way(into):
+    """What is there that this script did not write."""
+    readme = into / "README.md"
+    if into.exists() and not into.is_dir():
+        yield into
+    if readme.exists() and not readme.read_bytes().startswith(HEADING.encode()):
+        yield readme
+    yield from (
+        into / name for name in PARTS if (into / name).exists() and not (into / name / "part.json").exists()
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -75,6 +88,8 @@ def main():
     parser.add_argument("--into", type=Path, default=ROOT / "reports" / "gpu", metavar="DIR")
     options = parser.parse_args()
     into, ready = options.into.resolve(), {}
+    for place in in_the_way(into):
+        parser.exit(2, f"{place} is in the way; move it, or choose another --into\n")
     with tempfile.TemporaryDirectory() as temporary:
         for number, archive in enumerate(options.archives):
             folder = Path(temporary, str(number))

@@ -30,7 +30,8 @@ def run():
 
 def pack(folder):
     plain = folder / "measurements.jsonl"
-    lines = "".join(map(thinned, plain.read_text().splitlines()))
+    *whole, _ = plain.read_text().split("\n")  # a sweep that was killed may have left half a line
+    lines = "".join(map(thinned, whole))
     plain.with_suffix(".jsonl.gz").write_bytes(gzip.compress(lines.encode(), mtime=0))
     plain.unlink()
 

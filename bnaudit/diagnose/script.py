@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnaudit.arrays import format_of
+from bnaudit.arrays import format_of, round_to
 from bnaudit.case import INPUTS, VECTORS, Case
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.script_tensors import Source, laid_out
 from bnaudit.diagnose.symptom import Symptom
+from bnaudit.formats import Format
 from bnaudit.measure.plain import PlainMeasure
 from bnaudit.outputs import (
     BACKWARD,
@@ -67,11 +68,15 @@ def _in_torch(output: str) -> str:
     return f"{GRADIENT_OF[output]}.grad" if output in GRADIENT_OF else output
 
 
-def _allowance(lab: Lab, symptom: Symptom, case: Case) -> float:
-    output, index = symptom.output, symptom.error.index
-    stored = case.format if output in FULL_SIZE else symptom.recipe.parameter_format
+def _stored_format(lab: Lab, symptom: Symptom) -> Format:
+    output = symptom.output
     if output in SAVED_STATISTICS and (trial := lab.trial(symptom.recipe, output)):
-        stored = format_of(trial.arrays[output])
+        return format_of(trial.arrays[output])
+    return symptom.recipe.format if output in FULL_SIZE else symptom.recipe.parameter_format
+
+
+def _allowance(lab: Lab, symptom: Symptom, case: Case, stored: Format) -> float:
+    output, index = symptom.output, symptom.error.index
     channel = channel_of(output, index)
     alone = {name: t.take([channel], int(t.ndim > 1)) for name, t in case.tensors().items()}
     allowances = PlainMeasure(case.with_tensors(alone), lab.conventions).allowance(output, stored)
@@ -123,12 +128,15 @@ def _around_call(
             f'print(f"{output}: got {{got}}, expected {{expected}}")',
             "sys.exit(0 if got == expected else 1)",
         ]
-    index, allowance = list(symptom.error.index), _allowance(lab, symptom, case)
+    index, stored, exact = list(symptom.error.index), _stored_format(lab, symptom), symptom.error.exact
+    is_right = f"abs(got - expected) <= {_allowance(lab, symptom, case, stored):.3g}"
+    if exact and np.isinf(rounded := round_to(exact, stored)):  # so the right answer is an overflow
+        is_right += f' or got == float("{rounded}")'
     return [], [
         *call,
-        f"got, expected = {value}{index}.item(), {symptom.error.exact!r}",
+        f"got, expected = {value}{index}.item(), {exact!r}",
         f'print(f"{output}{index}: got {{got}}, expected {{expected}}")',
-        f"sys.exit(0 if abs(got - expected) <= {allowance:.3g} else 1)  # what rounding explains",
+        f"sys.exit(0 if {is_right} else 1)  # what rounding explains",
     ]
 
 

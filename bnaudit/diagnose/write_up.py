@@ -115,7 +115,9 @@ class WriteUp:
         lab, others, title = self._lab(start), self._others(defect, start), self._title_in(defect, start)
 
         def keeps_cause(symptom: Symptom) -> bool:
-            if defect.is_unknown and symptom.recipe.n < min(_SHOWS_A_PATTERN, start.recipe.n):
+            # On very few values dx is nearly 0, and so is right for nearly any misread weight.
+            needs_values = defect.is_unknown or defect.proof.key == ("stride_handling", "parameters")
+            if needs_values and symptom.recipe.n < min(_SHOWS_A_PATTERN, start.recipe.n):
                 return False
             is_apart = defect.applies(symptom.measurement) and self._others(defect, symptom) <= others
             return (

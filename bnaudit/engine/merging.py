@@ -27,6 +27,8 @@ def difference(a: RunData, b: RunData) -> str:
     """Why two runs are not parts of one sweep; empty if they are."""
     for key in (field.name for field in fields(a.plan) if field.compare):
         if (first := getattr(a.plan, key)) != (second := getattr(b.plan, key)):
+            if key == "workloads":
+                return "they differ in their workloads' layers (see --workload and --every-layer)"
             return f"they differ in {key} ({first} and {second})"
     if odd := {path.name for path in a.paths} ^ {path.name for path in b.paths}:
         return f"only one has {', '.join(sorted(odd))}"

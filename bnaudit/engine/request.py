@@ -98,6 +98,14 @@ class SweepRequest:
 
     def with_workloads(self, plan: Plan, *, is_inherited: bool) -> Plan:
         """The plan with the workloads that were named; or else those of its basis, or the usual ones."""
+        plan = self._with_workloads(plan, is_inherited)
+        if self.every_layer and not any(workload.name in NETWORKS for workload in plan.workloads):
+            raise InputError(
+                "--every-layer is for a network's layers, and this sweep has none; name a --workload"
+            )
+        return plan
+
+    def _with_workloads(self, plan: Plan, is_inherited: bool) -> Plan:
         depth = "deep" if self.every_layer else plan.preset
         if not self.workload:
             usual = planned(() if plan.shapes else tuple(NETWORKS), depth, plan.shapes)

@@ -78,8 +78,11 @@ class RunBuilder:
         for measurements in self._each("grid", self._executor.measure, jobs):
             self._add(measurements)
 
-    def measure_steps(self) -> None:
-        """Step up the workloads' values at full size, with the same bits for each path that can afford it."""
+    def measure_steps(self) -> bool:
+        """Step up the workloads' values at full size, with the same bits for each path that can afford it.
+
+        Returns whether there was any to do.
+        """
         plan, done = self._plan, {Call(m.path, m.recipe) for m in self._measurements}
         paths = [path for path in self._run.paths if path.accelerated and not path.compiles]
         jobs = []
@@ -97,7 +100,7 @@ class RunBuilder:
                     jobs.append(Job(tuple(ordered), plan.threads, "grid", workloads.STEPS, twice=False))
         jobs = [replace(j, calls=tuple(c for c in j.calls if c not in done)) for j in self._share(jobs)]
         if not (jobs := [job for job in jobs if job.calls and self._fits(job)]):
-            return
+            return False
         recipes = (job.calls[0].recipe for job in jobs)
         room = Semaphore(min(how_many_fit(recipe.shape, [recipe.dtype], ()) for recipe in recipes))
 
@@ -113,6 +116,7 @@ class RunBuilder:
                 self._add(measurements)
         for job in crowded:
             self._add(self._executor.measure(job))
+        return True
 
     def _kinds(self) -> list[tuple[str, str]]:
         return list(dict.fromkeys((target.dtype, target.params) for target in self._run.targets))

@@ -64,12 +64,14 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
         if folder:
             folder.begin(run)
         builder = RunBuilder(run, executor, folder, progress)
-        if not plan.like:
-            builder.measure_steps()  # first, since a GPU's time may run out
+        # On a GPU the real layers come first, since its time may run out or the grid's odd cases end a path.
+        if has_steps := not plan.like and builder.measure_steps():
+            builder.measure_workloads()
         builder.measure_grid(points)
         if not plan.like and not plan.shapes:
             builder.search()
-        builder.measure_workloads(cases_of(model, plan, timed=True) if model else ())
+        if not has_steps:
+            builder.measure_workloads(cases_of(model, plan, timed=True) if model else ())
         builder.diagnose()
         builder.spot_check()
         run = replace(builder.run, complete=True, seconds=round(time.monotonic() - started, 1))

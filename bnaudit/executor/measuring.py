@@ -19,6 +19,7 @@ from bnaudit.machine import keeping_subnormals
 from bnaudit.measure.repeats import RepeatScorer
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
+from bnaudit.paths.cuda_device import is_device_fault
 from bnaudit.paths.workarounds import CHANGES
 from bnaudit.recipe import DENSE_LAYOUTS, Recipe
 from bnaudit.results import LIMIT, Measurement, worst_verdict
@@ -130,7 +131,8 @@ class Measurer:
                 plain = shared[False].distinct
                 shared[True] = _Values(plain if plain.relu else with_residual(plain, recipe))
             observation = self._observe(path, recipe, shared[path.fused], job)
-            if path.device.startswith("cuda") and recipe.elements > _KEPT_ON_DEVICE:
+            is_large = recipe.elements > _KEPT_ON_DEVICE
+            if is_large and path.device.startswith("cuda") and not observation.spoils_device:
                 torch.cuda.empty_cache()  # or each worker would keep its largest layer's memory
             # A kernel may import more of the user's modules on any call.
             if path.code and len(path.code.digests) > self._modules_told.get(name, 0):
@@ -193,6 +195,7 @@ class Measurer:
         except _CallError as error:
             if error.args[0] != "unsupported":  # a shared GPU can fill up between the calls
                 measurement = _faulty(measurement, "second_call", f"the second call failed: {error.args[1]}")
+                return Observation(measurement, environment, spoils_device=not error.is_harmless)
         return Observation(measurement, environment, kept if job.keep_outputs else {})
 
     def _time(
@@ -227,7 +230,8 @@ def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
         decline = _CallError("unsupported", str(error).partition("\n")[0] or "NotImplementedError")
         decline.forward = forward
         return decline
-    if case.training and case.n == 1:  # there is no variance to estimate, so any refusal is right
+    # With one value there is no variance to estimate, so any refusal is right. A device's fault is none.
+    if case.training and case.n == 1 and not is_device_fault(error):
         return _CallError("unsupported", "it refuses one value per channel")
     crash = _CallError("crashed", crash_message(error))
     crash.is_harmless = path.device == "cpu" or isinstance(error, RejectedCallError)

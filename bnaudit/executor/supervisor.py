@@ -11,6 +11,7 @@ from bnaudit.results import PathInfo, Target
 from bnaudit.results.run import Environment
 
 DEATHS_ALLOWED = 3
+_ALL = "its other cases"
 
 
 class Supervisor(Executor):
@@ -22,7 +23,7 @@ class Supervisor(Executor):
         self.modules: dict[str, dict[str, str]] = {}  # by path, as in PathInfo
         self.remarks: list[str] = []
         self._part_of: dict[str, Executor] = {}
-        self._deaths: Counter[tuple[Target, bool]] = Counter()
+        self._deaths: Counter[tuple[Target, str]] = Counter()
         self._lock = threading.Lock()
 
     def describe(self, dtypes: Sequence[str]) -> list[PathInfo]:
@@ -52,32 +53,35 @@ class Supervisor(Executor):
         return observations
 
     @staticmethod
-    def _account(call: Call, stage: str) -> tuple[Target, bool]:
-        # Deaths that do not count toward the verdict must not stop the cases that do.
-        counted = call.recipe.range != "extreme" and stage != "diagnosis"
-        return Target(call.path, call.recipe.dtype, call.recipe.params), counted
+    def _account(call: Call, stage: str) -> tuple[Target, str]:
+        """Deaths on a special kind of case stop only that kind."""
+        recipe, kind = call.recipe, _ALL
+        if recipe.range == "extreme" or stage == "diagnosis":
+            kind = "its other cases outside the verdict"
+        elif recipe.storage.nonzero():  # a misaligned read kills a GPU's process
+            kind = "its other cases at a storage offset"
+        return Target(call.path, recipe.dtype, recipe.params), kind
 
     def _given_up(self, call: Call, stage: str) -> bool:
         if not self._deaths:
             return False
-        target, counted = self._account(call, stage)
+        target, kind = self._account(call, stage)
         with self._lock:
-            return self._is_spent(target, True) or self._is_spent(target, counted)
+            return self._is_spent(target, _ALL) or self._is_spent(target, kind)
 
-    def _is_spent(self, target: Target, counted: bool) -> bool:
+    def _is_spent(self, target: Target, kind: str) -> bool:
         # Once a path has used up its deaths, one more is enough to settle each further dtype.
         in_path = sum(
-            n for (other, kind), n in self._deaths.items() if other.path == target.path and kind == counted
+            n for (other, own), n in self._deaths.items() if other.path == target.path and own == kind
         )
-        return self._deaths[target, counted] > 0 and in_path >= DEATHS_ALLOWED
+        return self._deaths[target, kind] > 0 and in_path >= DEATHS_ALLOWED
 
     def _count_death(self, call: Call, stage: str) -> None:
         with self._lock:
             self._deaths[self._account(call, stage)] += 1
-            for target, counted in list(self._deaths):
-                cases = "its other cases" if counted else "its other cases outside the verdict"
-                remark = f"Gave up on {target} after repeated crashes, so {cases} were not run."
-                if self._is_spent(target, counted) and remark not in self.remarks:
+            for target, kind in list(self._deaths):
+                remark = f"Gave up on {target} after repeated crashes, so {kind} were not run."
+                if self._is_spent(target, kind) and remark not in self.remarks:
                     self.remarks.append(remark)
 
     def close(self) -> None:

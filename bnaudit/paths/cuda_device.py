@@ -33,6 +33,11 @@ def why_no_gpu_for(dtype: str) -> str | None:
     return None
 
 
+def is_device_fault(error: BaseException) -> bool:
+    """Whether a kernel faulted on the GPU, by the words of torch, Triton or cuDNN."""
+    return any(words in str(error) for words in ("CUDA error", "HIP error", "[CUDA]", "EXECUTION_FAILED"))
+
+
 def device_versions(device: str = "cuda") -> dict[str, str]:
     """What a result on this device depends on, beyond the host."""
     import torch

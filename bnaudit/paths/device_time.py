@@ -5,17 +5,27 @@ from collections.abc import Callable
 
 import torch
 
+from bnaudit.paths.torch_tensors import is_out_of_memory
+
 REPEATS = 5  # of which the quickest counts
 _BUSY_CYCLES = 8_000_000  # about 4 ms, in which Python queues the whole call
 _CACHE_BYTES = 256 << 20  # more than any GPU's L2
 
 
-def device_seconds(call: Callable[[], object], device: str) -> float:
-    """The call has run once already, so it has nothing left to compile or tune."""
-    if torch.device(device).type != "cuda":
-        return min(_between_waits(call, device) for _ in range(REPEATS))
-    with torch.cuda.device(device):
-        return min(_between_events(call, device) for _ in range(REPEATS))
+def device_seconds(call: Callable[[], object], device: str) -> float | None:
+    """The call has run once already, so it has nothing left to compile or tune.
+
+    None if the device fills up or the kernel declines, which must not cost the first call its verdict.
+    """
+    try:
+        if torch.device(device).type != "cuda":
+            return min(_between_waits(call, device) for _ in range(REPEATS))
+        with torch.cuda.device(device):
+            return min(_between_events(call, device) for _ in range(REPEATS))
+    except RuntimeError as error:
+        if isinstance(error, NotImplementedError) or is_out_of_memory(error):
+            return None
+        raise
 
 
 def _between_events(call: Callable[[], object], device: str) -> float:

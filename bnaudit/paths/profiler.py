@@ -9,12 +9,16 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 
+from bnaudit.paths.cuda_device import is_device_fault
+from bnaudit.wording import one_line
+
 BUDGET_VARIABLE = "BNAUDIT_PROFILER_SESSIONS"
 BUDGET = 512  # sessions in a process: every workload layer in one dtype needs about 270
 _SMALL_CASES_SHARE = 4  # they get one session in so many, which leaves the rest to the workloads
 # Seconds. The profiler drops a kernel that the GPU's clock puts outside the span that the host's gives.
 _MARGIN = 0.001
 MARKER = "spin_kernel"  # what torch.cuda._sleep launches
+_MOST_FAILURES = 4  # in a row. Each doubles the markers, and so the time to parse them
 _SPARE_MARKERS, _MOST_MARKERS = 16, 2048
 
 Launch = Callable[[], object]
@@ -27,7 +31,7 @@ class NoProfileError(Exception):
 
 class Profiler:
     def __init__(self) -> None:
-        self.sessions = self._for_small_cases = 0
+        self.sessions = self._for_small_cases = self._failed_in_a_row = 0
         self._markers = _SPARE_MARKERS
         self._seen: dict[Hashable, list[Names]] = {}
 
@@ -39,15 +43,25 @@ class Profiler:
             if is_spent or self.sessions >= budget:
                 state = "has used its sessions" if budget else "is off"
                 raise NoProfileError(f"the profiler {state} ({BUDGET_VARIABLE})")
+            if self._failed_in_a_row >= _MOST_FAILURES:
+                raise NoProfileError("the profiler has failed again and again")
             self._for_small_cases += not is_workload
+            self._failed_in_a_row += 1
             self._seen[choice] = self.profile(launches)
+            self._failed_in_a_row = 0
         return self._seen[choice]
 
     def profile(self, launches: Sequence[Launch]) -> list[Names]:
         """One session, with a marker on each side of each launch. If one of those is lost, it has a gap."""
         self.sessions += 1
         between: list[list[str]] = [[]]
-        for name in _recorded(launches, self._markers):
+        try:
+            recorded = _recorded(launches, self._markers)
+        except RuntimeError as error:  # as when another profiler holds the GPU
+            if is_device_fault(error):
+                raise
+            raise NoProfileError(f"the profiler failed with {one_line(error)}") from error
+        for name in recorded:
             if MARKER in name:
                 between.append([])
             else:

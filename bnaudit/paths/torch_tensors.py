@@ -130,12 +130,17 @@ class OnDevice:
         return not equal_bits(_whole_storage(now), before)
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """CUDA and Triton say so with a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
 @contextmanager
 def on_device(case: Case, device: str) -> Iterator[OnDevice]:
-    """Declines a case that is too large for the device. CUDA and Triton say so with a plain RuntimeError."""
+    """Declines a case that is too large for the device."""
     try:
         yield OnDevice(case, device)
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or (device != "cpu" and "out of memory" in str(error)):
+        if device != "cpu" and is_out_of_memory(error):
             raise NotImplementedError(DEVICE_FULL) from error
         raise

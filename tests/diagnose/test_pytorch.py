@@ -33,6 +33,19 @@ def test_a_quick_sweep_explains_what_a_direct_calculation_shows(is_there, tmp_pa
         assert sum("axis of size 1" in when and "running" not in when for when in whens) == 1
 
 
+def test_the_scripts_of_the_three_operators_run(tmp_path, run_script):
+    options = {
+        "dtype": "bf16",
+        "params": "cast",
+        "shape": (3, 4, 5, 7),
+        "range": "typical",
+        "preset": "quick",
+    }
+    run = bnaudit.sweep(path="torch.cpu.add_relu", **options, out=tmp_path)
+    assert {run_script(tmp_path / finding.repro) for finding in run.findings} == {1}
+    assert {run_script(tmp_path / root.repro, "--workaround") for root in run.root_causes} == {0}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("paths", [(), ("torch.cpu.strided",)])
 def test_what_a_kernel_has_from_pytorch_is_said_to_be_pytorchs(paths):

@@ -17,6 +17,12 @@ def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, e
 """
 ORDINARY_SCRIPT = "from torch.nn.functional import batch_norm"
 ADD_RELU_SCRIPT = """\
+def batch_norm(x, running_mean, running_var, weight, bias, *options, z):
+    # torch.nn.functional.batch_norm, entered one call lower, where it also returns the saved statistics.
+    y, *saved = torch._batch_norm_impl_index(x, weight, bias, running_mean, running_var, *options, True)[:3]
+    return torch.relu(y + z), *saved
+"""
+ORDINARY_ADD_RELU_SCRIPT = """\
 def batch_norm(*arguments, z):
     return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
 """
@@ -129,6 +135,7 @@ PATHS = (
         fused=True,
         siblings=Siblings(without_add_relu="torch.cpu.contiguous"),
         script=ADD_RELU_SCRIPT,
+        ordinary_script=ORDINARY_ADD_RELU_SCRIPT,
         backend=TORCH_CPU,
     ),
 )

@@ -6,7 +6,13 @@ from typing import Any
 
 from bnaudit.case import Case, Outputs
 from bnaudit.paths.base import KernelPath, Siblings
-from bnaudit.paths.builtin.torch_cpu import ADD_RELU_SCRIPT, ORDINARY_SCRIPT, TORCH_CUDA, run_dispatched
+from bnaudit.paths.builtin.torch_cpu import (
+    ADD_RELU_SCRIPT,
+    ORDINARY_ADD_RELU_SCRIPT,
+    ORDINARY_SCRIPT,
+    TORCH_CUDA,
+    run_dispatched,
+)
 from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu
 
 _NATIVE_SCRIPT = """\
@@ -68,6 +74,7 @@ PATHS = (
         fused=True,
         siblings=Siblings(without_add_relu="torch.cuda.default"),
         script=ADD_RELU_SCRIPT,
+        ordinary_script=ORDINARY_ADD_RELU_SCRIPT,
         backend=TORCH_CUDA,
     ),
 )

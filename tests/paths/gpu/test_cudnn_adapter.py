@@ -11,7 +11,7 @@ from bnaudit.executor.measuring import Measurer
 from bnaudit.paths import profiler, resolve
 from bnaudit.paths.builtin.cudnn import adapter
 from bnaudit.paths.torch_bridge import run_callable
-from bnaudit.recipe import Recipe, Strides
+from bnaudit.recipe import Recipe, StorageOffsets, Strides
 
 NHWC = Strides.uniform("channels_last")
 PLAIN = Recipe(shape=(3, 8, 5, 7), running="matching", offset=2, gradient="offset", eps=1e-3, momentum=0.3)
@@ -55,6 +55,8 @@ def test_spatial_mode_is_sound_in_every_rank_and_layout(backend, dtype, strides,
 @pytest.mark.parametrize(("name", "more"), [("persistent", set()), ("fused_add_relu", {"dz"})])
 def test_persistent_kernels_are_sound_and_named(backend, dtype, shape, name, more):
     measurement = measure(backend, name, PLAIN.but(dtype=dtype, shape=shape, strides=NHWC), stage="timing")
+    if backend.device == "cuda" and more and dtype != "fp16" and measurement.is_declined:
+        pytest.skip(f"cuDNN documents the fused op for fp16 only: {measurement.reason}")
     assert_sound(measurement, FORWARD | BACKWARD | more)
     assert measurement.implementation.count("semiPersist<") == 2
     assert measurement.seconds > 0
@@ -79,6 +81,8 @@ def test_absent_tensors_have_no_outputs(backend):
         ("spatial", PLAIN.but(strides=Strides(dy="channels_last")), "packed"),
         ("fused_add_relu", PLAIN.but(strides=replace(NHWC, z="contiguous")), "packed"),
         ("fused_add_relu", PLAIN.but(strides=NHWC, training=False), "eval mode"),
+        ("persistent", PLAIN.but(strides=NHWC, storage=StorageOffsets(parameters=1)), "aligned"),
+        ("fused_add_relu", PLAIN.but(strides=NHWC, storage=StorageOffsets(z=1)), "aligned"),
         ("persistent", PLAIN.but(training=False), "gave spatial mode's very bits"),
     ],
 )

@@ -6,19 +6,22 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import bnaudit
 from bnaudit.arrays import same_bits
-from bnaudit.executor import Call, Job
+from bnaudit.executor import Call, Job, Supervisor
+from bnaudit.executor.in_process import InProcess
 from bnaudit.executor.measuring import Measurer, measure_case
 from bnaudit.inputs import expand
 from bnaudit.paths import cuda_device, device_time, torch_tensors
+from bnaudit.paths.base import KernelPath
 from bnaudit.paths.torch_tensors import on_device, to_numpy
 from bnaudit.paths.user import path_of
-from bnaudit.recipe import ALL_STRIDES, DENSE_LAYOUTS, Recipe, Strides
+from bnaudit.recipe import ALL_STRIDES, DENSE_LAYOUTS, Recipe, StorageOffsets, Strides
 
 PLAIN = Recipe(shape=(3, 8, 5, 7), running="matching", offset=2)
 LAYER = Recipe(
@@ -146,6 +149,40 @@ def test_only_a_full_card_is_a_reason_to_decline(message, raised):
     with pytest.raises(RuntimeError) as caught, on_device(expand(PLAIN), "cpu:0"):
         raise RuntimeError(message)
     assert caught.type is raised
+
+
+@pytest.mark.parametrize("error", [NotImplementedError, torch.OutOfMemoryError])
+def test_a_call_that_cannot_be_timed_keeps_its_verdict(device, error):
+    kernel = Mock(side_effect=[torch.zeros(PLAIN.shape, device=device), error], __name__="once")
+    measurement = timed(on(device, kernel, forward_only=True), PLAIN)
+    assert (measurement.verdict, measurement.seconds) == ("wrong", None)
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (4, 4)])
+def test_after_a_fault_the_device_is_left_alone(monkeypatch, shape):
+    fault = Mock(side_effect=RuntimeError("CUDA error: an illegal memory access was encountered"))
+    monkeypatch.setattr(torch.cuda, "empty_cache", fault)
+    monkeypatch.setattr("bnaudit.executor.measuring._KEPT_ON_DEVICE", 0)
+    (seen,) = Measurer({"a": KernelPath("a", fault, device="cuda")}).run(
+        Job((Call("a", Recipe(shape=shape)),))
+    )
+    assert (seen.measurement.verdict, seen.spoils_device) == ("crashed", True)
+
+
+def test_faults_on_misaligned_views_end_only_those_cases():
+    class Faulting(InProcess):
+        def observe(self, job):
+            seen = super().observe(replace(job, calls=job.calls[:1]))[0]
+            is_fatal = bool(seen.measurement.recipe.storage.nonzero())
+            return [replace(seen, measurement=replace(seen.measurement, fatal=is_fatal))]
+
+    path = on("cpu:0", batch_norm, name="a")
+    executor = Supervisor([Faulting([path])], 1)
+    executor.describe(["fp32"])
+    recipes = [*(PLAIN.but(storage=StorageOffsets(x=k)) for k in range(1, 6)), PLAIN]
+    measured = executor.measure(Job(tuple(Call(path.name, recipe) for recipe in recipes)))
+    assert [m.recipe for m in measured] == [*recipes[:3], PLAIN]
+    assert executor.remarks[0].endswith("its other cases at a storage offset were not run.")
 
 
 def test_cuda_events_enclose_the_call_and_the_gpu_is_kept_busy_meanwhile(monkeypatch):

@@ -114,6 +114,8 @@ def collect(benchmark_script, tmp_path, monkeypatch):
     def archive(part, measurements, **summary):
         folder = tmp_path / f"made-{len(list(tmp_path.iterdir()))}"
         store.write_run(folder / "fp16", graded_run(measurements, complete=False))
+        with (folder / "fp16" / store.MEASUREMENTS).open("a") as killed:
+            killed.write('{"path": "kern')
         summary = {"version": 1, "part": part, "rehearsal": False, "steps": ["sweep-fp16: passed"], **summary}
         (folder / "part.json").write_text(json.dumps(summary))
         benchmark_script("gpu_all").write_archive(folder, folder.with_suffix(".tar.xz"))
@@ -154,6 +156,10 @@ def test_archives_become_a_report_and_a_bad_one_changes_nothing(collect, tmp_pat
             run(archive("torch", layer), bad)
         assert why in capsys.readouterr().err
     assert sorted(place.name for place in index.parent.iterdir()) == ["README.md", "cudnn", "fused"]
+    (index.parent / "torch").mkdir()
+    with pytest.raises(SystemExit, match="2"):
+        run(archive("torch", layer))
+    assert "torch is in the way" in capsys.readouterr().err
 
 
 @pytest.mark.cuda_build

@@ -2,6 +2,7 @@
 
 import mmap
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -50,6 +51,23 @@ def test_small_cases_leave_most_sessions_to_the_workloads(host, ask, monkeypatch
     with pytest.raises(NoProfileError, match="has used its sessions"):
         ask("c", is_workload=False)
     assert ask("c") == BOTH
+
+
+def test_a_profiler_that_keeps_failing_is_given_up(host, ask):
+    host.recorder.kept = lambda session: slice(0)
+    for _ in range(20):
+        with pytest.raises(NoProfileError):
+            ask("a")
+    assert host.recorder.sessions == 4
+
+
+@pytest.mark.parametrize(
+    ("said", "raised"), [("CUPTI is busy", NoProfileError), ("CUDA error: x", RuntimeError)]
+)
+def test_the_profilers_own_error_is_not_the_kernels(host, ask, monkeypatch, said, raised):
+    monkeypatch.setattr(torch.autograd.profiler, "profile", Mock(side_effect=RuntimeError(said)))
+    with pytest.raises(raised, match=said):
+        ask("a")
 
 
 def test_it_can_be_turned_off(host, ask, monkeypatch):

@@ -51,6 +51,9 @@ def test_resnets_layers_are_stepped_up_at_batch_32_and_256():
     assert plan.workloads == planned(preset="deep").workloads
     assert len(workloads.stepped_layers(plan)) == 2 * 12 + 15 + 12 + 4
     assert not workloads.stepped_layers(planned(shape="4,4"))  # whose grid is stepped up already
+    for options in ({"shape": "4,4"}, {"workload": "none"}):
+        with pytest.raises(ValueError, match="--every-layer is for a network's layers"):
+            planned(every_layer=True, **options)
 
 
 @pytest.mark.parametrize(

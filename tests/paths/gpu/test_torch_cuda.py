@@ -29,8 +29,7 @@ def test_a_path_and_its_script_are_sound_on_plain_fp32(device, training, name, r
     script = replace(path, name="script", run=partial(run_callable, names["batch_norm"], device=device))
     direct, scripted = measure_case(PLAIN.but(training=training), [path, script])
     assert direct.verdict == "sound", direct
-    assert {"y", "dx", "dweight", "dbias"} <= scripted.outputs.keys()
-    assert scripted.outputs.items() <= direct.outputs.items()
+    assert scripted.outputs == direct.outputs
 
 
 @pytest.mark.gpu

@@ -23,6 +23,7 @@ from bnaudit.paths.torch_tensors import OnDevice, equal_bits, on_device
 
 _PLAIN_KERNELS = ("bn_fw_", "bn_bw_")  # how the names of cuDNN's unfused kernels begin
 _FUSED_CHANNELS = 4  # cuDNN documents the fused op for fp16, and C a multiple of this
+_ALIGNMENT = 16  # bytes
 _BOTH_LAYOUTS = "this tensor is contiguous and channels-last at once, so cuDNN may take it as NHWC"
 
 
@@ -56,6 +57,15 @@ class _CaseRun:
             eps=case.eps,
             z=tensors.get("z"),
         )
+        is_misaligned = any(tensor.data_ptr() % _ALIGNMENT for tensor in tensors.values())
+        if (
+            is_misaligned
+            and mode == BATCHNORM_SPATIAL_PERSISTENT
+            and self.call.channels_last
+            and case.training
+        ):
+            # It would fault: https://github.com/pytorch/pytorch/issues/195186
+            raise NotImplementedError(f"cuDNN's NHWC kernel is given only {_ALIGNMENT}-byte aligned tensors")
         self.has_backward = case.training and case.dy is not None
 
     def forward(self) -> _Pass:
@@ -83,7 +93,9 @@ class _CaseRun:
     def kernels(self, passes: Sequence[_Pass]) -> list[Names]:
         """Launch the passes again under the profiler, unless it has seen such a call."""
         call = self.call
-        tensors = tuple((name, t.dtype, t.shape, t.data_ptr() % 16) for name, t in self._tensors.items())
+        tensors = tuple(
+            (name, t.dtype, t.shape, t.data_ptr() % _ALIGNMENT) for name, t in self._tensors.items()
+        )
         choice = call.mode, call.channels_last, call.training, tensors, *(p.name for p in passes)
         try:
             launches = [p.launch for p in passes]

@@ -1,0 +1,49 @@
+"""Time what the host does for the first sweep of benchmarks/gpu_all.py, at real size and with a cold cache.
+
+    python benchmarks/gpu_host_work.py
+
+In place of cuDNN, PyTorch's CPU kernel computes the distinct channels, which takes longer than a GPU would
+for all. So this bounds the time to the workloads' answer, but for starting CUDA and profiling.
+"""
+
+import os
+import tempfile
+import time
+from dataclasses import replace
+
+from bnaudit.paths import resolve
+from bnaudit.paths.builtin.torch_cpu import run_dispatched
+from bnaudit.progress import Progress
+
+
+def _on_one_copy(case):
+    return replace(run_dispatched(replace(case, width=0)), one_copy=bool(case.width))
+
+
+def _like(name):
+    here = {"why_unavailable": lambda dtype: None, "libraries": dict, "device": "cpu:0"}
+    return replace(resolve(name), run=_on_one_copy, **here)
+
+
+first, second, fused = map(_like, ("cudnn.spatial", "cudnn.persistent", "cudnn.fused_add_relu"))
+
+
+class Stages(Progress):
+    began = time.monotonic()
+
+    def start(self, stage, total=None):
+        print(f"{time.monotonic() - self.began:4.0f} s: {stage}", flush=True)
+        if stage == "grid":  # which follows the workloads
+            raise SystemExit
+
+
+if __name__ == "__main__":
+    from bnaudit.engine.request import SweepRequest
+    from bnaudit.engine.sweeping import sweep
+
+    kernels = [f"{__file__}:{name}" for name in ("first", "second", "fused")]
+    with tempfile.TemporaryDirectory() as os.environ["NUMBA_CACHE_DIR"]:
+        sweep(
+            SweepRequest(kernel=kernels, dtype="fp16", params="fp32", preset="quick", every_layer=True),
+            Stages(),
+        )
