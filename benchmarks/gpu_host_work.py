@@ -9,7 +9,9 @@ for all. So this bounds the time to the workloads' answer, but for starting CUDA
 import os
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from bnaudit.paths import resolve
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
@@ -38,12 +40,15 @@ class Stages(Progress):
 
 
 if __name__ == "__main__":
+    from bnaudit import store
     from bnaudit.engine.request import SweepRequest
     from bnaudit.engine.sweeping import sweep
 
     kernels = [f"{__file__}:{name}" for name in ("first", "second", "fused")]
-    with tempfile.TemporaryDirectory() as os.environ["NUMBA_CACHE_DIR"]:
-        sweep(
-            SweepRequest(kernel=kernels, dtype="fp16", params="fp32", preset="quick", every_layer=True),
-            Stages(),
-        )
+    options = {"dtype": "fp16", "params": "fp32", "preset": "quick", "every_layer": True}
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["NUMBA_CACHE_DIR"] = f"{folder}/cache"
+        with suppress(SystemExit):
+            sweep(SweepRequest(kernel=kernels, out=Path(folder, "run"), **options), Stages())
+        judged = [m for m in store.read_run(Path(folder, "run")).measurements if m.outputs]
+    print(f"{len(judged):,} calls were judged, on {sum(m.recipe.elements for m in judged):.2g} elements.")
