@@ -92,17 +92,22 @@ def _check(x: Tensor, z: Tensor, vectors: dict[str, Tensor], training: bool, eps
         raise ValueError(f"eps must not be negative, and is {eps}")
 
 
+def _aligned(tensor: Tensor) -> Tensor:
+    """Triton would compile each kernel again, with narrow loads, for every mix of misaligned pointers."""
+    return tensor.clone() if tensor.storage_offset() * tensor.itemsize % 16 else tensor
+
+
 def _packed(tensor: Tensor, channels_last: bool) -> Tensor:
     if not channels_last:
-        return tensor.contiguous()
+        return _aligned(tensor.contiguous())
     rows = tensor.movedim(1, -1)
-    return tensor if rows.is_contiguous() else rows.contiguous().movedim(-1, 1)
+    return _aligned(tensor) if rows.is_contiguous() else rows.contiguous().movedim(-1, 1)
 
 
 def _fp32(vector: Tensor | None, x: Tensor, default: float) -> Tensor:
     if vector is None:
         return x.new_full(x.shape[1:2], default, dtype=torch.float32)
-    return vector.float().contiguous()
+    return _aligned(vector.float().contiguous())
 
 
 def _new_fp32(x: Tensor, *rows: int) -> Tensor:
