@@ -82,7 +82,8 @@ def parts() -> dict[str, list[list[Step]]]:
                 Step("tests", (*pytest.split(), str(ROOT / "tests" / "paths")), 160, proof=" PASSED"),
                 Step("checklist", (str(ROOT / "benchmarks" / "gpu_checklist.py"),), 160),
             ],
-            _sweep("default", "--path torch.cuda.* --path cudnn.*", 480),
+            _sweep("fp16", "--path torch.cuda.* --path cudnn.* --dtype fp16", 350),
+            _sweep("others", "--path torch.cuda.* --preset quick --dtype bf16 --dtype fp32", 490),
         ],
         "fused": [
             _sweep("fp16", f"{fused} --dtype fp16", 200),

@@ -116,7 +116,7 @@ def test_the_report_says_where_persistent_mode_gives_way_on_the_same_bits(steppe
     grades = {row[0]: dict(zip(heading[1:], (cell[2:] for cell in row[1:]), strict=True)) for row in rows}
     assert all(cell.startswith("accurate") for cell in grades["host.spatial (channels-last)"].values())
     assert grades["host.persistent (channels-last)"]["as trained"].startswith("accurate")
-    assert grades["host.persistent (channels-last)"]["|mean|/std 2,048"] == "degraded 2.2% 1 of 1"
+    assert grades["host.persistent (channels-last)"]["|mean|/std 2,048"] == "degraded 2.2% on 1 of 1"
     assert set(grades["host.persistent (contiguous)"].values()) == {"not run"}
 
 

@@ -12,11 +12,12 @@ PASSES = ("bn_sum_moments", "bn_normalise_add_relu", "bn_sum_gradients", "bn_inp
 MERGES = ("bn_merge_moments", "bn_merge_gradients")
 
 
-def compile_step(dtype, shape, channels_last, capability=90):
+def compile_step(dtype, shape, channels_last, capability=90, offset=0):
     from bnaudit.paths.builtin.triton_fused.function import batch_norm_add_relu
 
     layout = torch.channels_last if channels_last else torch.contiguous_format
     x = torch.empty(shape, dtype=dtype, memory_format=layout)
+    x = x.new_empty(x.numel() + offset).as_strided(shape, x.stride(), offset).detach()
     with compiling_for(capability) as kernels:
         batch_norm_add_relu(x.requires_grad_(), None, None, training=True, z=x).backward(x.detach())
     assert sorted(kernel.name for kernel in kernels) == sorted(PASSES + MERGES)
@@ -51,10 +52,10 @@ def test_it_compiles_for_sm_90(dtype, shape, channels_last, wide):
     assert "sqrt.rn.f64" in kernels["bn_merge_moments"].asm["ptx"]
 
 
-def test_new_sizes_compile_nothing_new():
+def test_new_sizes_and_offsets_compile_nothing_new():
     first = compile_step(torch.bfloat16, (2, 3, 5, 5), True)
-    for shape in ((16, 1, 4, 4), (7, 9, 1, 1)):
-        again = compile_step(torch.bfloat16, shape, True)
+    for shape, offset in (((16, 1, 4, 4), 0), ((7, 9, 1, 1), 0), ((2, 3, 5, 5), 1)):
+        again = compile_step(torch.bfloat16, shape, True, offset=offset)
         assert {name: k.hash for name, k in again.items()} == {name: k.hash for name, k in first.items()}
 
 
