@@ -82,8 +82,9 @@ def parts() -> dict[str, list[list[Step]]]:
                 Step("tests", (*pytest.split(), str(ROOT / "tests" / "paths")), 160, proof=" PASSED"),
                 Step("checklist", (str(ROOT / "benchmarks" / "gpu_checklist.py"),), 160),
             ],
-            _sweep("fp16", "--path torch.cuda.* --path cudnn.* --dtype fp16", 350),
-            _sweep("others", "--path torch.cuda.* --preset quick --dtype bf16 --dtype fp32", 490),
+            _sweep("fp16", "--path torch.cuda.* --path cudnn.* --dtype fp16", 330),
+            _sweep("bf16", "--path torch.cuda.* --preset quick --dtype bf16", 420),
+            _sweep("fp32", "--path torch.cuda.* --preset quick --dtype fp32", 490),
         ],
         "fused": [
             _sweep("fp16", f"{fused} --dtype fp16", 200),
