@@ -29,7 +29,7 @@ NO_GPU = 3
 _GRACE_SECONDS = 5
 _SHOWN_LINES = 12  # of the log of a step that did not pass
 ARCHIVE_VERSION = 1
-JOBS = 6  # CUDA contexts in a sweep. Each needs 8 GB for the largest layer in fp32
+JOBS = 6  # CUDA contexts in a sweep. Each needs about 8 GB for the largest layer in fp32
 _running: set[subprocess.Popen[bytes]] = set()
 
 
