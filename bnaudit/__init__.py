@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from bnaudit.gate.assertion import assert_accurate
     from bnaudit.model.audit import audit_model
     from bnaudit.model.casting import keep_batchnorm_fp32
-    from bnaudit.paths.user import kernel
+    from bnaudit.paths.user.declaration import kernel
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,7 +32,7 @@ _HOMES = {
     "audit_model": "bnaudit.model.audit",
     "check": "bnaudit.dumps.judging",
     "keep_batchnorm_fp32": "bnaudit.model.casting",
-    "kernel": "bnaudit.paths.user",
+    "kernel": "bnaudit.paths.user.declaration",
     "load": "bnaudit.api",
     "sweep": "bnaudit.api",
 }

@@ -35,10 +35,12 @@ def sweep(
     jobs: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     scheduler: str | None = None,
+    interpret: bool = False,
 ) -> Run:
     """Audit kernels, as `bnaudit sweep` does. The options are its flags, and take one name or several.
 
-    kernel: a callable like torch.nn.functional.batch_norm, "FILE.py:NAME", or a list of these.
+    kernel: a callable like torch.nn.functional.batch_norm, a class like nn.BatchNorm2d, "FILE.py:NAME",
+        or a list of these.
     out: a folder for the stored run and its report. Without one, nothing is written.
     jobs: run kernels in this many worker processes, where a crash or a hang becomes a result. By default
         they run in this process, and closures always do.
@@ -50,6 +52,7 @@ def sweep(
         dtype=dtype,
         path=path,
         kernel=kernel,
+        interpret=interpret,
         params=params,
         range=range,
         layout=layout,

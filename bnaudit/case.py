@@ -137,6 +137,16 @@ class RejectedCallError(RuntimeError):
     """A library rejected a call that it documents as valid. Nothing ran, so the process is unharmed."""
 
 
+NO_GRADIENT = (
+    "the kernel's output has no gradient; if it has no backward pass, declare that with "
+    "@bnaudit.kernel(forward_only=True), and if it has a separate one, with backward="
+)
+
+
+class MisfitError(TypeError):
+    """A kernel cannot be called, or its result read, as it is declared. The message gives the mend."""
+
+
 class NoBackwardError(NotImplementedError):
     """The backward pass raised NotImplementedError, which is the cause. The forward outputs are kept."""
 

@@ -19,6 +19,9 @@ COUNTED_RANGES = RANGES[:3]
 DENSE_LAYOUTS = ("contiguous", "channels_last")
 LAYOUTS = (*DENSE_LAYOUTS, "strided")
 PARAMS = ("fp32", "cast")
+MODES = {"train": "training", "eval": "eval"}  # each with its word in prose
+RANKS = (2, 3, 4, 5)
+OPTIONAL_TENSORS = ("parameters", "running_statistics")  # the pairs that a call may go without
 
 # Each axis is listed from the plainest value, which is the direction in which Hypothesis shrinks.
 TYPICAL_VALUES = ("normal", "uniform", "relu", "heavy_tailed", "sparse")
@@ -202,6 +205,29 @@ class Recipe:
     @property
     def layout(self) -> str:
         return self.strides.layout
+
+    @property
+    def mode(self) -> str:
+        return "train" if self.training else "eval"
+
+    @property
+    def absent(self) -> tuple[str, ...]:
+        """Those of OPTIONAL_TENSORS that the call goes without."""
+        given = zip(OPTIONAL_TENSORS, (self.weights, self.running), strict=True)
+        return tuple(name for name, values in given if values == "absent")
+
+    def in_rank(self, rank: int) -> "Recipe":
+        """A recipe of rank 4 with the same C and n in another rank. Any other stays as it is."""
+        if len(self.shape) != 4 or rank == 4:
+            return self
+        batch, channels, height, width = self.shape
+        depth = next((d for d in range(2, math.isqrt(height) + 1) if height % d == 0), 1)
+        shapes = {
+            2: (self.n, channels),
+            3: (batch, channels, height * width),
+            5: (batch, channels, depth, height // depth, width),
+        }
+        return self.but(shape=shapes[rank])
 
     @property
     def has_outlier(self) -> bool:

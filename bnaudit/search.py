@@ -152,9 +152,9 @@ def climb(
         ]
         calls = [
             Call(p.name, _for_compiled(r) if p.compiles else r)
-            for r in variants
+            for variant in variants
             for p in paths
-            if p.accepts(r)
+            if p.accepts(r := p.in_its_rank(variant, plan))
         ]
         calls = [call for call in calls if call.recipe.range in plan.ranges]
         try:

@@ -27,8 +27,11 @@ Kernels = Annotated[
     Option(
         "--kernel",
         metavar="FILE.py:NAME",
-        help="Your kernel, called like F.batch_norm; or MODULE:NAME. Repeatable.",
+        help="Your kernel, like F.batch_norm or nn.BatchNorm2d; or MODULE:NAME. Repeatable.",
     ),
+]
+Interpret = Annotated[
+    bool, Option("--interpret", help="Run your Triton kernel in Triton's interpreter, which needs no GPU.")
 ]
 Params = Annotated[
     list[str] | None,
@@ -61,6 +64,10 @@ RequireAll = Annotated[
     ),
 ]
 Limit = Annotated[float | None, Option(metavar="RATIO", help="The limit for --strict.  [default: 32]")]
+MaxUlp = Annotated[
+    float | None,
+    Option(metavar="ULPS", help="A limit on each element's error. Without --limit, it is the only one."),
+]
 JudgedOutputs = Annotated[
     list[str] | None,
     Option("--output", metavar="NAME", help="Outputs that --strict judges, such as y,dx.  [default: all]"),
@@ -72,15 +79,18 @@ def strictness(
     strict: bool,
     require_all: bool,
     limit: float | None,
+    max_ulp: float | None,
     output: list[str] | None,
     range: list[str] | None = None,
 ) -> "Strictness | None":
     from bnaudit.results.strictness import Strictness
 
     if strict or require_all:
-        return Strictness.of(limit, output, range, require_all=require_all)
+        return Strictness.of(limit, output, range, max_ulp=max_ulp, require_all=require_all)
     if limit is not None or output:
         raise InputError("--limit and --output apply only with --strict")
+    if max_ulp is not None:
+        raise InputError("--max-ulp applies only with --strict")
     return None
 
 

@@ -25,7 +25,7 @@ from bnaudit.results.contract import contracts
 from bnaudit.results.root_causes import SAME_AS_TORCH
 from bnaudit.results.strictness import Strictness
 from bnaudit.results.summary import grouped
-from bnaudit.wording import counted, gist, relative
+from bnaudit.wording import counted, gist, joined, relative
 
 _MOST_ROWS = 6
 _MOST_CAUSES = 3
@@ -90,7 +90,9 @@ def _print_grades(run: RunData, groups: Sequence[grades.GradeGroup]) -> None:
     rows = [row for group in groups for row in group.rows]
     notes = [f"{row.name}: {row.remark}." for row in rows if row.lacks_gradients]
     for row in rows:
-        notes += (f"{row.name} on {w}: {gist(row.cells[w].reason, 160)}" for w in row.workloads("not_run"))
+        reasons = {workload: gist(row.cells[workload].reason, 160) for workload in row.workloads("not_run")}
+        alike = grouped(reasons, reasons.__getitem__)
+        notes += (f"{row.name} on {joined(own)}: {reason}" for reason, own in alike.items())
     layers = "; ".join(f"{workload.name} {layers_of(workload)}" for workload in run.plan.workloads)
     for line in (f"{grades.GRADE_LEGEND} Layers: {layers}.", *dict.fromkeys(notes)):
         terminal.paragraph(text(line, "dim"))

@@ -25,6 +25,7 @@ _LONG_ENOUGH = 4096  # values, for a first probe: even 128 lanes then have a cha
 _LARGE = 2.0**14  # near the top of fp16, which leaves the most room beneath it
 _NARROW_GAP = 12  # bits below the large term: lost in fp16 and bf16, and kept in fp32
 _EXACT_IN_16_BITS = 128  # terms of ±1
+_BEYOND_LUCK = 8  # channels
 _SUM_NAMES = {
     "running_mean": "the mean",
     "running_var": "the variance",
@@ -121,7 +122,11 @@ def by_length(lab: Lab, symptom: Symptom) -> Outcome:
         return None
     short = lab.shorter(own, max(own.n // 8, 2))
     short = short.but(shape=with_channels(short.shape, min(own.channels, CHEAP // short.n)))
-    if not (symptom.is_gone_in(lab.measure(short)) and _is_gone_on(lab, symptom, 2, 1.0, 3)):
+    # In a channel or two, a rounding that has nothing to do with n goes by luck.
+    shorts = (short.but(seed=short.seed + k) for k in range(-(-_BEYOND_LUCK // short.channels)))
+    if not (
+        all(symptom.is_gone_in(lab.measure(each)) for each in shorts) and _is_gone_on(lab, symptom, 2, 1.0, 3)
+    ):
         return RuledOut("rounding in long sums")
     trial = lab.trial(own, output) if output in ("y", "dx") else None
     if trial and scatter(trial.around_worst(output, 1), output, symptom.share / REMOVED) > 0:

@@ -11,7 +11,7 @@ from bnaudit.diagnose.pattern import scatter
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import CLEAR, Symptom, capped_ratio
 from bnaudit.outputs import BACKWARD, MEANS, VARIANCES
-from bnaudit.recipe import PLAIN_SHAPE, SHARING_STRIDES, Recipe
+from bnaudit.recipe import SHARING_STRIDES, Recipe
 from bnaudit.results import LIMIT
 from bnaudit.wording import capped, relative
 
@@ -177,7 +177,7 @@ def by_inverse_std(lab: Lab, symptom: Symptom) -> Outcome:
     own = symptom.recipe
     if symptom.output not in ("y", "save_invstd"):
         return None
-    shape = own.shape if lab.path.compiles or own.n > 8 else PLAIN_SHAPE
+    shape = own.shape if lab.path.compiles or own.n > 8 else lab.plain_shapes()[0]
     recipe = lab.widened(unshared(plain(own)).but(shape=shape, training=True, seed=0))
     if not symptom.seen_in(lab.measure(recipe)):
         return None  # an estimate errs on any values

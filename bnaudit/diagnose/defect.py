@@ -8,6 +8,7 @@ from bnaudit.diagnose.causes import CAUSES, Kind, Proof
 from bnaudit.diagnose.induction import Columns, columns, holds, induced, true_of_all
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.neighbours import neighbours
+from bnaudit.diagnose.ranges import is_overflow_of_variance
 from bnaudit.diagnose.simplify import affordable
 from bnaudit.diagnose.symptom import ALIKE, CLEAR, Symptom
 from bnaudit.outputs import STAGES
@@ -75,7 +76,9 @@ class Defect:
         key = symptom.measurement.path, symptom.recipe, symptom.output
         if key not in self._proofs:
             testable = symptom if symptom.fault else affordable(lab, symptom)
-            self._proofs[key] = self.proof.again(lab, testable) if self.reaches(symptom) else None
+            proof = self.proof.again(lab, testable) if self.reaches(symptom) else None
+            is_of_sums = proof and proof.cause == "low_precision_accumulation"
+            self._proofs[key] = None if is_of_sums and is_overflow_of_variance(lab, testable) else proof
         return self._proofs[key]
 
     def confirm(self, symptom: Symptom, proof: Proof | None = None) -> None:

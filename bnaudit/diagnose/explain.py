@@ -68,6 +68,8 @@ def _as_overflow(lab: Lab, symptom: Symptom, proof: Proof) -> Proof | None:
     overflow = ranges.by_rescaling(lab, symptom)
     if not isinstance(overflow, Proof):
         return None
+    if ranges.is_overflow_of_variance(lab, symptom):
+        return overflow
     own = symptom.recipe
     for shape in (own.shape, lab.plain_shapes()[0]):
         in_range = symptom.seen_in(lab.measure(lab.widened(plain(own).but(shape=shape))))

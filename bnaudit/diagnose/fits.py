@@ -101,12 +101,13 @@ class _Comparison:
         return self._others[name]
 
     def _spoils_what_is_right(self, variant: Variant) -> bool:
-        """Whether it predicts an error in y or an earlier output, where there is none."""
+        """Whether it predicts an error in y or an earlier output that has none, or fails its witness."""
         errors, step = self._trial.measurement.outputs, OUTPUTS[self._output].step
-        witnesses = (
+        witnesses = [
             n for n in self._judged() if (OUTPUTS[n].step < step or n == "y") and not errors[n].exceeds()
-        )
-        return any(self._other(name).bits(variant.steps) is None for name in witnesses)
+        ]
+        witnesses += [variant.witness] * bool(variant.witness)
+        return any(n not in self._judged() or self._other(n).bits(variant.steps) is None for n in witnesses)
 
     def _judged(self) -> list[str]:
         return [n for n in self._trial.arrays if self._trial.case.training or n not in RUNNING_STATISTICS]

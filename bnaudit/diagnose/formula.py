@@ -32,11 +32,14 @@ class Fold:
     a: Hold = unchanged
     b: Hold = unchanged
     product: Hold = unchanged
+    mean_times_a: Hold = unchanged
     b_from_held_a: bool = False
 
     def apply(self, x: Array, mean: Array, scale: Array, bias: Array) -> Array:
         a = self.a(scale)
-        return self.product(x * a) + self.b(bias - mean * (a if self.b_from_held_a else scale))
+        return self.product(x * a) + self.b(
+            bias - self.mean_times_a(mean * (a if self.b_from_held_a else scale))
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -125,7 +125,7 @@ class Lab:
         return bool(self.path.backend) or layout in self.layouts or "strided" in self.layouts
 
     def can_run(self, recipe: Recipe) -> bool:
-        is_declared = not self.path.why_not(recipe.dtype, recipe.params)
+        is_declared = not (self.path.why_not(recipe.dtype, recipe.params) or self.path.rules_out_call(recipe))
         return is_declared and recipe.dtype not in self.path.unavailable and self.takes_layout(recipe.layout)
 
     def is_quick(self, recipe: Recipe) -> bool:
@@ -180,11 +180,9 @@ class Lab:
         return Trial(values or self.values(recipe), self.conventions, seen[0].measurement, usable)
 
     def plain_shapes(self) -> tuple[Shape, ...]:
-        return (
-            (PLAIN_SHAPE, compiled_shapes(self.plan)[1 % len(compiled_shapes(self.plan))])
-            if self.path.compiles
-            else (PLAIN_SHAPE, SMALL_SHAPE)
-        )
+        if self.path.compiles:
+            return PLAIN_SHAPE, compiled_shapes(self.plan)[1 % len(compiled_shapes(self.plan))]
+        return tuple(Recipe(shape=s).in_rank(self.path.usual_rank).shape for s in (PLAIN_SHAPE, SMALL_SHAPE))
 
     def widened(self, recipe: Recipe, channels: int = _MOST_CHANNELS) -> Recipe:
         """The recipe with enough channels that no result is luck, where that is cheap."""

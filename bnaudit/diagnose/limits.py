@@ -34,17 +34,22 @@ class _Prober:
             plainest_strides([name]) for name in layouts if name != "strided" or len(layouts) == 1
         ]
 
+    def _measure(self, recipe: Recipe) -> Measurement | None:
+        return self._lab.measure(recipe.in_rank(self._lab.path.usual_rank))
+
     def is_sound(self, recipe: Recipe, seeds: Sequence[int] = (0,)) -> bool:
         verdicts = set()
         for seed, strides in product(seeds, self._strides):
-            measurement = self._lab.measure(recipe.but(strides=strides, seed=recipe.seed + seed))
+            measurement = self._measure(recipe.but(strides=strides, seed=recipe.seed + seed))
             if measurement is None or measurement.exceeds():
                 return False
             verdicts.add(measurement.verdict)
         return "sound" in verdicts
 
     def is_declined(self, recipe: Recipe) -> bool:
-        answers = (self._lab.measure(recipe.but(strides=strides)) for strides in self._strides)
+        if self._lab.path.rules_out_call(recipe.in_rank(self._lab.path.usual_rank)):
+            return True
+        answers = (self._measure(recipe.but(strides=strides)) for strides in self._strides)
         return all(answer is not None and answer.is_declined for answer in answers)
 
     def is_confirmed(self, recipe: Recipe) -> bool:
@@ -59,7 +64,7 @@ class _Prober:
         wide = (
             recipe.but(shape=with_channels(recipe.shape, c), strides=s) for c in widths for s in self._strides
         )
-        return any((m := self._lab.measure(each)) is None or m.exceeds() for each in wide)
+        return any((m := self._measure(each)) is None or m.exceeds() for each in wide)
 
     def sound_part(self, steps: Sequence[Recipe]) -> Sequence[Recipe]:
         """The steps up to the last that is sound, by bisection, and also on fresh inputs."""

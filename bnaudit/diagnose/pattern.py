@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from bnaudit.arrays import Array
+from bnaudit.arrays import Array, decode, encode, format_of
+from bnaudit.case import Case
 from bnaudit.diagnose.causes import Kind
-from bnaudit.diagnose.lab import Lab, Trial, as_rows, with_rows
+from bnaudit.diagnose.lab import Lab, Trial, as_rows
 from bnaudit.diagnose.symptom import Symptom
-from bnaudit.outputs import FULL_SIZE
+from bnaudit.outputs import FULL_SIZE, RUNNING_STATISTICS
 from bnaudit.recipe import TYPICAL_OFFSET, TYPICAL_SCALE
 
 _OFF_THE_LINE = 1.25  # allowances, since the fit is itself a little off
@@ -87,6 +88,13 @@ def pattern_of(lab: Lab, symptom: Symptom) -> str:
     return f"{', '.join(words)}."
 
 
+def _nudged(case: Case) -> Case:
+    """In eval the statistics are inputs too, and must move for their roundings to."""
+    names = ("x", "dy", *RUNNING_STATISTICS * (not case.training))
+    own = {name: tensor for name, tensor in case.tensors().items() if name in names}
+    return case.with_tensors({name: encode(decode(t) * _NUDGE, format_of(t)) for name, t in own.items()})
+
+
 def kind_of(lab: Lab, symptom: Symptom) -> Kind:
     """A logic bug's error moves little when the inputs do. A rounding error starts anew."""
     own, output = symptom.recipe, symptom.output
@@ -95,8 +103,7 @@ def kind_of(lab: Lab, symptom: Symptom) -> Kind:
         return "logic"
     recipe = lab.widened(own)
     first = lab.trial(recipe, output)
-    rows = {name: as_rows(getattr(first.case, name)) * _NUDGE for name in ("x", "dy")} if first else {}
-    second = lab.trial(recipe, output, with_rows(first.case, **rows)) if first else None
+    second = lab.trial(recipe, output, _nudged(first.case)) if first else None
     if not first or not second:
         return "precision"
     channels = range(min(recipe.channels, 16))

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bnaudit.diagnose.causes import Outcome, RuledOut, proved
+import numpy as np
+
+from bnaudit.arrays import round_to
+from bnaudit.diagnose.causes import Outcome, Proof, RuledOut, proved
 from bnaudit.diagnose.lab import Lab, as_rows, with_rows
 from bnaudit.diagnose.pattern import scatter
 from bnaudit.diagnose.simplify import plain
@@ -95,6 +98,26 @@ def by_rescaling(lab: Lab, symptom: Symptom) -> Outcome:
     return proved(
         by_rescaling, "range_overflow", words, mechanism, stage=stage, title=f"{what} {verb}", remedy=remedy
     )
+
+
+def _holds_variance_in_fp16(lab: Lab, own: Recipe) -> bool:
+    """At momentum 1 an fp32 running_var shows the variance's own digits."""
+    shape = lab.plain_shapes()[0]
+    probe = lab.widened(Recipe("fp16", "fp32", shape, momentum=1.0, strides=own.strides))
+    trial = lab.trial(probe, "running_var") if lab.is_quick(probe) else None
+    held = trial.got("running_var") if trial else np.zeros(1)
+    return len(np.unique(held)) > 2 and bool((round_to(held, probe.format) == held).all())
+
+
+def is_overflow_of_variance(lab: Lab, symptom: Symptom) -> bool:
+    """Whether it is an overflow that would outlast wider sums, since the variance itself is held in fp16."""
+    own = symptom.recipe
+    if own.dtype != "fp16" or not own.training or symptom.fault or not symptom.is_gross:
+        return False
+    if not lab.once(("fp16 variance", own.strides), lambda: _holds_variance_in_fp16(lab, own)):
+        return False
+    proof = by_rescaling(lab, symptom)
+    return isinstance(proof, Proof) and proof.mechanism == "forward large"
 
 
 def is_gone_in_fp32(lab: Lab, symptom: Symptom) -> bool:

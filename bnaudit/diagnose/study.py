@@ -8,6 +8,7 @@ import numpy as np
 from bnaudit.diagnose.filing import Diagnosis
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.limits import clear_of, safe_limits
+from bnaudit.diagnose.misfit import of_misfit
 from bnaudit.diagnose.triage import Triage
 from bnaudit.diagnose.write_up import WriteUp
 from bnaudit.executor import Executor
@@ -51,6 +52,8 @@ def study(
 ) -> Conclusions:
     targets = [target for path in paths for target in run.plan.targets(path) if run.by_target[target]]
     known = [m for target in targets for m in run.counted(target)]
+    if paths[0].misfit:
+        return Conclusions([of_misfit(Lab(executor, paths, run.plan), known)] if known else [], [], [])
     varies = any(not m.repeatable or m.fault == "second_call" for m in known)
     alone = {path.name: Lab(executor, [path], run.plan, twice=varies) for path in paths}
     labs: dict[str, Lab] = {}

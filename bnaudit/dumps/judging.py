@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from bnaudit.aliases import recognise
 from bnaudit.arrays import Array, format_of, same_bits
 from bnaudit.case import DRAWN
 from bnaudit.dumps import names, reading
@@ -18,12 +19,12 @@ from bnaudit.machine import keeping_subnormals, usable_cores
 from bnaudit.measure.scorer import Scorer
 from bnaudit.outputs import BACKWARD, OUTPUTS, RUNNING_STATISTICS
 from bnaudit.recipe import Recipe, Strides
-from bnaudit.results import OutputError, PathInfo, Plan, worst_verdict
+from bnaudit.results import LIMIT, OutputError, PathInfo, Plan, worst_verdict
 from bnaudit.results.case_errors import CaseErrors, CoarseError
 from bnaudit.results.coverage import Coverage
 from bnaudit.results.measurement import FAULTS
-from bnaudit.results.strictness import Strictness
-from bnaudit.wording import joined, relative
+from bnaudit.results.strictness import SOUND_BY_RATIO, Strictness
+from bnaudit.wording import joined, number, relative
 
 _KEYS_SHOWN = 12
 
@@ -34,7 +35,7 @@ class Judgement:
 
     verdict: sound, lossy or wrong, at the standard limit of 32.
     worst_ratio: None where no element was finite.
-    passed: whether every output is free of faults and within the caller's own limit.
+    passed: whether every output is free of faults and within the caller's own `limit` and `max_ulp`.
     outputs: each output's ratio, verdict, worst element and plain error figures.
     hints: settings under which a failing output would be sound.
     coverage: what was judged, and what a whole batch norm has besides.
@@ -43,12 +44,13 @@ class Judgement:
     verdict: str
     worst_ratio: float | None
     passed: bool
-    limit: float
+    limit: float | None
     outputs: dict[str, OutputError] = field(repr=False)
     call: dict[str, Any] = field(repr=False)  # the call as it was understood
     hints: tuple[str, ...] = ()
     ignored: tuple[str, ...] = field(default=(), repr=False)  # keys and files that played no part
     coverage: Coverage = field(default_factory=Coverage, repr=False)
+    max_ulp: float | None = None
 
     def __bool__(self) -> bool:
         return self.passed
@@ -68,11 +70,23 @@ class Judgement:
         ]
         return ", ".join(words)
 
+    def describe_outcome(self) -> str:
+        """Empty at the standard limit, where the verdict says it."""
+        if (self.limit, self.max_ulp) == (LIMIT, None):
+            return ""
+        limits = Strictness(limit=self.limit, max_ulp=self.max_ulp).describe_limits()
+        limits = limits.removeprefix("a ratio of ") if self.max_ulp is None else limits
+        is_by_ulps = self.limit is None and self.verdict == "sound" and not self.passed
+        why = f", though it is {SOUND_BY_RATIO}" * is_by_ulps
+        return f"{'Passes' if self.passed else 'Fails'} at your limit of {limits}{why}."
+
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.describe_call()}"]
         for name, error in self.outputs.items():
             lost = f"relative error {describe_relative(error)}, ratio {error.ratio:.3g}"
+            lost += f", up to {number(error.max_ulp)} ULPs" * (self.max_ulp is not None)
             lines.append(f"  {name}: {error.verdict}, {lost}; {describe_worst(error)}")
+        lines += [f"  {at_limit}"] if (at_limit := self.describe_outcome()) else []
         lines += [f"  covers {self.coverage.scope}"] if self.coverage.shortfall else []
         return "\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)])
 
@@ -156,16 +170,14 @@ def _judge(
     values: Mapping[str, Any],
     keys: Sequence[str],
     settings: CallSettings,
-    limit: float | None,
-    output: object,
+    strictness: Strictness,
     threads: int | None,
     unread: Unread | None = None,
     is_drawn: bool = False,
 ) -> Judgement:
     if threads is not None and not (isinstance(threads, int) and threads >= 1):
         raise InputError(f"threads must be a whole number, 1 or more, not {threads!r}")
-    wanted = names.outputs(output)
-    strictness = Strictness.of(limit, wanted)
+    wanted = strictness.named_outputs
     settings = _with_stored(settings.with_values({}), found, values)
     settings_keys = [key for name in names.SETTINGS for key in found.get(name, ())]
     found = names.settle_statistics(found, settings.is_training)
@@ -198,13 +210,14 @@ def _judge(
     if not errors:
         raise InputError(f"{wanted[0]} has no exact value with one value a channel")
     case, used = call.case, {*settings_keys, *(key for group in found.values() for key in group)}
-    if unread and any(error.exceeds(strictness.limit) for error in errors.values()):
+    if unread and any(map(strictness.rejects, errors.values())):
         unread.ask_about((name for name in ("weight", "bias", "z") if name not in arrays), *sizes)
     return Judgement(
         verdict=worst_verdict(error.verdict for error in errors.values()),
         worst_ratio=max((e.ratio for e in errors.values() if e.has_finite), default=None),
-        passed=not any(error.exceeds(strictness.limit) for error in errors.values()),
+        passed=not any(map(strictness.rejects, errors.values())),
         limit=strictness.limit,
+        max_ulp=strictness.max_ulp,
         outputs={name: _in_own_axes(error, call.channel_axis) for name, error in errors.items()},
         call={
             "dtype": case.format.name,
@@ -224,8 +237,7 @@ def check_file(
     file: Path,
     settings: CallSettings,
     choices: Mapping[str, str],
-    limit: float | None = None,
-    output: object = None,
+    strictness: Strictness | None = None,
     threads: int | None = None,
 ) -> Judgement:
     """Judge the call in a file.
@@ -246,7 +258,7 @@ def check_file(
         unread, found = Unread.of(file, entries, found, choices), names.with_values(found, values)
         for name in {"x", "y"} - found.keys():
             raise InputError(f"{name} in {file} is None")
-        return _judge(found, values, keys, settings, limit, output, threads, unread)
+        return _judge(found, values, keys, settings, strictness or Strictness(), threads, unread)
 
 
 def check(
@@ -262,6 +274,7 @@ def check(
     momentum_weights_old: bool = False,
     saves_variance: bool = False,
     limit: float | None = None,
+    max_ulp: float | None = None,
     output: str | Sequence[str] | None = None,
     threads: int | None = None,
     **tensors: Any,
@@ -280,6 +293,7 @@ def check(
     momentum_weights_old: `momentum` weights the old value, as in ONNX and Keras.
     saves_variance: `save_invstd` holds the variance.
     limit, output: the largest ratio that passes (32), and the outputs to judge (all).
+    max_ulp: the largest error of any element that passes, in ULPs. Without `limit`, it is the only one.
     threads: for the scoring; all cores by default.
 
     Raises ValueError if the tensors do not make one call with an exact answer.
@@ -288,7 +302,7 @@ def check(
     if "mask" in values:
         raise InputError(f"there is no mask in a batch norm as check knows it; {UNMASKING}")
     for key in tensors:
-        if names.recognise(key) is None and key != "num_batches_tracked":  # which a state_dict has
+        if recognise(key) is None and key != "num_batches_tracked":  # which a state_dict has
             raise unknown("tensor", key, (name for name in names.NAMES if name not in names.SETTINGS))
     found = names.candidates(values, {})
     if missing := [name for name in ("x", "y") if name not in found]:
@@ -307,7 +321,6 @@ def check(
         from_torch=is_torch(values[found["x"][0]]),
     )
     # `strategies.tensors` gives dy to all. A gradient given as None, though, is one that went missing.
-    is_drawn = hasattr(tensors.get("dy"), DRAWN) and not any(
-        names.recognise(key) in BACKWARD for key in tensors
-    )
-    return _judge(found, values, list(values), settings, limit, output, threads, is_drawn=is_drawn)
+    is_drawn = hasattr(tensors.get("dy"), DRAWN) and not any(recognise(key) in BACKWARD for key in tensors)
+    strictness = Strictness.of(limit, names.outputs(output), max_ulp=max_ulp)
+    return _judge(found, values, list(values), settings, strictness, threads, is_drawn=is_drawn)

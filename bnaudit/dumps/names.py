@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from bnaudit.aliases import ALIASES, BY_ALIAS, DIFFERENTIATED, SPELLINGS, recognise
 from bnaudit.case import INPUTS, VECTORS
 from bnaudit.errors import InputError, listed, unknown
 from bnaudit.outputs import BACKWARD, FULL_SIZE, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
@@ -16,62 +17,12 @@ FULL_SIZE_KEYS = (*(name for name in INPUTS if name not in VECTORS), *FULL_SIZE)
 SAVED_KEYS = tuple(key for key, name in OUTPUT_OF_KEY.items() if name in SAVED_STATISTICS)
 SETTINGS = ("eps", "momentum", "training", "relu", "channel_axis", "dtype")
 
-_WEIGHT, _BIAS = ("weight", "gamma", "scale", "w", "s", "weights"), ("bias", "beta", "b", "offset", "shift")
-_X, _Y, _Z = (
-    ("x", "input", "in", "inputs", "src"),
-    ("y", "output", "out", "outputs", "dst"),
-    ("z", "residual"),
-)
-_SPELLINGS = {"mean": ("mean",), "var": ("var", "variance")}
 
-
-def _gradient_of(names: Iterable[str]) -> list[str]:
-    return [form.format(name) for name in names for form in ("d{}", "grad{}", "grads{}", "{}grad", "diff{}")]
-
-
-def _statistic(forms: str, kind: str) -> list[str]:
-    return [form.format(word) for form in forms.split() for word in _SPELLINGS[kind]]
-
-
-_RUNNING = "running{} moving{} estimated{}"
-_OLD = "input{0} beforerunning{0} oldrunning{0} running{0}in running{0}before running{0}old"
-_NEW = (
-    "newrunning{0} newmoving{0} new{0} output{0} {0}out updatedrunning{0} updated{0} afterrunning{0} "
-    "running{0}out running{0}after running{0}new outrunning{0} outputrunning{0} outputsrunning{0}"
-)
-_SAVED = "save{0} saved{0} batch{0}"
-_INVSTD = ("invstd", "rstd", "invvariance", "invvar")  # cuDNN's "inverse variance" is 1 / sqrt(var + eps) too
-
-# Keyed by our names, and by old_mean, old_var, mean and var, which `settle_statistics` decides on.
-_ALIASES: dict[str, Iterable[str]] = {
-    "x": _X,
-    "y": _Y,
-    "z": _Z,
-    "weight": _WEIGHT,
-    "bias": _BIAS,
-    **{f"d{names[0]}": _gradient_of(names) for names in (_X, _Y, _Z, _WEIGHT, _BIAS)},
-    **{
-        f"{prefix}{kind}": _statistic(forms, kind)
-        for prefix, forms in (
-            ("running_", _RUNNING),
-            ("old_", _OLD),
-            ("new_running_", _NEW),
-            ("save_", _SAVED),
-            ("", "{}"),
-        )
-        for kind in _SPELLINGS
-    },
-    "save_invstd": [prefix + name for prefix in ("", "save", "saved") for name in _INVSTD],
-    "eps": ("eps", "epsilon"),
-    "training": ("training", "train", "istraining", "trainingmode"),
-    **{name: (name.replace("_", ""),) for name in ("momentum", "relu", "channel_axis", "dtype")},
-}
-_BY_ALIAS = {alias: name for name, aliases in _ALIASES.items() for alias in aliases}
 _UNSETTLED = ("mean", "var", "old_mean", "old_var")
 _NORM_PREFIX = re.compile(r"^(sync)?(bn|batchnorm|norm)")
 _LOOSE_GRADIENTS = {  # too short or too odd to be read without asking
     form.format(alias): f"d{aliases[0]}"
-    for aliases in (_X, _Y, _Z, _WEIGHT, _BIAS)
+    for aliases in DIFFERENTIATED
     for alias in aliases
     for form in ("g{}", "{}bar", "delta{}", "{}diff", "dl{}", "dld{}", "{}gradient", "gradient{}")
 }
@@ -97,20 +48,10 @@ _REFERENCES = {
     "baseline",
 }
 _STATISTICS = {
-    **{kind: (f"new_running_{kind}", f"save_{kind}") for kind in _SPELLINGS},
-    **{f"running_{kind}": (f"running_{kind}", f"new_running_{kind}") for kind in _SPELLINGS},
+    **{kind: (f"new_running_{kind}", f"save_{kind}") for kind in SPELLINGS},
+    **{f"running_{kind}": (f"running_{kind}", f"new_running_{kind}") for kind in SPELLINGS},
 }
-NAMES = tuple(name for name in _ALIASES if name not in _UNSETTLED)
-
-
-def recognise(key: str) -> str | None:
-    """Our name for a key, or None.
-
-    Letter case, punctuation and a prefix such as `bn1.` or `layer/` do not matter.
-    """
-    parts = re.split(r"[./\\]", key.lower().removesuffix(":0"))
-    tails = (re.sub(r"[^a-z0-9]", "", "".join(parts[start:])) for start in range(len(parts)))
-    return next((_BY_ALIAS[tail] for tail in tails if tail in _BY_ALIAS), None)
+NAMES = tuple(name for name in ALIASES if name not in _UNSETTLED)
 
 
 def _words(key: str) -> list[str]:
@@ -120,7 +61,7 @@ def _words(key: str) -> list[str]:
 def _of_a_norm(key: str) -> str | None:
     """Our name for a key such as bn_weight or batchNorm1Bias."""
     rest, is_prefixed = _NORM_PREFIX.subn("", "".join(_words(key)), count=1)
-    return _BY_ALIAS.get(rest) if is_prefixed else None
+    return BY_ALIAS.get(rest) if is_prefixed else None
 
 
 def resembled(key: str) -> list[str]:
@@ -133,7 +74,7 @@ def resembled(key: str) -> list[str]:
         for length in range(min(len(words), 4), 0, -1)
         for start in range(len(words) - length + 1)
     )
-    guesses = [name for run in runs if (name := _BY_ALIAS.get(run) or _LOOSE.get(run))]
+    guesses = [name for run in runs if (name := BY_ALIAS.get(run) or _LOOSE.get(run))]
     if not set(guesses) & {"dy", *BACKWARD} and any(
         word.startswith(("grad", "backward", "bwd")) for word in words
     ):
@@ -193,7 +134,7 @@ def with_values(found: Mapping[str, list[str]], values: Mapping[str, object]) ->
 def settle_statistics(found: Mapping[str, list[str]], training: bool) -> dict[str, list[str]]:
     """Decide what `mean` and `var` are, and whether `running_mean` is the value before or after the call."""
     named = dict(found)
-    for kind in _SPELLINGS:
+    for kind in SPELLINGS:
         old, new, saved = f"running_{kind}", f"new_running_{kind}", f"save_{kind}"
         if before := named.pop(f"old_{kind}", None):
             # In ONNX, input_mean goes in and running_mean comes out.

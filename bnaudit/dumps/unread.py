@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from bnaudit.aliases import recognise
 from bnaudit.arrays import Array
 from bnaudit.case import Case
 from bnaudit.dumps import names, reading
@@ -37,9 +38,7 @@ class Unread:
     ) -> "Unread":
         used = {key for keys in found.values() for key in keys}
         # One that has a name of ours was put aside on purpose.
-        others = {
-            key: value for key, value in entries.items() if key not in used and not names.recognise(key)
-        }
+        others = {key: value for key, value in entries.items() if key not in used and not recognise(key)}
         files = (f.relative_to(place) for f in sorted((*place.glob("*"), *place.glob("*/*"))) if f.is_file())
         strays = tuple(
             str(file)

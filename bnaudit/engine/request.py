@@ -15,8 +15,7 @@ from bnaudit.formats import parse_dtypes
 from bnaudit.inputs.grid import GridPoint
 from bnaudit.inputs.workloads import NETWORKS, planned
 from bnaudit.paths.base import KernelPath
-from bnaudit.paths.importing import absolute_source
-from bnaudit.paths.user import path_of
+from bnaudit.paths.user import given_kernel
 from bnaudit.recipe import CALL_AXES, LAYOUTS, MOST_THREADS, PARAMS, RANGES, Recipe
 from bnaudit.results import Measurement, Plan, RunData
 from bnaudit.results.strictness import Strictness
@@ -40,6 +39,7 @@ class SweepRequest:
     dtype: object = None
     path: object = None
     kernel: Any = None
+    interpret: bool = False
     params: object = None
     range: object = None
     layout: object = None
@@ -126,7 +126,9 @@ class SweepRequest:
     def paths(self, basis: RunData | None = None) -> list[str | KernelPath]:
         """Registered names and kernels' sources, and objects for the kernels that were given as such."""
         given = self.kernel if isinstance(self.kernel, list | tuple) else [self.kernel]
-        kernels = [absolute_source(k) if isinstance(k, str) else path_of(k) for k in given if k is not None]
+        kernels = [given_kernel(kernel, self.interpret) for kernel in given if kernel is not None]
+        if self.interpret and not kernels and (self.path or basis is None or not self.resume):
+            raise InputError("--interpret is for a Triton kernel of your own; name it with --kernel")
         if kernels or self.path or basis is None:
             built_in = registry.matching(listed(self.path)) if self.path or not kernels else []
             return [*(path.name for path in built_in), *kernels]

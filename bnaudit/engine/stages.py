@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from bnaudit.diagnose.filing import filed
 from bnaudit.engine.capacity import how_many_fit, why_no_room
+from bnaudit.engine.first_calls import FirstCalls
 from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.inputs import grid, workloads
 from bnaudit.inputs.grid import GridPoint
@@ -15,6 +16,7 @@ from bnaudit.inputs.presets import PRESETS
 from bnaudit.progress import Progress
 from bnaudit.recipe import AUTOGRAD_MODES, TRAINED, Recipe
 from bnaudit.results import Measurement, PathInfo, RunData, Target
+from bnaudit.results.declarations import undeclared_limits
 from bnaudit.results.measurement import DEVICE_FULL
 from bnaudit.store import RunFolder
 
@@ -64,14 +66,32 @@ class RunBuilder:
     def _each(self, stage: str, task: Callable[[T], Answer], items: Sequence[T]) -> Iterator[Answer]:
         return self._progress.track(stage, self._executor.each(task, items), len(items))
 
+    @property
+    def _paths(self) -> list[PathInfo]:
+        """Those that can be called."""
+        return [path for path in self._run.paths if not path.misfit]
+
+    def take(self, tried: Sequence[FirstCalls]) -> None:
+        """Keep what the first calls showed. A shard leaves their crashes to the one whose cases they are."""
+        done = {Call(m.path, m.recipe) for m in self._measurements}
+        for first in tried:
+            if not self._run.shard or (first.path.misfit and self._run.shard[0] == 1):
+                self._add([m for m in first.failures if Call(m.path, m.recipe) not in done])
+        self._change(remarks=(*self._run.remarks, *(first.advice for first in tried if first.advice)))
+
+    def advise(self) -> None:
+        if not self._run.shard:  # a part of the cases cannot show that all of a kind fail
+            self._change(remarks=(*self._run.remarks, *undeclared_limits(self.run)))
+
     def _takes(self, path: PathInfo, recipe: Recipe) -> bool:
         return path.accepts(recipe) and (not path.compiles or grid.suits_compiling(recipe, self._plan))
 
     def measure_grid(self, points: Sequence[GridPoint]) -> None:
         done = {Call(m.path, m.recipe) for m in self._measurements}
-        jobs = []
+        jobs, paths = [], self._paths
         for point in self._share(points):
-            calls = (Call(p.name, r) for r in point.recipes for p in self._run.paths if self._takes(p, r))
+            given = ((p, p.in_its_rank(r, self._plan)) for r in point.recipes for p in paths)
+            calls = (Call(p.name, r) for p, r in given if self._takes(p, r))
             if missing := tuple(call for call in calls if call not in done):
                 twice = point.series == "narrow" or point.recipes[0].seed % _REPEAT_EVERY == 0
                 jobs.append(Job(missing, self._plan.threads, "grid", point.series, twice=twice))
@@ -84,7 +104,7 @@ class RunBuilder:
         Returns whether there was any to do.
         """
         plan, done = self._plan, {Call(m.path, m.recipe) for m in self._measurements}
-        paths = [path for path in self._run.paths if path.accelerated and not path.compiles]
+        paths = [path for path in self._paths if path.accelerated and not path.compiles]
         jobs = []
         for (workload, shape), kind in product(workloads.stepped_layers(plan), self._kinds()):
             for step in workloads.steps_from(workloads.values_of(workload, shape, *kind, plan)):
@@ -132,7 +152,7 @@ class RunBuilder:
         alive = self._alive()
 
         def task(kind: tuple[str, str]) -> tuple[list[Measurement], int]:
-            paths = [path for path in self._run.paths if Target(path.name, *kind) in alive]
+            paths = [path for path in self._paths if Target(path.name, *kind) in alive]
             return climb(self._executor, paths, self._plan, *kind, self._preset.search_examples)
 
         kinds = [(dtype, params) for dtype in self._plan.dtypes for params in self._plan.params_for(dtype)]
@@ -173,15 +193,15 @@ class RunBuilder:
         jobs = [self._timed(name, self._layer_calls(values, sorted(counts))) for name, values in layers]
         # Timed cases of a run that has no workloads count toward a verdict like any other.
         for m in {(m.recipe, m.threads): m for m in earlier if m.recipe.values != TRAINED}.values():
-            jobs.append(self._timed(m.series, ((path, m.recipe, m.threads) for path in self._run.paths)))
+            jobs.append(self._timed(m.series, ((path, m.recipe, m.threads) for path in self._paths)))
         jobs = [job for job in self._share(jobs) if job.calls and self._fits(job)]
         for measurements in self._progress.track("workloads", map(self._executor.measure, jobs), len(jobs)):
             self._add(measurements)
 
     def _layer_calls(self, values: Recipe, counts: Sequence[int]) -> Iterator[tuple[PathInfo, Recipe, int]]:
         # Beside a path that has no backward pass, the others are timed without theirs too.
-        passes = {path.backward for path in self._run.paths if values.dtype not in path.unavailable}
-        for path, mode in product(self._run.paths, AUTOGRAD_MODES[: len(passes)]):
+        passes = {path.backward for path in self._paths if values.dtype not in path.unavailable}
+        for path, mode in product(self._paths, AUTOGRAD_MODES[: len(passes)]):
             for recipe in workloads.in_layouts(values.but(autograd=mode), path, self._plan):
                 yield from (
                     (path, recipe, n) for n in (counts if path.device == "cpu" else [self._plan.threads])

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from bnaudit import paths as registry
 from bnaudit import store
 from bnaudit.engine.capacity import workers_for
+from bnaudit.engine.first_calls import first_calls
 from bnaudit.engine.merging import difference
 from bnaudit.engine.request import SweepRequest, cases_digest, cases_of, points_of
 from bnaudit.engine.stages import RunBuilder
@@ -18,6 +19,7 @@ from bnaudit.inputs.grid import GridPoint, grid
 from bnaudit.machine import keeping_subnormals
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.importing import file_digest
+from bnaudit.paths.user.interpreter import is_interpreted
 from bnaudit.progress import Progress
 from bnaudit.results import Plan, RunData
 
@@ -45,7 +47,8 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
         shard = request.chosen_shard() or (earlier.shard if earlier else None)
         executor = stack.enter_context(_executor(request, plan, request.paths(earlier or model), in_workers))
         progress.start("starting")
-        paths = tuple(executor.describe(plan.dtypes))
+        tried = [first_calls(executor, path, plan, points) for path in executor.describe(plan.dtypes)]
+        paths = tuple(first.path for first in tried)
         run = RunData(
             plan,
             paths,
@@ -64,6 +67,7 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
         if folder:
             folder.begin(run)
         builder = RunBuilder(run, executor, folder, progress)
+        builder.take(tried)
         # On a GPU the real layers come first, since its time may run out or the grid's odd cases end a path.
         if has_steps := not plan.like and builder.measure_steps():
             builder.measure_workloads()
@@ -72,6 +76,7 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
             builder.search()
         if not has_steps:
             builder.measure_workloads(cases_of(model, plan, timed=True) if model else ())
+        builder.advise()
         builder.diagnose()
         builder.spot_check()
         run = replace(builder.run, complete=True, seconds=round(time.monotonic() - started, 1))
@@ -114,7 +119,7 @@ def _executor(
     if request.jobs:
         paths = [path if isinstance(path, str) else path.source or path for path in paths]
     elif not in_workers:
-        paths, jobs = [registry.resolve(path) for path in paths], 1
+        paths, jobs = [path if is_interpreted(path) else registry.resolve(path) for path in paths], 1
     return open_executor(paths, jobs=jobs, timeout=request.timeout)
 
 

@@ -7,6 +7,8 @@ from bnaudit.errors import DEFAULT_TIMEOUT, InputError
 from bnaudit.executor.base import Call, Executor, Job, Observation
 from bnaudit.executor.supervisor import Supervisor
 from bnaudit.executor.workers import WorkerPool
+from bnaudit.paths.user.interpreter import is_interpreted
+from bnaudit.results.summary import grouped
 
 if TYPE_CHECKING:
     from bnaudit.paths.base import KernelPath
@@ -29,18 +31,18 @@ def open_executor(
     sources = [p if isinstance(p, str) else p.name for p in paths if isinstance(p, str) or p.isolated]
     here = [p for p in paths if not isinstance(p, str) and not p.isolated]
     parts: list[Executor] = []
-    if scheduler:
-        from bnaudit.executor.cluster import Cluster
+    if scheduler and here:
+        raise InputError(f"a cluster cannot import {here[0].name}; define it at the top level of a module")
+    # A process that interprets one Triton kernel interprets all, so those have workers of their own.
+    for group in grouped(sources, is_interpreted).values():
+        if scheduler:
+            from bnaudit.executor.cluster import Cluster
 
-        if here:
-            raise InputError(
-                f"a cluster cannot import {here[0].name}; define it at the top level of a module"
-            )
-        parts.append(Cluster(scheduler, sources, timeout))
-    elif sources:
-        pool = WorkerPool(sources, jobs, timeout)
-        pool.start()
-        parts.append(pool)
+            parts.append(Cluster(scheduler, group, timeout))
+        else:
+            pool = WorkerPool(group, jobs, timeout)
+            pool.start()
+            parts.append(pool)
     if here:
         from bnaudit.executor.in_process import InProcess
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 from bnaudit.recipe import Recipe
 from bnaudit.results import Measurement, PathInfo
+from bnaudit.results.declarations import Options
 from bnaudit.results.run import Environment
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Job:
     twice: bool = True  # call again on small cases, to see whether the first call left something behind
     workaround: str = ""  # a key of bnaudit.paths.workarounds.CHANGES, to make before each call
     on_torch: bool = False  # PyTorch's own kernel stands in for each path, on the path's device
+    declared: Options = ()  # of bnaudit.kernel, to try in place of a kernel's own
 
     def threads_for(self, recipe: Recipe) -> int:
         return recipe.threads or self.threads
@@ -49,6 +51,7 @@ class Observation:
     arrays: "dict[str, Array]" = field(default_factory=dict)  # only with Job.keep_outputs
     modules: dict[str, str] = field(default_factory=dict)  # as PathInfo.modules, whenever there are more
     spoils_device: bool = False  # after an error, a CUDA context may fail every later call
+    misfit: str = ""  # of a call that failed: what looks wrong with the kernel's signature or return value
 
 
 class Executor(ABC):

@@ -5,8 +5,10 @@ import traceback
 from pathlib import Path
 from types import TracebackType
 
+from bnaudit.case import NO_GRADIENT, MisfitError
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.importing import UserCode
+from bnaudit.paths.user import interpreter
 
 _OWN_FOLDER = str(Path(__file__).parent.parent)
 _RAISE = dis.opmap["RAISE_VARARGS"]
@@ -42,8 +44,21 @@ def is_decline(error: BaseException, path: KernelPath) -> bool:
     )
 
 
+def misfit_in(error: BaseException) -> str:
+    """The mend, where the exception shows that the kernel was not called as it should be."""
+    if isinstance(error, MisfitError):
+        return str(error)
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if "triton.runtime.driver" in modules:
+        return f'Triton found no GPU; {interpreter.ADVICE}, and on one, with @bnaudit.kernel(device="cuda")'
+    is_in_backward = _innermost(error).tb_frame.f_globals.get("__name__", "").startswith("torch.autograd")
+    return NO_GRADIENT if is_in_backward and isinstance(error, NotImplementedError) else ""
+
+
 def crash_message(error: BaseException) -> str:
     """The traceback from the first frame that is not bnaudit's own, with a hint where one is due."""
+    if isinstance(error, MisfitError):  # ours, so its frames would tell the user nothing
+        return f"TypeError: {error}"
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
         frames = frames.tb_next

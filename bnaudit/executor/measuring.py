@@ -12,7 +12,7 @@ from bnaudit.arrays import Array, same_bits
 from bnaudit.case import Case, Conventions, NoBackwardError, Outputs, RejectedCallError
 from bnaudit.executor.base import Call, Job, Observation
 from bnaudit.executor.environment import environment_key, this_machine
-from bnaudit.executor.exceptions import crash_message, is_decline
+from bnaudit.executor.exceptions import crash_message, is_decline, misfit_in
 from bnaudit.inputs.expansion import digest, expand_distinct, with_residual
 from bnaudit.inputs.memory import StridedCase
 from bnaudit.machine import keeping_subnormals
@@ -69,6 +69,7 @@ class _CallError(Exception):
 
     forward: Outputs | None = None  # where only the backward pass declined
     is_harmless = True  # to the process's device
+    misfit = ""
 
 
 @contextmanager
@@ -91,6 +92,8 @@ def _pinned(threads: int) -> Iterator[None]:
 
 
 def _as_called(path: KernelPath, job: Job) -> KernelPath:
+    if job.declared and path.redeclared:
+        path = path.redeclared(dict(job.declared))
     if job.on_torch:
         path = replace(path, run=partial(run_dispatched, device=path.device), conventions=Conventions())
     return replace(path, run=partial(CHANGES[job.workaround].around, path.run)) if job.workaround else path
@@ -131,6 +134,8 @@ class Measurer:
                 plain = shared[False].distinct
                 shared[True] = _Values(plain if plain.relu else with_residual(plain, recipe))
             observation = self._observe(path, recipe, shared[path.fused], job)
+            if path.misfit and observation.measurement.exceeds():
+                observation = replace(observation, misfit=path.misfit)
             is_large = recipe.elements > _KEPT_ON_DEVICE
             if is_large and path.device.startswith("cuda") and not observation.spoils_device:
                 torch.cuda.empty_cache()  # or each worker would keep its largest layer's memory
@@ -168,7 +173,7 @@ class Measurer:
                 verdict = worst_verdict(figure.verdict for figure in errors.values())
                 return Observation(replace(blank, verdict=verdict, outputs=errors), environment)
             failed = replace(blank, verdict=error.args[0], message=error.args[1])
-            return Observation(failed, environment, spoils_device=not error.is_harmless)
+            return Observation(failed, environment, spoils_device=not error.is_harmless, misfit=error.misfit)
         errors = scorer.score(outputs)
         measurement = replace(
             blank,
@@ -235,6 +240,7 @@ def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
         return _CallError("unsupported", "it refuses one value per channel")
     crash = _CallError("crashed", crash_message(error))
     crash.is_harmless = path.device == "cpu" or isinstance(error, RejectedCallError)
+    crash.misfit = misfit_in(error)
     return crash
 
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bnaudit.engine.first_calls import first_calls
 from bnaudit.engine.request import UNPINNED
 from bnaudit.engine.stages import RunBuilder
 from bnaudit.executor import open_executor
@@ -12,17 +13,18 @@ from bnaudit.gate.gated_path import is_glob, named
 from bnaudit.gate.options import applies, plan_for
 from bnaudit.inputs.grid import grid
 from bnaudit.progress import Progress
-from bnaudit.results import LIMIT, RunData
+from bnaudit.results import RunData
 from bnaudit.results.case_errors import CaseErrors
-from bnaudit.results.strictness import Strictness
-from bnaudit.wording import joined, printable
+from bnaudit.results.strictness import USUAL_LIMIT, Strictness
+from bnaudit.wording import joined, number, printable
 
 
 def assert_accurate(
     kernel: object,
     dtype: object = None,
     *,
-    limit: float = LIMIT,
+    limit: float = USUAL_LIMIT,
+    max_ulp: float | None = None,
     params: str | Sequence[str] | None = None,
     range: str | Sequence[str] | None = None,
     layout: str | Sequence[str] | None = None,
@@ -32,13 +34,16 @@ def assert_accurate(
     seed: int = 0,
     threads: int = UNPINNED,
     require_all: bool = False,
+    interpret: bool = False,
 ) -> None:
-    """Raise AssertionError unless every ratio is within `limit`, with no fault and no crash.
+    """Raise AssertionError unless every error is within the limit, with no fault and no crash.
 
     This is `bnaudit sweep --strict` on the fixed grid alone, so every call tries the same inputs.
 
-    kernel: a callable with the signature of torch.nn.functional.batch_norm, a built-in path's name or glob,
-        or "FILE.py:NAME". Measuring nothing of it is a failure.
+    kernel: a callable like torch.nn.functional.batch_norm, a class like nn.BatchNorm2d, a built-in path's
+        name or glob, or "FILE.py:NAME". Measuring nothing of it is a failure.
+    limit: the largest ratio that passes; 32, unless `max_ulp` is given.
+    max_ulp: the largest error of any element that passes, in ULPs at its exact value.
     dtype: one or several. By default, those of fp32, fp16 and bf16 that the kernel declares.
     range: by default narrow, typical and wide.
     output: the outputs to judge, such as "y" or ["dx", "dweight"]. By default all.
@@ -48,7 +53,9 @@ def assert_accurate(
     Raises ValueError on bad input.
     """
     __tracebackhide__ = True
-    strictness = Strictness.of(limit, output, range, names_paths=not is_glob(kernel), require_all=require_all)
+    strictness = Strictness.of(
+        limit, output, range, max_ulp=max_ulp, names_paths=not is_glob(kernel), require_all=require_all
+    )
     plan = plan_for(
         preset,
         dtype=dtype,
@@ -59,17 +66,21 @@ def assert_accurate(
         seed=seed,
         threads=threads,
     )
-    with open_executor(named(kernel)) as executor:
-        paths = tuple(executor.describe(plan.dtypes))
+    with open_executor(named(kernel, interpret)) as executor:
+        points = grid(plan)
+        tried = [first_calls(executor, path, plan, points) for path in executor.describe(plan.dtypes)]
+        paths = tuple(first.path for first in tried)
         every_dtype = bool(dtype) and not is_glob(kernel)
         targets = (
             t for path in paths for t in plan.targets(path) if every_dtype or applies(path, plan, t.dtype)
         )
         builder = RunBuilder(RunData(plan, paths, tuple(targets)), executor, None, Progress())
-        builder.measure_grid(grid(plan))
+        builder.take(tried)
+        builder.measure_grid(points)
+        builder.advise()
         run = replace(builder.run, complete=True)
     if failures := strictness.failures(run):
-        raise AssertionError(printable("\n".join([*failures, *_examples(run, strictness)])))
+        raise AssertionError(printable("\n".join([*failures, *run.remarks, *_examples(run, strictness)])))
     if scopes := _scopes(run):
         message = printable("\n".join(scopes))
         try:
@@ -90,10 +101,10 @@ def _scopes(run: RunData) -> list[str]:
 
 def _examples(run: RunData, strictness: Strictness) -> list[str]:
     """The worst failing case and the smallest."""
-    failing = [m for m in run.measurements if m.exceeds(strictness.limit, strictness.outputs)]
+    failing = [m for m in run.measurements if strictness.rejects_call(m)]
     if not failing:
         return []
-    worst = max(failing, key=lambda m: m.severity_in(strictness.outputs))
+    worst = max(failing, key=strictness.severity)
     smallest = min(failing, key=lambda m: m.recipe.elements)
     lines = []
     for label, m in [("worst", worst), ("smallest", smallest)][
@@ -104,9 +115,10 @@ def _examples(run: RunData, strictness: Strictness) -> list[str]:
         if m.fault or not m.outputs:
             lines += [f"  {line}" for line in f"{entry}: {m.message}".splitlines()]
         for name in strictness.outputs:
-            if name in m.outputs and m.outputs[name].exceeds(strictness.limit):
+            if name in m.outputs and strictness.rejects(m.outputs[name]):
                 figure = replace(entry.figures[name], ratio=m.outputs[name].ratio)
-                lines.append(f"  {name}: {figure}{f' ({figure.detail})' if figure.detail else ''}")
+                ulps = f", up to {number(m.outputs[name].max_ulp)} ULPs" * (strictness.max_ulp is not None)
+                lines.append(f"  {name}: {figure}{f' ({figure.detail})' if figure.detail else ''}{ulps}")
         if selector := selector_for(run.path_info(m.path)):
             lines.append(f"  replay: {replay_command(selector, m.recipe, m.threads)}")
     return lines

@@ -5,14 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from bnaudit.engine.first_calls import FirstCalls, first_calls
 from bnaudit.executor import Call, Job, Supervisor, open_executor
 from bnaudit.gate.compare.comparison import merged
+from bnaudit.inputs.grid import grid
 from bnaudit.paths import matching
 from bnaudit.paths.base import KernelPath
-from bnaudit.paths.importing import absolute_source
-from bnaudit.paths.user import path_of
+from bnaudit.paths.user import given_kernel
 from bnaudit.recipe import Recipe
-from bnaudit.results import PathInfo
+from bnaudit.results import PathInfo, Plan
 from bnaudit.results.case_errors import CaseErrors
 from bnaudit.results.run import Environment
 
@@ -21,11 +22,10 @@ def is_glob(kernel: object) -> bool:
     return isinstance(kernel, str) and ":" not in kernel and not set(kernel).isdisjoint("*?[")
 
 
-def named(kernel: Any) -> Sequence[str | KernelPath]:
+def named(kernel: Any, interpret: bool = False) -> Sequence[str | KernelPath]:
     """What to give the executor for a callable, a path's name or glob, FILE.py:NAME or MODULE:NAME."""
-    if not isinstance(kernel, str):
-        return [path_of(kernel)]
-    return [absolute_source(kernel)] if ":" in kernel else matching([kernel])
+    is_built_in = isinstance(kernel, str) and ":" not in kernel and not interpret
+    return matching([kernel]) if is_built_in else [given_kernel(kernel, interpret)]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ class GatedPath:
         calls = tuple(Call(self.info.name, recipe) for recipe in recipes if self.info.accepts(recipe))
         entries = {m.recipe: CaseErrors.of(m) for m in self.executor.measure(Job(calls, threads))}
         return entries | {r: CaseErrors.undeclared(self.info, r) for r in recipes if not self.info.accepts(r)}
+
+    def first_calls(self, plan: Plan) -> FirstCalls:
+        return first_calls(self.executor, self.info, plan, grid(plan) if self.info.is_kernel else ())
 
     @property
     def environment(self) -> Environment:

@@ -1,12 +1,12 @@
 """How a way of computing batch norm is declared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from bnaudit.case import Case, Conventions, Outputs
 from bnaudit.formats import FORMATS
 from bnaudit.paths.importing import UserCode
-from bnaudit.recipe import LAYOUTS, PARAMS
+from bnaudit.recipe import LAYOUTS, MODES, PARAMS, RANKS
 from bnaudit.results import PathInfo
 
 
@@ -45,6 +45,10 @@ class KernelPath:
     dtypes: tuple[str, ...] = tuple(FORMATS)
     params: tuple[str, ...] = PARAMS
     layouts: tuple[str, ...] = LAYOUTS
+    modes: tuple[str, ...] = tuple(MODES)
+    ranks: tuple[int, ...] = RANKS
+    requires: tuple[str, ...] = ()
+    most_elements: int | None = None
     device: str = "cpu"
     # Its tensors go to the device through bnaudit.paths.torch_tensors, so it takes a case with a `width`,
     # and can afford the workloads many times over.
@@ -59,6 +63,8 @@ class KernelPath:
     on_request: bool = False  # runs only when --path names it
     isolated: bool = False  # can take its process down, so it runs in a worker even from Python
     code: UserCode | None = None  # of a user's kernel
+    redeclared: Callable[[Mapping[str, object]], "KernelPath"] | None = None  # it, with these options changed
+    misfit: str = ""  # what looks wrong with its signature, and the mend. It counts once a call has failed
     source: str = ""
     source_digest: str = ""
     script: str = ""
@@ -76,6 +82,10 @@ class KernelPath:
             dtypes=self.dtypes,
             params=self.params,
             layouts=self.layouts,
+            modes=self.modes,
+            ranks=self.ranks,
+            requires=self.requires,
+            most_elements=self.most_elements,
             device=self.device,
             accelerated=self.accelerated,
             fused=self.fused,

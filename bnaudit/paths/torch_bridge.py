@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bnaudit.case import Case, NoBackwardError, Outputs
+from bnaudit.case import NO_GRADIENT, Case, MisfitError, NoBackwardError, Outputs
 from bnaudit.outputs import RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.paths.device_time import device_seconds
 from bnaudit.paths.torch_tensors import on_device
@@ -27,7 +27,7 @@ def _unpacked(returned: Any) -> tuple[torch.Tensor, tuple[torch.Tensor | None, .
     if not usable or not all(value is None or isinstance(value, torch.Tensor) for value in values):
         kinds = ", ".join(type(value).__name__ for value in values)
         what = f"a tuple of {len(values)} ({kinds})" if isinstance(returned, tuple) else kinds
-        raise TypeError(
+        raise MisfitError(
             f"the kernel returned {what}; it must return a tensor y, or (y, save_mean, save_invstd)"
         )
     return values[0], values[1:]
@@ -99,10 +99,7 @@ def _gradients(
     y: torch.Tensor, leaves: dict[str, torch.Tensor], dy: torch.Tensor
 ) -> dict[str, torch.Tensor | None]:
     if not y.requires_grad:
-        raise RuntimeError(
-            "the kernel's output has no gradient; if it has no backward pass, "
-            "declare that with @bnaudit.kernel(forward_only=True)"
-        )
+        raise MisfitError(NO_GRADIENT)
     gradients = torch.autograd.grad(_Loss.apply(y, dy), list(leaves.values()), allow_unused=True)  # type: ignore[no-untyped-call]
     # To autograd, no gradient means zero, which is the right answer at times: for x when n is 1, say.
     return {

@@ -8,7 +8,7 @@ from bnaudit.report.grades import GradeGroup, GradeRow, grade_groups
 from bnaudit.report.recommendation import Sentence, best_row, recommendation
 from bnaudit.report.steps import StepTable, about_persistent_mode, step_tables
 from bnaudit.report.stress import StressGroup, ordinary_failures, stress_groups
-from bnaudit.results import RunData, Tally
+from bnaudit.results import PathInfo, RunData, Tally
 from bnaudit.results.severity import GRAVE_VERDICTS
 from bnaudit.results.summary import grouped
 from bnaudit.wording import abridged_list, counted, joined, relative
@@ -41,6 +41,7 @@ class Answer:
         best = {dtype: best_row(own, wrong) for dtype, own in by_dtype.items()}
         rounding = {g.kind.dtype: max(filter(None, g.rounding.values()), default=None) for g in grades}
         sentences = [
+            *(_about_misfit(path) for path in run.paths if path.misfit),
             *([_NO_WORKLOAD] if not rows and any(result.cases for result in run.results) else []),
             *(recommendation(run, row, by_dtype[dtype], rounding[dtype]) for dtype, row in best.items()),
             *_about_parameters(by_dtype, best),
@@ -49,7 +50,13 @@ class Answer:
             *_what_to_avoid(rows),
             _about_stress(run, [row for row in best.values() if row.is_usable]),
         ]
+        if all(path.misfit for path in run.paths):
+            sentences = sentences[: len(run.paths)]
         return cls(sentences, grades, stress, steps)
+
+
+def _about_misfit(path: PathInfo) -> Sentence:
+    return Sentence(f"{path.name} was not audited:", f"{path.misfit}.")
 
 
 def _in_each(said: dict[str, str]) -> str:

@@ -81,8 +81,7 @@ class CaseErrors:
     @classmethod
     def undeclared(cls, path: PathInfo, recipe: Recipe) -> "CaseErrors":
         """The record of a case that the path's declaration rules out."""
-        reason = path.why_not(recipe.dtype, recipe.params) or f"it does not take {recipe.layout} tensors"
-        return cls(recipe, "", DECLINED, reason=reason)
+        return cls(recipe, "", DECLINED, reason=path.rules_out(recipe))
 
     @property
     def is_declined(self) -> bool:

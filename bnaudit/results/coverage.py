@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from bnaudit.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
-from bnaudit.recipe import COUNTED_RANGES, LAYOUTS, PARAMS, RANGES, Recipe
+from bnaudit.recipe import COUNTED_RANGES, LAYOUTS, MODES, PARAMS, RANGES, Recipe
 from bnaudit.wording import counted, joined
 
 if TYPE_CHECKING:
     from bnaudit.results.run import PathInfo, Plan
 
-_MODES = {"train": "training", "eval": "eval"}
 _MOST_SHAPES = 4  # that are spelled out
 _MOST_KINDS = 3  # of declined cases, likewise
 _OUTPUT_GROUPS = {
@@ -66,7 +65,7 @@ class Coverage:
         refused = [
             a for a in attempts if a.is_declined and path.accepts(a.recipe) and not a.recipe.has_no_variance
         ]
-        modes = _among(_MODES, ("train" if r.training else "eval" for r in recipes))
+        modes = _among(MODES, (r.mode for r in recipes))
         gaps = (
             *_declines(recipes, [attempt.recipe for attempt in refused]),
             *([f"crashes on {counted(len(crashed), 'case')}"] if crashed else []),
@@ -103,7 +102,7 @@ class Coverage:
     @property
     def scope(self) -> str:
         """The cases and all that was left out. It completes "sound on ..."."""
-        mode = f"{_MODES[self.modes[0]]} " if len(self.modes) == 1 else ""
+        mode = f"{MODES[self.modes[0]]} " if len(self.modes) == 1 else ""
         cases = counted(self.measured, f"{mode}case") if self.measured else "no case"
         return f"{cases}; {self.shortfall}" if self.shortfall else cases
 
@@ -132,7 +131,7 @@ def _among(known: Iterable[Any], seen: Iterable[Any]) -> tuple[Any, ...]:
 
 def _kinds_of(recipe: Recipe) -> Iterator[str]:
     """The kinds of case that it is one of, in words that follow "declined all"."""
-    yield "training" if recipe.training else "eval"
+    yield MODES[recipe.mode]
     yield f"{recipe.layout.replace('_', '-')} tensors"
     yield f"tensors of rank {len(recipe.shape)}"
     yield f"{recipe.params} parameters"
@@ -219,6 +218,7 @@ def _declared_limits(path: "PathInfo", plan: "Plan") -> Iterator[str]:
     # A built-in path with one layout stands for that layout, and its siblings have the others.
     if (path.is_kernel or len(path.layouts) > 1) and not set(plan.layouts) <= set(path.layouts):
         yield f"it takes only {joined([name.replace('_', '-') for name in path.layouts])} tensors"
+    yield from path.call_limits.values()
     if path.compiles and not plan.shapes:
         yield "few shapes, since it compiles each one"
 

@@ -7,13 +7,14 @@ from typing import Any
 
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import FORMATS
-from bnaudit.recipe import COUNTED_RANGES, DENSE_LAYOUTS, LAYOUTS, PARAMS, RANGES, Recipe
+from bnaudit.recipe import COUNTED_RANGES, DENSE_LAYOUTS, LAYOUTS, MODES, PARAMS, RANGES, RANKS, Recipe
 from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
 from bnaudit.results.measurement import Measurement, Target, Threads
 from bnaudit.results.root_causes import RootCause
 from bnaudit.results.strictness import Strictness
 from bnaudit.results.summary import Result, grouped
 from bnaudit.results.workloads import Workload, WorkloadResult, results_of
+from bnaudit.wording import joined
 
 PRESET_NAMES = ("quick", "default", "deep")
 Environment = dict[str, str]
@@ -30,6 +31,12 @@ class PathInfo:
     dtypes: tuple[str, ...] = tuple(FORMATS)
     params: tuple[str, ...] = PARAMS
     layouts: tuple[str, ...] = LAYOUTS
+    modes: tuple[str, ...] = tuple(MODES)
+    ranks: tuple[int, ...] = RANKS
+    requires: tuple[str, ...] = ()  # of OPTIONAL_TENSORS
+    usual_rank: int = 4  # that the stress test's rank-4 cases are given, for a kernel that takes none
+    most_elements: int | None = None  # that an interpreter can afford
+    misfit: str = ""  # why its first calls failed and what would mend that. It then gets no other
     device: str = "cpu"
     accelerated: bool = False
     fused: bool = False
@@ -60,9 +67,47 @@ class PathInfo:
             return f"it does not take {params} parameters"
         return ""
 
+    def rules_out(self, recipe: Recipe) -> str:
+        """Why the path, by its own declaration, does not take this case; empty if it does."""
+        if why := self.why_not(recipe.dtype, recipe.params):
+            return why
+        if recipe.layout not in self.layouts:
+            return f"it does not take {recipe.layout} tensors"
+        return self.rules_out_call(recipe)
+
+    def rules_out_call(self, recipe: Recipe) -> str:
+        """The same, whatever the case's dtypes and layout."""
+        limits = self.call_limits
+        if not limits:
+            return ""
+        broken = {
+            "modes": recipe.mode not in self.modes,
+            "ranks": len(recipe.shape) not in self.ranks,
+            "requires": not set(self.requires).isdisjoint(recipe.absent),
+            "most_elements": recipe.elements > (self.most_elements or recipe.elements),
+        }
+        return next((words for name, words in limits.items() if broken[name]), "")
+
+    @property
+    def call_limits(self) -> dict[str, str]:
+        """In words, by the field that declares each."""
+        limits = {}
+        if len(self.modes) < len(MODES):
+            limits["modes"] = f"it takes only {MODES[self.modes[0]]} calls"
+        if self.ranks != RANKS:
+            limits["ranks"] = f"it takes only rank {joined([str(rank) for rank in self.ranks], 'or')}"
+        if self.requires:
+            limits["requires"] = f"it needs {joined(self.requires).replace('_', ' ')}"
+        if self.most_elements:
+            limits["most_elements"] = f"it is interpreted, on at most {self.most_elements:,} elements"
+        return limits
+
     def accepts(self, recipe: Recipe) -> bool:
-        usable = recipe.dtype not in self.unavailable and not self.why_not(recipe.dtype, recipe.params)
-        return usable and recipe.layout in self.layouts
+        return recipe.dtype not in self.unavailable and not self.rules_out(recipe)
+
+    def in_its_rank(self, recipe: Recipe, plan: "Plan") -> Recipe:
+        """A case of the stress test as this path gets it. Shapes that the user chose stay as they are."""
+        return recipe if plan.shapes or plan.like else recipe.in_rank(self.usual_rank)
 
 
 @dataclass(frozen=True)
@@ -157,10 +202,12 @@ class RunData:
         return tuple(self._result(target, measurements) for target, measurements in self.by_target.items())
 
     def why_not(self, target: Target) -> str:
-        """Why the path, by its own declaration, takes none of this target's cases; empty if it takes some."""
+        """Why the path takes none of this target's cases, as far as is known beforehand; or else empty."""
         path = self.path_info(target.path)
         if why := path.why_not(target.dtype, target.params):
             return why
+        if path.misfit:
+            return "its first calls failed"
         has_layout = set(path.layouts) & set(self.plan.layouts)
         return "" if has_layout else f"it takes only {' and '.join(path.layouts)} tensors"
 

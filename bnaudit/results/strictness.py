@@ -9,24 +9,37 @@ from bnaudit.errors import InputError, choose
 from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import COUNTED_RANGES, RANGES
 from bnaudit.results.coverage import Coverage, Demands
-from bnaudit.results.measurement import Measurement
-from bnaudit.results.severity import LIMIT
+from bnaudit.results.measurement import Measurement, OutputError
+from bnaudit.results.severity import LIMIT, Severity
 from bnaudit.results.summary import Result, grouped
+from bnaudit.wording import joined, number
 
 if TYPE_CHECKING:
     from bnaudit.results.run import RunData
 
+SOUND_BY_RATIO = "sound by the ratio, which allows for cancellation where an answer is near zero"
+
+
+class _Usual(float):
+    """A limit that was not chosen, which is told from an equal one that was."""
+
+
+USUAL_LIMIT = _Usual(LIMIT)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Strictness:
-    limit: float = LIMIT
+    limit: float | None = LIMIT  # on the ratio. None where the user gave only the next
+    max_ulp: float | None = None  # on each element, at its exact value
     named_outputs: tuple[str, ...] = ()  # each must be measured, and no other is judged
     named_ranges: tuple[str, ...] = ()  # likewise
     names_paths: bool = False  # so each must run, where a bare sweep passes over those that cannot
     require_all: bool = False
 
     def __post_init__(self) -> None:
-        if not 0 <= self.limit < math.inf:
+        if self.max_ulp is not None and not 0 <= self.max_ulp < math.inf:
+            raise InputError(f"the limit in ULPs must be finite, and 0 or more, not {self.max_ulp}")
+        if self.limit is not None and not 0 <= self.limit < math.inf:
             raise InputError(f"the limit must be a finite ratio of 0 or more, not {self.limit}")
         choose("output", self.named_outputs, OUTPUT_NAMES)
         choose("range", self.named_ranges, RANGES)
@@ -38,11 +51,15 @@ class Strictness:
         output: object = None,
         range: object = None,
         *,
+        max_ulp: float | None = None,
         names_paths: bool = False,
         require_all: bool = False,
     ) -> "Strictness":
+        if limit is None or limit is USUAL_LIMIT:
+            limit = LIMIT if max_ulp is None else None
         return cls(
-            limit=LIMIT if limit is None else limit,
+            limit=limit,
+            max_ulp=max_ulp,
             named_outputs=choose("output", output, OUTPUT_NAMES) if output else (),
             named_ranges=choose("range", range, RANGES) if range else (),
             names_paths=names_paths,
@@ -58,13 +75,39 @@ class Strictness:
         """The extreme range counts only when it is named."""
         return self.named_ranges or COUNTED_RANGES
 
+    def _is_over_ratio(self, error: OutputError) -> bool:
+        return self.limit is not None and error.ratio > self.limit
+
+    def _is_over_ulps(self, error: OutputError) -> bool:
+        return self.max_ulp is not None and error.max_ulp > self.max_ulp
+
+    def rejects(self, error: OutputError) -> bool:
+        return bool(error.fault) or self._is_over_ratio(error) or self._is_over_ulps(error)
+
+    def _errors(self, m: Measurement) -> dict[str, OutputError]:
+        return {name: m.outputs[name] for name in self.outputs if name in m.outputs}
+
+    def rejects_call(self, m: Measurement) -> bool:
+        return m.exceeds(outputs=()) or any(map(self.rejects, self._errors(m).values()))
+
+    def severity(self, m: Measurement) -> Severity:
+        """A sort key, in the unit of the user's limit."""
+        own = m.severity_in(self.outputs)
+        if self.limit is not None:
+            return own
+        return Severity(0, own.fault, max((error.max_ulp for error in self._errors(m).values()), default=0.0))
+
+    def describe_limits(self) -> str:
+        limits = {"a ratio of {:g}": self.limit, "{:g} ULPs": self.max_ulp}
+        return joined([form.format(limit) for form, limit in limits.items() if limit is not None])
+
     def failures(self, run: "RunData") -> list[str]:
         """One line for each reason to fail."""
         if not run.whole:
             return [
                 "the run is one shard; merge the shards first" if run.complete else "the run is incomplete"
             ]
-        lines = []
+        lines = [f"{path.name} was not audited: {path.misfit}" for path in run.paths if path.misfit]
         for results in grouped(run.results, lambda result: (result.path, result.dtype)).values():
             lines += [*self._inaccuracies(run, results), *self._omissions(run, results)]
         lines += dict.fromkeys(self._workloads_left_out(run))
@@ -84,17 +127,19 @@ class Strictness:
     def _inaccuracies(self, run: "RunData", results: list[Result]) -> Iterator[str]:
         for result in results:
             judged = [m for m in run.by_target[result.target] if self._judges(m)]
-            if failing := [m for m in judged if m.exceeds(self.limit, self.outputs)]:
+            if failing := [m for m in judged if self.rejects_call(m)]:
                 yield f"{result.target}: {len(failing)} of {len(judged)} cases fail{self._largest(failing)}"
 
     def _largest(self, failing: list[Measurement]) -> str:
-        ratios = [
-            (m.outputs[name].ratio, name) for m in failing for name in self.outputs if name in m.outputs
-        ]
-        ratio, name = max(ratios, default=(0.0, ""))
-        return (
-            f", up to a ratio of {ratio:.3g} in {name} (limit {self.limit:g})" if ratio > self.limit else ""
-        )
+        errors = [pair for m in failing for pair in self._errors(m).items()]
+        words = ""
+        if over := [(error.ratio, name) for name, error in errors if self._is_over_ratio(error)]:
+            words += f", up to a ratio of {max(over)[0]:.3g} in {max(over)[1]} (limit {self.limit:g})"
+        if over := [(error.max_ulp, name) for name, error in errors if self._is_over_ulps(error)]:
+            words += f", up to {number(max(over)[0])} ULPs in {max(over)[1]} (limit {self.max_ulp:g})"
+            if sound := sum(not m.exceeds(outputs=self.outputs) for m in failing):
+                words += f"; {sound:,} of them {'is' if sound == 1 else 'are'} {SOUND_BY_RATIO}"
+        return words
 
     def _omissions(self, run: "RunData", results: list[Result]) -> Iterator[str]:
         """What one path should have measured in one dtype, and did not."""

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bnaudit.outputs import FULL_SIZE, OUTPUT_NAMES
+from bnaudit.recipe import Recipe
 from bnaudit.results.measurement import FAULTS, Measurement, OutputError, Target
 from bnaudit.results.summary import grouped
 from bnaudit.wording import dimensions
 
 if TYPE_CHECKING:
-    from bnaudit.results.run import RunData
+    from bnaudit.results.run import PathInfo, RunData
 
 OWN = "shape"  # the workload that --shape makes
 GRADES = ("accurate", "degraded", "not_run", "broken")  # a later one stands over an earlier
@@ -135,11 +136,14 @@ class WorkloadResult:
         }
 
 
-def _in_layout(workload: Workload, measurements: Sequence[Measurement], why_missing: str) -> Grading:
+def _in_layout(
+    workload: Workload, path: "PathInfo", measurements: Sequence[Measurement], why_missing: str
+) -> Grading:
     each = [graded(measurements)] if measurements else []
     tried = {m.recipe.shape for m in measurements}
     if missing := [shape for shape in workload.layers if shape not in tried]:
-        each.append(Grading("not_run", reason=f"{dimensions(missing[0])} was not run: {why_missing}"))
+        why = path.rules_out_call(Recipe(shape=missing[0], training=workload.training))
+        each.append(Grading("not_run", reason=why or f"{dimensions(missing[0])} was not run: {why_missing}"))
     return worst_grading(each)
 
 
@@ -158,5 +162,7 @@ def results_of(run: "RunData") -> Iterator[WorkloadResult]:
                 by_layout = {"": Grading("not_run", reason=why_not)}
                 if not why_not:
                     in_each = grouped(own, lambda m: m.recipe.layout)
-                    by_layout = {n: _in_layout(workload, in_each.get(n, []), why_missing) for n in layouts}
+                    by_layout = {
+                        n: _in_layout(workload, path, in_each.get(n, []), why_missing) for n in layouts
+                    }
                 yield WorkloadResult(workload.name, *target, threads, by_layout, own)

@@ -5,6 +5,8 @@
  *     ./batch_norm cases/0*
  *     bnaudit check cases
  *
+ * through_ctypes.py calls the same two functions from Python, so that a sweep can seek causes.
+ *
  * It sums in double, and is sound. Build it with -DSUM=float to see what a serial fp32 sum loses.
  */
 #include <math.h>
@@ -82,46 +84,52 @@ static void decline(const char *reason) {
     if (!file || fputs(reason, file) < 0 || fclose(file)) fail("y", "cannot decline");
 }
 
-typedef struct {
-    size_t batch, channels, image;
-    int training;
-    double eps, momentum;
-    const float *x, *dy, *weight, *bias; /* the last two, and the next two, may be NULL */
-    float *running_mean, *running_var;
-    float *y, *dx, *dweight, *dbias;
-} Call;
+#define AT(j) (((j) / image * channels + c) * image + (j) % image)
 
-static void batch_norm(Call k) {
-    size_t n = k.batch * k.image;
-#define AT(j) (((j) / k.image * k.channels + c) * k.image + (j) % k.image)
-    for (size_t c = 0; c < k.channels; c++) {
-        SUM mean = 0, var = 0, dbias = 0, dweight = 0;
-        if (k.training) {
-            for (size_t j = 0; j < n; j++) mean += k.x[AT(j)];
-            mean /= n;
-            for (size_t j = 0; j < n; j++) var += (k.x[AT(j)] - mean) * (k.x[AT(j)] - mean);
-            var /= n;
-        } else {
-            mean = k.running_mean[c];
-            var = k.running_var[c];
+typedef struct { SUM mean, var; } Statistics;
+
+static Statistics of_batch(const float *x, size_t batch, size_t channels, size_t image, size_t c) {
+    size_t n = batch * image;
+    SUM mean = 0, var = 0;
+    for (size_t j = 0; j < n; j++) mean += x[AT(j)];
+    mean /= n;
+    for (size_t j = 0; j < n; j++) var += (x[AT(j)] - mean) * (x[AT(j)] - mean);
+    return (Statistics){mean, var / n};
+}
+
+/* weight and bias may be NULL, and in training so may the running statistics. */
+void forward(size_t batch, size_t channels, size_t image, int training, double eps, double momentum, const float *x,
+             float *running_mean, float *running_var, const float *weight, const float *bias, float *y) {
+    size_t n = batch * image;
+    for (size_t c = 0; c < channels; c++) {
+        Statistics s = training ? of_batch(x, batch, channels, image, c) : (Statistics){running_mean[c], running_var[c]};
+        if (training && running_mean) {
+            running_mean[c] = (1 - momentum) * running_mean[c] + momentum * s.mean;
+            running_var[c] = (1 - momentum) * running_var[c] + momentum * s.var * n / (n - 1);
         }
-        if (k.training && k.running_mean) {
-            k.running_mean[c] = (1 - k.momentum) * k.running_mean[c] + k.momentum * mean;
-            k.running_var[c] = (1 - k.momentum) * k.running_var[c] + k.momentum * var * n / (n - 1);
-        }
-        SUM invstd = 1 / sqrt(var + k.eps), weight = k.weight ? k.weight[c] : 1, bias = k.bias ? k.bias[c] : 0;
+        SUM invstd = 1 / sqrt(s.var + eps);
+        for (size_t j = 0; j < n; j++)
+            y[AT(j)] = (x[AT(j)] - s.mean) * invstd * (weight ? weight[c] : 1) + (bias ? bias[c] : 0);
+    }
+}
+
+void backward(size_t batch, size_t channels, size_t image, int training, double eps, const float *dy, const float *x,
+              const float *running_mean, const float *running_var, const float *weight, float *dx, float *dweight,
+              float *dbias) {
+    size_t n = batch * image;
+    for (size_t c = 0; c < channels; c++) {
+        Statistics s = training ? of_batch(x, batch, channels, image, c) : (Statistics){running_mean[c], running_var[c]};
+        SUM invstd = 1 / sqrt(s.var + eps), sum = 0, dot = 0;
         for (size_t j = 0; j < n; j++) {
-            SUM normalised = (k.x[AT(j)] - mean) * invstd;
-            k.y[AT(j)] = normalised * weight + bias;
-            dbias += k.dy[AT(j)];
-            dweight += k.dy[AT(j)] * normalised;
+            sum += dy[AT(j)];
+            dot += dy[AT(j)] * ((x[AT(j)] - s.mean) * invstd);
         }
         for (size_t j = 0; j < n; j++) {
-            SUM through_statistics = (dbias + (k.x[AT(j)] - mean) * invstd * dweight) / n;
-            k.dx[AT(j)] = weight * invstd * (k.dy[AT(j)] - (k.training ? through_statistics : 0));
+            SUM through_statistics = training ? (sum + (x[AT(j)] - s.mean) * invstd * dot) / n : 0;
+            dx[AT(j)] = (weight ? weight[c] : 1) * invstd * (dy[AT(j)] - through_statistics);
         }
-        k.dweight[c] = dweight;
-        k.dbias[c] = dbias;
+        dweight[c] = dot;
+        dbias[c] = sum;
     }
 }
 
@@ -129,29 +137,29 @@ static void answer(void) {
     Tensor x = load("x", "<f4"), dy = load("dy", "<f4"), weight = load("weight", "<f4"), bias = load("bias", "<f4");
     Tensor mean = load("running_mean", "<f4"), var = load("running_var", "<f4");
     if (!x.values || !dy.values) fail("x", "missing, or dy is");
-    size_t batch = x.shape[0], channels = x.shape[1];
-    float *out = malloc(2 * (x.count + channels) * sizeof *out);
-    if (!out) fail("y", "out of memory");
-    Call call = {
-        batch, channels, x.count / batch / channels,
-        (int)load_scalar("training", "<i4"), load_scalar("eps", "<f8"), load_scalar("momentum", "<f8"),
-        x.values, dy.values, weight.values, bias.values, mean.values, var.values,
-        out, out + x.count, out + 2 * x.count, out + 2 * x.count + channels,
-    };
+    size_t batch = x.shape[0], channels = x.shape[1], image = x.count / batch / channels;
+    int training = (int)load_scalar("training", "<i4");
+    double eps = load_scalar("eps", "<f8"), momentum = load_scalar("momentum", "<f8");
+    float *y = malloc(2 * (x.count + channels) * sizeof *y);
+    if (!y) fail("y", "out of memory");
+    float *dx = y + x.count, *dweight = dx + x.count, *dbias = dweight + channels;
     if (load_scalar("relu", "<i4") || load_scalar("channel_axis", "<i4") != 1) {
         decline("it takes only plain NCHW");
-    } else if (call.training && x.count == channels) {
+    } else if (training && x.count == channels) {
         decline("one value per channel has no variance");
     } else {
-        batch_norm(call);
-        save("y", x, call.y);
-        save("dx", x, call.dx);
-        save("dweight", weight, call.dweight);
-        save("dbias", bias, call.dbias);
-        save("new_running_mean", mean, call.running_mean);
-        save("new_running_var", var, call.running_var);
+        forward(batch, channels, image, training, eps, momentum, x.values, mean.values, var.values, weight.values,
+                bias.values, y);
+        backward(batch, channels, image, training, eps, dy.values, x.values, mean.values, var.values, weight.values,
+                 dx, dweight, dbias);
+        save("y", x, y);
+        save("dx", x, dx);
+        save("dweight", weight, dweight);
+        save("dbias", bias, dbias);
+        save("new_running_mean", mean, mean.values);
+        save("new_running_var", var, var.values);
     }
-    void *owned[] = {x.values, dy.values, weight.values, bias.values, mean.values, var.values, out};
+    void *owned[] = {x.values, dy.values, weight.values, bias.values, mean.values, var.values, y};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
 }
 

@@ -60,6 +60,7 @@ def command(
     limit: Annotated[
         float | None, Option(metavar="RATIO", help="The largest ratio that passes.  [default: 32]")
     ] = None,
+    max_ulp: options.MaxUlp = None,
     output: Annotated[
         list[str] | None,
         Option("--output", metavar="NAME", help="Outputs to judge, such as y,dx.  [default: all]"),
@@ -96,6 +97,7 @@ def command(
     from bnaudit.dumps import exporting, names
     from bnaudit.dumps.judging import check_file
     from bnaudit.dumps.settings import CallSettings
+    from bnaudit.results.strictness import Strictness
 
     settings = CallSettings(
         eps=eps,
@@ -110,6 +112,7 @@ def command(
         saves_variance=saves_variance,
         from_terminal=True,
     ).with_values({})
+    strictness = Strictness.of(limit, names.outputs(output), range, max_ulp=max_ulp, require_all=require_all)
     file, choices = file.expanduser(), names.parse_choices(key or ())
     file = file.parent if file.name == exporting.MANIFEST else file
     if inputs is None and not (file / exporting.MANIFEST).exists():
@@ -120,7 +123,7 @@ def command(
             "out": out,
         }
         _refuse(of_exports, "applies only to the answers to an export")
-        judgement = check_file(file, settings, choices, limit, output)
+        judgement = check_file(file, settings, choices, strictness)
         if as_json:
             terminal.print_json(judgement.to_json())
         else:
@@ -131,14 +134,12 @@ def command(
     from bnaudit.cli import summary
     from bnaudit.dumps.answers import gather
     from bnaudit.progress import progress_bar
-    from bnaudit.results.strictness import Strictness
 
     of_one_call = {"eps": eps, "momentum": momentum, "training or --eval": training, "relu": relu}
     _refuse(
         {**of_one_call, "channel-axis": channel_axis, "dtype": dtype, "params": params},
         "does not apply to an export, which settles it",
     )
-    strictness = Strictness.of(limit, names.outputs(output), range, require_all=require_all)
     if name is not None and not re.fullmatch(r"[\w.-]{1,60}", name):
         raise InputError(f"--name takes letters, digits, dots, dashes and underscores, not {name!r}")
     if not file.is_dir():
@@ -167,12 +168,15 @@ def _refuse(given: dict[str, object], why: str) -> None:
 def _print(judgement: "Judgement") -> None:
     from bnaudit.cli.terminal import console, say, table, text, verdict
     from bnaudit.dumps.judging import describe_relative, describe_worst
-    from bnaudit.results import LIMIT
+    from bnaudit.wording import number
 
     say(verdict(judgement.verdict), f": {judgement.describe_call()}")
-    rows = table("output", "format", "verdict", "relative error", "max error", "ratio", "worst element")
+    in_ulps = judgement.max_ulp is not None
+    largest = "max ULPs" if in_ulps else "max error"
+    rows = table("output", "format", "verdict", "relative error", largest, "ratio", "worst element")
     for name, error in judgement.outputs.items():
-        figures = describe_relative(error), f"{error.max_abs:.3g}", f"{error.ratio:.3g}"
+        largest = number(error.max_ulp) if in_ulps else f"{error.max_abs:.3g}"
+        figures = describe_relative(error), largest, f"{error.ratio:.3g}"
         rows.add_row(
             name,
             judgement.call["formats"][name],
@@ -181,8 +185,8 @@ def _print(judgement: "Judgement") -> None:
             text(describe_worst(error)),
         )
     console().print(rows)
-    if judgement.limit != LIMIT:
-        say(f"{'Passes' if judgement.passed else 'Fails'} at your limit of {judgement.limit:g}.")
+    if outcome := judgement.describe_outcome():
+        say(outcome)
     if judgement.coverage.shortfall:
         say(text(f"Covers {judgement.coverage.scope}.", "yellow"))
     for hint in judgement.hints:

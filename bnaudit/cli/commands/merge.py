@@ -13,6 +13,7 @@ def command(
     strict: options.Strict = False,
     require_all: options.RequireAll = False,
     limit: options.Limit = None,
+    max_ulp: options.MaxUlp = None,
     output: options.JudgedOutputs = None,
     as_json: options.Json = False,
 ) -> None:
@@ -23,7 +24,7 @@ def command(
     from bnaudit.cli import summary
     from bnaudit.engine.merging import merge
 
-    strictness = options.strictness(strict, require_all, limit, output)
+    strictness = options.strictness(strict, require_all, limit, max_ulp, output)
     run = merge(runs, out.expanduser(), overwrite=overwrite)
     is_bare_sweep = {path.name for path in run.paths} == {path.name for path in paths.matching([])}
     summary.conclude(

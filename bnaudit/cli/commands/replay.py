@@ -20,6 +20,7 @@ def command(
     ] = None,
     path: Annotated[str | None, typer.Option(metavar="NAME", help="Run it on this built-in path.")] = None,
     kernel: Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Run it on this kernel.")] = None,
+    interpret: options.Interpret = False,
     threads: options.Threads = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
@@ -56,19 +57,18 @@ def command(
     if own_threads:
         recipe = recipe.but(threads=0)
     check_fits(recipe.shape, [recipe.dtype], [recipe.layout])
-    sources = SweepRequest(path=path, kernel=kernel, threads=threads, timeout=timeout).paths(stored)
+    request = SweepRequest(path=path, kernel=kernel, interpret=interpret, threads=threads, timeout=timeout)
+    sources = request.paths(stored)
     if len(sources) != 1:
         raise InputError(f"replay runs one path, and {len(sources)} were named")
     with open_executor(sources, timeout=timeout) as executor:
         (info,) = executor.describe([recipe.dtype])
-        if reason := info.unavailable.get(recipe.dtype) or info.why_not(recipe.dtype, recipe.params):
+        if reason := info.unavailable.get(recipe.dtype) or info.rules_out(recipe):
             raise NothingMeasuredError(f"{info.name} cannot run this case: {reason}")
         if stored and info.fused != stored.paths[0].fused:
             raise NothingMeasuredError(
                 f"only one of {info.name} and {stored.paths[0].name} adds z and takes the ReLU"
             )
-        if not info.accepts(recipe):
-            raise NothingMeasuredError(f"{info.name} does not take {recipe.layout} tensors")
         (now,) = executor.measure(Job((Call(info.name, recipe),), threads or 1))
     if now.verdict == "unsupported":
         raise NothingMeasuredError(f"{info.name} declines this case: {now.message}")

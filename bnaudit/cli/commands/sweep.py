@@ -14,6 +14,7 @@ def command(
     dtype: options.Dtypes = None,
     path: options.Paths = None,
     kernel: options.Kernels = None,
+    interpret: options.Interpret = False,
     params: options.Params = None,
     range: options.Ranges = None,
     layout: options.Layouts = None,
@@ -43,6 +44,7 @@ def command(
     strict: options.Strict = False,
     require_all: options.RequireAll = False,
     limit: options.Limit = None,
+    max_ulp: options.MaxUlp = None,
     output: options.JudgedOutputs = None,
     jobs: options.Jobs = None,
     shard: Annotated[
@@ -66,12 +68,13 @@ def command(
     from bnaudit.engine.request import SweepRequest
     from bnaudit.progress import progress_bar
 
-    strictness = options.strictness(strict, require_all, limit, output, range)
+    strictness = options.strictness(strict, require_all, limit, max_ulp, output, range)
     strictness = strictness and replace(strictness, names_paths=bool(path or kernel))
     request = SweepRequest(
         dtype=dtype,
         path=path,
         kernel=kernel,
+        interpret=interpret,
         params=params,
         range=range,
         layout=layout,

@@ -18,6 +18,7 @@ class Variant:
     mechanism: str = ""  # shared by the forms that one defect may take; by default, its stage
     remedy: str = ""  # where the cause's own would advise what is already so
     needs_negative_weight: bool = False  # on others, what it predicts is another defect's
+    witness: str = ""  # another output that it must predict too, or a second defect could pass for it
     is_rounding: bool = False  # a logic cause, by way of too few digits
 
     @property

@@ -1,6 +1,7 @@
 """The right formula, with some value held in too few digits or too little range."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -62,6 +63,10 @@ def _element_steps(low: Hold) -> dict[str, Steps]:
 def _statistics(fmt: Format) -> Iterator[Variant]:
     """Roundings of the mean, the spread and what is made of them: each alone, and then together."""
     low = partial(rounded, fmt=fmt)
+
+    def rounded_root(var: Array, eps: float) -> Array:
+        return low(np.sqrt(low(var + eps)))
+
     parameters = Steps(weight=lambda weight, eps: low(weight), bias=lambda bias, weight: low(bias))
     means = {"the mean": Steps(mean=low), "the mean (once the variance is known)": Steps(used_mean=low)}
     spreads = {
@@ -71,16 +76,13 @@ def _statistics(fmt: Format) -> Iterator[Variant]:
         "the standard deviation": Steps(std=lambda var, eps: low(np.sqrt(var + eps))),
         "the variance and 1/std": Steps(var=low, invstd=low),
         "var + eps and 1/std": Steps(var=low, std=lambda var, eps: np.sqrt(low(var + eps)), invstd=low),
-        "each step from the variance to 1/std": Steps(
-            var=low, std=lambda var, eps: low(np.sqrt(low(var + eps))), invstd=low
-        ),
+        "each step from the variance to 1/std": Steps(var=low, std=rounded_root, invstd=low),
     }
     squares = Steps(deviations=low, square_sum=lambda rows: total(low(rows)), var=low)
     spreads |= {
         "the sum of squares and 1/std": Steps(square_sum=lambda rows: low(total(rows)), invstd=low),
         "each step from x - mean to the variance": squares,
-        "each step from x - mean to the standard deviation": squares
-        | Steps(std=lambda v, eps: low(np.sqrt(low(v + eps)))),
+        "each step from x - mean to the standard deviation": squares | Steps(std=rounded_root),
         "each step from x - mean to rsqrt": squares | spreads["var + eps and 1/std"],
         "each step from x - mean to 1/std": squares | spreads["each step from the variance to 1/std"],
     }
@@ -113,6 +115,14 @@ def _statistics(fmt: Format) -> Iterator[Variant]:
         yield Variant(
             "low_precision_statistics", stage, f"rounds {joined(names)} to {fmt.name}", steps, "forward"
         )
+    # As a graph compiler folds constants, or a frozen layer computes, in the parameters' own format.
+    stepwise = Fold(a=low, b=low, mean_times_a=low, b_from_held_a=True)
+    roots = {"sqrt": Steps(std=rounded_root), "rsqrt": spreads["var + eps and 1/std"]}
+    ends = {"a and b in x*a + b": stepwise, "x*a + b": replace(stepwise, product=low)}
+    for root, end in product(roots, ends):
+        words = f"rounds each step from {root}(var + eps) up to {end} to {fmt.name}"
+        steps = roots[root] | Steps(fold=ends[end])
+        yield Variant("low_precision_statistics", "normalisation", words, steps, "forward")
     yield variants_of(
         "low_precision_statistics", "dx", remedy="Hold them in fp32, or subtract the mean first."
     )(f"rounds a, b and c in dx = a*dy + b*x + c to {fmt.name}", dx_factors=low)
@@ -249,7 +259,13 @@ def variants(data: Format) -> Iterator[Variant]:
         yield from (
             variant for variant in _saved(fmt) if "normalised" in variant.words or "s x" in variant.words
         )
-    fixed = variants_of("low_precision_accumulation", "statistics", remedy="Accumulate in floating point.")
+    # Squares that underflow give the same variance, but not the same mean.
+    fixed = variants_of(
+        "low_precision_accumulation",
+        "statistics",
+        remedy="Accumulate in floating point.",
+        witness="running_mean",
+    )
     for bits in _FRACTION_BITS:
         added = partial(_in_fixed_point, bits=bits)
         yield fixed(f"sums in fixed point, with {bits} bits of fraction", mean_sum=added, square_sum=added)

@@ -105,7 +105,7 @@ def gate_cases(path: PathInfo, plan: Plan) -> list[Recipe]:
             kinds.setdefault(values, _value_traits)
         for recipe in point.recipes:
             affordable = not path.compiles or suits_compiling(recipe, plan)
-            if recipe.layout in plan.layouts and path.accepts(recipe) and affordable:
+            if recipe.layout in plan.layouts and path.accepts(path.in_its_rank(recipe, plan)) and affordable:
                 variants.setdefault(values, []).append(recipe)
     chosen, seen = list[Recipe](), set[Hashable]()
     for values, recipes in variants.items():
@@ -117,4 +117,4 @@ def gate_cases(path: PathInfo, plan: Plan) -> list[Recipe]:
             if not traits <= seen:
                 chosen.append(recipe)
                 seen |= traits
-    return chosen
+    return [path.in_its_rank(recipe, plan) for recipe in chosen]

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bnaudit.engine.first_calls import FirstCalls
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.baseline.file import OPTIONS, Baseline, read_baseline, write_baseline
@@ -55,12 +56,18 @@ def run_gate(gate: Gate, gated: GatedPath, *, update: bool, require: bool, only:
             return _update(gate, gated, blank)
         if not os.path.lexists(gate.file):
             raise InputError(f"no baseline at {gate.shown}; write it with: {gate.update_command}")
-        return _check(gate, gated, read_baseline(gate.file, gate.shown), blank, only).held_to(gate.demands)
+        checked = _check(gate, gated, read_baseline(gate.file, gate.shown), blank, only).held_to(gate.demands)
+        return _with_advice(checked, gated.first_calls(gate.plan)) if checked.fails else checked
     except DamagedError as error:
         remedy = f"restore it from version control, or write it anew with: {gate.update_command}"
         return replace(blank, problem=f"{error}; {remedy}")
     except InputError as error:
         return replace(blank, problem=str(error))
+
+
+def _with_advice(comparison: Comparison, first: FirstCalls) -> Comparison:
+    advice = filter(None, (first.path.misfit, first.advice))
+    return replace(comparison, notes=(*comparison.notes, *advice))
 
 
 def _changed_options(old: Baseline, new: Plan) -> str:
@@ -125,8 +132,11 @@ def _lacking(plan: Plan, path: PathInfo, stored: list[Recipe]) -> list[str]:
 
 
 def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
-    recipes = gate_cases(gated.info, gate.plan)
-    old, notes = None, []
+    first = gated.first_calls(gate.plan)
+    if first.path.misfit:
+        raise InputError(f"{first.path.misfit}; no baseline was written")
+    recipes = gate_cases(first.path, gate.plan)
+    old, notes = None, [first.advice] * bool(first.advice)
     try:
         old = read_baseline(gate.file, gate.shown) if gate.file.exists() else None
     except DamagedError as error:

@@ -18,6 +18,7 @@ from bnaudit.gate.compare.text import failure_message
 from bnaudit.gate.gated_path import GatedPath, is_glob, named, open_gated
 from bnaudit.gate.options import applies, plan_for
 from bnaudit.gate.plugin.config import FOLDER, GateConfig, read_config
+from bnaudit.paths.user import given_kernel
 from bnaudit.results import Plan
 from bnaudit.results.coverage import Demands
 from bnaudit.results.regression import Rule
@@ -63,6 +64,7 @@ class GateFixture:
         factor: float | None = None,
         noise: float | None = None,
         require_all: bool | None = None,
+        interpret: bool = False,
     ) -> None:
         """Fail the test if the kernel's error has grown since its baseline. See docs/gate.md."""
         __tracebackhide__ = True
@@ -79,6 +81,7 @@ class GateFixture:
                 output,
                 settings.rule.require_all if require_all is None else require_all,
             )
+            kernel = given_kernel(kernel, interpret) if interpret else kernel
         except InputError as error:
             raise pytest.fail.Exception(f"bn_audit: {error}", pytrace=False) from None
         folder = self._item.path.parent / FOLDER

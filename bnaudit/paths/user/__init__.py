@@ -1,0 +1,142 @@
+"""Users' own kernels as paths."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bnaudit.case import Case, Conventions, Outputs
+from bnaudit.errors import InputError
+from bnaudit.paths.base import KernelPath
+from bnaudit.paths.cuda_device import device_versions
+from bnaudit.paths.importing import UserCode, absolute_source, code_of, file_digest, import_source
+from bnaudit.paths.user import interpreter
+from bnaudit.paths.user.declaration import Declaration, taken_apart
+from bnaudit.paths.user.script import loading_script
+from bnaudit.recipe import RANKS
+from bnaudit.results.run import KERNEL_PREFIX
+
+_UNLABELLED = "TRITON_INTERPRET is set, so any Triton kernel was interpreted; --interpret does that safely"
+
+
+def path_of(
+    function: Callable[..., Any], source: str = "", default_name: str = "", code: UserCode | None = None
+) -> KernelPath:
+    """The path that runs `function`. `source` says where to import it from, if the caller knows."""
+    if not callable(function):
+        raise InputError(
+            f"a kernel must be callable, and {source or function!r} is {type(function).__name__}"
+        )
+    bare, declared = taken_apart(function)
+    own_name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    name = declared.name or default_name or own_name.strip("<>")
+    code = code or code_of(getattr(bare, "func", bare))
+    return _as_declared(bare, declared, name, source or source_of(function), code)
+
+
+def _as_declared(
+    function: Callable[..., Any], declared: Declaration, name: str, source: str, code: UserCode
+) -> KernelPath:
+    from bnaudit.paths.user.calling import Calling
+
+    is_interpreted = interpreter.is_interpreted(source)
+    declared = replace(declared, device="cpu") if is_interpreted else declared
+    with code.running():
+        calling = Calling(function, declared, source or name)
+
+    def run(case: Case) -> Outputs:
+        with code.running():
+            if is_interpreted:
+                with interpreter.declining_gaps():
+                    return replace(calling.run(case), seconds=None)
+            outputs = calling.run(case)
+        return replace(outputs, notes=(_UNLABELLED,)) if interpreter.is_chosen() else outputs
+
+    def redeclared(changes: Mapping[str, Any]) -> KernelPath:
+        return _as_declared(function, replace(declared, **changes), name, source, code)
+
+    def why_unavailable(dtype: str) -> str | None:
+        if is_interpreted and dtype not in interpreter.DTYPES:
+            return f"Triton's interpreter is not to be trusted in {dtype}"
+        return _why_no_device(declared.device)
+
+    return KernelPath(
+        KERNEL_PREFIX + name + ".interpreted" * is_interpreted,
+        run,
+        "your kernel" + ", in Triton's interpreter" * is_interpreted,
+        dtypes=declared.dtypes,
+        params=declared.params,
+        layouts=declared.layouts_of_cases,
+        modes=calling.modes,
+        ranks=declared.ranks or RANKS,
+        requires=calling.requires,
+        most_elements=interpreter.MOST_ELEMENTS if is_interpreted else None,
+        device=declared.device,
+        accelerated=declared.device != "cpu",
+        fused=declared.fused_add_relu,
+        backward=declared.differentiates,
+        conventions=Conventions(
+            declared.biased_running_var, declared.momentum == "old", declared.saves_variance
+        ),
+        why_unavailable=why_unavailable,
+        libraries=interpreter.versions if is_interpreted else partial(device_versions, declared.device),
+        code=code,
+        redeclared=redeclared,
+        misfit=calling.misfit,
+        source=source,
+        source_digest=_source_digest(source),
+        script=loading_script(source, name, declared, calling.expression),
+    )
+
+
+def _source_digest(source: str) -> str:
+    location = source.rpartition(":")[0]
+    file = location if location.endswith(".py") else getattr(sys.modules.get(location), "__file__", None)
+    return file_digest(file) if file else ""
+
+
+def _why_no_device(device: str) -> str | None:
+    import torch
+
+    try:
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        hint = f"; {interpreter.ADVICE}" * ("triton" in sys.modules)
+        return f"torch cannot use the device {device!r} here: {str(error).splitlines()[0]}{hint}"
+    return None
+
+
+def source_of(function: Callable[..., Any]) -> str:
+    """Where another process would find this very function; empty for closures, lambdas and notebook cells."""
+    bare = taken_apart(function)[0]
+    module, name = sys.modules.get(getattr(bare, "__module__", "")), getattr(bare, "__name__", "")
+    file = getattr(module, "__file__", None)
+    if (
+        module is None
+        or not file
+        or module.__name__ == "__main__"
+        or getattr(module, name, None) is not function
+    ):
+        return ""
+    in_package = (Path(file).parent / "__init__.py").exists()
+    return f"{module.__name__ if in_package else file}:{name}"
+
+
+def given_kernel(kernel: Any, interpret: bool = False) -> str | KernelPath:
+    """What to give an executor for a callable, FILE.py:NAME or MODULE:NAME."""
+    if not isinstance(kernel, str):
+        return interpreter.interpreted(source_of(kernel)) if interpret else path_of(kernel)
+    return interpreter.interpreted(absolute_source(kernel)) if interpret else absolute_source(kernel)
+
+
+def load_kernel(source: str) -> KernelPath:
+    source = absolute_source(source)
+    if interpreter.is_interpreted(source):
+        interpreter.start()
+    plain = source.removesuffix(interpreter.SUFFIX)
+    (function, code), name = import_source(plain), plain.rpartition(":")[2]
+    if isinstance(function, KernelPath):  # a stand-in, which thus cannot take a built-in path's name
+        return replace(function, name=KERNEL_PREFIX + name, source=source, isolated=False)
+    return path_of(function, source, default_name=name, code=code)

@@ -1,0 +1,94 @@
+"""Calling a user's kernel as it is declared. It imports torch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from bnaudit.case import Case, MisfitError, Outputs
+from bnaudit.paths.torch_bridge import run_callable
+from bnaudit.paths.user import adapters
+from bnaudit.paths.user.declaration import Declaration
+from bnaudit.paths.user.modules import Layer, RankProbe, builds_modules
+from bnaudit.paths.user.signatures import backward_arguments, misfit_of
+from bnaudit.recipe import MODES, OPTIONAL_TENSORS
+
+
+def _checked(backward: Callable[..., Any], fused: bool) -> Callable[..., Any]:
+    owed = ("dx", "dweight", "dbias", *["dz"] * fused)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        returned = backward(*arguments, **keywords)
+        is_sequence = isinstance(returned, tuple | list)
+        if not is_sequence or len(returned) != len(owed):
+            what = f"{len(returned)} values" if is_sequence else type(returned).__name__
+            raise MisfitError(f"its backward function returned {what}; it must return ({', '.join(owed)})")
+        return returned
+
+    return call
+
+
+class Calling:
+    """`expression` makes `kernel` and `backward` into a function like F.batch_norm, here and in a script."""
+
+    def __init__(self, function: Callable[..., Any], declared: Declaration, implementation: str) -> None:
+        self._function, self._declared, self._implementation = function, declared, implementation
+        self.layer: Layer | None = None
+        self.misfit, self.expression, self._is_callable = "", "kernel", True
+        try:
+            if declared.arrays == "torch" and not declared.backward and builds_modules(function):
+                self.layer = Layer.of(function)
+            else:
+                self.misfit = misfit_of(function, declared)
+            self.expression = self._expression()
+        except MisfitError as error:
+            self.misfit, self._is_callable = str(error), False
+        self._batch_norm = self._adapted(function)
+        # A time must not include the building of the layer, so a timed case keeps it for its next call.
+        self._timed = self._adapted(lru_cache(1)(function)) if self.layer else self._batch_norm
+        self._ranks = RankProbe(self._batch_norm, declared.device, declared.fused_add_relu)
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return self._declared.modes or (("eval",) if self.layer and self.layer.is_frozen else tuple(MODES))
+
+    @property
+    def requires(self) -> tuple[str, ...]:
+        needed = (*self._declared.requires, *(self.layer.requires if self.layer else ()))
+        return tuple(name for name in OPTIONAL_TENSORS if name in needed)
+
+    def _expression(self) -> str:
+        declared = self._declared
+        on_arrays = "on_numpy({})" if declared.arrays == "numpy" else "{}"
+        text = on_arrays.format("kernel")
+        if self.layer:
+            text = f"from_module(kernel, {self.layer.keywords}, {self.layer.places}, {declared.channel_axis})"
+        if declared.backward:
+            by_place, by_name = backward_arguments(declared.backward, declared.fused_add_relu)
+            text = f"with_backward({text}, {on_arrays.format('backward')}, {by_place}, {by_name})"
+        return text if declared.channel_axis == 1 else f"channels_at_end({text})"
+
+    def _adapted(self, function: Callable[..., Any]) -> Any:
+        backward = self._declared.backward and _checked(
+            self._declared.backward, self._declared.fused_add_relu
+        )
+        return eval(self.expression, {**vars(adapters), "kernel": function, "backward": backward})
+
+    def run(self, case: Case) -> Outputs:
+        if not self._is_callable:
+            raise MisfitError(self.misfit)
+        declared = self._declared
+        momentum = 1 - case.momentum if declared.momentum == "old" else case.momentum
+        if self.layer:
+            why = self.layer.why_not(case, momentum) or ("" if declared.ranks else self._ranks.why_not(case))
+            if why:
+                raise NotImplementedError(why)
+            if self.layer.is_frozen:
+                case = replace(case, frozen=(*case.frozen, "weight", "bias"))
+        return run_callable(
+            self._timed if case.timed else self._batch_norm,
+            case,
+            device=declared.device,
+            momentum=momentum,
+            implementation=self._implementation,
+        )

@@ -1,0 +1,178 @@
+"""`@bnaudit.kernel`: how a user's kernel differs from torch.nn.functional.batch_norm."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+from bnaudit.errors import InputError, choose, listed, unknown
+from bnaudit.formats import FORMATS, parse_dtypes
+from bnaudit.recipe import LAYOUTS, MODES, OPTIONAL_TENSORS, PARAMS, RANKS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_ON_CLASS = "_bnaudit_declaration"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str | None = None
+    device: str = "cpu"
+    arrays: str = "torch"
+    backward: Callable[..., Any] | None = None
+    channel_axis: int = 1
+    forward_only: bool = False
+    fused_add_relu: bool = False
+    layouts: tuple[str, ...] | None = None
+    dtypes: tuple[str, ...] = tuple(FORMATS)
+    params: tuple[str, ...] = PARAMS
+    modes: tuple[str, ...] | None = None
+    ranks: tuple[int, ...] | None = None
+    requires: tuple[str, ...] = ()
+    biased_running_var: bool = False
+    momentum: str = "new"
+    saves_variance: bool = False
+
+    @property
+    def differentiates(self) -> bool:
+        return not self.forward_only and (self.arrays == "torch" or self.backward is not None)
+
+    @property
+    def layouts_of_cases(self) -> tuple[str, ...]:
+        """What is contiguous as (N, ..., C) is a channels-last case."""
+        if self.channel_axis == 1:
+            return self.layouts or LAYOUTS
+        own = self.layouts or ("contiguous",)
+        return tuple(dict.fromkeys("channels_last" if name == "contiguous" else name for name in own))
+
+
+class Declared:
+    """A kernel with its declaration. The function itself is left alone, so it can be declared twice."""
+
+    def __init__(self, function: Callable[..., Any], declaration: Declaration) -> None:
+        self.__wrapped__ = function
+        self.declaration = declaration
+        self.__doc__ = function.__doc__
+        if declaration.backward:
+            self.backward = declaration.backward  # where a finding's script looks for it
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.__wrapped__(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+def taken_apart(function: Callable[..., Any]) -> tuple[Callable[..., Any], Declaration]:
+    """The bare kernel, and its latest declaration."""
+    if isinstance(function, Declared):
+        return taken_apart(function.__wrapped__)[0], function.declaration
+    own = vars(function) if isinstance(function, type) else {}
+    return function, own.get(_ON_CLASS, Declaration())
+
+
+def _is_being_defined(target: object) -> bool:
+    """Whether a class is under a decorator. It must then stay a class, for super(Name, self) and the like."""
+    if not isinstance(target, type) or target.__qualname__ != target.__name__ or _ON_CLASS in vars(target):
+        return False
+    return getattr(sys.modules.get(target.__module__), target.__name__, None) is not target
+
+
+def _check(declared: Declaration) -> None:
+    for kind, given, known in (
+        ("momentum convention", declared.momentum, ("new", "old")),
+        ("kind of arrays", declared.arrays, ("torch", "numpy")),
+    ):
+        if given not in known:
+            raise unknown(kind, given, known)
+    if declared.channel_axis not in (1, -1):
+        raise InputError(f"channel_axis is 1 or -1, not {declared.channel_axis!r}")
+    if declared.backward is not None and not callable(declared.backward):
+        raise InputError(
+            f"backward takes a function, not {declared.backward!r}; for none, declare forward_only=True"
+        )
+    if declared.backward and declared.forward_only:
+        raise InputError("a kernel with backward= is not forward_only; leave out one of them")
+    if declared.arrays == "numpy" and declared.device != "cpu":
+        raise InputError("NumPy arrays are on the CPU; leave out device=, and move them inside the kernel")
+
+
+def _ranks(given: object) -> tuple[int, ...]:
+    names = listed(list(given) if isinstance(given, range) else given)
+    return tuple(map(int, choose("rank", names, [str(rank) for rank in RANKS])))
+
+
+@overload
+def kernel(function: Function, /, **declared: Any) -> Function: ...
+@overload
+def kernel(**declared: Any) -> Callable[[Function], Function]: ...
+def kernel(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    device: str = "cpu",
+    arrays: str = "torch",
+    backward: Callable[..., Any] | None = None,
+    channel_axis: int = 1,
+    forward_only: bool = False,
+    fused_add_relu: bool = False,
+    layouts: str | Sequence[str] | None = None,
+    dtypes: object = None,
+    params: str | Sequence[str] | None = None,
+    modes: str | Sequence[str] | None = None,
+    ranks: int | Sequence[int] | None = None,
+    requires: str | Sequence[str] = (),
+    biased_running_var: bool = False,
+    momentum: str = "new",
+    saves_variance: bool = False,
+) -> Any:
+    """Declare how a function, or a module's class, differs from PyTorch's batch norm on the CPU.
+
+    name: report it as `kernel.NAME`, and not under the function's name.
+    device: where its tensors must be, such as "cuda" (which is ROCm's name too), "mps" or "xpu".
+    arrays: "numpy" to take and return NumPy arrays. It then has gradients only with `backward`.
+    backward: a function that returns (dx, dweight, dbias). It takes dy and then the kernel's own arguments,
+        or any of those by name, and y, save_mean and save_invstd.
+    channel_axis: -1 if its tensors are (N, ..., C).
+    forward_only: it has no gradients.
+    fused_add_relu: it takes the keyword `z` and returns relu(BN(x) + z).
+    layouts: those of "contiguous", "channels_last" and "strided" that it takes.
+    dtypes: the dtypes that it takes.
+    params: "fp32" or "cast", if with 16-bit data it takes only such parameters.
+    modes: "train" or "eval", if it has only that one.
+    ranks: those of 2 to 5 that x may have.
+    requires: "parameters", "running_statistics" or both, if it cannot go without them.
+    biased_running_var: its running variance divides by n, not by n - 1.
+    momentum: "new" if its momentum weights the new statistic, as in PyTorch; "old" as in ONNX and Keras.
+    saves_variance: it returns (y, mean, variance), and not (y, mean, invstd).
+    """
+    if function is not None and not callable(function):
+        raise InputError(f"bnaudit.kernel decorates a function, not {function!r}; its options are keywords")
+    spelled_modes = ["train" if mode == "training" else mode for mode in listed(modes)]
+    declaration = Declaration(
+        name=name,
+        device=str(device),
+        arrays=arrays,
+        backward=backward,
+        channel_axis=channel_axis,
+        forward_only=forward_only,
+        fused_add_relu=fused_add_relu,
+        layouts=choose("layout", layouts, LAYOUTS) if layouts else None,
+        dtypes=parse_dtypes(dtypes) or tuple(FORMATS),
+        params=choose("params", params, PARAMS),
+        modes=choose("mode", spelled_modes, tuple(MODES)) if modes else None,
+        ranks=None if ranks is None else _ranks(ranks),
+        requires=choose("requirement", requires, OPTIONAL_TENSORS) if requires else (),
+        biased_running_var=biased_running_var,
+        momentum=momentum,
+        saves_variance=saves_variance,
+    )
+    _check(declaration)
+
+    def declare(target: Callable[..., Any]) -> Callable[..., Any]:
+        if _is_being_defined(target):
+            setattr(target, _ON_CLASS, declaration)
+            return target
+        return Declared(target, declaration)
+
+    return declare if function is None else declare(function)

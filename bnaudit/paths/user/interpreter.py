@@ -1,0 +1,126 @@
+"""Running a Triton kernel without a GPU, in Triton's interpreter."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from bnaudit.errors import InputError
+from bnaudit.extras import require
+
+SUFFIX = "@interpreted"  # of a kernel's source, so that a stored run or a command line keeps the choice
+# The interpreter holds bf16 as integers and truncates to it, and it passes scalars as fp32.
+DTYPES = ("fp32", "fp16")
+MOST_ELEMENTS = 1 << 15
+MOST_PROGRAMS = 256  # in one launch. Each takes some milliseconds
+ADVICE = "without a GPU, a Triton kernel runs with --interpret, or interpret=True"
+
+
+def is_interpreted(source: object) -> bool:
+    return isinstance(source, str) and source.endswith(SUFFIX)
+
+
+def interpreted(source: str) -> str:
+    """The source of the same kernel in the interpreter."""
+    if ":" not in source:
+        raise InputError(
+            "the interpreter takes a kernel of your own that a new process can import, since Triton chooses "
+            "it on import; define the kernel at the top level of a file, or give FILE.py:NAME"
+        )
+    return source.removesuffix(SUFFIX) + SUFFIX
+
+
+def interpret() -> None:
+    """Choose Triton's interpreter, and fill its gaps. Call it before the kernel is imported."""
+    import inspect
+    import os
+
+    os.environ["TRITON_INTERPRET"] = "1"
+    import numpy
+    import triton.language as tl
+    from triton.language.extra import cuda, libdevice
+    from triton.runtime import autotuner, interpreter
+
+    def from_language(name: str) -> Any:
+        def function(*arguments: Any) -> Any:
+            if not hasattr(tl.math, name):
+                raise NotImplementedError(f"it has no libdevice.{name}")
+            return getattr(tl.math, name)(*arguments)
+
+        return function
+
+    def patch_tensor(tensor: Any, *scope: Any, patch: Any = interpreter._patch_lang_tensor) -> None:
+        patch(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())  # older ones fail on NumPy 2.4
+
+    for library in (libdevice, cuda.libdevice):
+        for name, _ in inspect.getmembers(library, inspect.isfunction):
+            setattr(library, name, from_language(name))
+    interpreter._patch_lang_tensor = patch_tensor
+    autotuner.Autotuner._bench = lambda *_, **__: [0.0] * 3  # there is nothing to time, so the first one wins
+    numpy.seterr(all="ignore")  # as on a GPU
+
+
+def economise(most_programs: float = MOST_PROGRAMS) -> None:
+    """Decline large launches, and skip two things that take most of the time and change no result."""
+    from triton.runtime import interpreter
+
+    # It repeats integer arithmetic in 64 bits, for an assertion that only debug mode checks.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    # On each call of a helper it patches triton.language again. Once for each module and launch is enough.
+    patch_and_call, patched = interpreter.InterpretedFunction.__call__, set[str]()
+
+    def call(helper: Any, *arguments: Any, **keywords: Any) -> Any:
+        if helper.fn.__module__ in patched:
+            return helper.rewrite()(*arguments, **keywords)
+        patched.add(helper.fn.__module__)
+        return patch_and_call(helper, *arguments, **keywords)
+
+    def launch(x: int, y: int, z: int) -> None:
+        if x * y * z > most_programs:
+            raise NotImplementedError(
+                f"the interpreter cannot afford over {most_programs} programs in a launch"
+            )
+        patched.clear()
+        type(builder).set_grid_dim(builder, x, y, z)
+
+    interpreter.InterpretedFunction.__call__, builder.set_grid_dim = call, launch
+
+
+@cache
+def start() -> None:
+    """For the rest of this process's life."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    require("triton", "triton", "--interpret")
+    interpret()
+    economise()
+
+
+def is_chosen() -> bool:
+    """Whether Triton's kernels are interpreted in this process, by us or by the user's own setting."""
+    module = sys.modules.get("triton.runtime.interpreter")
+    return module is not None and os.environ.get("TRITON_INTERPRET", "0") != "0"
+
+
+def versions() -> dict[str, str]:
+    return {"triton": f"{sys.modules['triton'].__version__}, interpreted"}
+
+
+@contextmanager
+def declining_gaps() -> Iterator[None]:
+    """What the interpreter lacks, such as inline assembly, is no fault of the kernel's."""
+    from triton.runtime.errors import InterpreterError
+
+    try:
+        yield
+    except InterpreterError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, NotImplementedError):
+            raise NotImplementedError(f"Triton's interpreter cannot run it: {cause}") from None
+        raise

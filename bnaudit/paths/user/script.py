@@ -1,0 +1,51 @@
+"""The lines of a finding's script that load a user's kernel."""
+
+import os
+from pathlib import Path
+
+from bnaudit.paths.standalone import functions_in
+from bnaudit.paths.user import interpreter
+from bnaudit.paths.user.declaration import Declaration
+
+_HERE = Path(__file__).parent
+
+
+def _import_lines(source: str, name: str) -> list[str]:
+    # Users' text enters the script only through repr().
+    location, _, attribute = source.rpartition(":")
+    first, *rest = attribute.split(".")
+    if not source:
+        lines = [
+            "def kernel(*arguments, **keywords):  # defined in a notebook or a closure, so paste it here",
+            f"    print({f'Paste the kernel {name} into this script.'!r})",
+            "    sys.exit(2)",
+        ]
+    elif location.endswith(".py"):
+        lines = [
+            "import runpy",
+            f"sys.path.insert(0, {str(Path(location).resolve().parent)!r})",
+            f"kernel = runpy.run_path({location!r})[{first!r}]",
+        ]
+    else:
+        lines = [
+            "import importlib",
+            f"sys.path.insert(0, {os.getcwd()!r})",
+            f"kernel = getattr(importlib.import_module({location!r}), {first!r})",
+        ]
+    return [*lines, *(f"kernel = getattr(kernel, {part!r})" for part in rest)]
+
+
+def loading_script(source: str, name: str, declared: Declaration, expression: str) -> str:
+    """It defines `batch_norm`, with the source of whichever adapters `expression` calls."""
+    lines = _import_lines(source.removesuffix(interpreter.SUFFIX), name)
+    if interpreter.is_interpreted(source):
+        lines[:0] = functions_in(_HERE / "interpreter.py")["interpret"], "interpret()"
+    if declared.backward:
+        lines.append("backward = kernel.backward" if source else "backward = kernel  # and this one too")
+    lines += [text for name, text in functions_in(_HERE / "adapters.py").items() if f"{name}(" in expression]
+    if declared.momentum == "old":
+        lines += [f"kernel = {expression}"] * (expression != "kernel")
+        expression = (
+            "lambda *a, **k: kernel(*a[:6], 1 - a[6], a[7], **k)  # its momentum weights the old value"
+        )
+    return "\n".join([*lines, f"batch_norm = {expression}", ""])

@@ -1,0 +1,111 @@
+"""What a kernel's own signature says about how to call it."""
+
+import inspect
+from collections.abc import Callable
+from inspect import Parameter, Signature
+from typing import Any
+
+from bnaudit.aliases import recognise
+from bnaudit.case import MisfitError
+from bnaudit.paths.user.declaration import Declaration
+
+ARGUMENTS = ("x", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
+_RESULTS = ("y", "save_mean", "save_invstd")
+_FOR_BACKWARD = ("dy", *ARGUMENTS, "z", *_RESULTS)
+# A bare `mean` or `var` is the running one in PyTorch's order of arguments, and the batch's anywhere else.
+_AS_RUNNING = {"mean": "running_mean", "var": "running_var"}
+_AS_SAVED = {"mean": "save_mean", "var": "save_invstd", "save_var": "save_invstd"}
+_STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def signature_of(function: Callable[..., Any]) -> Signature | None:
+    import torch
+
+    try:
+        is_instance = isinstance(function, torch.nn.Module)
+        return inspect.signature(function.forward if is_instance else function)  # type: ignore[attr-defined]
+    except (TypeError, ValueError):  # a compiled function may have none
+        return None
+
+
+def binds(signature: Signature, count: int, *keywords: str) -> bool:
+    try:
+        signature.bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def _meanings(signature: Signature, bare: dict[str, str]) -> dict[str, str]:
+    """Our name for each parameter, or an empty one."""
+    known = {p.name: recognise(p.name) or "" for p in signature.parameters.values() if p.kind not in _STARRED}
+    return {own: bare.get(name, name) for own, name in known.items()}
+
+
+def _is_in_order(signature: Signature, order: tuple[str, ...]) -> bool:
+    pairs = zip(_meanings(signature, _AS_RUNNING).values(), order, strict=False)
+    return all(name == expected for name, expected in pairs if name in order)
+
+
+def _spelled(signature: Signature) -> str:
+    stars = dict(zip(_STARRED, ("*", "**"), strict=True))
+    return ", ".join(stars.get(p.kind, "") + p.name for p in signature.parameters.values())  # type: ignore[call-overload]
+
+
+def backward_arguments(backward: Callable[..., Any], fused: bool) -> tuple[tuple[str, ...], dict[str, str]]:
+    """What to pass to a backward function: by place, and by its own keywords. Raises MisfitError."""
+    signature, in_order, z = signature_of(backward), ("dy", *ARGUMENTS), ("z",) * fused
+    if signature is None:
+        return in_order, dict(zip(z, z, strict=True))
+    meanings, parameters = _meanings(signature, _AS_SAVED), signature.parameters.values()
+    is_ordered = _is_in_order(signature, in_order)
+    wants_results = not set(_meanings(signature, {"save_var": "save_invstd"}).values()).isdisjoint(_RESULTS)
+    for keywords in (z, ()):
+        if is_ordered and not wants_results and binds(signature, len(in_order), *keywords):
+            return in_order, dict(zip(keywords, keywords, strict=True))
+    wanted = {own: name for own, name in meanings.items() if name in _FOR_BACKWARD}
+    strange = [
+        own for own in meanings.keys() - wanted.keys() if signature.parameters[own].default is Parameter.empty
+    ]
+    if strange or "dy" not in wanted.values():
+        raise MisfitError(
+            f"its backward function takes ({_spelled(signature)}); let it take ({', '.join(in_order)}), "
+            "or dy and any of those, y, save_mean and save_invstd, by name"
+        )
+    by_place = [p.name for p in parameters if p.kind is Parameter.POSITIONAL_ONLY and p.name in wanted]
+    return tuple(wanted.pop(own) for own in by_place), wanted
+
+
+def misfit_of(function: Callable[..., Any], declared: Declaration) -> str:
+    """Why the function cannot be called as declared, with the mend; empty if nothing shows."""
+    import torch
+
+    name = getattr(function, "__name__", type(function).__name__)
+    if isinstance(function, type) and issubclass(function, torch.autograd.Function):
+        return f"it is an autograd.Function; give {name}.apply"
+    signature, fused = signature_of(function), ("z",) * declared.fused_add_relu
+    if signature is None:
+        return ""
+    if binds(signature, len(ARGUMENTS), *fused) and _is_in_order(signature, ARGUMENTS):
+        return ""
+    if isinstance(function, torch.nn.Module):
+        return (
+            f"it is an instance of {name}, which has one width; give the class, or a function that builds one"
+        )
+    if fused and binds(signature, len(ARGUMENTS)) and _is_in_order(signature, ARGUMENTS):
+        return "it takes no keyword z; add one, or leave out fused_add_relu"
+    if binds(signature, len(ARGUMENTS), "z") and _is_in_order(signature, ARGUMENTS):
+        return "it needs z; declare @bnaudit.kernel(fused_add_relu=True)"
+    called_with = ", ".join((*ARGUMENTS, *fused))
+    meanings = _meanings(signature, _AS_RUNNING)
+    needed = [own for own in meanings if signature.parameters[own].default is Parameter.empty]
+    mend = "give it those parameters, in that order"
+    if needed and all(meanings[own] in (*ARGUMENTS, *fused) for own in needed):
+        passed = {own: meanings[own] for own in meanings if meanings[own] in (*ARGUMENTS, *fused)}
+        call = f"{name}({', '.join(f'{own}={meaning}' for own, meaning in passed.items())})"
+        mend = f"give `lambda {called_with}: {call}`"
+        if "training" not in passed.values():
+            is_eval = "running_mean" in passed.values() and "momentum" not in passed.values()
+            mode = "eval" if is_eval else "train"
+            mend += f', and declare @bnaudit.kernel(modes="{mode}")'
+    return f"it takes ({_spelled(signature)}), and is called with ({called_with}); {mend}"

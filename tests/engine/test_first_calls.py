@@ -1,0 +1,173 @@
+"""A kernel that is not declared as it is written gets the mend, and no grid."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import as_written
+from support.as_written import exact, nchw_numpy, nhwc_numpy
+from torch import nn
+
+import bnaudit
+
+SMALL = {"dtype": "fp32", "preset": "quick", "shape": (3, 4, 5, 7)}
+
+
+def in_atens_order(x, weight, bias, running_mean, running_var, training, momentum, eps):
+    return exact(x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def training_only(x, gamma, beta, eps=1e-5):
+    return F.batch_norm(x, None, None, gamma, beta, True, 0.1, eps)
+
+
+def nhwc(x, running_mean, running_var, weight, bias, training, momentum, eps):
+    return exact(x.movedim(-1, 1), running_mean, running_var, weight, bias, training, momentum, eps).movedim(
+        1, -1
+    )
+
+
+class NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, *arguments):
+        return exact(*arguments)
+
+
+class NeedsGroups(nn.BatchNorm2d):
+    def __init__(self, channels, groups):
+        super().__init__(channels)
+
+
+MISFITS = {
+    'kernel(arrays="numpy"); declare that, with backward=': nchw_numpy,
+    'kernel(arrays="numpy", channel_axis=-1)': nhwc_numpy,
+    "kernel(channel_axis=-1)": nhwc,
+    "kernel(fused_add_relu=True)": lambda *arguments, z: torch.relu(exact(*arguments) + z),
+    "takes no keyword z": bnaudit.kernel(exact, fused_add_relu=True),
+    "forward_only=True": lambda *arguments: exact(*arguments).detach(),
+    "if it has a separate one, with backward=": NoBackward.apply,
+    "give NoBackward.apply": NoBackward,
+    "give the class": nn.BatchNorm2d(4),
+    "functools.partial": NeedsGroups,
+    "exactly one running_mean and running_var": nn.LayerNorm,
+    "returned a tuple of 2": lambda *arguments: (exact(*arguments), None),
+    "returned NoneType": lambda *arguments: None,
+    "in_atens_order(x=x, weight=weight, bias=bias, running_mean=running_mean": in_atens_order,
+    'gamma=weight, beta=bias, eps=eps)`, and declare @bnaudit.kernel(modes="train")': training_only,
+    "must return (dx, dweight, dbias)": bnaudit.kernel(exact, backward=lambda dy: dy),
+    "its backward function takes (ctx, dy)": bnaudit.kernel(exact, backward=lambda ctx, dy: dy),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated")
+@pytest.mark.parametrize("mend", MISFITS)
+def test_a_misfit_is_told_its_mend_and_gets_no_grid(mend):
+    run = bnaudit.sweep(MISFITS[mend], **SMALL)
+    (root,) = run.root_causes
+    assert mend.lower() in root.remedy.lower()
+    assert 1 <= len(run.measurements) <= 2
+    assert run.results[0].verdict == "crashed"
+    assert [workload.grade for workload in run.workloads] == ["not_run"] * len(run.workloads)
+
+
+def test_the_command_leads_with_the_mend_and_keeps_its_exit_statuses(bnaudit_command):
+    sweep = (
+        "sweep",
+        "--kernel",
+        f"{as_written.__file__}:nchw_numpy",
+        "--dtype",
+        "fp32",
+        "--jobs",
+        1,
+        "--out",
+        "run",
+    )
+    done = bnaudit_command(*sweep, "--preset", "quick")
+    assert done.status == 0 and done.out.splitlines()[1].startswith("kernel.nchw_numpy was not audited")
+    done = bnaudit_command(*sweep, "--resume", "--strict", "--json")
+    assert (done.status, done.json["results"][0]["verdict"]) == (1, "crashed")
+    assert 'arrays="numpy"' in done.err and 'arrays="numpy"' in done.json["findings"][0]["remedy"]
+
+
+def test_assert_accurate_and_the_gate_give_the_mend(project):
+    with pytest.raises(AssertionError, match=r'^kernel.nchw_numpy was not audited: .*arrays="numpy"'):
+        bnaudit.assert_accurate(nchw_numpy, "fp32", shape=(3, 4, 5, 7))
+    call = "bn_audit(nchw_numpy, 'fp32', shape=(3, 4, 5, 7))"
+    project.pytester.makepyfile(f"from support.as_written import nchw_numpy\ndef test_bn(bn_audit): {call}")
+    result = project.pytester.runpytest("-p", "bnaudit.pytest_plugin", "--bnaudit-update")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(['*arrays="numpy"*no baseline was written*'])
+
+
+def test_a_module_that_takes_its_channels_last_is_told_so():
+    class Last(nn.BatchNorm1d):
+        def forward(self, x):
+            return 2 * super().forward(x) if x.ndim == 2 else super().forward(x.flatten(0, -2)).view(x.shape)
+
+    with pytest.raises(AssertionError, match=r"declines rank 4, and takes it with .*channel_axis=-1"):
+        bnaudit.assert_accurate(Last, "fp32", range="narrow")
+
+
+def test_no_other_declaration_is_tried_that_could_take_a_kernel_out_of_bounds():
+    def wrong(x, running_mean, *others):
+        widths.add((x.shape[1], len(running_mean)))
+        return x + 1
+
+    widths = set()
+    with pytest.raises(AssertionError, match="cases fail"):
+        bnaudit.assert_accurate(bnaudit.kernel(wrong, requires="running_statistics"), **SMALL)
+    assert widths == {(4, 4)}
+
+
+def test_any_other_crash_still_gets_the_grid():
+    def broken(*arguments):
+        raise RuntimeError("a bug")
+
+    run = bnaudit.sweep(broken, **SMALL, workload="none")
+    assert len(run.measurements) > 20 and run.results[0].verdict == "crashed"
+
+
+def biased(x, running_mean, running_var, weight, bias, training, momentum, eps):
+    if training and running_var is not None:
+        var, mean = torch.var_mean(x.detach().double(), (0, 2, 3), correction=0)
+        running_mean.copy_(running_mean.double().lerp(mean, momentum))
+        running_var.copy_(running_var.double().lerp(var, momentum))
+        running_mean = running_var = None
+    return exact(x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def with_variance(x, *others):
+    var, mean = torch.var_mean(x.detach().double(), (0, 2, 3), correction=0)
+    return exact(x, *others), mean.float(), var.float()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        (biased, {"biased_running_var": True}),
+        (lambda *a: exact(*a[:6], 1 - a[6], a[7]), {"momentum": "old"}),
+        (lambda *a: biased(*a[:6], 1 - a[6], a[7]), {"biased_running_var": True, "momentum": "old"}),
+        (with_variance, {"saves_variance": True}),
+    ],
+)
+def test_a_convention_under_which_the_failure_vanishes_is_named(kernel, options):
+    spelled = ", ".join(f"{name}={value!r}" for name, value in options.items()).replace("'", '"')
+    with pytest.raises(AssertionError, match=rf"vanishes with @bnaudit.kernel\({spelled}\)"):
+        bnaudit.assert_accurate(kernel, **SMALL)
+    bnaudit.assert_accurate(bnaudit.kernel(kernel, **options), **SMALL)
+
+
+def test_a_fault_that_is_no_convention_gets_no_declaration():
+    with pytest.raises(AssertionError) as failure:
+        bnaudit.assert_accurate(lambda *a: exact(*a[:6], a[6] / 2, a[7]), **SMALL)
+    assert "bnaudit.kernel" not in str(failure.value)
+
+
+@pytest.mark.filterwarnings("ignore:.*passes on")
+def test_the_limits_that_would_rule_out_every_crash_are_named():
+    def narrow(x, running_mean, running_var, weight, bias, training, *others):
+        assert training and x.ndim == 4
+        return exact(x, running_mean, running_var, weight, bias, training, *others)
+
+    cases = SMALL | {"shape": [(3, 4, 5, 7), (2, 3, 4, 5), (105, 4)]}
+    with pytest.raises(AssertionError, match=r'declare @bnaudit.kernel\(ranks=4, modes="train"\)'):
+        bnaudit.assert_accurate(narrow, **cases)

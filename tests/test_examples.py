@@ -1,0 +1,70 @@
+"""examples/, on the real libraries."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bnaudit
+
+pytestmark = [pytest.mark.examples, pytest.mark.filterwarnings("ignore:.*passes (on|in)")]
+EXAMPLES = Path(__file__).parents[1] / "examples"
+SMALL = {"preset": "quick", "shape": (3, 4, 5, 7), "workload": "none"}
+
+
+def script_status(folder, root):
+    done = subprocess.run([sys.executable, folder / root.repro], capture_output=True, text=True)
+    assert "expected" in done.stdout, done.stderr
+    return done.returncode
+
+
+def test_mlx_is_sound_in_fp32_on_ordinary_inputs():
+    kernel = f"{EXAMPLES}/mlx_layer.py:batch_norm"
+    run = bnaudit.sweep(kernel, dtype="fp32", range="narrow", preset="quick")
+    (result,) = run.results
+    assert (result.verdict, result.coverage.modes) == ("sound", ("train", "eval"))
+    assert set(result.coverage.outputs) == {"y", "running_mean", "running_var", "dx", "dweight", "dbias"}
+
+
+def test_an_overflow_of_mlxs_variance_is_named(tmp_path):
+    import mlx.core as mx
+    from mlx import nn
+
+    if np.asarray(nn.BatchNorm(1)(mx.array([[-256], [256]], mx.float16))).any():
+        pytest.skip("this MLX does not have the fault")
+    run = bnaudit.sweep(
+        f"{EXAMPLES}/mlx_layer.py:batch_norm", dtype="fp16", params="fp32", **SMALL, out=tmp_path
+    )
+    (root,) = (root for root in run.root_causes if root.title == "The variance overflows")
+    assert (root.cause, root.stage, script_status(tmp_path, root)) == ("range_overflow", "statistics", 1)
+    assert not any("fixed point" in other.title for other in run.root_causes)
+
+
+def test_openvino_is_sound_in_fp32_and_judged_as_a_direct_call_is_in_bf16(tmp_path):
+    import ml_dtypes
+
+    example = runpy.run_path(EXAMPLES / "openvino_op.py")
+    run = bnaudit.sweep(f"{EXAMPLES}/openvino_op.py:batch_norm", **SMALL, out=tmp_path)
+    verdicts = {result.dtype: result.verdict for result in run.results if result.cases}
+    assert list(verdicts) == example["dtypes"] and verdicts["fp32"] == "sound"
+    if "bf16" in verdicts:
+        x, mean, var, weight, bias = (
+            np.array(v, ml_dtypes.bfloat16) for v in ([[101]], [100], [3], [1], [0])
+        )
+        y = example["batch_norm"](x, mean, var, weight, bias, False, 0.1, 1e-5)
+        assert (verdicts["bf16"] != "sound") == (abs(float(y[0, 0]) - 3**-0.5) > 0.01)
+        assert all(script_status(tmp_path, root) == 1 for root in run.root_causes)
+
+
+def test_the_c_kernel_is_sound_and_its_float_sums_are_named(tmp_path, monkeypatch, bnaudit_command):
+    kernel = f"{EXAMPLES}/c/through_ctypes.py:batch_norm"
+    bnaudit.assert_accurate(kernel, require_all=True)
+    monkeypatch.setenv("CFLAGS", "-DSUM=float")
+    run = bnaudit.sweep(
+        kernel, dtype="fp32", **SMALL | {"shape": (8, 2, 56, 56)}, jobs=1, out=tmp_path / "run"
+    )
+    assert run.root_causes[0].cause == "serial_summation"
+    assert script_status(tmp_path / "run", run.root_causes[0]) == 1
