@@ -51,7 +51,7 @@ ALIASES: dict[str, Iterable[str]] = {
     },
     "save_invstd": [prefix + name for prefix in ("", "save", "saved") for name in _INVSTD],
     "eps": ("eps", "epsilon"),
-    "training": ("training", "train", "istraining", "trainingmode"),
+    "training": ("training", "train", "istraining", "istrain", "trainingmode"),
     **{name: (name.replace("_", ""),) for name in ("momentum", "relu", "channel_axis", "dtype")},
 }
 BY_ALIAS = {alias: name for name, aliases in ALIASES.items() for alias in aliases}

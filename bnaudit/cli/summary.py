@@ -158,8 +158,9 @@ def _print_causes(run: RunData) -> None:
     for group in groups[:_MOST_CAUSES]:
         _print_cause(group)
     if rest := groups[_MOST_CAUSES:]:
-        touching = "".join(f" {group.id}: {group.reach}" for group in rest if group.touches)
-        say(text(f"    and {len(rest)} more in the report, with each path's contract.{touching}", "dim"))
+        say(text(f"    and {len(rest)} more in the report, with each path's contract.", "dim"))
+        for group in (group for group in rest if group.touches):
+            say(text(f"    {group.id}: {group.title}. {group.reach}", "dim"))
     elif run.root_causes and len(own := contracts(run)) == 1:
         say(text(f"    {own[0].lead.replace('unless:', 'unless those conditions hold.')}", "dim"))
 

@@ -47,6 +47,11 @@ class _Observed:
         self._is_wrong = ~(np.abs(self.got - self.exact) <= allowance)
         self._is_wrong &= self.got != round_to(self.exact, self._format)  # a rightful inf
 
+    def fits_closely(self, steps: Steps) -> bool:
+        """Whether these steps leave no more than a sound kernel's error."""
+        predicted = self.inputs.predict(steps, self.output)
+        return bool((np.abs(self.got - predicted) <= ulp(predicted, self._format) / 2 + self._slack).all())
+
     def bits(self, steps: Steps) -> float | None:
         """How much of the error these steps foretell. None if the output contradicts them."""
         predicted, got = self.inputs.predict(steps, self.output), self.got
@@ -305,7 +310,10 @@ def by_formula(lab: Lab, symptom: Symptom) -> Outcome:
     rivals = _narrowed(lab, symptom, [words for words in bits if bits[words] >= _BITS_NEEDED])
     if not rivals:
         return RuledOut(f"{len({variant.words for variant in first.variants}):,} faulty formulas")
-    variant = max((candidates[words][0] for words in rivals), key=first.outputs_matched)
+    variant = max(
+        (candidates[words][0] for words in rivals),
+        key=lambda v: (first.outputs_matched(v), first.observed.fits_closely(v.steps)),
+    )
     fresh_inputs = counted(inputs, "fresh input")
     return _proof(
         variant, symptom, f"A batch norm that {variant.words} predicted {symptom.output} on {fresh_inputs}."

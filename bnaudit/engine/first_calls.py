@@ -24,6 +24,7 @@ _NUMPY_GRADIENTS = ", with backward= if it has gradients"
 class FirstCalls:
     path: PathInfo  # with its `usual_rank`, and any `misfit`
     failures: tuple[Measurement, ...] = ()  # all of a misfit's; and any crash, which need not be risked again
+    refusals: tuple[Measurement, ...] = ()  # at rank 4, which coverage must show though it gets no more
     advice: str = ""  # a sentence on the declaration under which a failure vanishes
 
 
@@ -118,11 +119,12 @@ def first_calls(executor: Executor, path: PathInfo, plan: Plan, points: Sequence
         return FirstCalls(path)
     caller, seen = _Caller(executor, path, plan), list[Observation]()
     ranks = [rank for rank in _RANKS_BY_PREFERENCE if rank in path.ranks]
-    advice = ""
+    advice, refusals = "", tuple[Measurement, ...]()
     for rank in ranks:
         seen = caller.observe(_plainest(replace(path, usual_rank=rank), plan, points))
         if not seen or not all(o.measurement.is_declined for o in seen) or plan.shapes or plan.like:
             break
+        refusals = refusals or tuple(o.measurement for o in seen)
         if (
             rank == 4
             and (moved := caller.under(_LAST_AXIS, [seen[0].measurement]))
@@ -139,9 +141,9 @@ def first_calls(executor: Executor, path: PathInfo, plan: Plan, points: Sequence
     # In 16 bits, other losses may hide what a convention mends.
     wrong = [m for m in failures if m.outputs and m.target == failures[0].target]
     if not wrong or not (options := caller.mending_errors(wrong)):
-        return FirstCalls(path, crashes, advice)
+        return FirstCalls(path, crashes, refusals, advice)
     outputs = joined(
         list(dict.fromkeys(n for m in wrong for n, error in m.outputs.items() if error.exceeds()))
     )
     advice = f"{path.name}: on the plainest input, the error in {outputs} vanishes with {spelled(options)}."
-    return FirstCalls(path, crashes, f"{advice} Declare that, if it is meant.")
+    return FirstCalls(path, crashes, refusals, f"{advice} Declare that, if it is meant.")

@@ -75,8 +75,10 @@ class RunBuilder:
         """Keep what the first calls showed. A shard leaves their crashes to the one whose cases they are."""
         done = {Call(m.path, m.recipe) for m in self._measurements}
         for first in tried:
-            if not self._run.shard or (first.path.misfit and self._run.shard[0] == 1):
-                self._add([m for m in first.failures if Call(m.path, m.recipe) not in done])
+            shard, kept = self._run.shard, first.refusals
+            if not shard or shard[0] == 1:
+                kept += first.failures if first.path.misfit or not shard else ()
+                self._add([m for m in kept if Call(m.path, m.recipe) not in done])
         self._change(remarks=(*self._run.remarks, *(first.advice for first in tried if first.advice)))
 
     def advise(self) -> None:

@@ -118,7 +118,9 @@ def _examples(run: RunData, strictness: Strictness) -> list[str]:
             if name in m.outputs and strictness.rejects(m.outputs[name]):
                 figure = replace(entry.figures[name], ratio=m.outputs[name].ratio)
                 ulps = f", up to {number(m.outputs[name].max_ulp)} ULPs" * (strictness.max_ulp is not None)
-                lines.append(f"  {name}: {figure}{f' ({figure.detail})' if figure.detail else ''}{ulps}")
+                # The element on record is the worst by the ratio, which need not be the one over in ULPs.
+                detail = figure.detail if strictness.max_ulp is None or m.outputs[name].exceeds() else ""
+                lines.append(f"  {name}: {figure}{f' ({detail})' if detail else ''}{ulps}")
         if selector := selector_for(run.path_info(m.path)):
             lines.append(f"  replay: {replay_command(selector, m.recipe, m.threads)}")
     return lines

@@ -174,6 +174,7 @@ def dispatch_cases(
     for shape in own_shapes:
         for recipe in _in_both_modes(plain, shape):
             yield from (("calls", called) for called in _usual_calls(recipe))
+            yield "calls", recipe.but(scale=-6, eps=1e-3, momentum=0.7)  # or a constant would pass for either
     if not own_shapes:
         yield from (("calls", recipe) for recipe in _calls(plain))
         yield from (("calls", recipe) for recipe in _real_strides(plain))

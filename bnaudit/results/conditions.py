@@ -10,7 +10,7 @@ from bnaudit.results.measurement import Measurement
 from bnaudit.wording import joined, number
 
 _ALWAYS = "on any input: no condition was found"
-_NOT_SOUGHT = "under conditions that were not sought, since each try ends the process"
+_NOT_SOUGHT = "under conditions that were not sought, since no try gives a result"
 _RELATIONS: dict[str, Callable[[Any, float], Any]] = {
     "=": operator.eq,
     "≥": operator.ge,

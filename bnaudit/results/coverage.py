@@ -148,6 +148,9 @@ def _kinds_of(recipe: Recipe) -> Iterator[str]:
         **{f"C not a multiple of {block}": recipe.channels % block for block in (32, 16, 8, 4, 2)},
     }
     yield from (kind for kind, holds in conditional.items() if holds)
+    yield f"calls with eps = {recipe.eps:g}"
+    if recipe.training:
+        yield f"training with momentum = {recipe.momentum:g}"
 
 
 def _declines(measured: Sequence[Recipe], declined: Sequence[Recipe]) -> Iterator[str]:

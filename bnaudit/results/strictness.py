@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import TYPE_CHECKING
 
 from bnaudit.errors import InputError, choose
@@ -27,6 +28,10 @@ class _Usual(float):
 USUAL_LIMIT = _Usual(LIMIT)
 
 
+def _is_a_limit(value: object) -> bool:
+    return value is None or (isinstance(value, Real) and 0 <= float(value) < math.inf)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Strictness:
     limit: float | None = LIMIT  # on the ratio. None where the user gave only the next
@@ -37,10 +42,10 @@ class Strictness:
     require_all: bool = False
 
     def __post_init__(self) -> None:
-        if self.max_ulp is not None and not 0 <= self.max_ulp < math.inf:
-            raise InputError(f"the limit in ULPs must be finite, and 0 or more, not {self.max_ulp}")
-        if self.limit is not None and not 0 <= self.limit < math.inf:
-            raise InputError(f"the limit must be a finite ratio of 0 or more, not {self.limit}")
+        if not _is_a_limit(self.max_ulp):
+            raise InputError(f"the limit in ULPs must be finite, and 0 or more, not {self.max_ulp!r}")
+        if not _is_a_limit(self.limit):
+            raise InputError(f"the limit must be a finite ratio of 0 or more, not {self.limit!r}")
         choose("output", self.named_outputs, OUTPUT_NAMES)
         choose("range", self.named_ranges, RANGES)
 

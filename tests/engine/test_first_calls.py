@@ -37,6 +37,11 @@ class NeedsGroups(nn.BatchNorm2d):
         super().__init__(channels)
 
 
+class ByKeyword(nn.BatchNorm2d):
+    def __init__(self, *, width):
+        super().__init__(width)
+
+
 MISFITS = {
     'kernel(arrays="numpy"); declare that, with backward=': nchw_numpy,
     'kernel(arrays="numpy", channel_axis=-1)': nhwc_numpy,
@@ -52,13 +57,17 @@ MISFITS = {
     "returned a tuple of 2": lambda *arguments: (exact(*arguments), None),
     "returned NoneType": lambda *arguments: None,
     "in_atens_order(x=x, weight=weight, bias=bias, running_mean=running_mean": in_atens_order,
-    'gamma=weight, beta=bias, eps=eps)`, and declare @bnaudit.kernel(modes="train")': training_only,
+    "beta=bias, eps=eps)`, and declare @bnaudit.kernel(track_running_stats=False)": training_only,
+    "the class that it becomes": nn.LazyBatchNorm2d,
+    "is the keyword width": ByKeyword,
+    "TorchScript": lambda width: torch.jit.script(nn.BatchNorm2d(width)),
+    "kernel(saves_variance=True), or call it save_invstd": bnaudit.kernel(exact, backward=lambda dy, var: dy),
     "must return (dx, dweight, dbias)": bnaudit.kernel(exact, backward=lambda dy: dy),
     "its backward function takes (ctx, dy)": bnaudit.kernel(exact, backward=lambda ctx, dy: dy),
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*should not be instantiated")
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated", "ignore:.*jit.script")
 @pytest.mark.parametrize("mend", MISFITS)
 def test_a_misfit_is_told_its_mend_and_gets_no_grid(mend):
     run = bnaudit.sweep(MISFITS[mend], **SMALL)
@@ -171,3 +180,25 @@ def test_the_limits_that_would_rule_out_every_crash_are_named():
     cases = SMALL | {"shape": [(3, 4, 5, 7), (2, 3, 4, 5), (105, 4)]}
     with pytest.raises(AssertionError, match=r'declare @bnaudit.kernel\(ranks=4, modes="train"\)'):
         bnaudit.assert_accurate(narrow, **cases)
+
+
+def test_a_kernel_with_no_running_statistics_is_told_so_and_passes_once_declared():
+    def stateless(x, running_mean, running_var, *others):
+        return exact(x, None, None, *others)
+
+    run = bnaudit.sweep(bnaudit.kernel(stateless, modes="train"), **SMALL, workload="none")
+    assert [root.title for root in run.root_causes] == ["It does not update the running statistics"]
+    assert "track_running_stats=False" in run.root_causes[0].remedy
+    with pytest.warns(UserWarning, match="no running statistics"):
+        bnaudit.assert_accurate(bnaudit.kernel(stateless, track_running_stats=False), **SMALL)
+
+
+@pytest.mark.parametrize("constant", [{6: 0.1}, {7: 1e-5}])
+def test_a_constant_momentum_or_eps_fails_on_a_named_shape(constant):
+    with pytest.raises(AssertionError, match="cases fail"):
+        bnaudit.assert_accurate(lambda *a: exact(*(constant.get(i, v) for i, v in enumerate(a))), **SMALL)
+
+
+def test_an_undeclared_refusal_of_rank_4_is_a_gap():
+    with pytest.raises(AssertionError, match=r"every case is required.*rank 4"):
+        bnaudit.assert_accurate(as_written.Exact3d, "fp32", range="narrow", require_all=True)

@@ -35,6 +35,7 @@ def measured(kernel, recipe=PLAIN):
         partial(nn.BatchNorm2d, eps=7.0),
         lambda n, **options: nn.Sequential(nn.Identity(), nn.BatchNorm2d(n, **options)),
         lambda *arguments, **options: torch.nn.BatchNorm2d(*arguments, **options),
+        lambda n, eps, momentum: nn.BatchNorm2d(n, eps, momentum),
         Textbook,
     ],
 )
@@ -226,3 +227,39 @@ def test_a_script_holds_its_adapters_and_shows_the_fault(name, output, tmp_path)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (1, "") and done.stdout.startswith(f"{output}[")
     assert "bnaudit" not in script.read_text().replace(str(as_written.__file__), "")
+
+
+def test_a_slip_at_one_rank_is_a_crash_and_no_refusal():
+    class Slip(nn.BatchNorm1d):
+        def forward(self, x):
+            return self.typo if x.ndim == 4 else super().forward(x)
+
+    assert measured(Slip).verdict == "crashed"
+
+
+def test_only_a_layer_that_cannot_train_counts_as_frozen():
+    class Unscaled(Exact):
+        def __init__(self, n, eps=1e-5, momentum=0.1):
+            super().__init__(n, eps, momentum)
+            del self.weight
+            self.weight = torch.ones(n)
+
+    class Stubborn(Exact):
+        def train(self, mode=True):
+            return super().train(False)
+
+    assert measured(Unscaled).outputs.keys() == EVERYTHING - {"dweight"}
+    assert (path_of(Unscaled).modes, path_of(Stubborn).modes) == (("train", "eval"), ("eval",))
+
+
+def test_what_a_layer_derives_on_loading_is_derived():
+    class Cached(Frozen):
+        def _load_from_state_dict(self, *arguments):
+            self.scale = (self.weight.double() * (self.running_var.double() + 1e-5).rsqrt()).view(-1, 1, 1)
+
+        def forward(self, x):
+            return (
+                (x.double() - self.running_mean.view(-1, 1, 1)) * self.scale + self.bias.view(-1, 1, 1)
+            ).float()
+
+    assert measured(Cached, PLAIN.but(training=False, eps=1e-5)).verdict == "sound"

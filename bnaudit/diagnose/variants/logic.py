@@ -93,7 +93,12 @@ def _running_update() -> Iterator[Variant]:
     spoils = variants_of(
         "state_corruption", "running_update", remedy="Update them once in each training call."
     )
-    yield spoils("does not update the running statistics", update=lambda old, new, m: old)
+    declare = (
+        "Update them in training; or if it has none, declare @bnaudit.kernel(track_running_stats=False)."
+    )
+    yield variants_of("state_corruption", "running_update", remedy=declare)(
+        "does not update the running statistics", update=lambda old, new, m: old
+    )
     yield spoils(
         "updates the running statistics twice", update=lambda old, new, m: new + (1 - m) ** 2 * (old - new)
     )
@@ -111,7 +116,10 @@ def _running_update() -> Iterator[Variant]:
 
 def _normalisation() -> Iterator[Variant]:
     mode = variants_of("mode_handling", "normalisation")
-    yield mode(
+    declare = (
+        "Follow `training`; or if it is meant for one mode, declare that with @bnaudit.kernel(modes=...)."
+    )
+    yield variants_of("mode_handling", "normalisation", remedy=declare)(
         "takes the other mode's statistics, running for batch or the reverse", other_mode_statistics=True
     )
     yield mode("normalises with the running statistics after updating them", updated_statistics=True)

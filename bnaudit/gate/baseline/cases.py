@@ -71,6 +71,7 @@ def _dispatch_traits(recipe: Recipe) -> Iterator[Hashable]:
     if recipe.shape in LAYERS:
         yield "layer", recipe.shape, recipe.training, recipe.frozen == ("x",), recipe.autograd
     yield "frozen", recipe.frozen
+    yield "eps", recipe.eps, recipe.training
     yield "autograd", recipe.autograd, recipe.training, recipe.weights == "initial"
     yield "threads", recipe.threads
     yield from ((axis, branch, is_large) for axis in recipe.call_axes)

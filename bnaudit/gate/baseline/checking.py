@@ -118,16 +118,23 @@ def _check(gate: Gate, gated: GatedPath, old: Baseline, blank: Comparison, only:
     return comparison
 
 
-def _lacking(plan: Plan, path: PathInfo, stored: list[Recipe]) -> list[str]:
-    """The kinds of case that a new baseline would hold, and this one does not."""
-    layouts = {recipe.layout for recipe in stored}
+def _kinds_lacking(plan: Plan, path: PathInfo, recipes: list[Recipe]) -> list[str]:
+    layouts = {recipe.layout for recipe in recipes}
     kinds = [f"{name} tensors" for name in plan.layouts if name in path.layouts and name not in layouts]
-    params = {recipe.params for recipe in stored}
+    params = {recipe.params for recipe in recipes}
     (dtype,) = plan.dtypes
     taken = (name for name in plan.params_for(dtype) if not path.why_not(dtype, name))
     kinds += [f"{name} parameters" for name in taken if name not in params]
-    if not path.compiles and not any(recipe.call_axes for recipe in stored):
+    if not path.compiles and not any(recipe.call_axes for recipe in recipes):
         kinds += ["storage offsets", "partial gradients", *["production sizes"] * (not plan.shapes)]
+    return kinds
+
+
+def _lacking(plan: Plan, path: PathInfo, stored: list[Recipe]) -> list[str]:
+    """The kinds of case that a new baseline would hold, and this one does not."""
+    if kinds := _kinds_lacking(plan, path, stored):
+        beyond_the_plan = _kinds_lacking(plan, path, gate_cases(path, plan))
+        kinds = [kind for kind in kinds if kind not in beyond_the_plan]
     return [f"the baseline lacks {joined(kinds)}"] if kinds else []
 
 
@@ -135,7 +142,7 @@ def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
     first = gated.first_calls(gate.plan)
     if first.path.misfit:
         raise InputError(f"{first.path.misfit}; no baseline was written")
-    recipes = gate_cases(first.path, gate.plan)
+    recipes = list(dict.fromkeys([*gate_cases(first.path, gate.plan), *(m.recipe for m in first.refusals)]))
     old, notes = None, [first.advice] * bool(first.advice)
     try:
         old = read_baseline(gate.file, gate.shown) if gate.file.exists() else None

@@ -30,6 +30,7 @@ def from_module(build: Kernel, keywords: Mapping[str, str], places: Sequence[str
         for place, t in given.items():
             own = attrgetter(place)(layer).detach()
             own.copy_(t.detach().view_as(own))
+        layer.load_state_dict(layer.state_dict())  # for whatever it derives from them on loading
         leaves = {
             k: given[k].to(p.dtype).contiguous().view_as(p) for k, p in layer.named_parameters() if k in given
         }

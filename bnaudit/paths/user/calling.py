@@ -50,6 +50,8 @@ class Calling:
 
     @property
     def modes(self) -> tuple[str, ...]:
+        if not self._declared.track_running_stats:
+            return ("train",)
         return self._declared.modes or (("eval",) if self.layer and self.layer.is_frozen else tuple(MODES))
 
     @property
@@ -64,7 +66,7 @@ class Calling:
         if self.layer:
             text = f"from_module(kernel, {self.layer.keywords}, {self.layer.places}, {declared.channel_axis})"
         if declared.backward:
-            by_place, by_name = backward_arguments(declared.backward, declared.fused_add_relu)
+            by_place, by_name = backward_arguments(declared.backward, declared)
             text = f"with_backward({text}, {on_arrays.format('backward')}, {by_place}, {by_name})"
         return text if declared.channel_axis == 1 else f"channels_at_end({text})"
 
@@ -83,8 +85,9 @@ class Calling:
             why = self.layer.why_not(case, momentum) or ("" if declared.ranks else self._ranks.why_not(case))
             if why:
                 raise NotImplementedError(why)
-            if self.layer.is_frozen:
-                case = replace(case, frozen=(*case.frozen, "weight", "bias"))
+            case = replace(case, frozen=(*case.frozen, *self.layer.constant))
+        if not declared.track_running_stats:
+            case = replace(case, running_mean=None, running_var=None)
         return run_callable(
             self._timed if case.timed else self._batch_norm,
             case,

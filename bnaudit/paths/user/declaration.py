@@ -28,6 +28,7 @@ class Declaration:
     modes: tuple[str, ...] | None = None
     ranks: tuple[int, ...] | None = None
     requires: tuple[str, ...] = ()
+    track_running_stats: bool = True
     biased_running_var: bool = False
     momentum: str = "new"
     saves_variance: bool = False
@@ -92,6 +93,11 @@ def _check(declared: Declaration) -> None:
         )
     if declared.backward and declared.forward_only:
         raise InputError("a kernel with backward= is not forward_only; leave out one of them")
+    needs_them = "running_statistics" in declared.requires or "eval" in (declared.modes or ())
+    if needs_them and not declared.track_running_stats:
+        raise InputError(
+            "with track_running_stats=False a kernel has no eval mode, and requires no statistics"
+        )
     if declared.arrays == "numpy" and declared.device != "cpu":
         raise InputError("NumPy arrays are on the CPU; leave out device=, and move them inside the kernel")
 
@@ -122,6 +128,7 @@ def kernel(  # type: ignore[misc]
     modes: str | Sequence[str] | None = None,
     ranks: int | Sequence[int] | None = None,
     requires: str | Sequence[str] = (),
+    track_running_stats: bool = True,
     biased_running_var: bool = False,
     momentum: str = "new",
     saves_variance: bool = False,
@@ -142,6 +149,7 @@ def kernel(  # type: ignore[misc]
     modes: "train" or "eval", if it has only that one.
     ranks: those of 2 to 5 that x may have.
     requires: "parameters", "running_statistics" or both, if it cannot go without them.
+    track_running_stats: False if it has no running statistics, and so no eval mode.
     biased_running_var: its running variance divides by n, not by n - 1.
     momentum: "new" if its momentum weights the new statistic, as in PyTorch; "old" as in ONNX and Keras.
     saves_variance: it returns (y, mean, variance), and not (y, mean, invstd).
@@ -163,6 +171,7 @@ def kernel(  # type: ignore[misc]
         modes=choose("mode", spelled_modes, tuple(MODES)) if modes else None,
         ranks=None if ranks is None else _ranks(ranks),
         requires=choose("requirement", requires, OPTIONAL_TENSORS) if requires else (),
+        track_running_stats=track_running_stats,
         biased_running_var=biased_running_var,
         momentum=momentum,
         saves_variance=saves_variance,

@@ -20,6 +20,8 @@ from bnaudit.wording import joined, one_line
 
 _OPTIONS = ("eps", "momentum", "affine", "track_running_stats")
 _VECTORS = ARGUMENTS[1:5]
+_USUAL = dict(zip(_OPTIONS, (1e-5, 0.1, True, True), strict=True))
+_COMPLAINTS = (ValueError, RuntimeError, AssertionError, IndexError)  # about a shape; any other is a slip
 _PROBE_SHAPE = (3, 8, 5, 6, 7)  # every size differs, so that a wrong broadcast fails or shows
 
 
@@ -42,17 +44,22 @@ def _mentions_a_module(function: Callable[..., Any]) -> bool:
 
 
 def builds_modules(function: Callable[..., Any]) -> bool:
-    """A plain function is tried with a width alone, but never one that may be a kernel and nothing else."""
+    """A plain function is tried with a width, but never one that may be a kernel and nothing else."""
     if _is_module_class(function):
         return True
-    signature = signature_of(function)
-    if signature is None or isinstance(function, torch.nn.Module) or not binds(signature, 1):
+    signature, options = signature_of(function), _usual_options(function)
+    if signature is None or isinstance(function, torch.nn.Module) or not binds(signature, 1, *options):
         return False
     if binds(signature, len(ARGUMENTS)) and not _mentions_a_module(function):
         return False
-    with suppress(Exception):
-        return isinstance(function(_PROBE_SHAPE[1]), torch.nn.Module)
+    for chosen in ({}, options):
+        with suppress(Exception):
+            return isinstance(function(_PROBE_SHAPE[1], **chosen), torch.nn.Module)
     return False
+
+
+def _usual_options(build: Callable[..., Any]) -> dict[str, object]:
+    return {keyword: _USUAL[name] for name, keyword in _keywords(build).items()}
 
 
 def _keywords(build: Callable[..., Any]) -> dict[str, str]:
@@ -84,33 +91,50 @@ def _places(layer: torch.nn.Module) -> tuple[str, ...]:
     return tuple(places[0] for places in found.values())
 
 
+def _built(build: Callable[..., Any]) -> torch.nn.Module:
+    signature, options = signature_of(build), _usual_options(build)
+    first = next(iter(signature.parameters.values()), None) if signature else None
+    if first and (first.kind is Parameter.KEYWORD_ONLY or recognise(first.name) in _OPTIONS):
+        raise MisfitError(
+            f"its first argument is {'the keyword ' * (first.kind is Parameter.KEYWORD_ONLY)}{first.name}; "
+            "give `lambda width, **options: ...`, or for a lazy layer the class that it becomes"
+        )
+    try:
+        layer: torch.nn.Module = build(_PROBE_SHAPE[1], **options)
+    except Exception as error:
+        call = ", ".join([str(_PROBE_SHAPE[1]), *(f"{key}={value}" for key, value in options.items())])
+        raise MisfitError(
+            f"building it with ({call}) raised {one_line(error)}; "
+            "bind its other arguments with functools.partial, or give a function that builds it"
+        ) from error
+    if isinstance(layer, torch.jit.ScriptModule):
+        raise MisfitError("it builds a TorchScript module; give the class, or a function like F.batch_norm")
+    return layer
+
+
 @dataclass(frozen=True)
 class Layer:
     """What one instance shows of all."""
 
     keywords: dict[str, str]
     places: tuple[str, ...]
-    is_frozen: bool  # its weight is no parameter
+    constant: tuple[str, ...]  # those of weight and bias that are no parameters
+    is_frozen: bool  # it has no training mode
     fixed: dict[str, float | None]  # the values of eps and momentum, where the constructor takes none
 
     @classmethod
     def of(cls, build: Callable[..., Any]) -> "Layer":
         """Raises MisfitError."""
-        keywords = _keywords(build)
-        usual = dict(zip(_OPTIONS, (1e-5, 0.1, True, True), strict=True))
-        chosen = {keyword: usual[name] for name, keyword in keywords.items()}
-        try:
-            layer = build(_PROBE_SHAPE[1], **chosen)
-        except Exception as error:
-            call = ", ".join([str(_PROBE_SHAPE[1]), *(f"{key}={value}" for key, value in chosen.items())])
-            raise MisfitError(
-                f"building it with ({call}) raised {one_line(error)}; "
-                "bind its other arguments with functools.partial, or give a function that builds it"
-            ) from error
-        places = _places(layer)
+        keywords, layer = _keywords(build), _built(build)
+        places, parameters = _places(layer), dict(layer.named_parameters())
+        constant = tuple(
+            name for name, at in zip(_VECTORS[2:], places[2:], strict=True) if at not in parameters
+        )
         own = {recognise(key): value for m in layer.modules() for key, value in vars(m).items()}
-        fixed = {name: own.get(name, usual[name]) for name in _OPTIONS[:2] if name not in keywords}
-        return cls(keywords, places, places[2] not in dict(layer.named_parameters()), fixed)
+        fixed = {name: own.get(name, _USUAL[name]) for name in _OPTIONS[:2] if name not in keywords}
+        layer.train()
+        learns = "momentum" in own or any(parameter.requires_grad for parameter in parameters.values())
+        return cls(keywords, places, constant, not (layer.training and learns), fixed)
 
     @property
     def requires(self) -> tuple[str, ...]:
@@ -155,6 +179,6 @@ class RankProbe:
         try:
             y = self._batch_norm(x, *vectors, training, 0.1, 1e-5, **({"z": x} if self._is_fused else {}))
         except Exception as error:
-            return one_line(error)
+            return one_line(error) if isinstance(error, _COMPLAINTS) else ""
         is_reshaped = torch.is_tensor(y) and y.shape != x.shape
         return f"it turns the shape {tuple(x.shape)} into {tuple(y.shape)}" if is_reshaped else ""

@@ -52,9 +52,25 @@ def _spelled(signature: Signature) -> str:
     return ", ".join(stars.get(p.kind, "") + p.name for p in signature.parameters.values())  # type: ignore[call-overload]
 
 
-def backward_arguments(backward: Callable[..., Any], fused: bool) -> tuple[tuple[str, ...], dict[str, str]]:
+def _check_saved(signature: Signature, declared: Declaration) -> None:
+    """The forward function's third result has one meaning, which the backward one must share."""
+    for own, name in _meanings(signature, {}).items():
+        if name in ("var", "save_var") and not declared.saves_variance:
+            raise MisfitError(
+                f"its backward function takes {own}, and what the forward one saves is taken for 1/std; "
+                "declare @bnaudit.kernel(saves_variance=True), or call it save_invstd"
+            )
+        if name == "save_invstd" and declared.saves_variance:
+            raise MisfitError(
+                f"its backward function takes {own}, but it saves the variance; call it save_var"
+            )
+
+
+def backward_arguments(
+    backward: Callable[..., Any], declared: Declaration
+) -> tuple[tuple[str, ...], dict[str, str]]:
     """What to pass to a backward function: by place, and by its own keywords. Raises MisfitError."""
-    signature, in_order, z = signature_of(backward), ("dy", *ARGUMENTS), ("z",) * fused
+    signature, in_order, z = signature_of(backward), ("dy", *ARGUMENTS), ("z",) * declared.fused_add_relu
     if signature is None:
         return in_order, dict(zip(z, z, strict=True))
     meanings, parameters = _meanings(signature, _AS_SAVED), signature.parameters.values()
@@ -63,6 +79,7 @@ def backward_arguments(backward: Callable[..., Any], fused: bool) -> tuple[tuple
     for keywords in (z, ()):
         if is_ordered and not wants_results and binds(signature, len(in_order), *keywords):
             return in_order, dict(zip(keywords, keywords, strict=True))
+    _check_saved(signature, declared)
     wanted = {own: name for own, name in meanings.items() if name in _FOR_BACKWARD}
     strange = [
         own for own in meanings.keys() - wanted.keys() if signature.parameters[own].default is Parameter.empty
@@ -104,8 +121,9 @@ def misfit_of(function: Callable[..., Any], declared: Declaration) -> str:
         passed = {own: meanings[own] for own in meanings if meanings[own] in (*ARGUMENTS, *fused)}
         call = f"{name}({', '.join(f'{own}={meaning}' for own, meaning in passed.items())})"
         mend = f"give `lambda {called_with}: {call}`"
-        if "training" not in passed.values():
-            is_eval = "running_mean" in passed.values() and "momentum" not in passed.values()
-            mode = "eval" if is_eval else "train"
+        if "running_mean" not in passed.values():
+            mend += ", and declare @bnaudit.kernel(track_running_stats=False)"
+        elif "training" not in passed.values():
+            mode = "train" if "momentum" in passed.values() else "eval"
             mend += f', and declare @bnaudit.kernel(modes="{mode}")'
     return f"it takes ({_spelled(signature)}), and is called with ({called_with}); {mend}"

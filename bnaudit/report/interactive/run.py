@@ -16,8 +16,9 @@ from bnaudit.report import write_report
 from bnaudit.report.answer import Answer
 from bnaudit.report.interactive import table
 from bnaudit.results import Finding, Measurement, Result, RootCause, RunData, SafeLimits, Tally, Target
+from bnaudit.results.summary import grouped
 from bnaudit.results.workloads import WorkloadResult
-from bnaudit.wording import counted
+from bnaudit.wording import counted, gist
 
 if TYPE_CHECKING:
     from bnaudit.report.interactive.plotting import Plots
@@ -148,8 +149,11 @@ class Run:
     def __repr__(self) -> str:
         state = "" if self._data.whole else ", not the whole sweep"
         verdicts = "".join(f"\n  {r.target}: {r.describe()}" for r in self.results if r.by_range)
-        if idle := dict.fromkeys(r.path for r in self.results if not r.by_range):
-            verdicts += f"\n  not run, or not in every format: {', '.join(idle)}"
+        idle = grouped((r for r in self.results if not r.by_range), lambda r: gist(r.reason))
+        for reason, own in idle.items():
+            names = ", ".join(dict.fromkeys(r.path for r in own))
+            verdicts += f"\n  not run, or not in every format: {names} ({reason})"
+        verdicts += "".join(f"\n  {remark}" for remark in self._data.remarks)
         counts = f"{counted(len(self.measurements), 'measurement')}, {counted(len(self.findings), 'finding')}"
         counts += f", {counted(len(self.root_causes), 'root cause')}" * bool(self.root_causes)
         answer = "".join(f"\n  {lead} {rest}" for lead, rest in Answer.of(self._data).sentences)
