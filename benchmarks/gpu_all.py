@@ -68,6 +68,7 @@ def parts() -> dict[str, list[list[Step]]]:
     others = (
         "--path torch.compile.cuda --path paddle.fused_add_relu --params fp32 --preset quick --workload none"
     )
+    watch = "--device cuda --autocast fp16 --batch 64 --steps 50 --out watch"
     pytest = "-m pytest -m gpu -v -rsfE --tb=short -p no:cacheprovider"
     return {
         # A sweep measures its layers first. The rest of its time is for diagnosis.
@@ -82,7 +83,8 @@ def parts() -> dict[str, list[list[Step]]]:
                 Step("tests", (*pytest.split(), str(ROOT / "tests" / "paths")), 160, proof=" PASSED"),
                 Step("checklist", (str(ROOT / "benchmarks" / "gpu_checklist.py"),), 160),
             ],
-            _sweep("fp16", "--path torch.cuda.* --path cudnn.* --dtype fp16", 330),
+            [Step("watch", (str(ROOT / "benchmarks" / "watch_resnet50.py"), *watch.split()), 200)],
+            _sweep("fp16", "--path torch.cuda.* --path cudnn.* --dtype fp16", 345),
             _sweep("bf16", "--path torch.cuda.* --preset quick --dtype bf16", 420),
             _sweep("fp32", "--path torch.cuda.* --preset quick --dtype fp32", 490),
         ],

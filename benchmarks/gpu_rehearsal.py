@@ -40,6 +40,8 @@ def on_the_host(step: Step, ledger: Path) -> Step:
         arguments = *launch, *arguments[2:]
     elif step.name == "checklist":
         arguments = *launch, "checklist"
+    elif step.name == "watch":
+        arguments = *arguments, *["--device", "cpu", "--batch", "2", "--side", "64", "--steps", "2"]
     elif step.name == "tests":  # each test that runs on a GPU also runs on the doubles, if it can
         arguments = *arguments[:-1], f"{arguments[-1]}/gpu", "-m", "not (gpu or cuda_build or slow)"
     ledger.mkdir(parents=True)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bnaudit.gate.assertion import assert_accurate
     from bnaudit.model.audit import audit_model
     from bnaudit.model.casting import keep_batchnorm_fp32
+    from bnaudit.model.watching.watch import watch
     from bnaudit.paths.user.declaration import kernel
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "load",
     "strategies",
     "sweep",
+    "watch",
 ]
 
 _HOMES = {
@@ -35,6 +37,7 @@ _HOMES = {
     "kernel": "bnaudit.paths.user.declaration",
     "load": "bnaudit.api",
     "sweep": "bnaudit.api",
+    "watch": "bnaudit.model.watching.watch",
 }
 
 

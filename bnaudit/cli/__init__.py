@@ -51,8 +51,11 @@ def _application() -> typer.Typer:
     )
     names = [module.name for module in iter_modules(commands.__path__)]
     for name in sorted(names, key=lambda name: (*_FIRST, name).index(name)):
-        command = import_module(f"{commands.__name__}.{name}").command
-        app.command(name, short_help=re.split(r"(?<=\.)\s", command.__doc__ or "")[0])(command)
+        module = import_module(f"{commands.__name__}.{name}")
+        summary = re.split(r"(?<=\.)\s", module.command.__doc__)[0]
+        app.command(name, short_help=summary, context_settings=getattr(module, "CONTEXT", None))(
+            module.command
+        )
     return app
 
 
@@ -109,6 +112,8 @@ class _Outlasting(io.TextIOWrapper):
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["watch"]:  # whose script gets the interpreter as it is
+        sys.exit(run(sys.argv[1:]))
     sys.stdout, sys.stderr = (
         _Outlasting(stream.buffer, stream.encoding, "backslashreplace", line_buffering=True)
         for stream in (sys.stdout, sys.stderr)

@@ -16,10 +16,12 @@ from bnaudit.inputs.grid import GridPoint
 from bnaudit.inputs.workloads import NETWORKS, planned
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.user import given_kernel
-from bnaudit.recipe import CALL_AXES, LAYOUTS, MOST_THREADS, PARAMS, RANGES, Recipe
+from bnaudit.recipe import CALL_AXES, LAYOUTS, MODES, MOST_THREADS, PARAMS, RANGES, Recipe
 from bnaudit.results import Measurement, Plan, RunData
 from bnaudit.results.strictness import Strictness
 from bnaudit.results.summary import grouped
+from bnaudit.results.workloads import Workload
+from bnaudit.store.watches import watched_shapes
 
 NAMEABLE = ("dtypes", "params", "ranges", "layouts")  # choices that a gate must cover, if the user made them
 NO_WORKLOAD = "none"
@@ -113,15 +115,18 @@ class SweepRequest:
                 usual = planned([w.name for w in plan.workloads if w.name in NETWORKS], depth, plan.shapes)
             workloads = plan.workloads if is_inherited and not self.every_layer else usual
             return replace(plan, workloads=workloads if "typical" in plan.ranges else ())
-        names = choose("workload", self.workload, (*NETWORKS, NO_WORKLOAD))
+        given = listed(self.workload)
+        files = [Path(name).expanduser() for name in given if _is_a_watch(name)]
+        others = [name for name in given if not _is_a_watch(name)]
+        names = choose("workload", others, (*NETWORKS, NO_WORKLOAD)) if others else ()
         if NO_WORKLOAD in names:
-            if len(names) > 1:
+            if len(names) > 1 or files:
                 raise InputError(f"the workload {NO_WORKLOAD} cannot go with others")
             return replace(plan, workloads=(), named=tuple(n for n in plan.named if n != "workloads"))
         if "typical" not in plan.ranges:
             raise InputError("workloads have typical values, so --range must include typical")
         named = (*(n for n in plan.named if n != "workloads"), "workloads")
-        return replace(plan, workloads=planned(names, depth, plan.shapes), named=named)
+        return replace(plan, workloads=(*_watched(files), *planned(names, depth, plan.shapes)), named=named)
 
     def paths(self, basis: RunData | None = None) -> list[str | KernelPath]:
         """Registered names and kernels' sources, and objects for the kernels that were given as such."""
@@ -144,6 +149,22 @@ class SweepRequest:
         if not match or not 1 <= int(match[1]) <= int(match[2]):
             raise InputError(f"a shard is I/N with I from 1 to N, such as 2/8, not {self.shard!r}")
         return (int(match[1]), int(match[2])) if int(match[2]) > 1 else None
+
+
+def _is_a_watch(name: str) -> bool:
+    is_known = name.lower().replace("_", "-") in (*NETWORKS, NO_WORKLOAD)
+    return not is_known and (name.endswith(".json") or Path(name).expanduser().is_dir())
+
+
+def _watched(places: Sequence[Path]) -> list[Workload]:
+    """The shapes of watched runs. Any axes past the fifth are joined to it."""
+    stored, workloads = list(map(watched_shapes, places)), []
+    for mode, name in (("train", "watched"), ("eval", "watched-eval")):
+        shapes = [(*s[:4], math.prod(s[4:])) if s[5:] else s for each in stored for s in each.get(mode, ())]
+        if layers := parse_shapes(shapes):
+            summary = f"the shapes of a watched run, in {MODES[mode]}"
+            workloads.append(Workload(name, summary, layers, len(layers), mode == "train"))
+    return workloads
 
 
 def parse_shapes(given: Any) -> tuple[tuple[int, ...], ...]:

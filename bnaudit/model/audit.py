@@ -50,6 +50,10 @@ def audit_model(
     seed: int = 0,
     threads: int | None = None,
     progress: bool = False,
+    data: Any = None,
+    policy: str | Sequence[str] | None = None,
+    path: str | Sequence[str] | None = None,
+    kernel: Kernel | Sequence[Kernel] | None = None,
 ) -> ModelAudit:
     """Measure which of a model's batch-norm layers survive fp16 or bf16. The model is left as it was.
 
@@ -69,7 +73,10 @@ def audit_model(
     batch_size, samples, input_shape: for a path or random input. `samples` is the most to use.
     native: leave 16-bit convolutions to torch's CPU kernels, however slow, and do not go by way of fp32.
     progress: draw a progress bar on stderr.
+    data, policy, path, kernel: the command's names for `batches`, `policies`, `paths` and `kernels`.
     """
+    batches, policies = _either(batches=batches, data=data), _either(policies=policies, policy=policy)
+    paths, kernels = _either(paths=paths, path=path), _either(kernels=kernels, kernel=kernel)
     started, operators = time.monotonic(), parse_operators(low_precision_ops)
     request = AuditRequest(
         dtypes=parse_formats(dtype),
@@ -116,6 +123,13 @@ def audit_model(
         environment=this_machine(),
         seconds=round(time.monotonic() - started, 1),
     )
+
+
+def _either(**spellings: Any) -> Any:
+    given = [value for value in spellings.values() if value is not None]
+    if len(given) > 1:
+        raise InputError(f"{' and '.join(spellings)} are one option; give only one")
+    return given[0] if given else None
 
 
 def _loaded(model: nn.Module | str, weights: str | os.PathLike[str] | None) -> LoadedModel:
@@ -182,7 +196,7 @@ def _training_warnings(result: Assessment, left_out: int) -> list[str]:
     if result.mode != "train":
         return []
     warnings = [f"Training left out {counted(left_out, 'single-sample step')}."] if left_out else []
-    if frozen := [layer.name for layer in result.layers if not layer.training]:
+    if frozen := [layer.name for layer in result.layers if not layer.training and layer.momentum]:
         warnings.append(
             f"In training, {name_list(frozen)} stayed in eval mode, so batch statistics were not audited "
             "there. Unless they are frozen on purpose, call model.train() first."

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import cache
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from bnaudit.aliases import recognise
+from bnaudit.case import VECTORS
 from bnaudit.errors import InputError
 from bnaudit.formats import Format, parse_format
 from bnaudit.outputs import RUNNING_STATISTICS
@@ -18,7 +21,7 @@ from bnaudit.outputs import RUNNING_STATISTICS
 Model = TypeVar("Model", bound=nn.Module)
 
 HALVES = (torch.float16, torch.bfloat16)
-_STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def torch_dtype(fmt: Format) -> torch.dtype:
@@ -44,12 +47,26 @@ def float_tensors(module: nn.Module, *, recurse: bool = True) -> dict[str, Tenso
     return {name: tensor for name, tensor in named if tensor.is_floating_point()}
 
 
-def is_batch_norm(module: nn.Module) -> bool:
-    """Whether it is one of torch's, or keeps running statistics as hand-written and frozen ones do."""
-    if isinstance(module, _BatchNorm):
-        return True
-    tracked = set(RUNNING_STATISTICS) <= float_tensors(module, recurse=False).keys()
-    return tracked and not isinstance(module, _InstanceNorm)
+@cache
+def _role(name: str) -> str | None:
+    return recognise(name)
+
+
+def held_vectors(module: nn.Module) -> dict[str, Tensor]:
+    """Its own weight, bias and running statistics, under any of their usual names."""
+    own = {**module._parameters, **module._buffers}
+    return {role: t for name, t in own.items() if t is not None and (role := _role(name)) in VECTORS}
+
+
+def is_batch_norm(module: nn.Module, adding: str = "") -> bool:
+    """Whether it is one of torch's, or keeps running statistics as hand-written and frozen ones do.
+
+    `adding` names a buffer that it is about to get.
+    """
+    if isinstance(module, _BatchNorm | _InstanceNorm):
+        return isinstance(module, _BatchNorm)
+    roles = {_role(name) for name in (*float_tensors(module, recurse=False), adding)}
+    return roles >= set(RUNNING_STATISTICS)
 
 
 def keep_batchnorm_fp32(model: Model, dtype: object, layers: str | Iterable[str] | None = None) -> Model:
@@ -83,7 +100,7 @@ def keep_batchnorm_fp32(model: Model, dtype: object, layers: str | Iterable[str]
     # What Module.to calls; recurrent layers count on it to refresh their flat weights.
     inner._apply(convert)
     for module in modules:
-        hookable = type(module) not in _STOCK and not isinstance(module, torch.jit.ScriptModule)
+        hookable = type(module) not in STOCK and not isinstance(module, torch.jit.ScriptModule)
         if hookable and _narrow_output not in module._forward_hooks.values():
             module.register_forward_hook(_narrow_output)
     return model

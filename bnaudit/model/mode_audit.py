@@ -21,7 +21,8 @@ from bnaudit.model.records import POLICIES, Assessment, Layer, PolicyResult, Una
 from bnaudit.model.request import ALWAYS_RUN, AuditRequest
 from bnaudit.model.running.isolation import OriginalGuard, private_copy, set_mode
 from bnaudit.model.running.runner import ModelError, Runner, StepResult
-from bnaudit.model.tracing.capture import Capture, CapturedCall
+from bnaudit.model.tracing.call import CapturedCall
+from bnaudit.model.tracing.capture import Capture
 from bnaudit.model.tracing.modules import ModuleTracer
 from bnaudit.model.tracing.unaudited import HandWritten, unaudited
 
@@ -109,7 +110,9 @@ class ModeAudit:
             outcome = self._run(replace(self._plain, around_forward=tracer.following), batch, seed, backward)
         self.audited |= capture.modules
         self.idle = {name for name in tracer.modules if not tracer.has_run(name)}
-        self.unaudited |= {found.name: found for found in unaudited(tracer, hand_written, self.audited)}
+        self.unaudited |= {
+            found.name: found for found in unaudited(tracer, hand_written, self.audited, capture.unclear)
+        }
         for layers in self._layers.values():  # gradients arrive last layer first
             layers.update({name: layers.pop(name) for name in capture.names if name in layers})
         if not any(self._layers.values()):

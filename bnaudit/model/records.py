@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from bnaudit.formats import FORMATS
 from bnaudit.results import worst_verdict
 from bnaudit.results.severity import Severity, is_visible
-from bnaudit.wording import counted
+from bnaudit.results.summary import grouped
+from bnaudit.wording import counted, joined
 
 POLICIES = {
     "fp32": "fp32 throughout",
@@ -83,6 +85,7 @@ class Layer:
     cast_error: float  # relative L2 error of y, with x and the layer's own tensors rounded
     kept_error: float  # the same with only x rounded
     kernels: tuple[KernelError, ...] = field(default=(), repr=False)
+    kernel: str = ""  # the one that the model itself uses here
 
     @property
     def limit(self) -> float:
@@ -165,6 +168,16 @@ class PolicyResult:
     drift: tuple[float, ...] = ()  # of the worst running statistic after each step, in standard deviations
     drift_layer: str = ""
     kept: tuple[str, ...] = ()  # for `chosen` and `bn_fp32`: the layers argument that was run
+    classified: int = 0  # the samples that have a top class
+
+    @property
+    def changed(self) -> int:
+        """The samples whose top class is not the float64 model's."""
+        return round((1 - (1.0 if self.agreement is None else self.agreement)) * self.classified)
+
+    @property
+    def same_class(self) -> str:
+        return f"{self.classified - self.changed:,} of {self.classified:,}"
 
     @property
     def title(self) -> str:
@@ -205,6 +218,30 @@ class Assessment:
         """The names of the layers that do not survive the format on their own."""
         return tuple(layer.name for layer in self.layers if layer.fragile)
 
+    def uses(self, path: str) -> bool:
+        return any(layer.kernel == path for layer in self.layers)
+
+    @property
+    def own_kernels(self) -> str:
+        """A sentence on what computes the model's batch norms, and how well where it was judged."""
+        parts = []
+        for kernel, layers in grouped(self.layers, lambda layer: layer.kernel).items():
+            own = [
+                e
+                for layer in layers
+                for e in layer.kernels
+                if e.path == kernel and e.verdict != "unsupported"
+            ]
+            visible = [error.params for error in own if error.is_visible]
+            kinds = f" with {joined(list(dict.fromkeys(visible)))} parameters" * (self.dtype != "fp32")
+            how = (
+                f", which loses enough to see{kinds}"
+                if visible
+                else ", which loses too little to see" * bool(own)
+            )
+            parts.append(f"{kernel} in {counted(len(layers), 'layer')}{how}")
+        return f"On the CPU the model runs {'; and '.join(parts)}."
+
     def policy(self, name: str) -> PolicyResult:
         return {result.policy: result for result in self.policies}[name]
 
@@ -214,3 +251,14 @@ class Unaudited:
     name: str
     kind: str
     reason: str
+
+
+def standard_json(value: Any) -> Any:
+    """The value as standard JSON: inf becomes null, and floats keep six digits."""
+    if isinstance(value, dict):
+        return {key: standard_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [standard_json(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else None
+    return value

@@ -11,7 +11,7 @@ from bnaudit.errors import InputError, unknown
 from bnaudit.extras import require
 from bnaudit.formats import parse_format
 from bnaudit.model.policies.advice import Bounds
-from bnaudit.model.records import Advice, Assessment, Layer, Unaudited
+from bnaudit.model.records import Advice, Assessment, Layer, Unaudited, standard_json
 from bnaudit.model.request import AuditRequest
 from bnaudit.store import REPORT
 from bnaudit.store.files import FileKind, FolderKind, write_atomically
@@ -95,7 +95,7 @@ class ModelAudit:
             "results": results,
             "failures": self.failures,
         }
-        return {key: _standard(value) for key, value in whole.items()}
+        return {key: standard_json(value) for key, value in whole.items()}
 
     def to_dataframe(self) -> Any:
         """A pandas row for each layer, dtype and mode."""
@@ -139,8 +139,8 @@ class ModelAudit:
         for result in self.results:
             advice = result.advice.text if result.advice else "nothing is cast."
             fragile = f"{len(result.fragile)} of {counted(len(result.layers), 'layer')} fragile"
-            lines.append(f"{result.dtype} {result.mode}, {fragile}. {advice}")
-        lines += [f"Not audited: {entry.name} ({entry.reason})" for entry in self.unaudited]
+            lines.append(f"{result.dtype} {result.mode}, {fragile}. {advice} {result.own_kernels}")
+        lines += [f"Not audited: {entry.name!r} ({entry.reason})" for entry in self.unaudited]
         lines += [f"Unreadable: {name} ({reason})" for name, reason in self.data.unreadable.items()]
         return "\n".join(lines)
 
@@ -148,14 +148,3 @@ class ModelAudit:
 def _layer(layer: Layer) -> dict[str, Any]:
     derived = {"fragile": layer.fragile, "reasons": layer.reasons, "kernel_verdict": layer.kernel_verdict}
     return asdict(layer) | derived
-
-
-def _standard(value: Any) -> Any:
-    """The value as standard JSON: inf becomes null, and floats keep six digits."""
-    if isinstance(value, dict):
-        return {key: _standard(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_standard(item) for item in value]
-    if isinstance(value, float):
-        return float(f"{value:.6g}") if math.isfinite(value) else None
-    return value

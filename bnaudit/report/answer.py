@@ -50,7 +50,7 @@ class Answer:
             *_what_to_avoid(rows),
             _about_stress(run, [row for row in best.values() if row.is_usable]),
         ]
-        if all(path.misfit for path in run.paths):
+        if run.paths and all(path.misfit for path in run.paths):
             sentences = sentences[: len(run.paths)]
         return cls(sentences, grades, stress, steps)
 

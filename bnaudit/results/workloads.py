@@ -1,6 +1,6 @@
 """A path's grade on the layers of a real network."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -69,8 +69,13 @@ def _of_call(m: Measurement) -> Grading:
     if m.verdict == "crashed" or m.fault:
         reason = f"on {dimensions(m.recipe.shape)}, {m.reason}"
         return Grading("broken", reason=reason, trouble="fault" if m.fault else "crash")
-    rounding = rounding_of([m]) or 0.0
-    each = [Grading("accurate"), *(_of_output(name, error, rounding) for name, error in m.outputs.items())]
+    return graded_outputs(m.outputs)
+
+
+def graded_outputs(errors: Mapping[str, OutputError]) -> Grading:
+    """The grade of one call."""
+    rounding = errors["y"].rounding if "y" in errors else 0.0
+    each = [Grading("accurate"), *(_of_output(name, error, rounding) for name, error in errors.items())]
     worst, largest = worst_grading(each), max(each, key=lambda grading: grading.error or 0.0)
     return worst if worst.trouble else largest._replace(grade=worst.grade)
 

@@ -200,5 +200,10 @@ def test_a_constant_momentum_or_eps_fails_on_a_named_shape(constant):
 
 
 def test_an_undeclared_refusal_of_rank_4_is_a_gap():
-    with pytest.raises(AssertionError, match=r"every case is required.*rank 4"):
-        bnaudit.assert_accurate(as_written.Exact3d, "fp32", range="narrow", require_all=True)
+    def kernel(x, *others):
+        if x.ndim == 4:
+            raise NotImplementedError("no images")
+        return exact(x, *others)
+
+    with pytest.raises(AssertionError, match=r"every case is required.*no images"):
+        bnaudit.assert_accurate(kernel, "fp32", range="narrow", require_all=True)

@@ -147,7 +147,7 @@ def test_a_failure_of_a_cuda_kernel_names_the_cudnn_upgrade(project, monkeypatch
     from bnaudit.paths.torch_bridge import run_callable
 
     monkeypatch.setattr("bnaudit.paths.user._why_no_device", lambda device: None)
-    monkeypatch.setattr("bnaudit.paths.torch_bridge.run_callable", lambda f, case, **_: run_callable(f, case))
+    monkeypatch.setattr("bnaudit.paths.user.calling.run_callable", lambda f, case, **_: run_callable(f, case))
     monkeypatch.setattr("bnaudit.paths.user.device_versions", lambda device: {"cudnn": "9.1.0"})
     project.gate("bn_audit(bnaudit.kernel(off_by(0), device='cuda'), **SMALL)")
     project.update()

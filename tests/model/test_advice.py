@@ -1,11 +1,13 @@
 """The verdicts on layers, and the advice, held against direct calculations."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from model import networks
 from model.networks import inputs
+from model.watching.runs import ByHand, Frozen, network
 from torch import nn
 
 import bnaudit
@@ -73,6 +75,7 @@ def test_an_input_that_overflows_is_reported_and_no_kernel_is_blamed():
     assert layer.overflowing_inputs and layer.kernel_verdict == "unsupported"
     assert (audit.result().fragile, audit.advice.verdict) == (("bn1",), "not_enough")
     assert audit.summary()["results"][0]["policies"][1]["error"] is None
+    assert "The input of 'bn1' reaches" in audit.advice.text
 
 
 def test_a_functional_layer_is_kept_by_its_tensors():
@@ -146,13 +149,14 @@ def test_advice_that_meets_a_loose_bound_still_names_a_ruined_input():
     model = networks.overflowing()
     model.conv2.bias.data += 30
     given = bnaudit.audit_model(networks.calibrate(model), inputs(), max_error=0.1, **QUICK).advice
-    assert given.verdict == "keep" and "the input of bn2 loses digits" in given.text
+    assert given.verdict == "keep" and "the input of 'bn2' loses digits" in given.text
 
 
 def test_all_safe_owns_up_to_a_near_tie_that_flips():
     x = torch.tensor([[1.0, 1.0001], [2.0, 1.0]])
     given = bnaudit.audit_model(nn.BatchNorm1d(2), x, **QUICK).advice
-    assert given.verdict == "all_safe" and "top class changes for 50.0% of the samples" in given.text
+    assert given.verdict == "all_safe" and "All safe" not in given.text
+    assert "top class changes for 1 of 2 samples (1 with all kept): too few samples to tell" in given.text
 
 
 def test_bad_gradients_are_pointed_out_though_batch_norm_is_safe():
@@ -168,3 +172,50 @@ def test_a_chance_flip_of_a_relu_is_not_blamed_on_batch_norm(gradient_error, is_
     request = bnaudit.audit_model(nn.BatchNorm2d(3), inputs(), **QUICK).request
     bounds = advice.Bounds.of(PolicyResult("bn_fp32", error=5e-4, gradient_error=7e-4), "fp16", request)
     assert bool(bounds.missed(PolicyResult("cast", error=5e-4, gradient_error=gradient_error))) == is_blamed
+
+
+def test_advice_for_eval_says_what_training_would_meet_and_which_kernel_runs():
+    model = nn.Sequential(nn.BatchNorm2d(3, momentum=0.001), nn.BatchNorm2d(3, momentum=1.0))
+    x = (inputs() + 1).contiguous(memory_format=torch.channels_last)
+    audit = bnaudit.audit_model(model, data=x, dtype="bf16", policy="cast", path="torch.cpu.channels_last")
+    assert (
+        "Training was not checked" in audit.advice.text and "1 of 2 layers could stall" in audit.advice.text
+    )
+    assert "the model runs torch.cpu.channels_last in 2 layers, which loses" in str(audit)
+    with pytest.raises(ValueError, match="one option"):
+        bnaudit.audit_model(model, x, policy="cast", policies="cast")
+
+
+@pytest.mark.parametrize(
+    ("figures", "words"),
+    [
+        ({"gradient_error": 0.58}, "gradient error"),
+        ({"agreement": 0.9}, "100 of 1,000"),
+        ({"agreement": 0.987}, ""),
+    ],
+)
+def test_a_policy_that_is_clearly_worse_than_keeping_all_is_not_advised(figures, words):
+    request = bnaudit.audit_model(nn.BatchNorm2d(3), inputs(), **QUICK).request
+    kept = PolicyResult("bn_fp32", error=0.01, gradient_error=0.34, agreement=0.99, classified=1000)
+    missed = advice.Bounds.of(kept, "bf16", request).missed(replace(kept, **figures))
+    assert words in missed and bool(words) == bool(missed)
+
+
+@pytest.mark.parametrize("norm", [Frozen, ByHand])
+def test_a_layer_that_calls_no_operator_is_judged_at_its_boundary_and_cured(norm):
+    model, x = network(norm).eval(), torch.randn(4, 3, 8, 8)
+    model.conv1.weight.data *= 1000
+    list(model.bn1.buffers())[-1].fill_(1e6)
+    audit = bnaudit.audit_model(model, x, **QUICK)
+    result = audit.result()
+    assert ([layer.kernel for layer in result.layers], audit.unaudited) == (["its own code"] * 2, ())
+    assert result.fragile == result.advice.layers == ("bn1",)
+    assert result.layers[0].eps == (1e-3 if norm is Frozen else 1e-5)
+    assert (
+        error_of(eval(result.advice.code, {"bnaudit": bnaudit, "model": copy.deepcopy(model)}), model, x)
+        < 3e-3
+    )
+    trained = bnaudit.audit_model(network(norm), x, train=True, steps=1, **QUICK).result(mode="train")
+    assert [(layer.training, bool(layer.dy_strides)) for layer in trained.layers] == [
+        (norm is ByHand, True)
+    ] * 2

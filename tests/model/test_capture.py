@@ -11,6 +11,7 @@ import pytest
 import torch
 from model import networks
 from model.networks import Custom, inputs
+from model.watching.runs import ByHand
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -144,14 +145,14 @@ def test_other_normalisation_is_named():
         spare=nn.BatchNorm2d(3),
     )
     audit = bnaudit.audit_model(model, inputs(), **QUICK)
-    assert [layer.name for layer in audit.result().layers] == ["bn"]
-    assert [entry.name for entry in audit.unaudited] == ["frozen", "instance", "layer", "anonymous", "spare"]
+    assert [layer.name for layer in audit.result().layers] == ["bn", "frozen"]
+    assert [entry.name for entry in audit.unaudited] == ["instance", "layer", "anonymous", "spare"]
     assert not any(policy.failure for policy in audit.result().policies)
 
 
-def test_a_model_with_only_frozen_layers_has_nothing_to_audit():
-    with pytest.raises(NothingMeasuredError, match=r"no batch-norm call.*Frozen"):
-        bnaudit.audit_model(nn.Sequential(networks.Frozen(3)), inputs(), **QUICK)
+def test_a_model_whose_layers_compute_something_else_has_nothing_to_audit():
+    with pytest.raises(NothingMeasuredError, match=r"no batch-norm call.*ByHand.*something else"):
+        bnaudit.audit_model(nn.Sequential(ByHand(3, after=torch.sin)), inputs(), **QUICK)
 
 
 def test_a_head_that_runs_only_in_training_is_audited_there():
@@ -222,11 +223,11 @@ def test_training_says_which_layers_it_did_not_cover():
 
     assert warnings_of(networks.plain(1)) == warnings_of(nn.DataParallel(networks.plain(1))) == ()
     (frozen,) = warnings_of(nn.Sequential(networks.plain(1)))  # a new container is training; its child is not
-    assert "0.bn0 stayed in eval mode" in frozen
+    assert "'0.bn0' stayed in eval mode" in frozen
     (cut_off,) = warnings_of(
         Custom(lambda m, x: m.b(m.a(x).detach()), a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3))
     )
-    assert "No gradient was seen at a," in cut_off
+    assert "No gradient was seen at 'a'," in cut_off
 
 
 def test_every_path_is_either_measured_or_given_a_reason():

@@ -84,3 +84,31 @@ def test_a_transformer_has_nothing_to_audit(tmp_path):
     ViTForImageClassification(config).save_pretrained(tmp_path)
     with pytest.raises(NothingMeasuredError, match="LayerNorm: layer norm"):
         bnaudit.audit_model(f"hf:{tmp_path}", samples=1)
+
+
+def test_detr_gets_advice_on_its_frozen_layers(photos):
+    options = {"samples": 1, "batch_size": 1, "path": "torch.cpu.contiguous"}
+    result = bnaudit.audit_model("hf:facebook/detr-resnet-50", str(photos), **options).result()
+    assert [layer.kernel for layer in result.layers] == ["its own code"] * 53
+    assert result.advice.checked.error < 0.05 and result.advice.text
+
+
+def test_a_watch_names_the_first_layer_in_channels_last_alone():
+    from sklearn.datasets import load_digits
+
+    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
+    images = torch.nn.functional.interpolate(pixels.float().view(-1, 1, 8, 8), size=32, mode="bilinear")
+    images, nn, at_fault = images + torch.tensor([20.0, 50.0, 100.0]).view(1, 3, 1, 1), torch.nn, {}
+    for layout in (torch.channels_last, torch.contiguous_format):
+        torch.manual_seed(0)
+        stem = nn.BatchNorm2d(3), nn.Conv2d(3, 8, 4, stride=4), nn.BatchNorm2d(8)
+        model = nn.Sequential(*stem, nn.ReLU(), nn.Flatten(), nn.Linear(512, 10))
+        optimiser = torch.optim.SGD(model.parameters(), 0.05)
+        with bnaudit.watch(model, quiet=True, every=4) as watched:
+            for batch in torch.randperm(len(labels)).chunk(14):
+                optimiser.zero_grad()
+                y = model(images[batch].contiguous(memory_format=layout))
+                nn.functional.cross_entropy(y, labels[batch]).backward()
+                optimiser.step()
+        at_fault[layout] = [layer.name for layer in watched.layers if layer.grade != "accurate"]
+    assert at_fault == {torch.channels_last: ["0"], torch.contiguous_format: []}

@@ -90,7 +90,7 @@ def test_the_jupyter_display_keeps_to_itself():
     assert any(row[1].startswith("▲ lossy, measured on ") and "; no dweight" in row[1] for row in shown.rows)
     assert not shown.all("style") + shown.all("script") + shown.all(id="mine")
     assert "kernel.serial fp16: lossy" in repr(RUN)
-    assert "gpu.absent" in repr(RUN).splitlines()[-1]
+    assert "not in every format: gpu.absent (" in repr(RUN) and RUN._data.remarks[0] in repr(RUN)
 
 
 def test_the_map_on_an_axes(ax):

@@ -142,11 +142,11 @@ def _print_result(result: "Assessment") -> None:
         terminal.text(f"{result.dtype} {result.mode}", "bold"),
         f": {len(result.fragile)} of {layers} fragile" if result.advice else f": {layers}, none cast",
     )
-    _print_list([f"{layer.name}: {'; '.join(layer.reasons)}" for layer in result.layers if layer.fragile])
+    _print_list([f"{layer.name!r}: {'; '.join(layer.reasons)}" for layer in result.layers if layer.fragile])
     ran = [policy for policy in result.policies if not policy.failure]
     figures = {
         "output error": [number(p.error) for p in ran],
-        "same top class": [percent(p.agreement) for p in ran if p.agreement is not None],
+        "same top class": [p.same_class for p in ran if p.agreement is not None],
         f"accuracy (float64: {percent(result.reference_accuracy or 0)} of {result.labelled:,})": [
             percent(p.accuracy) for p in ran if p.accuracy is not None
         ],
@@ -163,10 +163,11 @@ def _print_result(result: "Assessment") -> None:
     columns = kernel_columns(result.layers)
     visible = [c for c in columns if c.worst.is_visible]
     measured = [column for column in columns if column.worst.verdict != "unsupported"]
+    terminal.say(result.own_kernels)
     terminal.say(f"Kernels: {len(visible)} of {len(measured)} lose enough to see in {result.dtype}")
     _print_list(
         [
-            f"{c.key[0]} ({c.key[1]}, {c.key[2]} parameters) is {c.worst.verdict} on {c.worst_layer}: "
+            f"{c.key[0]} ({c.key[1]}, {c.key[2]} parameters) is {c.worst.verdict} on {c.worst_layer!r}: "
             + (c.worst.message or f"{c.worst.output} is off by {number(c.worst.size_ulps)} ULP")
             for c in visible
         ]
@@ -181,7 +182,7 @@ def _print_caveats(audit: "ModelAudit", stderr: bool) -> None:
     from bnaudit.wording import counted
 
     terminal.say(stderr=stderr)
-    unaudited = [f"{entry.name} ({entry.kind}): {entry.reason}" for entry in audit.unaudited]
+    unaudited = [f"{entry.name!r} ({entry.kind}): {entry.reason}" for entry in audit.unaudited]
     unreadable = [f"{name}: {reason}" for name, reason in audit.data.unreadable.items()]
     for noun, lines in (("normalisation layer", unaudited), ("unreadable image", unreadable)):
         if lines:

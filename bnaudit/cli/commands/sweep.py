@@ -26,7 +26,8 @@ def command(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="resnet50, resnet50-eval, video, detection, mlp or none. Repeatable.  [default: all]",
+            help="resnet50, resnet50-eval, video, detection, mlp, none, or a watch's folder. Repeatable.  "
+            "[default: all five]",
         ),
     ] = None,
     every_layer: Annotated[

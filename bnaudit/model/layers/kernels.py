@@ -11,33 +11,25 @@ import torch
 from torch import Tensor
 
 from bnaudit.arrays import Array
-from bnaudit.case import Case
+from bnaudit.case import VECTORS, Case
 from bnaudit.errors import InputError, listed
 from bnaudit.executor import Call, Executor, Job, open_executor
 from bnaudit.executor.measuring import measure_values
 from bnaudit.formats import FP16, Format
 from bnaudit.model.casting import torch_dtype
 from bnaudit.model.records import KernelError
-from bnaudit.model.tracing.capture import CapturedCall
+from bnaudit.model.tracing.call import CapturedCall
 from bnaudit.paths import matching, resolve
 from bnaudit.paths.base import KernelPath
-from bnaudit.paths.torch_tensors import to_numpy
 from bnaudit.paths.user import path_of
-from bnaudit.recipe import LAYOUTS, PARAMS, Recipe, Strides
+from bnaudit.recipe import PARAMS, Recipe, Strides
 from bnaudit.results import Measurement
 from bnaudit.results.measurement import FAULTS
-from bnaudit.strides import element_strides
 
 CAPTURED = "captured"  # the layout that has the model's own strides, where they are neither usual kind
 _STRIDES = {"contiguous": "contiguous", "channels_last": "channels_last", "strided": "cropped"}
 
 Kernel = str | Callable[..., Any]
-
-
-def layout_of(call: CapturedCall) -> str:
-    strides = {tensor.stride() for tensor in (call.x, call.dy) if tensor is not None}
-    shape = tuple(call.x.shape)
-    return next((name for name in LAYOUTS[:2] if strides == {element_strides(name, shape)[0]}), "strided")
 
 
 def choose_paths(
@@ -108,7 +100,7 @@ class KernelJudge:
             for layout in path.layouts
         ]
         # The executor lays tensors out by name, so other strides are put in on the way to the kernel.
-        as_captured = layout_of(call) == "strided" and values.x.ndim == call.x.ndim
+        as_captured = call.layout == "strided" and values.x.ndim == call.x.ndim
         restrided = [
             _with_strides_of(call, p)
             for p in paths
@@ -125,20 +117,12 @@ class KernelJudge:
 
 
 def _rounded(call: CapturedCall, fmt: Format, params: str) -> Case:
-    dtype = torch_dtype(fmt)
+    def rounded(name: str, tensor: Tensor) -> Tensor:
+        if name == "dy" and fmt == FP16:  # loss scaling: a power of two that brings the largest near 1
+            tensor = tensor.double() * 2.0 ** -math.frexp(float(tensor.abs().max()))[1]
+        return tensor.to(torch.float32 if name in VECTORS and params == "fp32" else torch_dtype(fmt))
 
-    def dense(tensor: Tensor, dtype: torch.dtype) -> Array:
-        rounded = tensor.to(dtype).contiguous()
-        return to_numpy(rounded.flatten(4) if rounded.ndim > 5 else rounded)
-
-    dy = call.dy
-    if dy is not None and fmt == FP16:  # loss scaling: a power of two that brings the largest near 1
-        dy = dy.double() * 2.0 ** -math.frexp(float(dy.abs().max()))[1]
-    vectors = {
-        name: dense(v, dtype if params == "cast" else torch.float32) for name, v in call.vectors.items()
-    }
-    options: dict[str, Any] = {"training": call.training, "eps": call.eps, "momentum": call.momentum}
-    return Case(dense(call.x, dtype), **{**vectors, **options}, dy=None if dy is None else dense(dy, dtype))
+    return replace(call, relu=False).as_case(rounded)
 
 
 def _with_strides_of(call: CapturedCall, path: KernelPath) -> KernelPath:

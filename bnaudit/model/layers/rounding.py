@@ -1,5 +1,6 @@
 """What a format does to one captured call, with everything upstream of it left in fp32."""
 
+import copy
 import math
 from dataclasses import replace
 from typing import Any
@@ -9,13 +10,13 @@ import torch
 from torch import Tensor
 
 from bnaudit.arrays import Array, round_to, ulp
-from bnaudit.case import VECTORS
 from bnaudit.formats import Format
-from bnaudit.model.casting import torch_dtype
+from bnaudit.model.casting import held_vectors, torch_dtype
 from bnaudit.model.layers.kernel_totals import worse_kernels
-from bnaudit.model.layers.kernels import layout_of
 from bnaudit.model.records import STALL_LIMIT, Layer
-from bnaudit.model.tracing.capture import CapturedCall
+from bnaudit.model.running.isolation import private_copy
+from bnaudit.model.tracing.boundary import by_formula
+from bnaudit.model.tracing.call import CapturedCall
 
 _LARGEST_IS_WORST = (
     "n", "offset", "largest", "largest_std", "largest_running_var", "overflowing_inputs", "overflowing",
@@ -31,10 +32,31 @@ def relative(difference: float, size: float) -> float:
     return difference / size if size and math.isfinite(difference) else math.inf
 
 
+def offsets(mean: Array, var: Array, eps: float) -> Array:
+    return _over(abs(mean), np.sqrt(var + eps))
+
+
+def shifts(got: Tensor, exact: Tensor, eps: float) -> Tensor:
+    """How far running statistics move a normalised value of 0 or 1. Each has two rows, mean and variance."""
+    spread = (exact[1] + eps).sqrt()
+    return torch.stack([got[0] - exact[0], (got[1] + eps).sqrt() - spread]).abs() / spread
+
+
 def _normalise(call: CapturedCall, x: Tensor, dtype: torch.dtype) -> Tensor:
-    vectors = [call.vectors[name].to(dtype, copy=True) if name in call.vectors else None for name in VECTORS]
-    weight, bias, mean, var = vectors
-    return torch.native_batch_norm(x, weight, bias, mean, var, call.training, call.momentum, call.eps)[0]
+    """y in the format of x, from the layer's own arithmetic with its tensors in `dtype`."""
+    if call.boundary is None:
+        return by_formula(call, x, dtype)
+    unhooked = copy.copy(call.boundary)
+    unhooked._forward_hooks, unhooked._forward_pre_hooks = {}, {}
+    layer = private_copy(unhooked, dtype)
+    with torch.no_grad():
+        for name, tensor in held_vectors(layer).items():
+            tensor.copy_(call.vectors[name].view_as(tensor))
+        try:
+            y: Tensor = layer.forward(x)
+        except RuntimeError:  # it cannot mix these formats, which the run from end to end reports
+            return by_formula(call, x, dtype)
+    return y.to(x.dtype)
 
 
 class ExactLayer:
@@ -43,7 +65,7 @@ class ExactLayer:
     def __init__(self, call: CapturedCall) -> None:
         self._call = call
         wide = call.x.double()
-        self._y = _normalise(call, wide, torch.float64)
+        self._y = by_formula(call, wide, torch.float64)
         self._size = float(torch.linalg.vector_norm(self._y))
         mean, var = torch.batch_norm_update_stats(wide, None, None, 0.0)
         self._mean, self._var = mean.numpy(), var.numpy()
@@ -62,9 +84,10 @@ class ExactLayer:
             shape=tuple(call.x.shape),
             strides=call.x.stride(),
             dy_strides=None if call.dy is None else call.dy.stride(),
-            layout=layout_of(call),
-            n=call.x.numel() // call.x.shape[1],
-            offset=float(_over(abs(self._mean), np.sqrt(self._var + call.eps)).max()),
+            layout=call.layout,
+            kernel=call.kernel,
+            n=call.n,
+            offset=float(offsets(self._mean, self._var, call.eps).max()),
             largest=self._largest,
             smallest_std=math.sqrt(self._var.min()),
             largest_std=math.sqrt(self._var.max()),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bnaudit.formats import FORMATS
 from bnaudit.model.records import STALL_LIMIT, Advice, Layer, PolicyResult
 from bnaudit.model.request import AuditRequest
-from bnaudit.wording import counted, number, percent
+from bnaudit.wording import counted, joined, number
 
 # With no bound from the user, casting is harmful if it makes the output this much worse than keeping all.
 # Below the floor that factor is noise, and above the ceiling the model is not fit for the format at all.
@@ -15,7 +15,10 @@ WORSE_THAN_KEPT = 1.5
 FLOOR_ROUNDOFFS = 4
 CEILING_ROUNDOFFS = 32
 CEILING = 0.05
-WORSE_IN_TRAINING = 2.0  # gradients and drift are noisier than the output
+WORSE_GRADIENT = 1.25
+WORSE_DRIFT = 2.0  # a drift is that of one channel, and so is noisier
+ENOUGH_SAMPLES = 100  # with fewer, even no change of class leaves room for a change in 4% of the data
+_Z = 1.96  # for 95% confidence
 
 Keep = tuple[str, ...]
 
@@ -26,6 +29,7 @@ class Bounds:
     accuracy_drop: float
     gradient_error: float
     drift: float
+    changed: float = math.inf  # samples with another top class
 
     @classmethod
     def of(cls, kept: PolicyResult, dtype: str, request: AuditRequest) -> "Bounds":
@@ -39,8 +43,9 @@ class Bounds:
         return cls(
             default if request.max_error is None else request.max_error,
             math.inf if request.max_accuracy_drop is None else request.max_accuracy_drop,
-            max(WORSE_IN_TRAINING * (kept.gradient_error or 0), from_flips),
-            max(WORSE_IN_TRAINING * max(kept.drift, default=0), STALL_LIMIT),
+            max(WORSE_GRADIENT * (kept.gradient_error or 0), from_flips),
+            max(WORSE_DRIFT * max(kept.drift, default=0), STALL_LIMIT),
+            math.inf if request.is_bounded or kept.failure else _by_chance(kept.changed),
         )
 
     def missed(self, result: PolicyResult) -> str:
@@ -57,7 +62,20 @@ class Bounds:
                 return f"the {name} is not finite"
             if figure is not None and figure > bound:
                 return f"the {name} is {number(figure)}, over the bound of {number(bound)}"
+        if result.changed > self.changed:
+            return f"the top class changes for {result.changed:,} of {counted(result.classified, 'sample')}"
         return ""
+
+
+def _by_chance(count: int) -> float:
+    """The largest count that a sign test cannot tell from this one."""
+    return count + _Z**2 / 2 + _Z * math.sqrt(2 * count + _Z**2 / 4)
+
+
+def _upper_share(count: int, total: int) -> float:
+    """Wilson's bound on the true share."""
+    spread = _Z * math.sqrt(count * (total - count) / total + _Z**2 / 4)
+    return min(1.0, (count + _Z**2 / 2 + spread) / (total + _Z**2))
 
 
 def keep_for(layers: Iterable[Layer]) -> Keep:
@@ -121,6 +139,7 @@ def advise(
     best = next((result for result in options if is_enough(result, bounds, layers)), None)
     fragile = [layer.name for layer in layers if layer.fragile]
     ruined = [layer.name for layer in layers if layer.is_ruined_on_arrival]
+    rounded = [layer.name for layer in layers if layer.is_ruined_on_arrival and not layer.overflowing_inputs]
     may_fold = kept.gradient_error is None and "folded" not in request.policies
     folding = " Folding never rounds a layer's input; --policy folded tries it." * may_fold
     everything = "" if default_keeps_all else f", layers={list(kept.kept)!r}"
@@ -130,10 +149,13 @@ def advise(
         code = f"bnaudit.keep_batchnorm_fp32(model, {dtype!r}{argument})"
         if result is cast:
             code = f"model.to(torch.{FORMATS[dtype].long_name})"
-        if best and result.agreement is not None and result.agreement < 1:
-            text += f" The top class changes for {percent(1 - result.agreement)} of the samples."
+        text += _on_overflow(layers, dtype)
+        if best and result.classified:
+            text += _on_classes(result, kept)
         if best and result.gradient_error is not None:
             text += _on_gradients(result, kept, dtype)
+        elif best:
+            text += _on_training(layers, result, dtype, request.train)
         return Advice(verdict, result.kept, bounds.error, text, code if best else "", result)
 
     if best is None:
@@ -148,26 +170,62 @@ def advise(
             "not_enough", kept, text + (f" Within the bound: {'; '.join(others)}." if others else "")
         )
     if best is cast:
-        text = f"All safe: with every layer cast the output error is {number(cast.error)}"
+        mode = "eval" if cast.gradient_error is None else "training"
+        is_clear = not (fragile or cast.changed) and (cast.gradient_error or 0) <= CEILING
+        text = f"{'All safe' if is_clear else 'Within the bounds'} in {mode}, on this data: "
+        text += f"with every layer cast the output error is {number(cast.error)}"
         text += "." if kept.failure else f", against {number(kept.error)} with batch norm kept in fp32."
         if fragile:
-            text += f" The harm in {name_list(fragile)} stays within the bound, on this data."
+            text += f" The harm in {name_list(fragile)} stays within the bound."
         return advice("all_safe", cast, text)
     why = bounds.missed(cast) or "running statistics can stall"
     what = "every batch norm" if best is kept and len(best.kept) > 3 else name_list(best.kept)
-    text = f"Keep {what} in fp32: the output error is then {number(best.error)}. With all cast, {why}."
-    if ruined:
-        text += f" Kept or not, the input of {name_list(ruined)} loses digits in {dtype}.{folding}"
+    text = f"Keep {what} in fp32: the output error is then {number(best.error)}"
+    text += f"{_beside(best, kept, number(kept.error))}. With all cast, {why}."
+    if rounded:
+        text += f" Kept or not, the input of {name_list(rounded)} loses digits in {dtype}.{folding}"
     may_shrink = len(best.kept) > max(1, len(_required(layers)))
     if best is kept and may_shrink and not request.advise:
         text += " Fewer layers may do; --advise searches for them."
     return advice("keep", best, text)
 
 
+def _beside(result: PolicyResult, kept: PolicyResult, figure: str) -> str:
+    return "" if result is kept or kept.failure else f" ({figure} with all kept)"
+
+
+def _on_overflow(layers: Sequence[Layer], dtype: str) -> str:
+    if not (over := [layer for layer in layers if layer.overflowing_inputs]):
+        return ""
+    names, largest = name_list([layer.name for layer in over]), max(layer.largest for layer in over)
+    return f" The input of {names} reaches {number(largest)} and overflows {dtype} before batch norm gets it."
+
+
+def _on_classes(result: PolicyResult, kept: PolicyResult) -> str:
+    changed, total = result.changed, result.classified
+    text = f" The top class changes for {changed:,} of {counted(total, 'sample')}"
+    text += _beside(result, kept, f"{kept.changed:,}") * bool(changed or kept.changed)
+    if total < ENOUGH_SAMPLES:
+        text += (
+            f": too few samples to tell, as the true share could be up to {_upper_share(changed, total):.0%}"
+        )
+    return f"{text}."
+
+
+def _on_training(layers: Sequence[Layer], result: PolicyResult, dtype: str, was_audited: bool) -> str:
+    """Advice for eval says nothing of training."""
+    stalling = sum(layer.stalling > 0 and not set(layer.keep) <= set(result.kept) for layer in layers)
+    text = " Training has its own advice" if was_audited else " Training was not checked (--train does that)"
+    if stalling:
+        share = f"{stalling:,} of {counted(len(layers), 'layer')}"
+        text += f": there the running statistics of {share} could stall in {dtype}"
+    return f"{text}."
+
+
 def _on_gradients(result: PolicyResult, kept: PolicyResult, dtype: str) -> str:
     """A sentence on the gradient error. Its bound is relative, so meeting that does not make it small."""
-    beside = "" if result is kept or kept.failure else f" ({number(kept.gradient_error)} with all kept)"
-    text = f" The gradient error is {number(result.gradient_error)}{beside}"
+    text = f" The gradient error is {number(result.gradient_error)}"
+    text += _beside(result, kept, number(kept.gradient_error))
     if (kept.gradient_error or 0) > CEILING:
         return (
             f"{text}: that is large, and keeping batch norm does not fix it. "
@@ -177,4 +235,7 @@ def _on_gradients(result: PolicyResult, kept: PolicyResult, dtype: str) -> str:
 
 
 def name_list(names: Sequence[str]) -> str:
-    return ", ".join(names) if len(names) <= 3 else f"{counted(len(names), 'layer')} ({names[0]}, ...)"
+    """Quoted, since a name such as 0 would read as a count."""
+    if len(names) > 3:
+        return f"{counted(len(names), 'layer')} ({names[0]!r}, ...)"
+    return joined([repr(name) for name in names])

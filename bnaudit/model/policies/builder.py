@@ -86,7 +86,7 @@ class Policies:
         finder.read(outcome.outputs)
         folds = finder.folds()
         if not folds:
-            return [], "", "no batch norm is the only reader of a convolution or linear module"
+            return [], "", "no batch-norm operator is the only reader of a convolution or linear module"
         wide = private_copy(self.model, torch.float64)
         fold_in(wide, folds)
         proof = PolicyRun(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bnaudit.model.casting import float_tensors
 from bnaudit.model.data.batches import Batch
-from bnaudit.model.layers.rounding import relative
+from bnaudit.model.layers.rounding import relative, shifts
 from bnaudit.model.records import PolicyResult
 from bnaudit.model.running.runner import ModelError, Runner, StepResult, class_scores
 
@@ -150,6 +150,7 @@ class PolicyRun:
             drift=tuple(self._drift),
             drift_layer=self._drift_layer,
             kept=blank.kept,
+            classified=self._classified,
         )
 
 
@@ -160,9 +161,9 @@ def _drift(
     got, exact = float_tensors(model), float_tensors(exact_model)
 
     def shift(layer: TrackedStatistics) -> float:
-        spread = (exact[layer.var] + layer.eps).sqrt()
-        of_mean = (got[layer.mean].double() - exact[layer.mean]).abs() / spread
-        of_var = ((got[layer.var].double() + layer.eps).sqrt() / spread - 1).abs()
-        return float(torch.maximum(of_mean, of_var).detach().nan_to_num(math.inf, math.inf).max())
+        own, right = (
+            torch.stack([of[layer.mean].flatten(), of[layer.var].flatten()]).double() for of in (got, exact)
+        )
+        return float(shifts(own, right, layer.eps).detach().nan_to_num(math.inf, math.inf).max())
 
     return max(((shift(layer), layer.layer) for layer in tracked), key=lambda pair: pair[0])

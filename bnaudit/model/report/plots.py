@@ -17,11 +17,11 @@ from bnaudit.wording import number
 _LOWEST_VARIANCE = 1e-12  # far below any usual eps; dead channels go on down to 1e-45
 
 
-def _series(index: int) -> dict[str, Any]:
+def series(index: int) -> dict[str, Any]:
     return {"color": SERIES[index], "marker": MARKERS[index], "markersize": 3.5, "linewidth": 0.9}
 
 
-def _log_axis(ax: Axes, values: Sequence[float], label: str) -> Callable[[float], float]:
+def log_axis(ax: Axes, values: Sequence[float], label: str) -> Callable[[float], float]:
     """Fit the y axis to `values`. Returns what puts 0 and inf, which it cannot show, on its edges."""
     shown = [value for value in values if 0 < value < math.inf] or [1.0]
     low, high = min(shown) / 1.6, max(shown) * (1.6 if max(values) < math.inf else 10)
@@ -33,13 +33,13 @@ def _log_axis(ax: Axes, values: Sequence[float], label: str) -> Callable[[float]
     return lambda value: min(max(value, low), high)
 
 
-def _legend(ax: Axes, entries: dict[str, Artist]) -> None:
+def legend_above(ax: Axes, entries: dict[str, Artist], columns: int = 3) -> None:
     legend(
         ax,
         entries,
         loc="lower left",
         bbox_to_anchor=(0, 1),
-        ncols=4 if len("".join(entries)) < 40 else 3,
+        ncols=4 if len("".join(entries)) < 40 else columns,
         columnspacing=1,
         borderaxespad=0.2,
     )
@@ -49,19 +49,19 @@ def _by_layer(
     ax: Axes, result: Assessment, label: str, curves: dict[str, list[float | None]], levels: dict[str, float]
 ) -> None:
     given = [value for curve in curves.values() for value in curve if value is not None]
-    place = _log_axis(ax, [*given, *levels.values()] or [1.0], label)
+    place = log_axis(ax, [*given, *levels.values()] or [1.0], label)
     numbers = range(1, len(result.layers) + 1)
     entries: dict[str, Artist] = {}
     for index, (name, curve) in enumerate(curves.items()):
         heights = [math.nan if value is None else place(value) for value in curve]
-        (entries[name],) = ax.plot(numbers, heights, **_series(index))
+        (entries[name],) = ax.plot(numbers, heights, **series(index))
     for (name, level), dashes in zip(levels.items(), ("--", ":", "-."), strict=False):
         entries[name] = ax.axhline(place(level), color=LIGHT["muted"], linestyle=dashes, linewidth=1)
     for at, layer in zip(numbers, result.layers, strict=True):
         if layer.fragile:
             entries["fragile"] = ax.axvspan(at - 0.4, at + 0.4, color=LIGHT["heat1"], linewidth=0, zorder=0)
     ax.set(xlim=(0.4, len(numbers) + 0.6), xlabel="layer, in the order of the calls")
-    _legend(ax, entries)
+    legend_above(ax, entries)
 
 
 def error(ax: Axes, result: Assessment) -> None:
@@ -103,16 +103,16 @@ def stall(ax: Axes, result: Assessment) -> None:
 def drift(ax: Axes, result: Assessment) -> None:
     policies = [policy for policy in result.policies if policy.drift]
     policies = policies[1:] or policies  # fp32 is so far below that it would flatten the rest
-    place = _log_axis(
+    place = log_axis(
         ax, [value for policy in policies for value in policy.drift] or [1.0], "standard deviations"
     )
     entries: dict[str, Artist] = {}
     for policy in policies:
-        style = _series((list(POLICIES).index(policy.policy) - 1) % len(POLICIES))
+        style = series((list(POLICIES).index(policy.policy) - 1) % len(POLICIES))
         steps = range(1, len(policy.drift) + 1)
         (entries[policy.title],) = ax.plot(steps, [place(value) for value in policy.drift], **style)
     ax.set(xlabel="training step")
-    _legend(ax, entries)
+    legend_above(ax, entries)
 
 
 PLOTS = {draw.__name__: draw for draw in (error, offset, variance, stall, drift)}

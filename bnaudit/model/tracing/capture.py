@@ -3,16 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bnaudit.case import VECTORS
-from bnaudit.model.casting import float_tensors, is_batch_norm
+from bnaudit.model.casting import float_tensors, held_vectors, is_batch_norm
+from bnaudit.model.tracing.boundary import NoBatchNormError, at_boundary, understood, vectors_before
+from bnaudit.model.tracing.call import CapturedCall
 from bnaudit.model.tracing.dispatch import Interceptor, named_arguments, operator_name
+from bnaudit.model.tracing.gradients import on_backward
 from bnaudit.model.tracing.modules import ROOT, ModuleTracer
 
 _FORWARD = {
@@ -21,23 +25,6 @@ _FORWARD = {
     "batch_norm", "_batch_norm_impl_index",  # inference mode leaves these whole
 }  # fmt: skip
 _BACKWARD = {"native_batch_norm_backward", "batch_norm_backward"}
-
-
-@dataclass(frozen=True, eq=False)
-class CapturedCall:
-    """What one call got. x and dy are the model's own tensors; the statistics are from before the call."""
-
-    name: str
-    module: str
-    kind: str
-    keep: tuple[str, ...]  # what keep_batchnorm_fp32 must be given to keep it
-    sources: dict[str, str]  # the model's name for each of VECTORS that is its parameter or buffer
-    x: Tensor
-    vectors: dict[str, Tensor]  # those of VECTORS that it has
-    training: bool
-    momentum: float
-    eps: float
-    dy: Tensor | None = None
 
 
 def is_forward(func: Any) -> bool:
@@ -63,11 +50,19 @@ class Capture(Interceptor):
         self._thread = ThreadPoolExecutor(1)
         self.names: list[str] = []  # of the calls, in order
         self.modules: set[str] = set()  # those that made a call, or lent it their tensors
+        self.unclear: dict[str, str] = {}  # why a module with a batch norm's tensors is not judged as one
+        self._entered: dict[str, tuple[int, dict[str, Tensor]]] = {}
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Wrap the forward pass and any backward pass."""
-        with self._thread:
+        with self._thread, ExitStack() as hooks:
+            for name, module in self._tracer.modules.items():
+                if is_batch_norm(module) and not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                    hooks.enter_context(
+                        module.register_forward_hook(partial(self._leave, name), prepend=True)
+                    )
             try:
                 with self:
                     yield
@@ -96,6 +91,34 @@ class Capture(Interceptor):
             self._hand_over(call)
         return result
 
+    def _enter(self, name: str, module: nn.Module, inputs: Any) -> None:
+        self._entered[name] = len(self.names), vectors_before(module)
+
+    def _leave(self, name: str, module: nn.Module, inputs: Any, y: Any) -> None:
+        """A layer that called no operator is judged at its boundary."""
+        calls, vectors = self._entered.pop(name)
+        if len(self.names) > calls or torch._C._current_graph_task_id() != -1:
+            return
+        try:
+            x = inputs[0] if len(inputs) == 1 else None
+            call = self._thread.submit(understood, at_boundary(module, x, y, vectors)).result()
+        except NoBatchNormError as error:
+            self.unclear[name] = str(error)
+            return
+        call = self._named(replace(call, outputs={}), held_vectors(module))
+        self.names.append(call.name)
+        entry = (call,), call
+        self._waiting.append(entry)
+
+        def arrived(dy: Tensor, _: object) -> None:
+            self._waiting.remove(entry)
+            self._hand_over(replace(call, dy=dy))
+
+        if y.requires_grad:
+            on_backward(y, {}, arrived)
+        else:
+            self._hand_over(self._waiting.pop()[1])
+
     def _backward(self, arguments: dict[str, Any]) -> None:
         x, identity = arguments["input"], _identity(arguments)
         same_x = [i for i, (_, call) in enumerate(self._waiting) if call.x.is_set_to(x)]
@@ -111,24 +134,29 @@ class Capture(Interceptor):
             raise
 
     def _describe(self, arguments: dict[str, Any], operator: str) -> CapturedCall:
-        tracer = self._tracer
         vectors = {name: arguments[name] for name in VECTORS if arguments.get(name) is not None}
-        sources = {role: name for role, vector in vectors.items() if (name := tracer.name_of(vector))}
-        owners = [name.rpartition(".")[0] for name in sources.values()]
-        module = owners[-1] if owners and owners[-1] in tracer.modules else tracer.module
-        self.modules |= {tracer.module, *owners}
-        self._counts[module] += 1
-        return CapturedCall(
-            name=(module or ROOT) + (f"#{self._counts[module]}" if self._counts[module] > 1 else ""),
-            module=module,
-            kind=tracer.kind_of(module),
-            keep=self._keep(module, sources, derived=len(sources) < len(vectors)),
-            sources=sources,
+        call = CapturedCall(
             x=arguments["input"].detach(),
             vectors={name: vector.detach().clone() for name, vector in vectors.items()},
             training=bool(arguments.get("training", operator == "_batch_norm_with_update")),
             momentum=float(arguments["momentum"]),
             eps=float(arguments["eps"]),
+        )
+        return self._named(call, vectors)
+
+    def _named(self, call: CapturedCall, vectors: dict[str, Tensor]) -> CapturedCall:
+        tracer = self._tracer
+        sources = {role: name for role, vector in vectors.items() if (name := tracer.name_of(vector))}
+        owners = [name.rpartition(".")[0] for name in sources.values()]
+        module = owners[-1] if owners and owners[-1] in tracer.modules else tracer.module
+        self.modules |= {module, *owners, *([] if call.boundary is not None else [tracer.module])}
+        self._counts[module] += 1
+        return replace(
+            call,
+            name=(module or ROOT) + (f"#{self._counts[module]}" if self._counts[module] > 1 else ""),
+            kind=tracer.kind_of(module),
+            keep=self._keep(module, sources, derived=len(sources) < len(vectors)),
+            sources=sources,
         )
 
     def _keep(self, name: str, sources: dict[str, str], derived: bool) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Naming the normalisation that never reaches a batch-norm kernel, and so cannot be audited."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -32,7 +32,9 @@ class HandWritten(Interceptor):
         return func(*args, **(kwargs or {}))
 
 
-def unaudited(tracer: ModuleTracer, hand_written: HandWritten, audited: Collection[str]) -> list[Unaudited]:
+def unaudited(
+    tracer: ModuleTracer, hand_written: HandWritten, audited: Collection[str], unclear: Mapping[str, str]
+) -> list[Unaudited]:
     """List what normalises but was not audited, after a run in which `audited` called batch norm."""
     found = []
     for name, module in tracer.modules.items():
@@ -41,10 +43,12 @@ def unaudited(tracer: ModuleTracer, hand_written: HandWritten, audited: Collecti
         if name in tracer.other_norms:
             reason = f"{tracer.other_norms[name]}, not batch norm"
         elif is_batch_norm(module) and name not in audited:
-            reason = "a batch norm that " + (
-                "never calls torch's operator" if ran else "the model never called"
+            reason = (
+                unclear.get(name, "it never calls torch's operator")
+                if ran
+                else "a batch norm that the model never called"
             )
-        elif name in hand_written.modules:
+        elif name in hand_written.modules and not is_batch_norm(module):
             reason = f"calls {hand_written.modules[name]} itself, so it may be a hand-written normalisation"
         elif ran and is_leaf and name not in audited and _NORM_NAME.search(kind):
             reason = "named like a normalisation, but calls no batch-norm operator"

@@ -1,0 +1,73 @@
+"""The gradients that pass through one call, read off autograd's graph, which stays as it is."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+Arrived = Callable[[Tensor, dict[str, Tensor]], None]
+_OF_THE_OPERATOR = ((0, "dx"), (1, "dweight"), (2, "dbias"))
+_MOST_NODES = 256  # of one layer; a longer walk has left it, by way of some other input
+
+
+def _exits(first: Any, inputs: Mapping[str, Tensor]) -> dict[Any, list[tuple[int, str]]]:
+    """The nodes beneath `first` that hand a gradient to an input, each with the slots and their names."""
+    if not inputs:
+        return {}
+    edges = {tuple(get_gradient_edge(t))[:2]: name for name, t in inputs.items() if t.requires_grad}
+    exits: dict[Any, list[tuple[int, str]]] = {}
+    seen, ahead = {first}, [first]
+    while ahead:
+        node = ahead.pop()
+        for slot, edge in enumerate(node.next_functions):
+            if edge in edges:
+                exits.setdefault(node, []).append((slot, edges[edge]))
+            elif edge[0] is not None and edge[0] not in seen:
+                seen.add(edge[0])
+                ahead.append(edge[0])
+        if len(seen) > _MOST_NODES:
+            return {}
+    return exits
+
+
+class _Collector:
+    """It holds no node, which would make a cycle that Python cannot free."""
+
+    def __init__(self, owed: Counter[str], arrived: Arrived) -> None:
+        self._owed, self._arrived = owed, arrived
+        self._dy: Tensor | None = None
+        self._sums: dict[str, Tensor] = {}
+        self._is_done = False
+
+    def hear(self, slots: list[tuple[int, str]], dy_slot: int | None, sent: Any, received: Any) -> None:
+        if self._is_done:  # a second backward pass through one graph
+            return
+        if dy_slot is not None:
+            self._dy = received[dy_slot]
+        for slot, name in slots:
+            self._owed[name] -= 1
+            if sent[slot] is not None:
+                part = sent[slot].detach()
+                self._sums[name] = self._sums[name] + part if name in self._sums else part
+        if self._owed.total() <= 0:
+            dy, sums = self._dy, self._sums
+            self._is_done, self._dy, self._sums = True, None, {}
+            if dy is not None:
+                self._arrived(dy.detach(), sums)
+
+
+def on_backward(y: Tensor, inputs: Mapping[str, Tensor], arrived: Arrived) -> None:
+    """Call `arrived` with dy and this call's own share of each gradient. `inputs` is keyed by those."""
+    first = y.grad_fn
+    if first is None:
+        return
+    is_operator = "BatchNormBackward" in first.name()
+    exits: dict[Any, list[tuple[int, str]]] = (
+        {first: list(_OF_THE_OPERATOR)} if is_operator else {first: []} | _exits(first, inputs)
+    )
+    collector = _Collector(Counter(name for slots in exits.values() for _, name in slots), arrived)
+    for node, slots in exits.items():
+        node.register_hook(partial(collector.hear, slots, y.output_nr if node is first else None))

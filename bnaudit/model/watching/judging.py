@@ -1,0 +1,89 @@
+"""Scoring a few channels of a real call."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnaudit.errors import InputError
+from bnaudit.measure.scorer import Scorer
+from bnaudit.model.layers.rounding import offsets
+from bnaudit.model.tracing.call import CapturedCall, dense_array
+from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS
+from bnaudit.results import OutputError
+from bnaudit.results.workloads import Grading, graded_outputs
+
+_ENOUGH_VALUES = 1024  # of a channel, to rank it by its statistics
+
+
+@dataclass(frozen=True, eq=False)
+class Judged:
+    call: CapturedCall  # on the host, and only the channels and tensors that were judged
+    errors: dict[str, OutputError]
+    offset: float
+
+    @property
+    def grading(self) -> Grading:
+        return graded_outputs(self.errors)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return bool(total(tensor).isfinite()) or bool(tensor.isfinite().all())
+
+
+def total(tensor: Tensor) -> Tensor:
+    """Finite only if every element is. It is the quickest pass that tells, in any layout."""
+    return tensor.sum(dtype=torch.float32 if tensor.dtype == torch.float16 else None)
+
+
+def rough_statistics(call: CapturedCall) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and variance, from the first samples of the batch."""
+    if not call.training:
+        return call.vectors["running_mean"].float(), call.vectors["running_var"].float()
+    x = call.x[: math.ceil(_ENOUGH_VALUES * len(call.x) / call.n)].float()
+    axes = (0, *range(2, x.ndim))
+    mean = x.mean(axes, keepdim=True)
+    return mean.flatten(), (x - mean).square_().mean(axes)
+
+
+def headrooms(call: CapturedCall, var: Tensor) -> dict[str, float]:
+    """The factor by which each tensor may grow before it overflows its format. For a variance, that of x."""
+    tensors = {"x": call.x, "y": call.outputs["y"]}
+    sizes = {
+        name: float(torch.maximum(t.amax(), -t.amin())) / torch.finfo(t.dtype).max
+        for name, t in tensors.items()
+    }
+    if call.training and "running_var" in call.vectors:
+        sizes["running_var"] = math.sqrt(
+            float(var.max())
+            * call.n
+            / max(call.n - 1, 1)
+            / torch.finfo(call.vectors["running_var"].dtype).max
+        )
+    return {name: 1 / size for name, size in sizes.items() if 0 < size < math.inf}
+
+
+def _without(call: CapturedCall, names: tuple[str, ...]) -> CapturedCall:
+    vectors, outputs = (
+        {k: t for k, t in own.items() if k not in names} for own in (call.vectors, call.outputs)
+    )
+    return replace(call, vectors=vectors, outputs=outputs, dy=None if "dy" in names else call.dy)
+
+
+def judge(call: CapturedCall) -> Judged | None:
+    """None where there is no exact answer, as for an input that holds NaN."""
+    if call.dy is None or not is_finite(call.dy) or call.outputs.keys().isdisjoint(BACKWARD):
+        call = _without(call, ("dy", *BACKWARD))
+    statistics = [call.vectors[name] for name in RUNNING_STATISTICS if name in call.vectors]
+    if call.training and (call.boundary is not None or not all(map(is_finite, statistics))):
+        call = _without(call, RUNNING_STATISTICS)  # a hand-written layer has its own rule for them
+    try:
+        scorer = Scorer(call.as_case())
+    except InputError:
+        return None
+    errors = scorer.score({name: dense_array(t) for name, t in call.outputs.items()}, any_format=True)
+    exact = scorer.channel_statistics()
+    offset = float(np.max(offsets(exact["mean"], exact["var"], call.eps)))
+    return Judged(replace(call, boundary=None), errors, offset)

@@ -1,0 +1,213 @@
+"""One layer's totals over a run. None of them grows with the steps."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from bnaudit.formats import parse_format
+from bnaudit.model.tracing.call import CapturedCall
+from bnaudit.model.watching.drift import ExactCopy
+from bnaudit.model.watching.judging import Judged, headrooms, rough_statistics
+from bnaudit.model.watching.naming import Site
+from bnaudit.model.watching.records import Moment, Sample, WatchedLayer
+from bnaudit.outputs import BACKWARD
+from bnaudit.results import worst_verdict
+from bnaudit.results.workloads import GRADES, Grading
+from bnaudit.wording import counted
+
+MOST_SAMPLES = 128
+_ELEMENTS = 1 << 19  # in the channels of one sample, within the next two bounds
+_FEWEST_CHANNELS, _MOST_CHANNELS = 2, 16
+
+
+@dataclass(eq=False)
+class Taken:
+    """A few channels of one call, on the host, while its gradients may yet come."""
+
+    call: CapturedCall | None  # None once it is judged
+    channels: Sequence[int]
+    moment: Moment
+    position: int  # the training step that it falls in
+    facts: dict[str, str]
+    headroom: float
+    drift: float
+    overflowed: bool = False  # its outputs hold NaN or inf, rightly or not
+
+
+@dataclass(eq=False)
+class Stream:
+    """A layer's calls of one kind, such as training in bf16, which are sampled on their own."""
+
+    due: int = 0  # the first step that may be sampled
+    seconds: float = 0.0
+    next_channel: int = 0
+    waiting: Taken | None = None
+    formula: CapturedCall | None = None  # of a layer that is read at its boundary
+
+
+def _merged(first: Sample, second: Sample) -> Sample:
+    errors = first.error, second.error
+    return Sample(
+        first.step,
+        max(first.grade, second.grade, key=GRADES.index),
+        None if None in errors else max(error or 0.0 for error in errors),
+        max(first.offset, second.offset),
+        max(first.n, second.n),
+        min(first.headroom, second.headroom),
+        max(first.drift, second.drift),
+    )
+
+
+def _facts(call: CapturedCall, kernel: str) -> dict[str, str]:
+    vector = call.vectors.get("running_mean", call.vectors.get("weight", call.x))
+    dtype, params = (parse_format(tensor.dtype).name for tensor in (call.x, vector))
+    return {"kernel": kernel, "dtype": dtype, "params": params, "layout": call.layout}
+
+
+@dataclass(eq=False)
+class LayerWatch:
+    name: str
+    kind: str
+    streams: dict[object, Stream] = field(default_factory=dict)
+    exact_copy: ExactCopy = field(default_factory=ExactCopy)
+    rests_until: int = 0  # the step from which its running statistics are followed again
+    steps: dict[bool, int] = field(default_factory=lambda: {True: 0, False: 0})  # by whether in training
+    _pass: int = -1
+    _seen: int = 0
+    _judged: int = 0
+    _unjudged: int = 0
+    _differentiated: bool = False
+    _shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    _channels: set[int] = field(default_factory=set)
+    _verdict: str = "unsupported"
+    _errors: dict[str, float | None] = field(default_factory=dict)
+    _rounding: float | None = None
+    _worst: tuple[Grading, Taken] | None = None
+    _headrooms: dict[str, float] = field(default_factory=dict)
+    _history: list[Sample] = field(default_factory=list)
+    _span: int = 1  # steps in each sample of the history
+
+    def count(self, site: Site, call: CapturedCall, *, is_new_step: bool, wants_gradients: bool) -> Moment:
+        """Take note of a call. Checkpointing makes one again, in the same step."""
+        if (is_new_step and site.number != self._pass) or not self.steps[site.is_training]:
+            self._pass = site.number
+            self.steps[site.is_training] += 1
+        mode = "train" if call.training else "eval"
+        if call.x.numel() > math.prod(self._shapes.get(mode, (0,))):
+            self._shapes[mode] = tuple(call.x.shape)
+        self._seen += 1
+        self._differentiated |= wants_gradients
+        return Moment(self.steps[site.is_training] - 1, site.is_training)
+
+    def take(
+        self,
+        call: CapturedCall,
+        kernel: str,
+        moment: Moment,
+        stream: Stream,
+        channels: int | Sequence[int] | None,
+    ) -> Taken:
+        """Copy the channels that are named; or else the next few in turn, and the one furthest from 0."""
+        (mean, var), width = rough_statistics(call), call.x.shape[1]
+        if not isinstance(channels, Sequence):
+            count = channels or max(_FEWEST_CHANNELS, min(_MOST_CHANNELS, _ELEMENTS // call.n)) - 1
+            turn = [(stream.next_channel + k) % width for k in range(min(count, width))]
+            stream.next_channel = turn[-1] + 1
+            channels = sorted({*turn, int((mean.square() / (var + call.eps)).nan_to_num(0).argmax())})
+        room = headrooms(call, var)
+        self._headrooms |= {name: min(each, self._headrooms.get(name, each)) for name, each in room.items()}
+        position = self.steps[True] - 1 if self.steps[True] else moment.step
+        least, drift = min(room.values(), default=math.inf), self.exact_copy.read()
+        return Taken(
+            call.in_channels(channels), channels, moment, position, _facts(call, kernel), least, drift
+        )
+
+    def record(self, taken: Taken, judged: Judged | None) -> Grading | None:
+        if judged is None:
+            self._unjudged += 1
+            return None
+        grading = judged.grading
+        errors = {name: None if e.fault else e.relative for name, e in judged.errors.items()}
+        if taken.overflowed and not grading.trouble:
+            output = next((n for n, t in judged.call.outputs.items() if not torch.isfinite(t).all()), "y")
+            grading, errors[output] = Grading("broken", None, output, trouble="overflow"), None
+        for name, error in errors.items():
+            before = self._errors.get(name, 0.0)
+            self._errors[name] = None if before is None or error is None else max(before, error)
+        self._judged += 1
+        self._channels.update(taken.channels)
+        self._verdict = worst_verdict([self._verdict, *(error.verdict for error in judged.errors.values())])
+        self._rounding = max(self._rounding or 0.0, judged.errors["y"].rounding)
+        if self._worst is None or grading.rank > self._worst[0].rank:
+            self._worst = grading, taken
+        error = None if grading.trouble else grading.error or 0.0
+        self._remember(
+            Sample(
+                taken.position,
+                grading.grade,
+                error,
+                judged.offset,
+                judged.call.n,
+                taken.headroom,
+                taken.drift,
+            )
+        )
+        return grading
+
+    def _remember(self, sample: Sample) -> None:
+        samples = sorted([*self._history, sample], key=lambda each: each.step)
+        while True:
+            by_span: dict[int, Sample] = {}
+            for each in samples:
+                key = each.step // self._span
+                by_span[key] = _merged(by_span[key], each) if key in by_span else each
+            if len(by_span) <= MOST_SAMPLES:
+                self._history = list(by_span.values())
+                return
+            self._span *= 2
+
+    def _gaps(self) -> list[str]:
+        gaps = [f"{counted(self._unjudged, 'sampled call')} had NaN or inf in an input"] * bool(
+            self._unjudged
+        )
+        if self._judged and self._differentiated and self._errors.keys().isdisjoint(BACKWARD):
+            gaps.append("no finite gradient reached a sampled call")
+        if self._judged and "train" in self._shapes and any(s.formula for s in self.streams.values()):
+            gaps.append("its running statistics were not judged, since it updates them itself")
+        return gaps
+
+    def result(self) -> WatchedLayer:
+        grading, taken = self._worst or (Grading("not_run"), None)
+        drift = self.exact_copy.worst()
+        if drift and drift.matters and grading.grade == "accurate":
+            grading = grading._replace(grade="degraded")
+        nearest = min(self._headrooms, key=self._headrooms.__getitem__, default="")
+        history = list(self._history)
+        if drift and history:  # it is read between samples too
+            at = max(0, sum(sample.step <= drift.step for sample in history) - 1)
+            history[at] = replace(history[at], drift=max(history[at].drift, drift.shift))
+        return WatchedLayer(
+            self.name,
+            self._judged,
+            self._verdict,
+            grading.grade,
+            dict(self._errors),
+            self.kind,
+            **(taken.facts if taken else dict.fromkeys(("kernel", "dtype", "params", "layout"), "")),
+            output=grading.output or "y",
+            step=taken.moment.step if taken else 0,
+            rounding=self._rounding,
+            calls_seen=self._seen,
+            channels=max(shape[1] for shape in self._shapes.values()),
+            channels_judged=len(self._channels),
+            offset=max((sample.offset for sample in history), default=0.0),
+            n=max(math.prod(shape) // shape[1] for shape in self._shapes.values()),
+            headroom=self._headrooms.get(nearest, math.inf),
+            nearest_overflow=nearest,
+            shapes=dict(self._shapes),
+            drift=drift,
+            gaps=tuple(self._gaps()),
+            history=tuple(history),
+        )

@@ -1,0 +1,142 @@
+"""Finding the first NaN or inf, on every call, and whether batch norm made it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bnaudit.model.tracing.call import CapturedCall
+from bnaudit.model.watching.judging import is_finite, total
+from bnaudit.model.watching.naming import Site
+from bnaudit.model.watching.records import Moment, NonFinite
+from bnaudit.outputs import RUNNING_STATISTICS
+
+# Reading a device's answer waits for its queue. So checks are read together, while they hold this little.
+_MOST_BYTES, _MOST_CHECKS = 1 << 28, 256
+_CHANNELS_EXAMINED = 4
+
+Examine = Callable[[list[int]], str]  # judges these channels, and says whose fault they are
+
+
+def _first_bad(tensors: dict[str, Tensor]) -> str:
+    return next((name for name, tensor in tensors.items() if not is_finite(tensor)), "")
+
+
+def _are_finite(tensors: Iterable[Tensor | None]) -> bool:
+    return all(is_finite(t.detach()) for t in tensors if t is not None and t.layout == torch.strided)
+
+
+def _bad_channels(tensor: Tensor) -> list[int]:
+    rows = tensor.transpose(0, 1).flatten(1) if tensor.ndim > 1 else tensor[:, None]
+    channels: list[int] = (~rows.isfinite().all(1)).nonzero().flatten()[:_CHANNELS_EXAMINED].tolist()
+    return channels
+
+
+@dataclass(frozen=True, eq=False)
+class _Overflow:
+    """One in a backward pass, which loss scaling provokes on purpose. It counts if it reaches the weights."""
+
+    event: NonFinite
+    site: Site
+    is_fp16: bool
+
+
+class NonFiniteWatch:
+    def __init__(self) -> None:
+        self.events: list[NonFinite] = []  # the first, and then the first that batch norm made
+        self.skipped_steps = 0
+        self._checks: list[tuple[Tensor, Callable[[], None]]] = []
+        self._bytes = 0
+        self._overflow: _Overflow | None = None
+        self._spoiled: Moment | None = None  # all that follows in this step has it from there
+        self._pass = -1
+
+    @property
+    def is_done(self) -> bool:
+        return any(event.made for event in self.events)
+
+    def forward(self, site: Site, moment: Moment, call: CapturedCall, examine: Examine) -> None:
+        if site.number != self._pass:
+            self._pass = site.number
+            self.read()
+            if self._overflow and moment != self._spoiled:
+                self._follow_overflow()
+        checked = [*call.outputs.values(), *([] if call.training else [call.vectors["running_var"]])]
+        self._check(checked, partial(self._in_forward, site, moment, call, examine), 2 * call.x.nbytes)
+
+    def backward(self, site: Site, moment: Moment, dy: Tensor, gradients: dict[str, Tensor]) -> None:
+        if not is_read_at_once(dy):  # before an optimiser changes what the checks would read
+            torch.autograd.Variable._execution_engine.queue_callback(self.read)
+        self._check(
+            list(gradients.values()), partial(self._in_backward, site, moment, dy, gradients), 2 * dy.nbytes
+        )
+
+    def _check(self, tensors: list[Tensor], trace: Callable[[], None], size: int) -> None:
+        if self.is_done or not tensors:
+            return
+        totals = [total(tensor) for tensor in tensors]
+        self._checks.append((sum(totals[1:], totals[0]), trace))
+        self._bytes += size
+        if is_read_at_once(tensors[0]) or self._bytes > _MOST_BYTES or len(self._checks) >= _MOST_CHECKS:
+            self.read()
+
+    def read(self) -> None:
+        checks, self._checks, self._bytes = self._checks, [], 0
+        if (
+            checks
+            and not torch.stack([sum_.float().to(checks[0][0].device) for sum_, _ in checks]).isfinite().all()
+        ):
+            for sum_, trace in checks:
+                if not self.is_done and not sum_.isfinite():
+                    trace()
+
+    def _add(self, event: NonFinite) -> None:
+        if not self.events or event.made:
+            self.events.append(event)
+
+    def _in_forward(self, site: Site, moment: Moment, call: CapturedCall, examine: Examine) -> None:
+        used = {n: t for n, t in call.vectors.items() if not call.training or n not in RUNNING_STATISTICS}
+        received, output = _first_bad({"x": call.x, **used}), _first_bad(call.outputs)
+        if not received and output in RUNNING_STATISTICS and not is_finite(call.vectors[output]):
+            received = output
+        if received:
+            self._spoiled = moment
+            self._add(NonFinite(site.name, *moment, False, received))
+        elif output:
+            detail = examine(_bad_channels(call.outputs[output]))
+            self._add(NonFinite(site.name, *moment, True, output, detail=detail))
+
+    def _in_backward(self, site: Site, moment: Moment, dy: Tensor, gradients: dict[str, Tensor]) -> None:
+        if moment == self._spoiled or not (output := _first_bad(gradients)):
+            return
+        self._spoiled, made = moment, is_finite(dy)
+        self.skipped_steps += self._overflow is not None
+        event = NonFinite(site.name, *moment, made, output if made else "dy", backward=True)
+        self._overflow = _Overflow(event, site, dy.dtype == torch.float16)
+
+    def _follow_overflow(self, *, is_last: bool = False) -> None:
+        assert self._overflow
+        event, root = self._overflow.event, self._overflow.site.root
+        parameters = list(model.parameters()) if root and (model := root()) is not None else []
+        if not _are_finite(parameters):
+            self._add(replace(event, detail="; it reached the weights"))
+        elif parameters and _are_finite(parameter.grad for parameter in parameters):
+            self.skipped_steps += 1
+        elif parameters and not is_last:
+            return  # the optimiser has yet to step, or to be skipped
+        elif self._overflow.is_fp16:
+            self.skipped_steps += 1
+        else:
+            self._add(event)
+        self._overflow = None
+
+    def finish(self) -> None:
+        self.read()
+        if self._overflow:
+            self._follow_overflow(is_last=True)
+
+
+def is_read_at_once(tensor: Tensor) -> bool:
+    return tensor.is_cpu

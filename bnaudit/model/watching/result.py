@@ -1,0 +1,153 @@
+"""A watch's findings at one time, as text and as JSON."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from bnaudit.model.records import Unaudited, standard_json
+from bnaudit.model.watching.records import NonFinite, WatchedLayer
+from bnaudit.recipe import MODES
+from bnaudit.results.summary import grouped
+from bnaudit.results.workloads import GRADES
+from bnaudit.store.watches import FORMAT
+from bnaudit.wording import abridged_list, counted, duration, number, printable, relative, times
+
+_SHOWN = 5  # lines of any one list; the report has the rest
+_NEAR_OVERFLOW = 8  # a headroom under this is worth a line
+
+
+def _harm(layer: WatchedLayer) -> tuple[int, float]:
+    return GRADES.index(layer.grade), math.inf if layer.error is None else layer.error
+
+
+def _describe_error(layer: WatchedLayer) -> str:
+    error = "NaN or inf" if layer.error is None else f"a relative error of {relative(layer.error)}"
+    beside = f", where rounding alone costs {relative(layer.rounding)}" * (layer.error is not None)
+    how = f"{layer.kernel}, {layer.dtype}" + f" with {layer.params} parameters" * (
+        layer.params != layer.dtype
+    )
+    return (
+        f"{layer.name!r} is {layer.grade}: {error} in {layer.output} at step {layer.step:,}{beside} "
+        f"({how}, |mean|/std up to {number(layer.offset)}, n = {layer.n:,})"
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class WatchResult:
+    layers: tuple[WatchedLayer, ...]
+    unseen: tuple[Unaudited, ...]
+    non_finite: tuple[NonFinite, ...]
+    skipped_steps: int
+    steps: dict[str, int]  # passes of the model, in `train` and in `eval`
+    troubles: tuple[str, ...]  # of bnaudit's own, which cost it some calls
+    worst_call: dict[str, Any] | None
+    ended: str  # `finished`, `running`, or what stopped the run
+    seconds: float
+    own_seconds: float
+    rank: int | None = None
+    command: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def judged(self) -> list[WatchedLayer]:
+        """The worst first."""
+        return sorted((layer for layer in self.layers if layer.calls), key=_harm, reverse=True)
+
+    @property
+    def failures(self) -> tuple[str, ...]:
+        made = [event for event in self.non_finite if event.made]
+        lines = [event.describe() for event in made]
+        for layer in self.judged:
+            is_told = any(event.layer == layer.name for event in made) and layer.error is None
+            if any(sample.grade != "accurate" for sample in layer.history) and not is_told:
+                lines.append(_describe_error(layer))
+            if layer.drift and layer.drift.matters:
+                lines.append(f"in {layer.name!r}, {layer.drift.describe()} ({layer.params} statistics)")
+        return (*lines, *["no batch-norm call was judged"] * (not self.judged))
+
+    @property
+    def headline(self) -> str:
+        judged = self.judged
+        if not judged:
+            return "No batch-norm call was judged, so this run shows nothing."
+        at_fault = [layer.name for layer in judged if layer.grade != "accurate"]
+        at_fault = list(dict.fromkeys([*(e.layer for e in self.non_finite if e.made), *at_fault]))
+        layers = counted(len(judged), "batch-norm layer")
+        if at_fault:
+            verb, names = "is" if len(at_fault) == 1 else "are", abridged_list(list(map(repr, at_fault)))
+            return f"{len(at_fault):,} of {layers} {verb} not accurate: {names}."
+        worst = max(judged, key=lambda layer: layer.error or 0)
+        return (
+            f"{layers}, accurate on every call that was judged. The largest relative error is "
+            f"{relative(worst.error)}, in {worst.output} of {worst.name!r}."
+        )
+
+    @property
+    def remarks(self) -> list[str]:
+        """What a reader should know, though it is no fault of batch norm's."""
+        lines = [f"The first NaN or inf: {event.describe()}." for event in self.non_finite if not event.made]
+        if self.skipped_steps:
+            lines.append(
+                f"Gradients overflowed in {counted(self.skipped_steps, 'step')} and never reached the "
+                "weights, as when loss scaling skips a step. That is no fault."
+            )
+        near = sorted(
+            (each for each in self.judged if each.headroom < _NEAR_OVERFLOW), key=lambda each: each.headroom
+        )
+        lines += [
+            f"{each.nearest_overflow} of {each.name!r} overflows if values grow {times(each.headroom)}."
+            for each in near[:1]
+            if each.headroom > 1
+        ]
+        return lines
+
+    @property
+    def gaps(self) -> list[str]:
+        lines = [
+            f"Not seen: {abridged_list([repr(entry.name) for entry in own])}: {reason}."
+            for reason, own in grouped(self.unseen, lambda entry: entry.reason).items()
+        ]
+        pairs = ((layer.name, gap) for layer in self.layers for gap in layer.gaps)
+        for gap, own in grouped(pairs, lambda pair: pair[1]).items():
+            lines.append(f"In {abridged_list([repr(name) for name, _ in own])}, {gap}.")
+        return lines + [
+            f"bnaudit itself failed on some calls, and left them out: {each}" for each in self.troubles
+        ]
+
+    @property
+    def scope(self) -> str:
+        steps = [counted(count, f"{MODES[mode]} step") for mode, count in self.steps.items() if count]
+        calls, seen = (sum(getattr(layer, name) for layer in self.layers) for name in ("calls", "calls_seen"))
+        ending = (
+            ""
+            if self.ended == "finished"
+            else f" The run {'is still going' if self.ended == 'running' else f'ended with {self.ended}'}."
+        )
+        return (
+            f"{' and '.join(steps) or 'No step'}: {calls:,} of {counted(seen, 'call')} judged, "
+            f"on a few channels each. Watching took {duration(self.own_seconds)} "
+            f"of {duration(self.seconds)}.{ending}"
+        )
+
+    def _lines(self) -> Iterator[str]:
+        yield f"bnaudit watch{f', rank {self.rank}' * (self.rank is not None)}: {self.headline}"
+        for lines in (
+            [f"{line[0].upper()}{line[1:]}." for line in self.failures if self.judged],
+            self.remarks,
+            self.gaps,
+        ):
+            yield from (f"  {line}" for line in lines[:_SHOWN])
+            yield from [f"  and {len(lines) - _SHOWN:,} more"] * (len(lines) > _SHOWN)
+        yield f"  {self.scope}"
+
+    def __repr__(self) -> str:
+        return printable("\n".join(self._lines()))
+
+    def summary(self) -> dict[str, Any]:
+        shapes = {
+            mode: list(dict.fromkeys(layer.shapes[mode] for layer in self.layers if mode in layer.shapes))
+            for mode in MODES
+        }
+        whole = {"passed": not self.failures, "failures": self.failures, **asdict(self), "shapes": shapes}
+        return FORMAT.header() | {key: standard_json(value) for key, value in whole.items()}

@@ -1,0 +1,225 @@
+"""`bnaudit.watch`."""
+
+import io
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch
+from torch import nn
+
+from bnaudit.errors import InputError
+from bnaudit.executor.environment import this_machine
+from bnaudit.model.casting import unwrapped
+from bnaudit.model.tracing.live import listening
+from bnaudit.model.watching.records import WatchedLayer
+from bnaudit.model.watching.result import WatchResult
+from bnaudit.model.watching.watcher import Watcher, WorstCall, distributed_rank
+from bnaudit.outputs import RUNNING_STATISTICS
+from bnaudit.store.files import REPORT, write_atomically
+from bnaudit.store.watches import SUMMARY, WATCH_FOLDER, WORST_CALL, folder_of_rank, launched_rank
+from bnaudit.wording import one_line, printable
+
+_SAVED_EVERY = 300.0  # seconds, so that a run that is killed outright leaves most of what it found
+
+
+def _whereabouts(worst: WorstCall) -> dict[str, Any]:
+    return {"layer": worst.layer, "step": worst.taken.moment.step, "channels": list(worst.taken.channels)}
+
+
+def _dump(worst: WorstCall) -> bytes:
+    """The call as `bnaudit check` reads it."""
+    call, stream = worst.call, io.BytesIO()
+    outputs = {f"new_{n}" if n in RUNNING_STATISTICS else n: tensor for n, tensor in call.outputs.items()}
+    tensors = {"x": call.x, **call.vectors, **({} if call.dy is None else {"dy": call.dy}), **outputs}
+    settings = {name: getattr(call, name) for name in ("training", "momentum", "eps", "relu")}
+    flat = {name: tensor.flatten(4) if tensor.ndim > 5 else tensor for name, tensor in tensors.items()}
+    torch.save({**flat, **settings, "channel_axis": 1}, stream)
+    return stream.getvalue()
+
+
+class Watch:
+    """What `bnaudit.watch` returns. Its members may be read during the run, and after it."""
+
+    def __init__(
+        self,
+        model: nn.Module | None,
+        out: Path | None,
+        *,
+        overwrite: bool = False,
+        strict: bool = False,
+        quiet: bool = False,
+        every: int | None = None,
+        channels: int | None = None,
+        command: str = "",
+    ) -> None:
+        self._model, self._out, self._overwrite, self._command = model, out, overwrite, command
+        self._strict, self._quiet = strict, quiet
+        self._watcher = Watcher(every, channels, self._save_now_and_then)
+        self._stack, self._process = ExitStack(), os.getpid()
+        self._saved_at = self._ended_at = 0.0
+        self._ended = ""
+        self._folders_taken: set[Path] = set()
+
+    @property
+    def layers(self) -> tuple[WatchedLayer, ...]:
+        """One for each layer that was seen, in the order of their first calls."""
+        return self._result().layers
+
+    @property
+    def failures(self) -> tuple[str, ...]:
+        """A line for each layer that is not accurate, or for a run in which no call was judged."""
+        return self._result().failures
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def summary(self) -> dict[str, Any]:
+        """The object in `watch.json`."""
+        return self._result().summary()
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write `watch.json`, `worst_call.pt` and `index.html` into `folder`."""
+        place = Path(folder).expanduser()
+        WATCH_FOLDER.check(place, overwrite=overwrite)
+        self._write(place, with_page=True)
+
+    def __repr__(self) -> str:
+        return repr(self._result())
+
+    def __enter__(self) -> "Watch":
+        if self._ended:
+            raise InputError("a watch is for one `with` block; call bnaudit.watch again")
+        self._watcher.rank = launched_rank() if distributed_rank() is None else distributed_rank()
+        if self._out:
+            self._folder()
+        self._ended, self._saved_at = "running", time.perf_counter()
+        self._stack.enter_context(listening(self._watcher))
+        self._watcher.start(self._model)
+        is_main = threading.current_thread() is threading.main_thread()
+        if self._out and is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_termination)
+            self._stack.callback(self._give_back_signal)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._end("finished" if is_clean or error is None else one_line(error).removesuffix(": "))
+        if self._strict and is_clean and (failures := self.failures):
+            raise AssertionError(printable("\n".join(failures)))
+
+    def _give_back_signal(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._on_termination:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _on_termination(self, number: int, frame: FrameType | None) -> None:
+        if signal.getsignal(number) == self._on_termination:  # and not called on by the user's own handler
+            self._end("SIGTERM")
+            signal.raise_signal(number)
+
+    def _end(self, how: str) -> None:
+        self._stack.close()
+        if os.getpid() != self._process:
+            return
+        self._watcher.finish()
+        self._ended, self._ended_at, lines = how, time.perf_counter(), []
+        try:
+            if self._out:
+                self._write(folder := self._folder(), with_page=True)
+                lines.append(f"Report: {folder / REPORT}")
+                lines += [f"The worst call: bnaudit check {folder / WORST_CALL}"] * bool(self._watcher.worst)
+        except Exception as error:  # which must not hide the run's own
+            print(printable(f"bnaudit watch could not write its results: {error}"), file=sys.stderr)
+        if not self._quiet:
+            print(self, *map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+
+    def _folder(self) -> Path:
+        assert self._out
+        folder = folder_of_rank(self._out, self._watcher.rank)
+        if folder not in self._folders_taken:
+            WATCH_FOLDER.check(folder, overwrite=self._overwrite)
+            self._folders_taken.add(folder)
+        return folder
+
+    def _save_now_and_then(self) -> None:
+        if self._out and time.perf_counter() - self._saved_at > _SAVED_EVERY:
+            self._saved_at = time.perf_counter()
+            self._write(self._folder(), with_page=False)
+
+    def _write(self, folder: Path, *, with_page: bool) -> None:
+        result, worst = self._result(), self._watcher.worst
+        write_atomically(
+            folder / SUMMARY, json.dumps(result.summary(), separators=(",", ":"), allow_nan=False) + "\n"
+        )
+        for stale in (WORST_CALL, REPORT):
+            (folder / stale).unlink(missing_ok=True)
+        if worst:
+            write_atomically(folder / WORST_CALL, _dump(worst))
+        if with_page:
+            from bnaudit.model.report.watch_page import write_watch_report
+
+            write_watch_report(result, folder / REPORT)
+
+    def _result(self) -> WatchResult:
+        watcher = self._watcher
+        with watcher.unnoticed():
+            layers = list(watcher.layers.values())
+            steps = {"train": True, "eval": False}
+            return WatchResult(
+                layers=tuple(layer.result() for layer in layers),
+                unseen=tuple(watcher.unseen()),
+                non_finite=tuple(watcher.non_finite.events),
+                skipped_steps=watcher.non_finite.skipped_steps,
+                steps={
+                    mode: max((each.steps[key] for each in layers), default=0) for mode, key in steps.items()
+                },
+                troubles=tuple(watcher.troubles),
+                worst_call=_whereabouts(watcher.worst) if watcher.worst else None,
+                ended=self._ended or "running",
+                seconds=(self._ended_at or time.perf_counter()) - watcher.started,
+                own_seconds=watcher.seconds,
+                rank=watcher.rank,
+                command=self._command,
+                environment=this_machine() | watcher.devices,
+            )
+
+
+def watch(
+    model: nn.Module | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    strict: bool = False,
+    quiet: bool = False,
+    every: int | None = None,
+    channels: int | None = None,
+) -> Watch:
+    """Judge the batch-norm calls made inside `with bnaudit.watch(model) as watched:`, and change none.
+
+    model: whose calls to judge; by default, those of every model.
+    out: a folder for the JSON, the report and the worst call, which are written however the block ends.
+    strict: raise AssertionError as the block ends, unless `watched.passed`. Nothing else is ever raised.
+    quiet: print no summary on stderr.
+    every: judge each layer once in so many steps. By default, as often as 1.5% of the time allows.
+    channels: how many to take in turn from a call. The one furthest from zero is added.
+    """
+    for name, count in (("every", every), ("channels", channels)):
+        if count is not None and not (isinstance(count, int) and count >= 1):
+            raise InputError(f"{name} must be a whole number of at least 1, not {count!r}")
+    return Watch(
+        None if model is None else unwrapped(model),
+        None if out is None else Path(out).expanduser().absolute(),  # the run may change folder
+        overwrite=overwrite,
+        strict=strict,
+        quiet=quiet,
+        every=every,
+        channels=channels,
+    )
