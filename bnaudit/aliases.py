@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 _WEIGHT, _BIAS = ("weight", "gamma", "scale", "w", "s", "weights"), ("bias", "beta", "b", "offset", "shift")
 _X, _Y, _Z = (
-    ("x", "input", "in", "inputs", "src"),
+    ("x", "input", "in", "inputs", "src", "hiddenstates"),
     ("y", "output", "out", "outputs", "dst"),
     ("z", "residual"),
 )
@@ -51,8 +51,13 @@ ALIASES: dict[str, Iterable[str]] = {
     },
     "save_invstd": [prefix + name for prefix in ("", "save", "saved") for name in _INVSTD],
     "eps": ("eps", "epsilon"),
-    "training": ("training", "train", "istraining", "istrain", "trainingmode"),
-    **{name: (name.replace("_", ""),) for name in ("momentum", "relu", "channel_axis", "dtype")},
+    "training": ("training", "train", "istraining", "istrain", "trainingmode", "useinputstats"),
+    "x_plus_z": ("xplusz", "residualout", "newresidual"),
+    "dsum": ("dsum", "gradsum", "dresidualout", "gradresidualout"),
+    **{
+        name: (name.replace("_", ""),)
+        for name in ("momentum", "relu", "channel_axis", "dtype", "op", "num_groups", "normalized_shape")
+    },
 }
 BY_ALIAS = {alias: name for name, aliases in ALIASES.items() for alias in aliases}
 

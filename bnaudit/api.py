@@ -36,11 +36,14 @@ def sweep(
     timeout: float = DEFAULT_TIMEOUT,
     scheduler: str | None = None,
     interpret: bool = False,
+    op: str | None = None,
+    groups: int | None = None,
 ) -> Run:
     """Audit kernels, as `bnaudit sweep` does. The options are its flags, and take one name or several.
 
     kernel: a callable like torch.nn.functional.batch_norm, a class like nn.BatchNorm2d, "FILE.py:NAME",
         or a list of these.
+    op: "layer_norm", "rms_norm", "group_norm" or "instance_norm". By default the kernel's own, or batch norm.
     out: a folder for the stored run and its report. Without one, nothing is written.
     jobs: run kernels in this many worker processes, where a crash or a hang becomes a result. By default
         they run in this process, and closures always do.
@@ -49,6 +52,8 @@ def sweep(
     """
     folder = Path(out).expanduser() if out else None
     request = SweepRequest(
+        op=op,
+        groups=groups,
         dtype=dtype,
         path=path,
         kernel=kernel,

@@ -57,11 +57,6 @@ def round_to(values: ArrayLike, fmt: Format) -> Array:
     return decode(encode(values, fmt))
 
 
-def per_channel(vector: Array, rank: int) -> Array:
-    """Shape a (C,) vector to broadcast against an (N, C, ...) tensor."""
-    return vector.reshape(1, -1, *[1] * (rank - 2))
-
-
 def channel_rows(tensor: Array) -> Array:
     """An (N, C, ...) tensor as (C, n)."""
     return np.ascontiguousarray(np.moveaxis(tensor, 1, 0)).reshape(tensor.shape[1], -1)

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 from bnaudit.arrays import Array, format_of, round_to
 from bnaudit.formats import FP32, Format
-from bnaudit.outputs import GRADIENT_OF, RUNNING_STATISTICS
+from bnaudit.ops import BATCH_NORM, OPS, Grouping, grouping
+from bnaudit.outputs import GRADIENT_OF, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 
 VECTORS = ("weight", "bias", *RUNNING_STATISTICS)  # the inputs with one value for each channel
 DRAWN = "_drawn_by_bnaudit"  # an attribute of a dy that is no sign of a backward pass
-INPUTS = ("x", *VECTORS, "dy", "z")
+INPUTS = ("x", *VECTORS, "dy", "z", "dsum")
 Tensor = TypeVar("Tensor", bound=Any)
 
 
@@ -37,6 +38,13 @@ class Case:
     layout: str = ""  # that the case is filed under. A tensor with size-1 axes can lie in two at once
     timed: bool = False  # the caller wants the time, which costs an accelerator further calls
     width: int = 0  # if set, the tensors are one copy of channels that repeat up to so many
+    op: str = BATCH_NORM  # of any other, z is added before it: y = norm(x + z)
+    groups: int = 0  # of a group norm
+    dsum: Array | None = None  # the gradient that reaches x + z, where the kernel returns that too
+
+    @property
+    def grouping(self) -> Grouping:
+        return grouping(self.op, self.x.shape, self.groups, self.training)
 
     @property
     def format(self) -> Format:
@@ -44,11 +52,27 @@ class Case:
 
     @property
     def channels(self) -> int:
-        return int(self.x.shape[1])
+        """The length of the weight."""
+        return int(self.x.shape[OPS[self.op].axis])
+
+    @property
+    def rows(self) -> int:
+        return self.grouping.rows
 
     @property
     def n(self) -> int:
-        return int(self.x.size // self.channels)
+        return self.grouping.n
+
+    def shape_of(self, output: str) -> tuple[int, ...]:
+        if not OUTPUTS[output].per_channel:
+            return self.x.shape
+        return (self.rows if output in SAVED_STATISTICS else self.channels,)
+
+    def options(self) -> dict[str, Any]:
+        """The op's arguments that are no tensors."""
+        every = {name: getattr(self, name) for name in ("training", "momentum", "eps")}
+        every |= {"normalized_shape": (self.channels,), "num_groups": self.groups}
+        return {name: every[name] for name in OPS[self.op].arguments if name in every}
 
     def wanted_gradients(self) -> dict[str, str]:
         """The gradients that the call asks for, each with its tensor."""
@@ -96,6 +120,16 @@ class Conventions:
     momentum_weights_old: bool = False
     saves_variance: bool = False  # `save_invstd` holds the biased variance
     fp32_scalars: bool = False  # its interface holds eps and momentum as C floats
+    rounds_before_weight: bool = False  # the normalised value goes to the data's format first, as in Llama
+    one_plus_weight: bool = False  # as in Gemma
+    rounds_sum: bool = False  # x + z goes to the data's format, and that is normalised
+    no_bias: bool = False
+    overwrites_x: bool = False
+    overwrites_z: bool = False
+    overwrites_dy: bool = False
+
+    def overwrites(self, tensor: str) -> bool:
+        return bool(getattr(self, f"overwrites_{'dy' if tensor == 'dsum' else tensor}", False))
 
     def declared(self) -> dict[str, bool]:
         """Those that are set, as a run stores them."""
@@ -106,6 +140,7 @@ class Conventions:
 
         Like any input, they are judged as rounded.
         """
+        case = replace(case, bias=None) if self.no_bias else case
         if not self.fp32_scalars:
             return case
         old = self.momentum_weights_old

@@ -43,7 +43,7 @@ def entry(function: Function) -> Function:
 
 def _helper(function: Function, fastmath: bool | set[str], **options: bool) -> Function:
     # Unlike njit, this does not compile the function again for each constant that it is given.
-    return cast(Function, register_jitable(fastmath=fastmath, **_OPTIONS, **options)(function))
+    return cast(Function, register_jitable(fastmath=fastmath, **_OPTIONS | options)(function))
 
 
 def strict(function: Function) -> Function:
@@ -59,6 +59,11 @@ def reordered(function: Function) -> Function:
 def contracted(function: Function) -> Function:
     """Compile a helper into its callers, and let it fuse a multiplication with an addition."""
     return _helper(function, {"contract"}, forceinline=True)
+
+
+def pruned(function: Function) -> Function:
+    """As `contracted`, and a test whether an argument is None is settled as it compiles."""
+    return _helper(function, {"contract"}, forceinline=True, no_rewrites=False)
 
 
 def for_each_format(loop: Function) -> Function:

@@ -24,6 +24,7 @@ OUTPUTS = {
     "dweight": Output("gradient", 7, "weight", per_channel=True),
     "dbias": Output("gradient", 6, "bias", per_channel=True),
     "dz": Output("gradient", 5, "z"),
+    "x_plus_z": Output("result", -1, "z"),  # which a fused add may return beside y
 }
 OUTPUT_NAMES = tuple(OUTPUTS)  # in the order in which they are shown
 
@@ -47,7 +48,7 @@ GRADIENT_OF = {name: output.input for name, output in OUTPUTS.items() if output.
 # The stages of a call, each with the outputs that an error in it can reach.
 STAGES = {
     "call": OUTPUT_NAMES,
-    "statistics": OUTPUT_NAMES,
+    "statistics": tuple(name for name in OUTPUT_NAMES if name != "x_plus_z"),
     "normalisation": ("save_invstd", "y", *BACKWARD),
     "running_update": RUNNING_STATISTICS,
     "backward_sums": BACKWARD,

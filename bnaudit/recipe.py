@@ -9,6 +9,7 @@ from msgspec import Meta
 from bnaudit import typed_json
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import FORMATS, FP32, Format
+from bnaudit.ops import BATCH_NORM, OPS, Grouping, grouping, shape_for, split
 from bnaudit.outputs import RUNNING_STATISTICS
 from bnaudit.wording import counted
 
@@ -34,6 +35,7 @@ RUNNING = ("zero", "initial", "matching", "absent")
 GRADIENTS = ("independent", "correlated", "offset", "uniform", "integers", "constant")
 # The workloads' own x and dy, calibrated on ResNet-50. They are listed apart, as CHANNEL_SLICES are.
 TRAINED = "trained"
+OUTLIER_FEATURES = "outlier_features"  # a few places are large in every row, as in a transformer
 DISTINCT_CHANNELS = 17  # of trained values. A prime, so that an index that slips by a block meets others
 TENSOR_STRIDES = (
     "contiguous", "channels_last",
@@ -86,6 +88,7 @@ class Strides:
         """The strides of one of a case's tensors."""
         if tensor in ("weight", "bias"):
             return self.parameters
+        tensor = "dy" if tensor == "dsum" else tensor
         return self.running if tensor in RUNNING_STATISTICS else str(getattr(self, tensor))
 
     @property
@@ -120,6 +123,7 @@ class StorageOffsets:
             "bias": 2 * self.parameters,
             "running_mean": self.running,
             "running_var": 2 * self.running,
+            "dsum": self.dy,
         }
         return vectors[tensor] if tensor in vectors else int(getattr(self, tensor))
 
@@ -152,12 +156,15 @@ class Recipe:
     frozen: tuple[str, ...] = ()  # those of FREEZABLE whose gradient is not asked for
     autograd: str = "enabled"  # in any other mode the caller wants y alone
     threads: Annotated[int, Meta(ge=0, le=MOST_THREADS)] = 0  # 0 leaves the count to the run
+    op: str = BATCH_NORM
+    groups: _Count = 0  # of a group norm
 
     def __post_init__(self) -> None:
         for kind, given, known in (
             ("dtype", self.dtype, FORMATS),
             ("params", self.params, PARAMS),
-            ("values", self.values, (*VALUES, TRAINED)),
+            ("values", self.values, (*VALUES, TRAINED, OUTLIER_FEATURES)),
+            ("op", self.op, OPS),
             ("weights", self.weights, WEIGHTS),
             ("running statistics", self.running, RUNNING),
             ("gradient", self.gradient, (*GRADIENTS, TRAINED)),
@@ -175,6 +182,16 @@ class Recipe:
             raise InputError(f"a shape needs 2 to 5 positive sizes, not {self.shape}")
         if not self.training and self.running == "absent":
             raise InputError("eval mode needs running statistics")
+        if self.op == "group_norm" and (not self.groups or self.shape[1] % self.groups):
+            raise InputError(
+                f"{self.groups} groups do not divide the {self.shape[1]} channels of {self.shape}"
+            )
+        if not (self.training or OPS[self.op].has_running):
+            raise InputError(f"{self.op} has no eval mode")
+
+    @property
+    def grouping(self) -> Grouping:
+        return grouping(self.op, self.shape, self.groups, self.training)
 
     @property
     def format(self) -> Format:
@@ -186,12 +203,24 @@ class Recipe:
 
     @property
     def channels(self) -> int:
-        return self.shape[1]
+        """The length of the weight."""
+        return self.shape[OPS[self.op].axis]
+
+    @property
+    def rows(self) -> int:
+        """How many means and variances it has."""
+        return self.grouping.rows
+
+    @property
+    def terms(self) -> int:
+        """Those in the gradient of one parameter."""
+        return self.grouping.terms
 
     @property
     def distinct_channels(self) -> int:
         """After so many, the channels of every tensor repeat."""
-        return min(self.channels, DISTINCT_CHANNELS) if self.values == TRAINED else self.channels
+        repeats = self.values == TRAINED and self.op == BATCH_NORM
+        return min(self.channels, DISTINCT_CHANNELS) if repeats else self.channels
 
     @property
     def elements(self) -> int:
@@ -199,8 +228,8 @@ class Recipe:
 
     @property
     def n(self) -> int:
-        """The number of values in each channel."""
-        return self.elements // self.channels
+        """The number of values that share a mean and a variance."""
+        return self.grouping.n
 
     @property
     def layout(self) -> str:
@@ -214,12 +243,17 @@ class Recipe:
     def absent(self) -> tuple[str, ...]:
         """Those of OPTIONAL_TENSORS that the call goes without."""
         given = zip(OPTIONAL_TENSORS, (self.weights, self.running), strict=True)
-        return tuple(name for name, values in given if values == "absent")
+        absent = tuple(name for name, values in given if values == "absent")
+        return absent if OPS[self.op].has_running else absent[:-1]
 
     def in_rank(self, rank: int) -> "Recipe":
-        """A recipe of rank 4 with the same C and n in another rank. Any other stays as it is."""
-        if len(self.shape) != 4 or rank == 4:
+        """One of its op's usual rank, with the same rows and n in another. Any other stays as it is."""
+        if len(self.shape) != (usual := OPS[self.op].usual_rank) or rank == usual:
             return self
+        if OPS[self.op].axis == -1:
+            return self.but(shape=(*split(self.rows, rank - 1), self.n))
+        if rank == 2 and self.op != BATCH_NORM:
+            return self.but(shape=(self.shape[0], self.elements // self.shape[0]))
         batch, channels, height, width = self.shape
         depth = next((d for d in range(2, math.isqrt(height) + 1) if height % d == 0), 1)
         shapes = {
@@ -229,9 +263,19 @@ class Recipe:
         }
         return self.but(shape=shapes[rank])
 
+    def resized(self, rows: int, n: int) -> "Recipe":
+        shape, groups = shape_for(self.op, rows, n)
+        return self.but(shape=shape, groups=groups)
+
+    def like(self, shape: tuple[int, ...]) -> "Recipe":
+        """With as many rows, and as long, as a batch norm has on this shape."""
+        if self.op == BATCH_NORM:
+            return self.but(shape=shape)
+        return self.resized(shape[1], math.prod(shape) // shape[1])
+
     @property
     def has_outlier(self) -> bool:
-        return self.values in OUTLIER_VALUES
+        return self.values in OUTLIER_VALUES or self.values == OUTLIER_FEATURES
 
     @property
     def magnitude(self) -> int:
@@ -267,7 +311,8 @@ class Recipe:
         return (
             self.values == self.weights == self.gradient == "uniform"
             and self.scale == self.offset == self.spread == self.gradient_scale == 0
-            and (self.eps, self.momentum, self.running) == (1e-5, 0.1, "initial")
+            and (self.eps, self.momentum) == (1e-5, 0.1)
+            and (self.running == "initial" or not OPS[self.op].has_running)
             and self.elements <= NARROW_ELEMENTS
             and self.strides == Strides.uniform(self.strides.x)
             and not self.call_axes
@@ -291,6 +336,16 @@ class Recipe:
         return self.training and self.n == 1
 
     def but(self, **changes: Any) -> "Recipe":
+        """Changes to what its op does not have are dropped, and its groups follow its channels."""
+        op = OPS.get(changes.get("op", self.op))
+        if op and op.name != BATCH_NORM:
+            own = vars(self) | changes
+            changes["groups"] = math.gcd(own["groups"], own["shape"][1]) if op.over == "group" else 0
+            changes["frozen"] = tuple(name for name in own["frozen"] if name != "bias" or op.centred)
+            if not op.has_running:
+                changes |= {"running": "absent", "training": True, "momentum": _DEFAULT.momentum}
+                changes["strides"] = replace(own["strides"], running="contiguous")
+                changes["storage"] = replace(own["storage"], running=0)
         return replace(self, **changes)
 
     def describe(self) -> str:
@@ -299,6 +354,7 @@ class Recipe:
         odd_strides = (f"{key} {name}" for key, name in vars(self.strides).items() if name != "contiguous")
         offsets = " / ".join(f"{tensor} {offset}" for tensor, offset in self.storage.nonzero().items())
         optional = (
+            (self.groups, counted(self.groups, "group")),
             (self.offset, f"|mean|/std {'up to' if self.values == TRAINED else 'about'} {self.offset:,}"),
             (self.scale, f"scale 2^{self.scale}"),
             (self.spread, f"channels up to 2^{self.spread} apart"),
@@ -307,7 +363,7 @@ class Recipe:
             (self.layout == "channels_last", "channels-last"),
             (self.layout == "strided", f"strides: {' / '.join(odd_strides)}"),
             (not self.training, f"eval with {self.running} running statistics"),
-            (self.running == "absent", "no running statistics"),
+            (self.running == "absent" and OPS[self.op].has_running, "no running statistics"),
             (self.weights not in ("initial", "normal", "uniform"), f"{self.weights} weights"),
             (self.params == "cast" and self.dtype != "fp32", f"{self.dtype} parameters"),
             (self.gradient not in ("independent", "uniform", TRAINED), f"{self.gradient} dy"),
@@ -319,7 +375,7 @@ class Recipe:
             (self.autograd != "enabled", f"under {self.autograd}"),
             (self.threads, f"on {counted(self.threads, 'thread')}"),
         )
-        return ", ".join(words + [text for shown, text in optional if shown])
+        return OPS[self.op].in_its_words(", ".join(words + [text for shown, text in optional if shown]))
 
     def to_json(self) -> dict[str, Any]:
         """The fields that differ from their defaults. The defaults are thus part of every stored format."""
@@ -343,7 +399,7 @@ class Recipe:
         recipe = typed_json.convert(stored, cls)
         if "shape" not in stored:
             raise ValueError("it has no shape")
-        return recipe
+        return recipe.but()
 
 
 _DEFAULT = Recipe()

@@ -19,6 +19,7 @@ from hypothesis.errors import Flaky, NoSuchExample
 from bnaudit import strategies
 from bnaudit.executor import Call, Executor, Job
 from bnaudit.inputs import dispatch, shapes
+from bnaudit.inputs.other_ops import carried_over
 from bnaudit.recipe import AUTOGRAD_MODES, PLAIN_SHAPE, Recipe, StorageOffsets, Strides
 from bnaudit.results import Measurement, PathInfo, Plan
 
@@ -93,7 +94,7 @@ def _for_compiled(recipe: Recipe) -> Recipe:
         if getattr(recipe, axis) == "absent"
     }
     strides = recipe.strides if recipe.layout != "strided" else Strides.uniform("stepped")
-    return recipe.called_plainly().but(shape=PLAIN_SHAPE, eps=1e-5, momentum=0.1, strides=strides, **present)
+    return recipe.called_plainly().but(eps=1e-5, momentum=0.1, strides=strides, **present).like(PLAIN_SHAPE)
 
 
 @st.composite
@@ -146,7 +147,7 @@ def climb(
     @hypothesis.given(_as_in_production(recipes))
     def attempt(drawn: Recipe) -> None:
         nonlocal tried
-        drawn = plan.with_its_threads(drawn)
+        drawn = plan.with_its_threads(carried_over(drawn, plan.op))
         variants = [
             drawn if name == layouts[-1] else drawn.but(strides=Strides.uniform(name)) for name in layouts
         ]

@@ -1,4 +1,4 @@
-"""Hypothesis strategies for batch-norm inputs.
+"""Hypothesis strategies for the inputs of a batch norm, or of another op.
 
 They draw recipes, a few small integers and names, and never single elements. A failing case thus shrinks
 quickly at any size, and prints in one line.
@@ -13,6 +13,8 @@ from bnaudit import recipe as axes
 from bnaudit.errors import InputError, choose
 from bnaudit.formats import FORMATS, parse_dtypes
 from bnaudit.inputs import grid
+from bnaudit.inputs.other_ops import carried_over
+from bnaudit.ops import BATCH_NORM, OPS, parse_op
 from bnaudit.recipe import Recipe, Strides
 from bnaudit.results import Plan
 
@@ -26,11 +28,13 @@ def recipes(
     range: object = axes.COUNTED_RANGES,
     layout: object = None,
     max_elements: int = 1 << 14,
+    op: str | None = None,
 ) -> st.SearchStrategy[Recipe]:
     """Recipes for `tensors`. Each choice takes a name or several, as `bnaudit.sweep` does.
 
     range: each recipe is drawn within one of these, and may happen to fit a narrower one too.
     max_elements: the most that x may hold.
+    op: "layer_norm", "rms_norm", "group_norm" or "instance_norm", in place of batch norm.
     """
     plan = Plan(parse_dtypes(dtype) or tuple(FORMATS), choose("params", params, axes.PARAMS))
     kinds = [(name, chosen) for name in plan.dtypes for chosen in plan.params_for(name)]
@@ -38,21 +42,24 @@ def recipes(
         raise InputError("fp64 data has only cast parameters")
     if max_elements < 2:
         raise InputError(f"max_elements must be 2 or more, not {max_elements}")
-    return _recipes(
+    drawn = _recipes(
         kinds, choose("range", range, axes.RANGES), choose("layout", layout, axes.LAYOUTS), max_elements
     )
+    name = parse_op(op) or BATCH_NORM
+    return drawn if name == BATCH_NORM else drawn.map(lambda recipe: carried_over(recipe, name))
 
 
 def tensors(recipe: Recipe) -> dict[str, Any]:
     """The recipe's inputs as torch tensors with their strides, under the names that `bnaudit.check` takes."""
-    from bnaudit.case import DRAWN, INPUTS
+    from bnaudit.case import DRAWN
     from bnaudit.inputs import expand
     from bnaudit.paths.torch_tensors import tensors_of
 
-    present = tensors_of(expand(recipe))
+    case, op = expand(recipe), OPS[recipe.op]
+    present = tensors_of(case)
     setattr(present["dy"], DRAWN, True)
-    options = {"training": recipe.training, "momentum": recipe.momentum, "eps": recipe.eps}
-    return {name: present.get(name) for name in INPUTS if name != "z"} | options
+    options = case.options() | ({} if recipe.op == BATCH_NORM else {"op": recipe.op})
+    return {name: present.get(name) for name in ("x", *op.vectors, "dy")} | options
 
 
 def cases(**choices: Any) -> st.SearchStrategy[dict[str, Any]]:

@@ -22,6 +22,7 @@ import typer
 
 import bnaudit
 from bnaudit import cli, pytest_plugin
+from bnaudit.outputs import OUTPUT_NAMES
 
 RUN = Path(__file__).parent / "store" / "run_v1"
 # The docs name these, and findings' scripts call the last.
@@ -63,6 +64,8 @@ def signature(name, function):
             yield f"{name} takes other keywords"
         elif p.kind != p.POSITIONAL_ONLY:
             yield f"{name} takes {p.name}={'' if p.default is p.empty else repr(p.default)}"
+            if p.default is OUTPUT_NAMES:  # it means every output, and later ops add theirs at the end
+                yield from (f"{name} takes {p.name}={p.default[:k]!r}" for k in range(1, len(p.default)))
 
 
 def functions():

@@ -2,13 +2,19 @@ import numpy as np
 import pytest
 from bnaudit_reference import float64
 
+from bnaudit import outputs
 from bnaudit.case import Conventions
 from bnaudit.inputs import expand
 from bnaudit.measure.plain import reference_arguments
-from bnaudit.outputs import BACKWARD, OUTPUTS, STATISTICS
+from bnaudit.outputs import BACKWARD, STATISTICS
 from bnaudit.recipe import Recipe
 
 ARGUMENTS = reference_arguments(expand(Recipe(shape=(5, 3, 2)), fused=True), Conventions())
+
+
+OUTPUTS = {
+    name: output for name, output in outputs.OUTPUTS.items() if name != "x_plus_z"
+}  # batch norm has none
 
 
 def computed(**changes):

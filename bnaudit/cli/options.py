@@ -30,6 +30,17 @@ Kernels = Annotated[
         help="Your kernel, like F.batch_norm or nn.BatchNorm2d; or MODULE:NAME. Repeatable.",
     ),
 ]
+Op = Annotated[
+    str | None,
+    Option(
+        "--op",
+        metavar="NAME",
+        help="layer_norm, rms_norm, group_norm or instance_norm.  [default: batch_norm]",
+    ),
+]
+Groups = Annotated[
+    int | None, Option(metavar="N", help="Of a group norm, with --shape.  [default: 32, or a divisor of it]")
+]
 Interpret = Annotated[
     bool, Option("--interpret", help="Run your Triton kernel in Triton's interpreter, which needs no GPU.")
 ]

@@ -14,6 +14,7 @@ from bnaudit import store
 from bnaudit.cli import terminal
 from bnaudit.cli.terminal import say, text
 from bnaudit.errors import EXIT_GATE_FAILED, NothingMeasuredError
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.recipe import RANGES
 from bnaudit.report import grades, stress, write_report
 from bnaudit.report.answer import Answer
@@ -192,10 +193,10 @@ def _print_unmeasured(run: RunData) -> None:
     for (verdict, reason), names in groups.items():
         say(terminal.verdict(verdict), f" {_families(names)}: {gist(reason)}")
     present = {path.name for path in run.paths}
-    on_request = [name for name, path in registry.registered().items() if path.on_request]
+    on_request = [path.name for path in registry.matching(["*"], run.plan.op) if path.on_request]
     if (
         on_request
-        and present >= {path.name for path in registry.matching([])}
+        and present >= {path.name for path in registry.matching([], run.plan.op)}
         and present.isdisjoint(on_request)
     ):
         say(text(f"Not run unless --path names them ('*' for all): {_families(on_request)}", "dim"))
@@ -212,6 +213,7 @@ def _print_summary(run: RunData, folder: Path) -> None:
     tried = [m for group in run.by_target.values() for m in group]
     cases = counted(sum(not m.is_declined for m in tried), "measurement")
     shard = f", shard {run.shard[0]}/{run.shard[1]}" if run.shard else ""
+    cases += f" of {OPS[run.plan.op].title}" * (run.plan.op != BATCH_NORM)
     say(Text(f"{cases} in {run.seconds:.0f} s{shard}", "bold"), f" ({machines})" if machines else "")
     answer = Answer.of(run)
     for lead, rest in answer.sentences:

@@ -11,11 +11,12 @@ import numpy as np
 from bnaudit.arrays import Array
 from bnaudit.diagnose.arithmetic import balanced_integers, on_rows, unshared
 from bnaudit.diagnose.causes import Outcome, RuledOut, proved
-from bnaudit.diagnose.lab import CHEAP, Lab, with_channels
+from bnaudit.diagnose.lab import CHEAP, Lab, with_row_count
 from bnaudit.diagnose.pattern import scatter
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import REMOVED, Symptom
-from bnaudit.outputs import BACKWARD, MEANS
+from bnaudit.ops import BATCH_NORM, OPS
+from bnaudit.outputs import BACKWARD, GRADIENT_SUMS, MEANS
 from bnaudit.recipe import Recipe, Strides
 from bnaudit.results.conditions import Condition
 from bnaudit.results.facts import facts_of
@@ -43,10 +44,31 @@ class _Loss(NamedTuple):
         return f"the sum for {_SUM_NAMES[self.output]} loses {self.terms:,} of its {self.of:,} terms"
 
 
-def _sums_behind(output: str) -> tuple[str, ...]:
+def _sums_behind(output: str, recipe: Recipe) -> tuple[str, ...]:
+    """Those that can be probed, each by the output that shows it in a batch norm."""
+    sums: tuple[str, ...] = ("running_mean",) if output in MEANS else ("running_mean", "running_var")
     if output in BACKWARD:
-        return ("dbias",) if output == "dbias" else ("dweight", "dbias")
-    return ("running_mean",) if output in MEANS else ("running_mean", "running_var")
+        is_apart = output not in GRADIENT_SUMS and not recipe.grouping.pools
+        sums = () if is_apart else ("dbias",) if output == "dbias" else ("dweight", "dbias")
+    return tuple(name for name in sums if OPS[recipe.op].centred or name not in ("running_mean", "dbias"))
+
+
+def _length(recipe: Recipe, output: str) -> int:
+    return recipe.terms if output in GRADIENT_SUMS else recipe.n
+
+
+def _evened(recipe: Recipe) -> Recipe:
+    """With rows that ±1 fill in pairs, so that the normalised values are ±1 too."""
+    is_odd = recipe.n % 2 and not recipe.grouping.pools
+    return recipe.but(shape=(*recipe.shape[:-1], recipe.shape[-1] + 1)) if is_odd else recipe
+
+
+def _for_parameters(recipe: Recipe, output: str, terms: Array) -> dict[str, Array]:
+    """Rows of x and dy that give each parameter's gradient these terms."""
+    grouping = recipe.grouping
+    signs = np.tile(1.0 - 2 * (np.arange(recipe.n) % 2), (recipe.rows, 1))
+    dy = grouping.as_rows(grouping.from_parameters(terms))
+    return {"x": signs, "dy": dy * signs if output == "dweight" else dy}
 
 
 def _probe(recipe: Recipe) -> Recipe:
@@ -57,17 +79,20 @@ def _probe(recipe: Recipe) -> Recipe:
 
 def _lost_terms(lab: Lab, recipe: Recipe, output: str, gap: int, is_early: bool) -> float:
     """How many small terms the sum is short of, with a large one at its start or next to its end."""
-    n, place, signs = recipe.n, 0 if is_early else recipe.n - 2, 1.0 - 2 * (np.arange(recipe.n) % 2)
-    small = _LARGE * 2.0**-gap
+    n = _length(recipe, output)
+    place, small = 0 if is_early else n - 2, _LARGE * 2.0**-gap
     row: Array = np.full(n, small)
     row[place], row[-1] = _LARGE, -_LARGE  # they cancel, so that even a 16-bit result shows the loss
     if output == "running_var":
-        row, small = signs * 2.0 ** -(gap // 2), 2.0 ** -(gap // 2 * 2)
+        row, small = (1.0 - 2 * (np.arange(n) % 2)) * 2.0 ** -(gap // 2), 2.0 ** -(gap // 2 * 2)
         row[place : place + 2] = 1, -1
-    tensors = {"dbias": {"x": signs, "dy": row}, "dweight": {"x": signs, "dy": row * signs}}.get(
-        output, {"x": row}
-    )
-    trial = on_rows(lab, recipe, output, **{k: np.tile(v, (recipe.channels, 1)) for k, v in tensors.items()})
+    if output in BACKWARD:
+        tensors = _for_parameters(recipe, output, np.tile(row, (recipe.channels, 1)))
+    else:
+        tensors = {"x": np.tile(row, (recipe.rows, 1))}
+        if not recipe.grouping.pools:
+            return _lost_by_y(lab, recipe, output, tensors["x"], small)
+    trial = on_rows(lab, recipe, output, **tensors)
     if not trial or (output == "running_var" and trial.arrays[output].itemsize == 2):
         return 0.0
     error = trial.measurement.outputs[output]
@@ -75,13 +100,33 @@ def _lost_terms(lab: Lab, recipe: Recipe, output: str, gap: int, is_early: bool)
     return short if output in BACKWARD else short * n / recipe.momentum
 
 
+def _lost_by_y(lab: Lab, recipe: Recipe, output: str, x: Array, small: float) -> float:
+    """The same where only y shows the statistics: the mean in a small value, the variance in a large one."""
+    if not (trial := on_rows(lab, recipe, "y", x=x)):
+        return 0.0
+    few, n = trial.from_row(0, "y", 1), recipe.n
+    got, exact, large = few.got("y")[0], few.exact("y")[0], int(x[0].argmax())
+    if output == "running_mean":
+        lost, step = (got - exact)[n // 2] * n / small / (exact[large] / _LARGE), 0.0
+    else:
+        per_share = 2 * n * (np.mean(x[0] ** 2) + recipe.eps) / small
+        lost, step = (got[large] / exact[large] - 1) * per_share, recipe.format.unit_roundoff * per_share
+    return float(lost) if lost > 4 * step else 0.0
+
+
 def _loss(lab: Lab, recipe: Recipe, output: str, gap: int, least: float) -> _Loss | None:
+    if not recipe.grouping.pools:
+        wide = recipe.but(dtype="fp32", params="fp32")  # a 16-bit y cannot show what an fp32 sum loses
+        is_hidden = gap > _NARROW_GAP and output not in BACKWARD and recipe.format.itemsize == 2
+        recipe = _evened(wide if is_hidden and lab.can_run(wide) else recipe)
+    n = _length(recipe, output)
+
     def measured() -> _Loss | None:
-        early = _lost_terms(lab, recipe, output, gap, True)
-        is_absorbed = least <= early <= 1.1 * recipe.n
+        early = _lost_terms(lab, recipe, output, gap, True) if n > 4 else 0
+        is_absorbed = least <= early <= 1.1 * n
         if not is_absorbed or not abs(_lost_terms(lab, recipe, output, gap, False)) < early / 2:
             return None
-        return _Loss(output, min(round(early), recipe.n), recipe.n)
+        return _Loss(output, min(round(early), n), n)
 
     return lab.once(("loss", recipe, output, gap), measured)
 
@@ -94,6 +139,10 @@ def _first_loss(lab: Lab, recipe: Recipe, outputs: tuple[str, ...], gap: int, le
 def _is_gone_on(lab: Lab, symptom: Symptom, largest: int, share: float, centre: int) -> bool:
     """Whether the error goes on integers, of which `share` are not at the centre."""
     recipe = unshared(plain(symptom.recipe))
+    if symptom.output in GRADIENT_SUMS and not recipe.grouping.pools:
+        terms = balanced_integers(recipe := _evened(recipe), largest, share, by_parameter=True) + bool(centre)
+        trial = on_rows(lab, recipe, symptom.output, **_for_parameters(recipe, symptom.output, terms))
+        return bool(trial and symptom.is_gone_in(trial.measurement))
     integers = balanced_integers(recipe, largest, share)
     # Sorted too, where sums stay exact: the parts of a channel then differ, which a faulty merge minds.
     for rows in (integers, np.sort(integers))[: 1 + bool(centre)]:
@@ -105,7 +154,7 @@ def _is_gone_on(lab: Lab, symptom: Symptom, largest: int, share: float, centre: 
 
 def _has_two_summations(lab: Lab, own: Recipe, gap: int) -> bool:
     """Whether it sums in another way when channels are innermost. Each way is then a defect of its own."""
-    if lab.path.compiles or not lab.takes_layout("contiguous"):
+    if lab.path.compiles or not lab.takes_layout("contiguous") or own.op != BATCH_NORM:
         return False
     base = Recipe(own.dtype, own.params, (8, 4, 16, 32))
     losses = (
@@ -118,12 +167,13 @@ def _has_two_summations(lab: Lab, own: Recipe, gap: int) -> bool:
 
 def by_length(lab: Lab, symptom: Symptom) -> Outcome:
     own, output, gap = symptom.recipe, symptom.output, symptom.recipe.format.accumulator.precision + 1
-    if own.n < _SHORTEST_CHAIN or symptom.is_non_finite or symptom.capped_ratio > own.n**2:
+    n = _length(own, output)
+    if n < _SHORTEST_CHAIN or symptom.is_non_finite or symptom.capped_ratio > n**2:
         return None
-    short = lab.shorter(own, max(own.n // 8, 2))
-    short = short.but(shape=with_channels(short.shape, min(own.channels, CHEAP // short.n)))
+    short = lab.shorter(own, max(n // 8, 2), output)
+    short = with_row_count(short, min(short.rows, CHEAP // short.n or 1)) if short.elements > CHEAP else short
     # In a channel or two, a rounding that has nothing to do with n goes by luck.
-    shorts = (short.but(seed=short.seed + k) for k in range(-(-_BEYOND_LUCK // short.channels)))
+    shorts = (short.but(seed=short.seed + k) for k in range(-(-_BEYOND_LUCK // short.rows)))
     if not (
         all(symptom.is_gone_in(lab.measure(each)) for each in shorts) and _is_gone_on(lab, symptom, 2, 1.0, 3)
     ):
@@ -132,8 +182,8 @@ def by_length(lab: Lab, symptom: Symptom) -> Outcome:
     if trial and scatter(trial.around_worst(output, 1), output, symptom.share / REMOVED) > 0:
         return RuledOut("rounding in long sums")  # which would spoil a whole channel alike
     # The gradients also rest on the forward sums, whose error may be too small to see there.
-    sums = (*_sums_behind(output), *_sums_behind("y") * (output in ("dweight", "dx")))
-    for probed in dict.fromkeys((lab.shorter(own, max(own.n // _LONG_ENOUGH, 1)), own)):
+    sums = (*_sums_behind(output, own), *_sums_behind("y", own) * (output in ("dweight", "dx")))
+    for probed in dict.fromkeys((lab.shorter(own, max(n // _LONG_ENOUGH, 1), output), own)):
         if loss := _first_loss(lab, probed, sums, gap, _SHORTEST_CHAIN):
             break
     else:
@@ -142,7 +192,7 @@ def by_length(lab: Lab, symptom: Symptom) -> Outcome:
         return None  # the accumulator is narrow, which matters more than its length
     words = (
         f"After one large term, {loss}, and not when that term comes last. Here {output} is right once "
-        f"the values are integers that add up exactly, and also at n = {short.n}."
+        f"the values are integers that add up exactly, and also with {_length(short, output)} terms."
     )
     is_innermost = facts_of(own, symptom.measurement.threads)["channels_innermost"]
     mechanism, title = "", ""
@@ -152,13 +202,17 @@ def by_length(lab: Lab, symptom: Symptom) -> Outcome:
         title = f"Long sums run through {how}"
     scope = ((Condition("channels_innermost", "=", int(is_innermost)),),) * bool(mechanism)
     stage = "backward_sums" if loss.output in BACKWARD else "statistics"
+    if not own.grouping.pools:  # the sums across rows are other code than those along them
+        mechanism = stage
+        title = "The parameters' gradients are summed in too few accumulators" * (loss.output in BACKWARD)
     return proved(by_length, "serial_summation", words, mechanism, stage=stage, title=title, scope=scope)
 
 
 def by_narrow_sums(lab: Lab, symptom: Symptom) -> Outcome:
     own, output = symptom.recipe, symptom.output
-    loss = _first_loss(lab, own, _sums_behind(output), _NARROW_GAP, 1) if own.n >= 8 else None
-    if not loss or not _is_gone_on(lab, symptom, 1, min(1, _EXACT_IN_16_BITS / own.n), 0):
+    n = _length(own, output)
+    loss = _first_loss(lab, own, _sums_behind(output, own), _NARROW_GAP, 1) if n >= 8 else None
+    if not loss or not _is_gone_on(lab, symptom, 1, min(1, _EXACT_IN_16_BITS / n), 0):
         return RuledOut("sums in 16 bits")
     words = (
         f"After one term that is {2**_NARROW_GAP:,} times the rest, {loss}; in fp32 it would lose none. "

@@ -10,6 +10,7 @@ from bnaudit.diagnose.lab import Lab, Trial, as_rows, with_rows
 from bnaudit.diagnose.pattern import scatter
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import CLEAR, Symptom, capped_ratio
+from bnaudit.ops import OPS
 from bnaudit.outputs import BACKWARD, MEANS, VARIANCES
 from bnaudit.recipe import SHARING_STRIDES, Recipe
 from bnaudit.results import LIMIT
@@ -22,15 +23,18 @@ _TELLING_CHANNELS = 0.25  # in the rest, the roundings may cancel by luck
 _MORE_THAN_ROUNDING = 2.0**-6  # no format or hardware estimate of 1/sqrt is coarser
 
 
-def balanced_integers(recipe: Recipe, largest: int, share: float = 1.0) -> Array:
+def balanced_integers(
+    recipe: Recipe, largest: int, share: float = 1.0, *, by_parameter: bool = False
+) -> Array:
     """Rows of small integers that sum to zero, in no order. All but `share` of them are zero."""
-    random, block = np.random.default_rng(recipe.seed), min(recipe.n, _BLOCK)
-    rows = np.zeros((recipe.channels, block))
-    pairs = max(1, int(block * share) // 2)
-    rows[:, :pairs] = random.integers(1, largest + 1, (recipe.channels, pairs))
+    count, n = (recipe.channels, recipe.terms) if by_parameter else (recipe.rows, recipe.n)
+    random, block = np.random.default_rng(recipe.seed), min(n, _BLOCK)
+    rows = np.zeros((count, block))
+    pairs = max(1, int(block * share) // 2) if block > 1 else 0
+    rows[:, :pairs] = random.integers(1, largest + 1, (count, pairs))
     rows[:, pairs : 2 * pairs] = -rows[:, :pairs]
-    repeated = np.tile(random.permuted(rows, axis=1), recipe.n // block)
-    return np.pad(repeated, ((0, 0), (0, recipe.n % block)))
+    repeated = np.tile(random.permuted(rows, axis=1), n // block)
+    return np.pad(repeated, ((0, 0), (0, n % block)))
 
 
 def unshared(recipe: Recipe) -> Recipe:
@@ -42,13 +46,13 @@ def unshared(recipe: Recipe) -> Recipe:
 def on_rows(lab: Lab, recipe: Recipe, output: str, **rows: Array) -> Trial | None:
     """A call on values of our own, with any ReLU held open."""
     values = lab.values(recipe)
-    z = {"z": np.full((recipe.channels, recipe.n), _OPEN)} if values.relu else {}
+    z = {} if values.z is None else {"z": np.full((recipe.rows, recipe.n), _OPEN * values.relu)}
     return lab.trial(recipe, output, with_rows(values, **z | rows))
 
 
 def _implied_statistics(trial: Trial, recipe: Recipe) -> tuple[Array, Array]:
     """The errors of the mean and the variance that the kernel used, for weight 1 and bias 0."""
-    x, y = as_rows(trial.case.x), trial.got("y") - (_OPEN if trial.case.relu else 0)
+    x, y = as_rows(trial.case.x, trial.case), trial.got("y") - (_OPEN if trial.case.relu else 0)
     var = x.var(1) + recipe.eps
     exact = (x - x.mean(1, keepdims=True)) / np.sqrt(var)[:, None]
     gain = y.std(1) / exact.std(1)
@@ -62,14 +66,15 @@ def _when_moved(lab: Lab, recipe: Recipe, is_uneven: bool) -> str:
     deviations = balanced_integers(recipe, 1, 1 / 8) if digits < 12 else balanced_integers(recipe, 3)
     deviations[:, 0] += is_uneven  # some forms cancel only the mean's own rounding error
     unit = 2.0**-6 if recipe.dtype == "fp16" else 1.0  # so that sums of squares stay small
-    centres = np.round(np.random.default_rng(0).uniform(0.55, 0.95, (recipe.channels, 1)) * 2**digits)
+    centres = np.round(np.random.default_rng(0).uniform(0.55, 0.95, (recipe.rows, 1)) * 2**digits)
     far, near = (on_rows(lab, recipe, "y", x=unit * (deviations + centre)) for centre in (centres, 0))
     if not far or not near or not np.isfinite(near.got("y")).all():
         return ""
     if "running_mean" in far.arrays and not np.isfinite(far.got("running_mean")).all():
         return ""
     mean_error, var_error = np.subtract(_implied_statistics(far, recipe), _implied_statistics(near, recipe))
-    if "running_var" in far.arrays and recipe.parameter_format.itemsize > 2:  # it has more digits than y
+    # It has more digits than y.
+    if "running_var" in far.arrays and recipe.parameter_format.itemsize > 2 and recipe.grouping.pools:
         var_error = (far.got("running_var") / near.got("running_var") - 1)[:, 0] * (unit * deviations).var(1)
     std, offset = unit * deviations.std(1), float((centres[:, 0] / deviations.std(1)).mean())
     mean_error, var_error = (
@@ -91,7 +96,7 @@ def _when_moved(lab: Lab, recipe: Recipe, is_uneven: bool) -> str:
 
 def _is_gone_once_centred(lab: Lab, symptom: Symptom) -> bool:
     values = lab.values(symptom.recipe)
-    x = as_rows(values.x)
+    x = as_rows(values.x, values)
     centres = round_to(x.mean(1, keepdims=True), values.format)
     if not (np.abs(centres[:, 0]) > _OFF_CENTRE * x.std(1)).any():
         return False
@@ -101,7 +106,7 @@ def _is_gone_once_centred(lab: Lab, symptom: Symptom) -> bool:
 
 def by_cancellation(lab: Lab, symptom: Symptom) -> Outcome:
     own = symptom.recipe
-    if symptom.output in (*MEANS, "dbias") or not own.training or own.n < 2:
+    if symptom.output in (*MEANS, "dbias") or not own.training or own.n < 2 or not OPS[own.op].centred:
         return None
     if not _is_gone_once_centred(lab, symptom):
         return RuledOut("cancellation")
@@ -118,7 +123,7 @@ def by_first_value(lab: Lab, symptom: Symptom) -> Outcome:
     own = symptom.recipe
     if symptom.output in (*MEANS, "dbias") or not own.training or own.strides.x in SHARING_STRIDES:
         return None
-    x = as_rows(lab.values(own).x)
+    x = as_rows((values := lab.values(own)).x, values)
     places = np.abs(x - x.mean(1, keepdims=True)).argmin(1)
     if own.n < LIMIT or not (np.abs(x[:, 0] - x.mean(1)) > _OFF_CENTRE * x.std(1)).any():
         return None
@@ -126,7 +131,7 @@ def by_first_value(lab: Lab, symptom: Symptom) -> Outcome:
     x[:, [0, 1]] = x[:, [1, 0]]
     rows = np.arange(len(x))
     x[rows, 0], x[rows, np.maximum(places, 2)] = x[rows, np.maximum(places, 2)], x[rows, 0].copy()
-    swapped = lab.trial(own, symptom.output, with_rows(lab.values(own), x=x))
+    swapped = lab.trial(own, symptom.output, with_rows(values, x=x))
     recipe = lab.widened(plain(own)).but(seed=own.seed + 1, values="outlier_first", scale=own.scale)
     fresh = symptom.seen_in(lab.measure(recipe))
     if not (swapped and symptom.is_gone_in(swapped.measurement) and fresh):
@@ -177,7 +182,7 @@ def by_inverse_std(lab: Lab, symptom: Symptom) -> Outcome:
     own = symptom.recipe
     if symptom.output not in ("y", "save_invstd"):
         return None
-    shape = own.shape if lab.path.compiles or own.n > 8 else lab.plain_shapes()[0]
+    shape = own.shape if lab.path.compiles or own.n > 8 else lab.on_plain_shapes(own)[0].shape
     recipe = lab.widened(unshared(plain(own)).but(shape=shape, training=True, seed=0))
     if not symptom.seen_in(lab.measure(recipe)):
         return None  # an estimate errs on any values

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.results.conditions import Clause
 
 if TYPE_CHECKING:
@@ -201,3 +202,23 @@ CAUSES = {
         "Start from the script, in the code for this stage that runs under these conditions.",
     ),
 }
+# Where batch norm's remedy speaks of what the other ops do not have.
+OTHER_REMEDIES = {
+    "wrong_count": "Divide by the number of values in the channel, without padding, as fp32 or wider.",
+    "variance_convention": "Divide the sum of squares by n. Only RMS norm leaves the mean in.",
+    "gradient_formula": "With g = weight * dy, dx = (g - mean(g) - xh * mean(g * xh)) / std; RMS norm has no "
+    "mean(g). dbias = sum(dy) and dweight = sum(dy * xh), over all that share the parameter.",
+    "partial_request": "Compute all that the wanted outputs depend on, whichever gradients are asked for.",
+}
+
+
+def is_named(cause: str, op: str) -> bool:
+    """Only where a seeded fault of that op tests it. tests/family/test_causes.py holds this to that."""
+    untested = {
+        "channel_mixup": op != BATCH_NORM,
+        "mode_handling": op != BATCH_NORM,
+        "single_value": op != BATCH_NORM,
+        "one_pass_variance": not OPS[op].centred,
+        "momentum_convention": not OPS[op].has_running,
+    }
+    return not untested.get(cause)

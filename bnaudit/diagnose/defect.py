@@ -11,7 +11,7 @@ from bnaudit.diagnose.neighbours import neighbours
 from bnaudit.diagnose.ranges import is_overflow_of_variance
 from bnaudit.diagnose.simplify import affordable
 from bnaudit.diagnose.symptom import ALIKE, CLEAR, Symptom
-from bnaudit.outputs import STAGES
+from bnaudit.outputs import GRADIENT_SUMS, STAGES
 from bnaudit.recipe import Recipe
 from bnaudit.results import Measurement
 from bnaudit.results.conditions import Clause, Conditions
@@ -21,6 +21,7 @@ _ROUNDS = 12  # of trying to break the conditions. Each halves the doubt about a
 _TRIES = 4  # in a round, for each condition
 _ANCHORS = 3  # the confirmed inputs that those tries start from
 _BUDGET = 1 << 27  # elements in all of one defect's neighbours: some seconds of a kernel on a CPU
+_OF_ONE_SUM = ("low_precision_accumulation", "serial_summation", "dropped_elements")
 _MARGIN = 2  # for a rounding error, which at a threshold passes the limit or not by luck
 
 
@@ -62,6 +63,12 @@ class Defect:
         """Whether it could be behind this symptom, wherever that was seen."""
         if self.example.fault or symptom.fault:
             return symptom.fault == self.example.fault or self.proof.mechanism == "history"
+        if (
+            self.stage == "backward_sums"
+            and self.proof.cause in _OF_ONE_SUM
+            and not symptom.recipe.grouping.pools
+        ):
+            return symptom.output in GRADIENT_SUMS  # dx has sums of its own
         return symptom.output in STAGES[self.stage] or self.proof.cause == "serial_summation"
 
     def could_cause(self, symptom: Symptom) -> bool:

@@ -4,14 +4,15 @@ from dataclasses import replace
 from functools import partial
 
 from bnaudit.diagnose import accumulators, arithmetic, fits, influence, ranges, structure
-from bnaudit.diagnose.causes import CAUSES, Experiment, Kind, Proof, RuledOut
+from bnaudit.diagnose.causes import CAUSES, Experiment, Kind, Proof, RuledOut, is_named
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.pattern import kind_of, pattern_of
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.stage import first_stage
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.inputs.grid import fitted
-from bnaudit.outputs import BACKWARD, SAVED_STATISTICS, STAGES
+from bnaudit.ops import BATCH_NORM
+from bnaudit.outputs import BACKWARD, GRADIENT_SUMS, SAVED_STATISTICS, STAGES
 from bnaudit.results.root_causes import STAGE_NAMES
 from bnaudit.wording import joined
 
@@ -37,6 +38,14 @@ _EXPERIMENTS: tuple[Experiment, ...] = (
     arithmetic.by_inverse_std,
     arithmetic.by_saved_value,
     ranges.by_widening,
+)
+# These have been tried on seeded faults of batch norm alone.
+_OF_BATCH_NORM = (
+    influence.by_other_channels,
+    influence.by_spikes,
+    influence.by_order,
+    arithmetic.by_inverse_std,
+    arithmetic.by_saved_value,
 )
 
 
@@ -71,8 +80,8 @@ def _as_overflow(lab: Lab, symptom: Symptom, proof: Proof) -> Proof | None:
     if ranges.is_overflow_of_variance(lab, symptom):
         return overflow
     own = symptom.recipe
-    for shape in (own.shape, lab.plain_shapes()[0]):
-        in_range = symptom.seen_in(lab.measure(lab.widened(plain(own).but(shape=shape))))
+    for recipe in (own, lab.on_plain_shapes(own)[0]):
+        in_range = symptom.seen_in(lab.measure(lab.widened(plain(recipe))))
         if in_range and proof.again(lab, in_range):
             return None
     return overflow
@@ -81,12 +90,16 @@ def _as_overflow(lab: Lab, symptom: Symptom, proof: Proof) -> Proof | None:
 def explain(lab: Lab, symptom: Symptom) -> Proof:
     # Any formula that gives NaN would match a NaN, so overflow is tested first.
     experiments = (*_EXPERIMENTS[:3], *[ranges.by_rescaling] * symptom.is_non_finite, *_EXPERIMENTS[3:])
+    # A sum that has stalled looks as though its last terms were dropped.
+    if symptom.output in GRADIENT_SUMS and not symptom.recipe.grouping.pools:
+        experiments = (*experiments[:4], accumulators.by_narrow_sums, *experiments[4:])
     ruled_out = []
-    for experiment in dict.fromkeys(experiments):
+    left_out = () if lab.plan.op == BATCH_NORM else _OF_BATCH_NORM
+    for experiment in (each for each in dict.fromkeys(experiments) if each not in left_out):
         outcome = experiment(lab, symptom)
         if isinstance(outcome, RuledOut):
             ruled_out.append(outcome.what)
-        elif outcome:
+        elif outcome and is_named(outcome.cause, lab.plan.op):
             outcome = _as_overflow(lab, symptom, outcome) or outcome
             misreads = (
                 outcome.cause in ("stride_handling", "storage_offset") and outcome.mechanism != "parameters"
@@ -119,6 +132,7 @@ def explained(lab: Lab, symptom: Symptom, *, is_new: bool) -> tuple[Symptom, Pro
         if (
             view
             and isinstance(found, Proof)
+            and is_named(found.cause, lab.plan.op)
             and CAUSES[found.cause].kind == "precision"
             and symptom.output in STAGES[found.stage]
         ):

@@ -11,6 +11,7 @@ from bnaudit.arrays import format_of, round_to, ulp
 from bnaudit.diagnose.causes import CAUSES, Outcome, Proof, RuledOut
 from bnaudit.diagnose.formula import Inputs, Steps, total
 from bnaudit.diagnose.lab import CHEAP, Lab, Trial
+from bnaudit.diagnose.ranges import is_gone_in_fp32
 from bnaudit.diagnose.symptom import REMOVED, Symptom
 from bnaudit.diagnose.variants import Variant, variants
 from bnaudit.formats import Format
@@ -80,9 +81,9 @@ class _Comparison:
     def __init__(self, lab: Lab, trial: Trial, output: str) -> None:
         self._trial, self._output, m = trial, output, trial.measurement
         self._worst, self.observed = _Observed(trial, output, 1), _Observed(trial, output, 16)
-        self.most_bits = _BITS_OF_A_CHANNEL * self.observed.trial.case.channels
+        self.most_bits = _BITS_OF_A_CHANNEL * len(self.observed.got)
         self._others: dict[str, _Observed] = {}
-        self.variants = variants(output, m.recipe.shape, m.threads, m.recipe.format)
+        self.variants = variants(output, m.recipe, m.threads)
         words = lab.known_formulas(m)
         known = {v.words: v.steps for v in reversed(self.variants) if v.words in words}
         # A second defect shows on top of those that are known.
@@ -133,10 +134,15 @@ class _Comparison:
         return [variant for variant in (*self.variants, *_fitted(self.observed)) if variant.words in wanted]
 
 
+def _is_affordable(recipe: Recipe) -> bool:
+    """The gradient of a parameter needs all the rows of its group."""
+    return recipe.elements // recipe.grouping.view[1] <= _LONGEST
+
+
 def _compared(lab: Lab, symptom: Symptom, recipe: Recipe) -> _Comparison | None:
     """None unless the symptom shows on this input."""
     is_shown = recipe == symptom.recipe or symptom.seen_in(lab.measure(recipe))
-    trial = lab.trial(recipe, symptom.output) if is_shown and recipe.n <= _LONGEST else None
+    trial = lab.trial(recipe, symptom.output) if is_shown and _is_affordable(recipe) else None
     return _Comparison(lab, trial, symptom.output) if trial and symptom.seen_in(trial.measurement) else None
 
 
@@ -172,7 +178,7 @@ def _fitted(observed: _Observed) -> Iterator[Variant]:
             elif max(abs(a - 1), abs(b - 1)) > _ROUND:
                 words = f"takes {a:.2g} times the mean's term in dx, and {b:.2g} times the variance's"
                 yield Variant("gradient_formula", "dx", words, steps)
-    if output in ("dweight", "dbias"):
+    if output in ("dweight", "dbias") and case.grouping.pools:
         for words, steps in {
             "returns means for dweight and dbias, not sums": Steps(
                 returned_dbias=lambda s: s / case.n, returned_dweight=lambda s: s / case.n
@@ -213,6 +219,10 @@ def _telling(lab: Lab, own: Recipe) -> Iterator[Recipe]:
     yield own.but(momentum=0.3, running="matching")
     yield from (moderate.but(values="normal", offset=0, scale=s, eps=e) for s, e in ((-8, 1e-7), (-3, 0.03)))
     batch, channels, *image = own.shape
+    if not image and not own.grouping.pools:
+        yield from (
+            own.but(shape=(batch, channels + step * (own.groups or 1))) for step in (1, 3, 6, channels + 1)
+        )
     if own.elements <= 4 * CHEAP:
         last = own.shape[-1] if image else batch
         for size in (last + 1, last + 3, last + 6, 2 * last + 1, 3 * last + 4):
@@ -266,7 +276,7 @@ def _again(proved: Variant, title: str, lab: Lab, symptom: Symptom) -> Proof | N
 
 def _narrowed(lab: Lab, symptom: Symptom, rivals: Sequence[str]) -> Sequence[str]:
     for recipe in _telling(lab, symptom.recipe):
-        if len(rivals) < 2 or not lab.is_quick(recipe) or recipe.n > _LONGEST:
+        if len(rivals) < 2 or not lab.is_quick(recipe) or not _is_affordable(recipe):
             continue
         # On another shape a sound answer may come from other code, and so tells nothing.
         if recipe.n != symptom.recipe.n and not symptom.seen_in(lab.measure(recipe)):
@@ -286,6 +296,8 @@ def _eligible(lab: Lab, symptom: Symptom, every: list[Variant]) -> list[Variant]
     """
     if symptom.output in BACKWARD and symptom.recipe.n > CHEAP / 4:  # the others would have shown in y
         every = [v for v in every if v.stage in ("backward_sums", "dx")]
+    if symptom.is_non_finite and not symptom.recipe.grouping.pools and is_gone_in_fp32(lab, symptom):
+        return [v for v in every if CAUSES[v.cause].kind == "precision"]
     unit = symptom.recipe.but(scale=0, spread=0, gradient_scale=0)
     if unit == symptom.recipe or not symptom.is_gone_in(lab.measure(unit)):
         return every

@@ -1,4 +1,4 @@
-"""Batch norm in float64 as a series of steps, any of which a variant can replace."""
+"""A normalisation in float64 as a series of steps, any of which a variant can replace."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -6,8 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from bnaudit.arrays import Array
+from bnaudit.arrays import Array, round_to
 from bnaudit.diagnose.lab import Trial, as_rows
+from bnaudit.ops import OPS
 
 Hold = Callable[[Array], Array]  # what becomes of a value between one step and the next
 Std = Callable[[Array, float], Array]  # of the variance and eps
@@ -50,6 +51,7 @@ class Steps:
     weight: Callable[[Array, float], Array] = lambda weight, eps: weight
     bias: Callable[[Array, Array], Array] = lambda bias, weight: bias
 
+    other_centring: bool = False  # it subtracts the mean in an RMS norm, or does not in another
     mean_sum: Hold = total
     square_sum: Hold = total
     mean_count: float | None = None  # in place of n
@@ -91,6 +93,9 @@ class Steps:
     dweight_term: Callable[[Array, Array, Array, Array], Array] = lambda dy, xh, x, invstd: dy * xh
     returned_dbias: Hold = unchanged  # these two leave dx alone
     returned_dweight: Hold = unchanged
+    g_sum: Hold = total  # in place of the two sums above, for dx, where a row has many parameters
+    g_xh_sum: Hold = total
+    weight_after_sums: bool = False
     other_mode_backward: bool = False
     backward_count: float | None = None
     through_mean: Hold = unchanged  # dbias / n
@@ -113,11 +118,13 @@ class Formula:
 
     def __init__(self, inputs: "Inputs", steps: Steps) -> None:
         self._in, self._steps, self._case, self._x = inputs, steps, inputs.case, steps.inputs(inputs.x)
+        self._is_centred = OPS[inputs.case.op].centred != steps.other_centring
 
     @cached_property
     def _batch(self) -> tuple[Array, Array]:
         steps, x, n = self._steps, self._x, self._case.n
         mean = steps.mean(steps.mean_sum(x) / (n if steps.mean_count is None else steps.mean_count))
+        mean = mean * self._is_centred
         if steps.variance:
             return mean, steps.variance(x, mean)
         count = n if steps.variance_count is None else steps.variance_count
@@ -128,6 +135,8 @@ class Formula:
         steps, case, (mean, var) = self._steps, self._case, self._batch
         bessel = 1 if self._in.conventions.biased_running_var else case.n / max(case.n - 1, 1)
         tracked = steps.tracked_variance(var, case.eps) * (bessel if steps.bessel is None else steps.bessel)
+        if not case.grouping.pools:  # an instance norm tracks the average over its samples
+            mean, tracked = (self._in.averaged(statistic) for statistic in (mean, tracked))
         return (
             steps.update(self._in.running_mean, mean, case.momentum),
             steps.update(self._in.running_var, tracked, case.momentum),
@@ -165,11 +174,10 @@ class Formula:
         steps, case, (weight, bias) = self._steps, self._case, self._affine
         dy = steps.inputs(self._in.dy)
         dy = dy * (self._in.y > 0) if case.relu and steps.relu_masks_gradient else dy
-        if output == "dz":
+        if output == "dz" and case.relu:
             return dy
-        dbias = steps.dbias_sum(dy)
         if output == "dbias":
-            return steps.returned_dbias(dbias)
+            return steps.returned_dbias(steps.dbias_sum(self._in.by_parameter(dy)))
         mean, var, invstd = self._used
         if steps.backward_statistics:
             mean, var = self._statistics(steps.backward_statistics)
@@ -178,25 +186,46 @@ class Formula:
         x, invstd = steps.saved_x(self._x), steps.saved_invstd(invstd)
         xh = (self._in.y - bias) / weight if steps.xh_from_y else (x - steps.saved_mean(mean)) * invstd
         xh = steps.saved_xh(xh)
-        dweight = steps.dweight_sum(steps.dweight_term(dy, xh, x, invstd))
+        terms = steps.dweight_term(dy, xh, x, invstd)
         if output == "dweight":
-            return steps.returned_dweight(dweight)
+            return steps.returned_dweight(steps.dweight_sum(self._in.by_parameter(terms)))
+        if case.grouping.pools:
+            return self._dx(dy, weight, (steps.dbias_sum(dy), steps.dweight_sum(terms)), x, xh, mean, invstd)
+        gain = steps.gain(weight, invstd) / invstd
+        inner, outer = (1.0, gain) if steps.weight_after_sums else (gain, 1.0)
+        sums = steps.g_sum(dy * inner) * self._is_centred, steps.g_xh_sum(terms * inner)
+        return np.asarray(outer * self._dx(dy * inner, None, sums, x, xh, mean, invstd) + self._in.dsum)
+
+    def _dx(
+        self,
+        dy: Array,
+        weight: Array | None,
+        sums: tuple[Array, Array],
+        x: Array,
+        xh: Array,
+        mean: Array,
+        invstd: Array,
+    ) -> Array:
+        """With no `weight`, that is in dy already."""
+        steps, case, (dbias, dweight) = self._steps, self._case, sums
         if case.training != steps.other_mode_backward:
             n = case.n if steps.backward_count is None else steps.backward_count
             if held := steps.dx_factors:
-                a = weight * invstd
+                a = invstd if weight is None else weight * invstd
                 b = -a * invstd * dweight / n
                 return np.asarray(held(a) * dy + held(b) * x + held(-b * mean - a * dbias / n))
             dy = steps.difference(
                 dy - steps.through_mean(dbias / n) - steps.through_variance(xh * dweight / n)
             )
-        return steps.dx(steps.gain(weight, invstd) * dy)
+        return steps.dx((invstd if weight is None else steps.gain(weight, invstd)) * dy)
 
     def of(self, output: str) -> Array:
         steps = self._steps
         match output:
             case "running_mean" | "running_var":
-                return self._updated[output == "running_var"]
+                return self._updated[output == "running_var"][: self._case.channels]
+            case "x_plus_z":
+                return self._x
             case "save_mean":
                 return self._used[0]
             case "save_invstd":
@@ -214,13 +243,34 @@ class Inputs:
     def __init__(self, trial: Trial) -> None:
         self.case, self.conventions, self.y = trial.case, trial.conventions, trial.got("y")
 
+        case, (samples, groups, _, image) = self.case, self.case.grouping.view
+
         def rows(name: str, neutral: float = 0.0) -> Array:
-            tensor = getattr(self.case, name)
-            return np.full((self.case.channels, 1), neutral) if tensor is None else as_rows(tensor)
+            tensor = getattr(case, name)
+            if tensor is None:
+                return np.full((case.rows, 1), neutral)
+            if tensor.ndim > 1 or case.grouping.pools:
+                return as_rows(tensor, case)
+            spread = as_rows(tensor, case).reshape(groups, -1)
+            return np.tile(spread.repeat(image if spread.shape[1] > 1 else 1, 1), (samples, 1))
 
         self.x, self.dy, self.z = rows("x"), rows("dy"), rows("z")
+        self.dsum = rows("dsum") * ("x_plus_z" in trial.arrays)
         self.weight, self.bias = rows("weight", 1.0), rows("bias")
         self.running_mean, self.running_var = rows("running_mean"), rows("running_var", 1.0)
+        if self.conventions.one_plus_weight and case.weight is not None:
+            self.weight = 1 + self.weight
+        if not case.relu:  # so any z is added first
+            self.x, self.z = self.x + self.z, 0 * self.z
+            self.x = round_to(self.x, case.format) if self.conventions.rounds_sum else self.x
+
+    def by_parameter(self, rows: Array) -> Array:
+        grouping = self.case.grouping
+        return rows if grouping.pools else np.asarray(grouping.by_parameter(grouping.from_rows(rows)))
+
+    def averaged(self, column: Array) -> Array:
+        samples = self.case.grouping.view[0]
+        return np.tile(column.reshape(samples, -1).mean(0), samples)[:, None]
 
     def predict(self, steps: Steps, output: str) -> Array:
         return Formula(self, steps).of(output)

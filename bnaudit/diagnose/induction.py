@@ -32,7 +32,7 @@ _ROUTING = (
 )
 _NEGLIGIBLE = 2.0**-6  # no one needs telling that an error takes values larger than this
 _OF_VALUES = ("offset", "largest_std", "smallest_std", "largest_x", "largest_dy")
-_AXES = ("N", "C", "HW", "W")  # a kernel may have code for one size of these
+_AXES = ("N", "C", "HW", "W", "groups", "K")  # a kernel may have code for one size of these
 _EXACT = ("rank", "threads", "eps", "momentum")  # their thresholds are the values seen
 
 Columns = dict[str, Array]
@@ -77,7 +77,7 @@ def true_of_all(shown: Columns, margin: int) -> Iterator[Condition]:
             yield _at_least(fact, lowest, margin)
         if 0 < highest < math.inf:
             yield _at_most(fact, highest, margin)
-    for fact in SIZES:
+    for fact in (fact for fact in SIZES if shown[fact].any()):
         remainders = shown[fact][:, None] % np.array(_DIVISORS)
         dividing = [d for d, every in zip(_DIVISORS, (remainders == 0).all(0), strict=True) if every]
         ragged = [d for d, every in zip(_DIVISORS, (remainders != 0).all(0), strict=True) if every]

@@ -7,7 +7,7 @@ import numpy as np
 from bnaudit.arrays import Array, decode, encode, format_of
 from bnaudit.case import Case
 from bnaudit.diagnose.causes import CAUSES, Outcome, RuledOut, proved
-from bnaudit.diagnose.lab import Lab, Trial, as_rows, with_channels, with_rows
+from bnaudit.diagnose.lab import Lab, Trial, as_rows, with_row_count, with_rows
 from bnaudit.diagnose.pattern import wrong_tail
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import CLEAR, Symptom
@@ -32,7 +32,7 @@ def _scaled_but_for(case: Case, name: str, channel: int) -> Case:
 def leak(lab: Lab, symptom: Symptom) -> str:
     """The input whose other channels move the worst channel's output; empty if there is none."""
     recipe, output = symptom.recipe, symptom.output
-    base = lab.trial(recipe, output) if recipe.channels > 1 else None
+    base = lab.trial(recipe, output) if recipe.channels > 1 and recipe.grouping.pools else None
     if not base or not symptom.seen_in(base.measurement):
         return ""
     channel = channel_of(output, base.measurement.outputs[output].index)
@@ -60,7 +60,7 @@ def by_other_channels(lab: Lab, symptom: Symptom) -> Outcome:
     if all(sources := [leak(lab, seen) for seen in fresh]):
         words = f"On two fresh inputs, {symptom.output} in one channel moves with {sources[0]} in the others."
         # A slip in the index of a block takes more channels than the block has. A wrong order does not.
-        few = fresh[0].recipe.but(shape=with_channels(symptom.recipe.shape, _FEWER_THAN_A_BLOCK))
+        few = with_row_count(fresh[0].recipe, _FEWER_THAN_A_BLOCK)
         if sources[0] in ("x", "dy") and symptom.seen_in(lab.measure(few)):
             return proved(
                 by_other_channels, "stride_handling", words, "channels", title=CAUSES["channel_mixup"].title
@@ -86,7 +86,7 @@ def by_unwritten_tail(lab: Lab, symptom: Symptom) -> Outcome:
 def _is_unwritten(trial: Trial, output: str, is_wrong: Array) -> bool:
     """Whether the wrong elements are all one value, are not finite, or are still an input's."""
     got = trial.got(output)[is_wrong]
-    inputs = (as_rows(tensor) for tensor in trial.case.tensors().values())
+    inputs = (as_rows(tensor, trial.case) for tensor in trial.case.tensors().values())
     is_copy = any(t.shape == is_wrong.shape and np.array_equal(t[is_wrong], got) for t in inputs)
     return bool(is_copy or not np.isfinite(got).all() or not got.any() or (got.size > 1 and np.ptp(got) == 0))
 
@@ -104,7 +104,7 @@ class _Spikes:
         places = {"first": 0, "middle": recipe.n // 2, "first sample's last": image - 1, "last": recipe.n - 1}
         self.places = {name: place for place, name in {place: name for name, place in places.items()}.items()}
         values = lab.values(recipe)
-        rows = {name: as_rows(getattr(values, name)) for name in ("x", "dy")}
+        rows = {name: as_rows(getattr(values, name), values) for name in ("x", "dy")}
         if self._tensor == "dy":
             rows["x"][self._channel, list(places.values())] = 1 / 16  # so that every place counts alike
         self._values, self._rows = with_rows(values, x=rows["x"]), rows[self._tensor]
@@ -117,7 +117,7 @@ class _Spikes:
         trial = self._lab.trial(self._recipe, output, with_rows(self._values, **{self._tensor: rows}))
         if not base or not trial:
             return math.nan
-        after, before = trial.in_channels([self._channel]), base.in_channels([self._channel])
+        after, before = trial.from_row(self._channel, output, 1), base.from_row(self._channel, output, 1)
         changes = (
             after.got(output)[0] - before.got(output)[0],
             after.exact(output)[0] - before.exact(output)[0],

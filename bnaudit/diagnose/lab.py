@@ -1,19 +1,20 @@
 """Experiments on one implementation. They see only what it returns, never its name or source."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from bnaudit.arrays import Array, channel_rows, decode, encode, format_of
+import numpy as np
+
+from bnaudit.arrays import Array, decode, encode, format_of
 from bnaudit.case import Case, Conventions
 from bnaudit.executor import Call, Executor, Job, Observation
 from bnaudit.inputs.expansion import expand_values, with_residual
-from bnaudit.inputs.grid import compiled_shapes, suits_compiling
-from bnaudit.inputs.shapes import Shape
+from bnaudit.inputs.grid import compiled_shapes, plain_shape, suits_compiling
 from bnaudit.measure.plain import PlainMeasure
-from bnaudit.outputs import channel_of
+from bnaudit.ops import BATCH_NORM, OPS, split
+from bnaudit.outputs import GRADIENT_SUMS, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.recipe import COUNTED_RANGES, PLAIN_SHAPE, Recipe
 from bnaudit.results import Measurement, PathInfo, Plan
 
@@ -23,32 +24,48 @@ CHEAP = 1 << 16  # elements: a call on so few takes about as long as on none
 _MOST_CHANNELS = 16  # of a trial, that are looked at in float64
 
 
-def as_rows(array: Array) -> Array:
-    """Any input or output in float64, with one row for each channel."""
-    return channel_rows(decode(array)) if array.ndim > 1 else decode(array)[:, None]
+def as_rows(array: Array, case: Case) -> Array:
+    """Any input or output in float64, with a row for each mean and variance. A vector becomes a column."""
+    return (
+        np.ascontiguousarray(case.grouping.as_rows(decode(array)))
+        if array.ndim > 1
+        else decode(array)[:, None]
+    )
 
 
 def with_rows(case: Case, **rows: Array) -> Case:
-    """The case with some of its (N, C, ...) tensors replaced, each given as (C, n) float64."""
-    shape = case.x.shape
-    tensors = {name: r.reshape(shape[1], shape[0], *shape[2:]).swapaxes(0, 1) for name, r in rows.items()}
+    """The case with some of its full-size tensors replaced, each given as rows of float64."""
+    tensors = {name: case.grouping.from_rows(each) for name, each in rows.items()}
     return case.with_tensors({name: encode(t, case.format).copy() for name, t in tensors.items()})
 
 
-def with_channels(shape: Shape, channels: int) -> Shape:
-    return (shape[0], channels, *shape[2:])
+def with_row_count(recipe: Recipe, count: int) -> Recipe:
+    """About so many rows, as long as its own. For a batch norm, so many channels."""
+    (_, groups, members, _), (batch, _, *image) = recipe.grouping.view, recipe.shape
+    if recipe.grouping.pools:
+        return recipe.but(shape=(batch, count, *image))
+    if OPS[recipe.op].axis == -1:
+        return recipe.but(shape=(*split(count, len(recipe.shape) - 1), recipe.n))
+    kept = min(groups, count)
+    return recipe.but(shape=(-(-count // kept), kept * members, *image), groups=kept)
 
 
-def shortened(shape: Shape, factor: int) -> Shape:
-    """The shape with n cut about `factor` times, longest axes first.
+def shortened(recipe: Recipe, factor: int, output: str = "") -> Recipe:
+    """With the sums behind `output` about `factor` times shorter, longest axes first.
 
     None falls to 1, which picks a kernel.
     """
-    sizes = list(shape)
-    for _ in range(factor.bit_length() - 1):
-        axis = max((a for a in range(len(sizes)) if a != 1), key=sizes.__getitem__)
+    sizes, rank = list(recipe.shape), len(recipe.shape)
+    along = OPS[recipe.op].axis % rank
+    sizes[1] //= recipe.groups or 1
+    axes = [along] if OPS[recipe.op].axis == -1 else range(2 - bool(recipe.groups), rank)
+    if recipe.grouping.pools or output in GRADIENT_SUMS:
+        axes = [axis for axis in range(rank) if axis != along]
+    for _ in range(factor.bit_length() - 1 if axes else 0):
+        axis = max(axes, key=sizes.__getitem__)
         sizes[axis] = (sizes[axis] + 1) // 2 if sizes[axis] > 2 else sizes[axis]
-    return tuple(sizes)
+    sizes[1] *= recipe.groups or 1
+    return recipe.but(shape=tuple(sizes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,26 +82,51 @@ class Trial:
         return PlainMeasure(self.case, self.conventions, self.arrays)
 
     def got(self, output: str) -> Array:
-        return as_rows(self.arrays[output])
+        return as_rows(self.arrays[output], self.case)
 
     def exact(self, output: str) -> Array:
-        return as_rows(self.measure.exact[output])
+        return as_rows(self.measure.exact[output], self.case)
 
     def allowance(self, output: str) -> Array:
-        return as_rows(self.measure.allowance(output, format_of(self.arrays[output])))
+        return as_rows(self.measure.allowance(output, format_of(self.arrays[output])), self.case)
 
     def around_worst(self, output: str, most: int = _MOST_CHANNELS) -> "Trial":
-        """The trial in a few channels: first the worst one in `output`, and then those that follow it."""
-        index, channels = self.measurement.outputs[output].index, self.case.channels
-        count = max(1, min(channels, most, 4 * CHEAP // self.case.n))
-        worst = channel_of(output, index) if index else 0
-        return self.in_channels([(worst + step) % channels for step in range(count)])
+        """The trial in a few rows: first the worst one in `output`, and then those that follow it."""
+        index, grouping = self.measurement.outputs[output].index, self.case.grouping
+        if not index or not OUTPUTS[output].per_channel:
+            return self.from_row(grouping.row_of(index) if index else 0, output, most)
+        return self.from_row(
+            index[0] // (1 if output in SAVED_STATISTICS else grouping.view[2]), output, most
+        )
 
-    def in_channels(self, channels: Sequence[int]) -> "Trial":
-        def cut(tensors: dict[str, Array]) -> dict[str, Any]:
-            return {name: t.take(channels, int(t.ndim > 1)) for name, t in tensors.items()}
+    def from_row(self, row: int, output: str, most: int = _MOST_CHANNELS) -> "Trial":
+        """Enough of it to work out `output` in a few rows. A sum over the samples needs them all."""
+        case, (samples, groups, members, _) = self.case, self.case.grouping.view
+        is_whole = case.grouping.pools or output in (*GRADIENT_SUMS, *RUNNING_STATISTICS)
+        count = max(1, min(most, 4 * CHEAP // (case.x.size // groups if is_whole else case.n)))
+        own_groups = (row + np.arange(min(groups, count))) % groups
+        own_samples = np.arange(samples)
+        if not is_whole:
+            own_samples = (row // groups + own_samples[: count // len(own_groups)]) % samples
+        shape = (len(own_samples), len(own_groups) * members, *case.x.shape[2:] * (OPS[case.op].axis == 1))
 
-        return replace(self, case=replace(self.case, **cut(self.case.tensors())), arrays=cut(self.arrays))
+        def cut(name: str, tensor: Array) -> Array:
+            if tensor.ndim > 1:
+                return tensor.reshape(samples, groups, -1)[np.ix_(own_samples, own_groups)].reshape(shape)
+            if name in SAVED_STATISTICS and not case.grouping.pools:
+                return tensor.reshape(samples, groups)[np.ix_(own_samples, own_groups)].ravel()
+            return tensor.reshape(groups, -1)[own_groups].ravel()
+
+        is_all = len(own_samples) == samples
+        arrays = {
+            n: cut(n, a)
+            for n, a in self.arrays.items()
+            if is_all or n not in (*GRADIENT_SUMS, *RUNNING_STATISTICS)
+        }
+        tensors: dict[str, Any] = {name: cut(name, tensor) for name, tensor in case.tensors().items()}
+        return replace(
+            self, case=replace(case, **tensors, groups=case.groups and len(own_groups)), arrays=arrays
+        )
 
 
 class Lab:
@@ -179,22 +221,23 @@ class Lab:
             return None
         return Trial(values or self.values(recipe), self.conventions, seen[0].measurement, usable)
 
-    def plain_shapes(self) -> tuple[Shape, ...]:
+    def on_plain_shapes(self, recipe: Recipe) -> list[Recipe]:
         if self.path.compiles:
-            return PLAIN_SHAPE, compiled_shapes(self.plan)[1 % len(compiled_shapes(self.plan))]
-        return tuple(Recipe(shape=s).in_rank(self.path.usual_rank).shape for s in (PLAIN_SHAPE, SMALL_SHAPE))
+            shapes = plain_shape(recipe.op), compiled_shapes(self.plan)[1 % len(compiled_shapes(self.plan))]
+            return [recipe.like(PLAIN_SHAPE).but(shape=shape) for shape in shapes]
+        return [recipe.like(shape).in_rank(self.path.usual_rank) for shape in (PLAIN_SHAPE, SMALL_SHAPE)]
 
-    def widened(self, recipe: Recipe, channels: int = _MOST_CHANNELS) -> Recipe:
-        """The recipe with enough channels that no result is luck, where that is cheap."""
-        is_cheap = not self.path.compiles and recipe.n * channels <= CHEAP
+    def widened(self, recipe: Recipe, rows: int = _MOST_CHANNELS) -> Recipe:
+        """The recipe with enough rows that no result is luck, where that is cheap."""
+        is_cheap = not self.path.compiles and recipe.n * rows <= CHEAP
         return (
-            recipe.but(shape=with_channels(recipe.shape, channels))
-            if is_cheap and 1 < recipe.channels < channels
+            with_row_count(recipe, rows)
+            if is_cheap and (recipe.op == BATCH_NORM) < recipe.rows < rows
             else recipe
         )
 
-    def shorter(self, recipe: Recipe, factor: int) -> Recipe:
-        """The recipe with a smaller n. A path that compiles each shape goes to one that it has."""
+    def shorter(self, recipe: Recipe, factor: int, output: str = "") -> Recipe:
+        """The recipe with shorter sums. A path that compiles each shape goes to one that it has."""
         if self.path.compiles:
-            return recipe.but(shape=min(recipe.shape, PLAIN_SHAPE, key=lambda s: math.prod(s) // s[1]))
-        return recipe.but(shape=shortened(recipe.shape, factor))
+            return min(recipe, recipe.like(PLAIN_SHAPE), key=lambda each: each.n)
+        return shortened(recipe, factor, output)

@@ -6,11 +6,12 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from bnaudit.diagnose.lab import Lab, with_channels
+from bnaudit.diagnose.lab import Lab, with_row_count
 from bnaudit.diagnose.simplify import plainest_strides
-from bnaudit.inputs import grid
+from bnaudit.inputs import grid, other_ops
 from bnaudit.inputs.presets import PRESETS
 from bnaudit.inputs.shapes import Shape
+from bnaudit.ops import BATCH_NORM
 from bnaudit.recipe import PLAIN_SHAPE, Recipe
 from bnaudit.results import Measurement, SafeLimits, Target
 
@@ -61,9 +62,7 @@ class _Prober:
         if not self._lab.path.accelerated or self._lab.path.compiles:
             return False
         widths = (_REAL_WIDTH, *(c for c in _WIDER if c * recipe.n <= _MOST_WIDE_ELEMENTS))
-        wide = (
-            recipe.but(shape=with_channels(recipe.shape, c), strides=s) for c in widths for s in self._strides
-        )
+        wide = (with_row_count(recipe, c).but(strides=s) for c in widths for s in self._strides)
         return any((m := self._measure(each)) is None or m.exceeds() for each in wide)
 
     def sound_part(self, steps: Sequence[Recipe]) -> Sequence[Recipe]:
@@ -78,7 +77,8 @@ class _Prober:
 
 def safe_limits(lab: Lab, target: Target) -> SafeLimits:
     """Step along each axis from plain inputs, for as long as the path stays sound."""
-    prober, plain = _Prober(lab), Recipe(target.dtype, target.params, PLAIN_SHAPE, seed=lab.plan.seed)
+    prober, op = _Prober(lab), lab.plan.op
+    plain = other_ops.with_n_of(Recipe(target.dtype, target.params, seed=lab.plan.seed), op, PLAIN_SHAPE)
 
     def none(stopped_at: Recipe) -> SafeLimits:
         return SafeLimits(*target, unmeasured=_AXES if prober.is_declined(stopped_at) else ())
@@ -86,16 +86,20 @@ def safe_limits(lab: Lab, target: Target) -> SafeLimits:
     if not prober.is_sound(plain):
         return none(plain)
     if lab.path.compiles:
-        shapes = [shape for shape in grid.compiled_shapes(lab.plan) if plain.but(shape=shape).n > plain.n]
+        longer = [r for shape in grid.compiled_shapes(lab.plan) if (r := plain.but(shape=shape)).n > plain.n]
     else:
         exponents = range(7, PRESETS[lab.plan.preset].largest_n.bit_length())
         shapes = [_shape_with(1 << e, 4 if lab.path.device != "cpu" or e < 15 else 2) for e in exponents]
+        longer = list({(r := other_ops.with_n_of(plain, op, shape)).n: r for shape in shapes}.values())
     # Post-ReLU values, as a network has them: all of one sign, they are the harder to add up.
-    tried = {"n": [plain.but(shape=shape, values="relu") for shape in (PLAIN_SHAPE, *shapes)]}
+    tried = {"n": [recipe.but(values="relu") for recipe in (plain, *longer)]}
     sound = {"n": prober.sound_part(tried["n"])}
     if not sound["n"]:
         return none(tried["n"][0])
-    longest, wide = sound["n"][-1].shape, grid.scales(target.dtype)
+    longest, wide = (
+        {"shape": sound["n"][-1].shape, "groups": sound["n"][-1].groups},
+        grid.scales(target.dtype),
+    )
     offsets = (0, *(1 << e for e in range(grid.largest_offset_exponent(target.dtype) + 1)))
     tried |= {
         "offset": [grid.fitted(plain.but(offset=offset)) for offset in offsets],
@@ -106,17 +110,26 @@ def safe_limits(lab: Lab, target: Target) -> SafeLimits:
     for axis in ("offset", "min_scale", "max_scale"):
         # First where it is cheap, and then at the limit of n, so that the limits hold together.
         when_short = prober.sound_part(tried[axis])
-        sound[axis] = prober.sound_part([step.but(shape=longest) for step in when_short])
+        sound[axis] = prober.sound_part([step.but(**longest) for step in when_short])
         if not sound[axis]:
-            return none(tried[axis][0].but(shape=longest))
+            return none(tried[axis][0].but(**longest))
+    if op != BATCH_NORM and not lab.path.compiles:
+        counts = (1 << e for e in range(2, PRESETS[lab.plan.preset].largest_n.bit_length()))
+        tried["terms"], read["terms"] = (
+            [other_ops.with_terms(plain, count) for count in counts],
+            lambda r: r.terms,
+        )
+        sound["terms"] = prober.sound_part(tried["terms"])
+        if not sound["terms"]:
+            return none(tried["terms"][0])
     limits: dict[str, Any] = {
         axis: read.get(axis, lambda r: r.scale)(steps[-1]) for axis, steps in sound.items()
     }
-    beyond = {axis: tried[axis][len(sound[axis])] for axis in _AXES if len(sound[axis]) < len(tried[axis])}
+    beyond = {axis: tried[axis][len(sound[axis])] for axis in sound if len(sound[axis]) < len(tried[axis])}
     return SafeLimits(
         *target,
         **limits,
-        unbounded=tuple(axis for axis in _AXES if axis not in beyond),
+        unbounded=tuple(axis for axis in sound if axis not in beyond),
         unmeasured=tuple(axis for axis, step in beyond.items() if prober.is_declined(step)),
     )
 

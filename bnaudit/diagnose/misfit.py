@@ -48,5 +48,6 @@ def of_misfit(lab: Lab, failures: Sequence[Measurement]) -> Diagnosis:
         remedy,
         conditions={lab.path.name: Conditions(were_sought=False)},
         identity=(lab.path.name, "misfit"),
+        op=lab.plan.op,
     )
     return Diagnosis(root, tuple(examples))

@@ -1,14 +1,15 @@
 """Inputs that differ from one in a single respect. Where the failure goes with that, it is a condition."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from bnaudit.diagnose.lab import CHEAP, Lab
+from bnaudit.diagnose.lab import CHEAP, Lab, with_row_count
 from bnaudit.inputs.grid import fitted, largest_offset_exponent, scales
 from bnaudit.inputs.shapes import Shape
+from bnaudit.ops import split
 from bnaudit.recipe import (
     ALL_STRIDES,
     COUNTED_RANGES,
@@ -23,16 +24,8 @@ _EDGES = (2, 3, *(size + step for size in (1 << e for e in range(2, 18)) for ste
 _FIRST_EDGES = (4, 32, 257, 4096, 8193)  # of n: enough to show which way it matters
 
 
-def _split(count: int, parts: int) -> tuple[int, ...]:
-    """Sizes whose product is `count`, as even as its factors allow."""
-    if parts == 1:
-        return (count,)
-    first = max(k for k in range(1, int(count ** (1 / parts) + 1e-9) + 1) if count % k == 0)
-    return first, *_split(count // first, parts - 1)
-
-
 def _with_n(shape: Shape, n: int, rank: int) -> Shape:
-    batch, *image = _split(n, rank - 1)
+    batch, *image = split(n, rank - 1)
     return batch, shape[1], *image
 
 
@@ -49,9 +42,9 @@ def _near_shapes(shape: Shape) -> Iterator[Shape]:
     for other in range(2, 6):
         yield _with_n(shape, n, other)
         if other > 2:
-            yield batch, channels, *_split(n // batch, other - 2)
+            yield batch, channels, *split(n // batch, other - 2)
     yield from ((*shape, 3), (*shape[:-1], shape[-2]), tuple(max(size, 2) for size in shape))
-    yield from ((n, channels, *[1] * len(image)), (1, channels, *_split(n, max(len(image), 1))))
+    yield from ((n, channels, *[1] * len(image)), (1, channels, *split(n, max(len(image), 1))))
     yield from (_with_n(shape, edge, rank) for edge in _FIRST_EDGES)
 
 
@@ -66,10 +59,18 @@ def _far_shapes(shape: Shape) -> Iterator[Shape]:
             other = rank - 1 if axis == 0 else 0
             yield _resized(_resized(shape, axis, edge), other, -(-shape[other] * size // edge))
         if image:
-            yield batch, channels, *_split(edge, len(image))
-            yield -(-n // edge), channels, *_split(edge, len(image))
+            yield batch, channels, *split(edge, len(image))
+            yield -(-n // edge), channels, *split(edge, len(image))
     for axis, size in enumerate(shape):
         yield from (_resized(shape, axis, size + step) for step in (-1, 2, 4, 8, 16, 32, 64))
+
+
+def _other_lengths(own: Recipe, edges: Sequence[int]) -> Iterator[Shape]:
+    """Longer and shorter rows, and more and fewer of them, with and without the other making up for it."""
+    for edge in edges:
+        yield _resized(own.shape, len(own.shape) - 1, edge)
+        yield with_row_count(own, edge).shape
+        yield _resized(with_row_count(own, max(own.elements // edge, 1)).shape, len(own.shape) - 1, edge)
 
 
 def _layouts(own: Recipe, is_thorough: bool) -> Iterator[Strides]:
@@ -108,6 +109,9 @@ def _changes(lab: Lab, own: Recipe, is_thorough: bool) -> Iterator[dict[str, Any
     yield from ({"scale": e, "spread": 0} for e in exponents if e % step == 0)
     yield from ({"gradient_scale": e} for e in range(-24, 15) if e % (2 * step) == 0)
     shapes = (*_near_shapes(own.shape), *(_far_shapes(own.shape) if is_thorough else ()))
+    if not own.grouping.pools:
+        shapes += tuple(_other_lengths(own, _EDGES if is_thorough else _FIRST_EDGES))
+        yield from ({"groups": count} for count in (1, 2, 3, 4, own.channels) if own.groups)
     largest = max(2 * own.elements, 4 * CHEAP)
     yield from (
         {"shape": shape}

@@ -7,9 +7,10 @@ import numpy as np
 from bnaudit.arrays import Array, decode, encode, format_of
 from bnaudit.case import Case
 from bnaudit.diagnose.causes import Kind
-from bnaudit.diagnose.lab import Lab, Trial, as_rows
+from bnaudit.diagnose.formula import Inputs
+from bnaudit.diagnose.lab import Lab, Trial
 from bnaudit.diagnose.symptom import Symptom
-from bnaudit.outputs import FULL_SIZE, RUNNING_STATISTICS
+from bnaudit.outputs import GRADIENT_SUMS, RUNNING_STATISTICS
 from bnaudit.recipe import TYPICAL_OFFSET, TYPICAL_SCALE
 
 _OFF_THE_LINE = 1.25  # allowances, since the fit is itself a little off
@@ -27,15 +28,19 @@ def scatter(trial: Trial, output: str, least: float = 0.0) -> float:
     """
     case, got = trial.case, trial.got(output)
     allowance = trial.allowance(output) + least * np.abs(trial.exact(output)).max(1, keepdims=True)
-    x, y = as_rows(case.x), trial.got("y")
-    is_open = y > 0 if case.relu else np.ones(x.shape, bool)
+    inputs = Inputs(trial)
+    x, is_open = inputs.x, inputs.y > 0 if case.relu else np.ones(inputs.x.shape, bool)
     columns, used = [np.ones_like(x), x - x.mean(1, keepdims=True)], np.isfinite(got + allowance)
+    # Where the values of a row have weights of their own, those are no part of the line.
+    weight, bias = (1.0, 0.0) if case.grouping.pools else (inputs.weight, inputs.bias)
     if output == "y":
-        got, used = got - (0 if case.z is None else as_rows(case.z)), used & is_open
+        got, used = got - inputs.z - bias, used & is_open
+        columns = [column * weight for column in columns]
     elif case.dy is not None:
-        columns.append(as_rows(case.dy) * is_open)
+        got = got - inputs.dsum
+        columns.append(inputs.dy * is_open * weight)
     left_over = []
-    for c in range(case.channels):
+    for c in range(case.rows):
         basis = np.column_stack([column[c] / allowance[c] for column in columns])[used[c]]
         wanted = (got[c] / allowance[c])[used[c]]
         basis = basis / np.maximum(np.abs(basis).max(0, initial=0), 1e-300)
@@ -59,6 +64,13 @@ def wrong_tail(trial: Trial, output: str) -> tuple[str, Array]:
         "elements": (sample * len(bad) + channel) * image + pixel,
         "elements in channels-last order": position * len(bad) + channel,
     }
+    if not trial.case.grouping.pools:
+        axes = {
+            "channels": channel,
+            "values of each channel": position,
+            "elements": channel * bad.shape[1] + position,
+        }
+        axes = axes if output not in GRADIENT_SUMS else {"parameters": channel}
     for name, index in axes.items():
         start = index[bad].min(initial=index.max() + 1)
         most = _MOST_BEHIND_A_RELU if trial.case.relu else _MOST_OF_A_TAIL
@@ -79,7 +91,7 @@ def pattern_of(lab: Lab, symptom: Symptom) -> str:
     words = [
         f"It is wrong in {tail or ('every channel looked at' if channels.all() else 'some channels only')}"
     ]
-    if output in FULL_SIZE and symptom.recipe.n > 4:
+    if output in ("y", "dx", "dz") and symptom.recipe.n > 4:
         whole = "as though each channel had another scale or shift"
         words.append("in single elements" if scatter(few, output) else whole)
     growth = np.sign(error * exact)[is_wrong]
@@ -90,7 +102,7 @@ def pattern_of(lab: Lab, symptom: Symptom) -> str:
 
 def _nudged(case: Case) -> Case:
     """In eval the statistics are inputs too, and must move for their roundings to."""
-    names = ("x", "dy", *RUNNING_STATISTICS * (not case.training))
+    names = ("x", "dy", *("z", "dsum") * (not case.relu), *RUNNING_STATISTICS * (not case.training))
     own = {name: tensor for name, tensor in case.tensors().items() if name in names}
     return case.with_tensors({name: encode(decode(t) * _NUDGE, format_of(t)) for name, t in own.items()})
 
@@ -106,9 +118,8 @@ def kind_of(lab: Lab, symptom: Symptom) -> Kind:
     second = lab.trial(recipe, output, _nudged(first.case)) if first else None
     if not first or not second:
         return "precision"
-    channels = range(min(recipe.channels, 16))
     a, b = (
         (t.got(output) - t.exact(output)).ravel()
-        for t in (first.in_channels(channels), second.in_channels(channels))
+        for t in (first.from_row(0, output), second.from_row(0, output))
     )
     return "logic" if a.size > 4 and a @ b > _SAME_ERROR * np.sqrt((a @ a) * (b @ b)) else "precision"

@@ -1,5 +1,6 @@
 """Proof by more range or more digits: the same values, times a power of two or in a wider format."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from bnaudit.diagnose.pattern import scatter
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.stage import first_stage
 from bnaudit.diagnose.symptom import Symptom
+from bnaudit.ops import BATCH_NORM
 from bnaudit.outputs import BACKWARD, MEANS
 from bnaudit.recipe import Recipe
 from bnaudit.wording import capped
@@ -55,6 +57,8 @@ def _rescalings(symptom: Symptom) -> Iterator[_Rescaling]:
         yield from (_Rescaling(0, down_dy), _Rescaling(down_x, 0), _Rescaling(down_x, down_dy))
     up_x, up_dy = max(0, min(own.spread - own.scale, 12 - largest)), max(0, -own.gradient_scale) * has_dy
     yield from (_Rescaling(0, up_dy), _Rescaling(up_x, 0), _Rescaling(up_x, up_dy))
+    if own.op != BATCH_NORM and own.eps:  # in a constant row, eps alone sets 1/std
+        yield _Rescaling(max(0, min(int(-math.log2(own.eps)) // 2 - _HEADROOM, 12 - largest)), 0)
 
 
 def _mends(lab: Lab, symptom: Symptom, step: _Rescaling) -> bool:
@@ -62,7 +66,9 @@ def _mends(lab: Lab, symptom: Symptom, step: _Rescaling) -> bool:
     exact = step.of(symptom.recipe, lab.path.compiles)
     if max(step) > 0:  # drawn anew at a larger scale, subnormal values would gain digits and stop being 0
         own = lab.values(symptom.recipe)
-        scaled = {name: as_rows(getattr(own, name)) * 2.0**power for name, power in step._asdict().items()}
+        scaled = {
+            name: as_rows(getattr(own, name), own) * 2.0**power for name, power in step._asdict().items()
+        }
         trial = lab.trial(exact, symptom.output, with_rows(lab.values(exact), **scaled))
         return bool(trial and symptom.is_gone_in(trial.measurement))
     return symptom.is_gone_in(lab.measure(exact)) and (
@@ -102,8 +108,7 @@ def by_rescaling(lab: Lab, symptom: Symptom) -> Outcome:
 
 def _holds_variance_in_fp16(lab: Lab, own: Recipe) -> bool:
     """At momentum 1 an fp32 running_var shows the variance's own digits."""
-    shape = lab.plain_shapes()[0]
-    probe = lab.widened(Recipe("fp16", "fp32", shape, momentum=1.0, strides=own.strides))
+    probe = lab.widened(lab.on_plain_shapes(Recipe("fp16", "fp32", momentum=1.0, strides=own.strides))[0])
     trial = lab.trial(probe, "running_var") if lab.is_quick(probe) else None
     held = trial.got("running_var") if trial else np.zeros(1)
     return len(np.unique(held)) > 2 and bool((round_to(held, probe.format) == held).all())
@@ -112,7 +117,13 @@ def _holds_variance_in_fp16(lab: Lab, own: Recipe) -> bool:
 def is_overflow_of_variance(lab: Lab, symptom: Symptom) -> bool:
     """Whether it is an overflow that would outlast wider sums, since the variance itself is held in fp16."""
     own = symptom.recipe
-    if own.dtype != "fp16" or not own.training or symptom.fault or not symptom.is_gross:
+    if (
+        own.dtype != "fp16"
+        or not own.training
+        or symptom.fault
+        or not symptom.is_gross
+        or own.op != BATCH_NORM
+    ):
         return False
     if not lab.once(("fp16 variance", own.strides), lambda: _holds_variance_in_fp16(lab, own)):
         return False
@@ -132,7 +143,9 @@ def by_widening(lab: Lab, symptom: Symptom) -> Outcome:
     own, output = symptom.recipe, symptom.output
     if output not in ("y", "dx") or symptom.is_non_finite or not is_gone_in_fp32(lab, symptom):
         return None
-    roomy = plain(own).but(seed=own.seed + 1, shape=(own.shape[0] * -(-_ROOMY // own.n), *own.shape[1:]))
+    sizes = list(own.shape)
+    sizes[0 if own.grouping.pools else -1] *= -(-_ROOMY // own.n)
+    roomy = plain(own).but(seed=own.seed + 1, shape=tuple(sizes))
     trial = lab.trial(roomy, output) if lab.is_quick(roomy) else None
     fresh = symptom.seen_in(trial.measurement) if trial else None
     if not trial or not fresh or fresh.error.size_ulps > _FEW_ROUNDINGS:

@@ -15,10 +15,12 @@ from bnaudit.diagnose.script_tensors import Source, laid_out
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.formats import Format
 from bnaudit.measure.plain import PlainMeasure
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import (
     BACKWARD,
     FULL_SIZE,
     GRADIENT_OF,
+    MEANS,
     OUTPUTS,
     RUNNING_STATISTICS,
     SAVED_STATISTICS,
@@ -34,37 +36,40 @@ _LINE = 110
 def _input_lines(case: Case, recipe: Recipe, source: Source, is_torch: bool, mentioned: str) -> list[str]:
     tensors, lines = case.tensors(), []
     for name in (name for name in tensors if name not in VECTORS):
-        lines += source.tensor(name, tensors[name])
-    for pair in (pair for pair in _PAIRS if pair[0] in tensors):
+        lines += source.tensor(name, tensors[name], case.grouping)
+    for pair in filter(None, ([name for name in pair if name in tensors] for pair in _PAIRS)):
         values = [source.vector(name, tensors[name]) for name in pair]
         both = f"{', '.join(pair)} = {', '.join(values)}"
         lines += [both] if len(both) <= _LINE else [f"{n} = {v}" for n, v in zip(pair, values, strict=True)]
     for name, tensor in tensors.items() if is_torch else ():
         if moved := laid_out(name, tensor.shape, recipe.strides.of(name), recipe.storage.of(name)):
             lines.append(f"{name} = {moved}")
-    is_needed = (
-        name for name in INPUTS if name in VECTORS or not is_torch or re.search(rf"\b{name}\b", mentioned)
-    )
+    passed = OPS[case.op].vectors if is_torch else INPUTS[:-1]
+    is_needed = (name for name in INPUTS if name in passed or re.search(rf"\b{name}\b", mentioned))
     absent = [name for name in is_needed if name not in tensors]
     return [*lines, *[" = ".join([*absent, "None"])] * bool(absent)]
 
 
-def _torch_call(
-    case: Case, recipe: Recipe, leaves: list[str], returns_saved: bool, momentum: str
-) -> list[str]:
+def _torch_call(case: Case, recipe: Recipe, leaves: list[str], results: str, momentum: str) -> list[str]:
     """A call that asks for what the measured one did, since that can pick the kernel."""
-    arguments = f"x, running_mean, running_var, weight, bias, {recipe.training}, {momentum}, {recipe.eps}"
-    call = f"{'y, *saved' if returns_saved else 'y'} = batch_norm({arguments}{', z=z' * case.relu})"
+    options = case.options() | {"eps": recipe.eps, "momentum": momentum}
+    arguments = ", ".join(str(options.get(name, name)) for name in OPS[case.op].arguments)
+    call = f"{results} = {case.op}({arguments}{', z=z' * (case.z is not None)})"
     if recipe.autograd != "enabled":
         leaves = [name for name in ("weight", "bias") if name in case.tensors()]
     lines = [", ".join(f"{name}.requires_grad_()" for name in leaves)] * bool(leaves)
     lines += [call] if recipe.autograd == "enabled" else [f"with torch.{recipe.autograd}(): {call}"]
-    return [*lines, *["y.backward(dy)"] * (case.dy is not None)]
+    backward = "y.backward(dy)" if case.dsum is None else "torch.autograd.backward([y, x_plus_z], [dy, dsum])"
+    return [*lines, *[backward] * (case.dy is not None)]
 
 
-def _in_torch(output: str) -> str:
+def _in_torch(output: str, case: Case) -> str:
     if output in SAVED_STATISTICS:
-        return f"saved[{SAVED_STATISTICS.index(output)}]"
+        return (
+            f"saved[{SAVED_STATISTICS.index(output)}]"
+            if case.grouping.pools
+            else f"saved[{0 if output in MEANS else -1}].flatten()"
+        )
     return f"{GRADIENT_OF[output]}.grad" if output in GRADIENT_OF else output
 
 
@@ -77,6 +82,8 @@ def _stored_format(lab: Lab, symptom: Symptom) -> Format:
 
 def _allowance(lab: Lab, symptom: Symptom, case: Case, stored: Format) -> float:
     output, index = symptom.output, symptom.error.index
+    if not case.grouping.pools:
+        return float(PlainMeasure(case, lab.conventions).allowance(output, stored)[index])
     channel = channel_of(output, index)
     alone = {name: t.take([channel], int(t.ndim > 1)) for name, t in case.tensors().items()}
     allowances = PlainMeasure(case.with_tensors(alone), lab.conventions).allowance(output, stored)
@@ -118,7 +125,7 @@ def _around_call(
             "sys.exit(0 if same else 1)",
         ]
     if fault:
-        model, shape = OUTPUTS[output].input, case.x.shape if output in FULL_SIZE else (case.channels,)
+        model, shape = OUTPUTS[output].input, case.shape_of(output)
         is_typed = lab.path.script_arrays == "torch" and model in case.tensors()
         dtype = f"torch.{format_of(case.tensors()[model]).long_name}" if is_typed else "t.dtype"
         return [], [
@@ -160,10 +167,11 @@ def _call_lines(lab: Lab, symptom: Symptom, case: Case, momentum: str) -> tuple[
     returns_saved = not is_ordinary and any(name in symptom.measurement.outputs for name in SAVED_STATISTICS)
     leaves = list(replace(case, dy=case.x).wanted_gradients().values()) if path.backward else []
     needs_leaves = case.dy is not None or not is_ordinary
-    call = _torch_call(case, recipe, leaves * needs_leaves, returns_saved, momentum)
+    results = "y" + ", x_plus_z" * ("x_plus_z" in symptom.measurement.outputs) + ", *saved" * returns_saved
+    call = _torch_call(case, recipe, leaves * needs_leaves, results, momentum)
     if not is_ordinary and not returns_saved and not recipe.training:
         call.insert(len(call) - (case.dy is not None), "y = y[0] if isinstance(y, tuple) else y")
-    return path.ordinary_script if is_ordinary else path.script, call, _in_torch(output)
+    return path.ordinary_script if is_ordinary else path.script, call, _in_torch(output, case)
 
 
 def standalone_script(lab: Lab, symptom: Symptom, title: str, workaround: str) -> tuple[str, bytes | None]:
@@ -176,6 +184,8 @@ def standalone_script(lab: Lab, symptom: Symptom, title: str, workaround: str) -
     case = replace(lab.values(recipe), frozen=recipe.frozen, autograd=recipe.autograd)
     if not (path.backward and case.wanted_gradients()) or (symptom.output and symptom.output not in BACKWARD):
         case = replace(case, dy=None)
+    if case.dy is None or "x_plus_z" not in symptom.measurement.outputs:
+        case = replace(case, dsum=None)
     is_torch, moves_momentum = path.script_arrays == "torch", "momentum" in workaround
     source = Source(path.device if is_torch else None, recipe.period)
     inputs = _input_lines(case, recipe, source, is_torch, workaround)
@@ -190,6 +200,7 @@ def standalone_script(lab: Lab, symptom: Symptom, title: str, workaround: str) -
         setting = f"torch.set_num_threads({threads})"
     else:
         setting = f"THREADS, ONLY_Y = {threads}, {recipe.autograd != 'enabled'}"
+        setting += f"\nOP = {(recipe.op, recipe.groups)}" * (recipe.op != BATCH_NORM)
         inputs.append(
             f"dtype, parameter_dtype = {recipe.format.long_name!r}, {recipe.parameter_format.long_name!r}"
         )

@@ -5,10 +5,10 @@ from itertools import permutations
 
 import numpy as np
 
-from bnaudit.arrays import Array, encode, format_of
-from bnaudit.diagnose.lab import as_rows
+from bnaudit.arrays import Array, channel_rows, decode, encode, format_of
 from bnaudit.formats import FP32, Format
 from bnaudit.inputs.memory import GAP_VALUE
+from bnaudit.ops import Grouping
 from bnaudit.strides import dense_strides, element_strides
 
 _MOST_NUMBERS = 128  # in one tensor; more go to a file beside the script
@@ -37,7 +37,7 @@ def _literal(values: Array, fmt: Format | None) -> str:
 
 def _pattern(tensor: Array, period: int) -> tuple[Array, Array]:
     """What repeats in each channel, and the (channel, position) of the values that break the pattern."""
-    rows = as_rows(tensor)
+    rows = channel_rows(decode(tensor))
     n = rows.shape[1]
     for length in (length for length in (1, period) if 0 < length < n / 2):
         pattern = rows[:, length : 2 * length]  # not from the very start, where an outlier may be
@@ -69,7 +69,7 @@ class Source:
         return dtype + f", device={self._device!r}" * (self._device != "cpu")
 
     def vector(self, name: str, vector: Array) -> str:
-        values, fmt = as_rows(vector)[:, 0], format_of(vector)
+        values, fmt = decode(vector), format_of(vector)
         filler = {0: "zeros", 1: "ones"}.get(values[0]) if (values == values[0]).all() else None
         if not filler:
             return self._array(name, values, fmt)
@@ -79,8 +79,27 @@ class Source:
             else f"numpy.{filler}({len(values)})"
         )
 
-    def tensor(self, name: str, tensor: Array) -> list[str]:
+    def tensor(self, name: str, tensor: Array, grouping: Grouping) -> list[str]:
         """Lines that leave it contiguous under its name."""
+        if grouping.pools:
+            return self._by_channel(name, tensor)
+        if tensor.size <= _MOST_NUMBERS:
+            return [f"{name} = {self._array(name, decode(tensor), format_of(tensor))}"]
+        count = grouping.view[0]
+        samples = tensor.reshape(count, -1)
+        periods = (
+            p for p in (1, self._period) if 0 < p < count and (samples == samples[np.arange(count) % p]).all()
+        )
+        kept = next(periods, count)
+        lines, whole = self._by_channel(name, samples[:kept].reshape(1, -1, grouping.n)), name
+        if kept < count:
+            part, times = f"{name}.reshape({kept}, -1)", (-(-count // kept), 1)
+            whole = (
+                f"{part}.repeat{times}" if self._device else f"numpy.tile({part}, {times})"
+            ) + f"[:{count}]"
+        return [*lines, f"{name} = {whole}.reshape{tensor.shape}"]
+
+    def _by_channel(self, name: str, tensor: Array) -> list[str]:
         pattern, exceptions = _pattern(tensor, self._period)
         fmt, (batch, channels, *image) = format_of(tensor), tensor.shape
         n, length = batch * math.prod(image), pattern.shape[1]
@@ -99,7 +118,8 @@ class Source:
         lines = [f"{name} = {filled}"]
         for channel, position in exceptions.tolist():
             sample, *place = map(int, np.unravel_index(position, (batch, *image)))
-            lines.append(f"{name}{[sample, channel, *place]} = {as_rows(tensor)[channel, position].item()!r}")
+            at = (sample, channel, *place)
+            lines.append(f"{name}{list(at)} = {decode(tensor)[at].item()!r}")
         return lines
 
 

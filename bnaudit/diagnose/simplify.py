@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bnaudit.diagnose.lab import CHEAP, Lab, with_channels
+from bnaudit.diagnose.lab import CHEAP, Lab, with_row_count
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.recipe import PLAIN_CALL, Recipe, Strides
 
@@ -58,10 +58,16 @@ class _Descent:
     def cut_down(self, longest: int) -> None:
         if self._lab.path.compiles:
             return
-        narrower = (with_channels(self.recipe.shape, c) for c in _FEWER_CHANNELS if c < self.recipe.channels)
-        any(self.reset(shape=shape) for shape in narrower)
-        while self.recipe.n > longest and self.to(self._lab.shorter(self.recipe, 4)):
+        any(self.to(with_row_count(self.recipe, c)) for c in _FEWER_CHANNELS if c < self.recipe.rows)
+        while not self.recipe.grouping.pools and self._to_fewer(
+            with_row_count(self.recipe, self.recipe.rows // 4 + 1)
+        ):
             pass
+        while self.recipe.n > longest and self._to_fewer(self._lab.shorter(self.recipe, 4)):
+            pass
+
+    def _to_fewer(self, recipe: Recipe) -> bool:
+        return recipe.elements < self.recipe.elements and self.to(recipe)
 
 
 def affordable(lab: Lab, symptom: Symptom) -> Symptom:
@@ -83,7 +89,7 @@ def simplified(lab: Lab, symptom: Symptom, allows: Callable[[Recipe], bool]) -> 
             d.reset(storage=replace(d.recipe.storage, **{tensor: 0}))
         for tensor in d.recipe.frozen:
             d.reset(frozen=tuple(name for name in d.recipe.frozen if name != tensor))
-    if not any(d.reset(shape=shape) for shape in lab.plain_shapes()):
+    if not any(map(d.to, lab.on_plain_shapes(d.recipe))):
         d.cut_down(_SHORT_ENOUGH)
     d.reset(training=True)
     if not d.reset(strides=plainest_strides(lab.layouts)):
@@ -97,5 +103,5 @@ def simplified(lab: Lab, symptom: Symptom, allows: Callable[[Recipe], bool]) -> 
                 d.reset(**{axis: value})
         d.reset(running=running)
         d.reset(seed=0)
-    any(d.reset(shape=shape) for shape in lab.plain_shapes())
+    any(map(d.to, lab.on_plain_shapes(d.recipe)))
     return d.symptom

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from bnaudit.diagnose.lab import Lab, with_channels
+from bnaudit.diagnose.lab import Lab, with_row_count
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.outputs import BACKWARD
 from bnaudit.recipe import COUNTED_RANGES, Recipe
@@ -36,16 +36,19 @@ def smallest(lab: Lab, start: Symptom, keeps_cause: Callable[[Symptom], bool]) -
         "gradient_scale": _toward_zero(own.gradient_scale),
         "weights": list(dict.fromkeys(("initial", own.weights))) if own.weights != "absent" else ["absent"],
     }
-    known = sorted({*lab.plain_shapes(), own.shape}, key=math.prod)
+    known = sorted({each.shape for each in (*lab.on_plain_shapes(own), own)}, key=math.prod)
     sizes: list[Sequence[Any]] = [known[: known.index(own.shape) + 1]]
     if not lab.path.compiles:
         sizes = [_up_to(size) for size in own.shape]
+        if own.groups:  # so that the channels stay a multiple of the groups
+            sizes[1], axes["groups"] = _up_to(own.channels // own.groups), _up_to(own.groups)
 
     def built(rungs: list[Any]) -> Recipe:
         shape, values = rungs[: len(sizes)], rungs[len(sizes) :]
-        return own.but(
-            shape=shape[0] if lab.path.compiles else tuple(shape), **dict(zip(axes, values, strict=True))
-        )
+        changes = dict(zip(axes, values, strict=True))
+        if lab.path.compiles:
+            return own.but(shape=shape[0], **changes)
+        return own.but(shape=(shape[0], shape[1] * changes.get("groups", 1), *shape[2:]), **changes)
 
     def shows(recipe: Recipe) -> Symptom | None:
         if recipe == own:
@@ -58,9 +61,9 @@ def smallest(lab: Lab, start: Symptom, keeps_cause: Callable[[Symptom], bool]) -
     tries = _TRIES if own.elements <= _QUICK else _TRIES_IF_SLOW
     rungs = shrink([*sizes, *axes.values()], lambda rungs: bool(shows(built(rungs))), own.seed, tries)
     best = shows(built(rungs)) or start
-    if best.recipe.channels > 2 and best.recipe.n <= _SPELLED_OUT and not lab.path.compiles:
+    if best.recipe.rows > 2 and best.recipe.n <= _SPELLED_OUT and not lab.path.compiles:
         # Many channels may only be there to give one the right values, which another seed can do too.
-        two = best.recipe.but(shape=with_channels(best.recipe.shape, 2))
+        two = with_row_count(best.recipe, 2)
         best = next(filter(None, (shows(two.but(seed=seed)) for seed in range(_OTHER_SEEDS))), best)
     is_spelled_out = best.recipe.values == "constant" and start.output not in BACKWARD
     if best.recipe.elements > _SPELLED_OUT and not is_spelled_out:  # a repeated pattern fits in a script
@@ -68,6 +71,11 @@ def smallest(lab: Lab, start: Symptom, keeps_cause: Callable[[Symptom], bool]) -
             best.recipe.but(period=p, seed=seed) for p in _PERIODS for seed in (own.seed, own.seed + 1)
         )
         best = next(
-            (seen for recipe in repeating if recipe.period < recipe.n and (seen := shows(recipe))), best
+            (
+                seen
+                for recipe in repeating
+                if recipe.period < max(recipe.n, recipe.terms) and (seen := shows(recipe))
+            ),
+            best,
         )
     return best

@@ -1,6 +1,7 @@
 """Where an error starts, which is known even when its cause is not."""
 
 from bnaudit.diagnose.lab import Lab
+from bnaudit.diagnose.pattern import scatter
 from bnaudit.diagnose.symptom import ALIKE, CLEAR, REMOVED, Symptom, capped_ratio
 from bnaudit.outputs import BACKWARD, GRADIENT_SUMS, RUNNING_STATISTICS
 from bnaudit.recipe import SMALLEST_WIDE_EPS, Recipe
@@ -42,6 +43,14 @@ def first_stage(lab: Lab, symptom: Symptom, *, misreads: bool = False) -> str:
         return "backward_sums" if is_off(*GRADIENT_SUMS) else "dx"
     if output == "save_mean" or (output == "save_invstd" and is_off("running_var")):
         return "statistics"
+    if output == "x_plus_z":
+        return "call"
+    if not recipe.grouping.pools and output not in RUNNING_STATISTICS:
+        trial = lab.trial(recipe, "y")  # an error of the statistics moves a whole row alike
+        is_scattered = (
+            trial and not seen.is_non_finite and scatter(trial.around_worst("y"), "y", seen.share / REMOVED)
+        )
+        return "normalisation" if is_scattered else "statistics"
     if not recipe.training:
         return "running_update" if output in RUNNING_STATISTICS else "normalisation"
     # Eval mode takes no statistics, so what is off there too is in the normalisation.

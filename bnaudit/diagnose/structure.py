@@ -47,7 +47,9 @@ def by_fault(lab: Lab, symptom: Symptom) -> Outcome:
         words = f"{message[0].upper()}{message[1:].splitlines()[0]}."
         if fault == "second_call":
             return proved(by_fault, "state_corruption", words, "history", **_OF_HISTORY)
-        remedy = "Leave the caller's tensors alone, and use scratch memory of your own."
+        remedy = (
+            "Use scratch memory of your own; or if this is meant, declare @bnaudit.kernel(overwrites=...)."
+        )
         return proved(
             by_fault, "state_corruption", words, fault, title="It changes its inputs", remedy=remedy
         )
@@ -61,7 +63,7 @@ def by_fault(lab: Lab, symptom: Symptom) -> Outcome:
         title = f"{symptom.output} has {FAULTS[fault]}"
         return proved(by_fault, "output_format", f"{title}.", fault, title=title)
     if symptom.recipe.has_no_variance:
-        more = symptom.recipe.but(shape=lab.plain_shapes()[-1])
+        more = lab.on_plain_shapes(symptom.recipe)[-1]
         if symptom.is_gone_in(lab.measure(more)):
             words = f"With n = 1, {symptom.describe()}; with n = {more.n} it is right."
             return proved(by_fault, "single_value", words)
@@ -76,7 +78,7 @@ _OF_HISTORY = {
 
 def _errors_by_history(lab: Lab, recipe: Recipe, output: str) -> tuple[float, float] | None:
     """The errors on one input after two different calls, if they are far apart."""
-    other_shape = recipe.but(shape=next(shape for shape in lab.plain_shapes() if shape != recipe.shape))
+    other_shape = next((r for r in lab.on_plain_shapes(recipe) if r.shape != recipe.shape), recipe)
     other_values = recipe.but(seed=recipe.seed + 1, offset=4, scale=recipe.scale + 1)
     answers = [seen.measurement for seen in lab.observe([other_shape, recipe, other_values, recipe])]
     errors = [m.outputs[output] for m in answers[1::2] if output in m.outputs]

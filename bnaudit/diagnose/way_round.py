@@ -21,6 +21,8 @@ def _is_open(failure: Failure, change: Change) -> bool:
         FORMATS[change.dtype].itemsize <= own.format.itemsize or change.dtype not in lab.path.dtypes
     ):
         return False
+    if change.needs_channels and not own.grouping.pools:
+        return False
     return bool(code_for(lab, change)) and (not change.layout or lab.takes_layout(change.layout))
 
 

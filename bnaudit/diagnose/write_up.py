@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from bnaudit.diagnose.causes import CAUSES, Proof
+from bnaudit.diagnose.causes import CAUSES, OTHER_REMEDIES, Proof
 from bnaudit.diagnose.defect import Defect
 from bnaudit.diagnose.filing import Diagnosis, Example
 from bnaudit.diagnose.lab import CHEAP, Lab
@@ -14,6 +14,7 @@ from bnaudit.diagnose.smallest import smallest
 from bnaudit.diagnose.symptom import GROSS, Symptom
 from bnaudit.diagnose.triage import Filed
 from bnaudit.diagnose.way_round import Failure, code_for, mended, way_round
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import FULL_SIZE, SAVED_STATISTICS, STAGES
 from bnaudit.paths.workarounds import CHANGES
 from bnaudit.recipe import COUNTED_RANGES
@@ -68,13 +69,25 @@ def _title(proof: Proof) -> str:
     return proof.title or CAUSES[proof.cause].title
 
 
-def _remedy(proof: Proof) -> str:
-    return proof.remedy or CAUSES[proof.cause].remedy
+def _remedy(proof: Proof, op: str) -> str:
+    own = proof.remedy or CAUSES[proof.cause].remedy
+    if op == BATCH_NORM:
+        return own
+    if ("running" in own and not OPS[op].has_running and proof.cause in OTHER_REMEDIES) or not proof.remedy:
+        own = OTHER_REMEDIES.get(proof.cause, own)
+    if proof.formula.startswith("rounds the normalised value"):
+        own += " Or if this is meant, declare @bnaudit.kernel(rounds_before_weight=True)."
+    return OPS[op].in_its_words(own)
 
 
 def _fails_alike_on_torch(lab: Lab, example: Symptom) -> bool:
     """Whether PyTorch's own kernel fails here too, and gives the same wrong answer on two inputs."""
-    if lab.path.backend or not example.output or example.fault:
+    if (
+        lab.path.backend
+        or (lab.path.conventions and lab.plan.op != BATCH_NORM)
+        or not example.output
+        or example.fault
+    ):
         return False
     # A kernel that reads stray memory differs even from itself on some calls, so there are spare inputs.
     fresh = (
@@ -225,7 +238,11 @@ class WriteUp:
         cause, title = (
             (proof.cause, _title(shown.defect.proof)) if proof else ("unknown", CAUSES["unknown"].title)
         )
-        code = code_for(lab, CHANGES[change]) if change and mended((lab, small), change) else ""
+        own_words = OPS[lab.plan.op].in_its_words
+        title, code = (
+            own_words(title),
+            code_for(lab, CHANGES[change]) if change and mended((lab, small), change) else "",
+        )
         script, inputs = standalone_script(lab, small, title, code)
         is_bare = all(s.recipe.weights == s.recipe.running == "absent" for s in symptoms)
         remarks = (_WITHOUT_PARAMETERS * (is_bare and small.recipe.params == "fp32"), remark)
@@ -233,8 +250,8 @@ class WriteUp:
             "",
             cause,
             title,
-            " ".join(filter(None, (proof.evidence if proof else _UNPROVED, *remarks))),
-            _remedy(shown.defect.proof),
+            own_words(" ".join(filter(None, (proof.evidence if proof else _UNPROVED, *remarks)))),
+            _remedy(shown.defect.proof, lab.plan.op),
             output=small.output,
             worst=worst.measurement,
             worst_output=worst.output,
@@ -262,6 +279,7 @@ class WriteUp:
                 own.example.is_wrong,
                 not self._others(own.defect, own.example),
                 _clarity(own.example),
+                own.example.recipe.layout == "contiguous" and not own.example.recipe.grouping.pools,
             )
 
         lead = max(shown, key=as_lead)
@@ -288,14 +306,15 @@ class WriteUp:
             defect.kind,
             defect.proof.cause,
             defect.stage,
-            _title(defect.proof),
-            examples[0].finding.evidence + more,
-            _remedy(defect.proof),
+            OPS[lab.plan.op].in_its_words(_title(defect.proof)),
+            examples[0].finding.evidence + OPS[lab.plan.op].in_its_words(more),
+            _remedy(defect.proof, lab.plan.op),
             conditions=dict.fromkeys(paths, root.conditions),
             identity=(implementation or lab.path.name, *defect.proof.key),
             tested_workaround=workaround,
             inherited_by=tuple(path for path in paths if is_torchs or self._labs[path] is not root.lab),
             same_as_torch=is_torchs,
+            op=lab.plan.op,
         )
         return Diagnosis(cause, examples)
 

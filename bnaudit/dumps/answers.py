@@ -26,8 +26,9 @@ from bnaudit.executor.environment import environment_key
 from bnaudit.inputs.expansion import digest
 from bnaudit.inputs.presets import PRESETS
 from bnaudit.machine import usable_cores
-from bnaudit.measure.scorer import Scorer
+from bnaudit.measure.row_scorer import scorer_for
 from bnaudit.measure.spot_check import spot_check
+from bnaudit.ops import OPS
 from bnaudit.outputs import OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS
 from bnaudit.progress import Progress
 from bnaudit.recipe import COUNTED_RANGES, RANGES
@@ -66,7 +67,7 @@ def _read(place: Path, case: Case, settings: CallSettings, choices: Mapping[str,
         values = reading.load(entries, (key for keys in found.values() for key in keys), place)
         found = names.with_values(found, values)
         unread = Unread.of(place, entries, every, choices)
-        unread.ask_about(absent_outputs(case, found), case.x.size, case.x.shape[1])
+        unread.ask_about(absent_outputs(case, found), case.x.size, case.channels)
     try:
         return named_arrays(found, values, settings)
     except InputError as error:
@@ -101,7 +102,9 @@ def _as_scored(name: str, array: Array, case: Case, exported: Exported) -> Array
     """An answer with its channels on axis 1, and in its input's format if it was only widened from that."""
     if name in FULL_SIZE_KEYS and array.ndim == case.x.ndim:
         array = np.moveaxis(array, exporting.channel_axis(exported.recipe), 1)
-    elif name not in FULL_SIZE_KEYS and array.size == max(array.shape, default=1):
+    elif name not in FULL_SIZE_KEYS and (
+        name in names.SAVED_KEYS or array.size == max(array.shape, default=1)
+    ):
         array = array.reshape(-1)
     fmt = case.format if name in FULL_SIZE_KEYS else exported.recipe.parameter_format
     return array if name in names.SAVED_KEYS else as_computed(array, fmt)
@@ -110,6 +113,8 @@ def _as_scored(name: str, array: Array, case: Case, exported: Exported) -> Array
 def _has_use_for(case: Case, name: str) -> bool:
     """Whether a program could have given this output for the case."""
     output = OUTPUTS[name]
+    if name == "save_mean" and not OPS[case.op].centred:
+        return False
     has_input = not output.input or output.input in case.tensors()
     return has_input and (case.training or not output.statistic)
 
@@ -152,7 +157,7 @@ def _measure(
     conventions = replace(settings, saves_variance=settings.saves_variance or "save_var" in given).conventions
     if case.running_mean is None:
         outputs = {name: array for name, array in outputs.items() if name not in RUNNING_STATISTICS}
-    errors = Scorer(case, conventions, usable_cores()).score(outputs)
+    errors = scorer_for(case, conventions, usable_cores()).score(outputs)
     absent = {
         name for name in OUTPUT_NAMES if name not in outputs and _has_use_for(case, name) and case.n > 1
     }
@@ -220,12 +225,13 @@ def gather(
     choices: Mapping[str, str],
     progress: Progress,
 ) -> RunData:
-    started, measured = time.monotonic(), []
+    started, measured, settings = time.monotonic(), [], replace(settings, op=manifest.plan.op)
     path = PathInfo(
         f"program.{name}",
         summary="answers to `bnaudit export`",
         layouts=manifest.plan.layouts,
         fused=manifest.fused,
+        op=manifest.plan.op,
         conventions=settings.conventions.declared(),
     )
     for exported in progress.track("check", manifest.cases, len(manifest.cases)):

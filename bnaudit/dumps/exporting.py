@@ -13,6 +13,7 @@ from bnaudit.case import Case
 from bnaudit.errors import InputError
 from bnaudit.inputs.expansion import digest, expand_values, with_residual
 from bnaudit.inputs.grid import grid
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.progress import Progress
 from bnaudit.recipe import EXPANSION_VERSION, Recipe
 from bnaudit.results import Plan
@@ -24,7 +25,7 @@ MANIFEST = "export.json"
 FORMAT = StoredFormat(
     "bnaudit-export",
     "export",
-    {"version": 1, "expansion_version": EXPANSION_VERSION},
+    {"version": 2, "expansion_version": EXPANSION_VERSION},
     fix="undo any edit, or export again to another folder and give that as --inputs",
 )
 _FOLDER = FolderKind(FileKind("an export", f'"{FORMAT.name}"'), MANIFEST, ("*",))
@@ -48,8 +49,10 @@ class Manifest:
         if not self.cases or not all(case.folder.isascii() and case.folder.isdigit() for case in self.cases):
             raise ValueError("its cases must be in numbered folders")
         for recipe in (case.recipe for case in self.cases):
-            if recipe.dtype not in self.plan.dtypes or recipe.params not in self.plan.params_for(
-                recipe.dtype
+            if (
+                recipe.op != self.plan.op
+                or recipe.dtype not in self.plan.dtypes
+                or recipe.params not in self.plan.params_for(recipe.dtype)
             ):
                 raise ValueError("its cases are not those of its plan")
 
@@ -76,6 +79,14 @@ def _write_case(folder: Path, case: Case, recipe: Recipe) -> None:
         "channel_axis": np.int32(channel_axis(recipe)),
         "dtype": np.bytes_(recipe.dtype),
     }
+    if recipe.op != BATCH_NORM:
+        scalars = {
+            name: v for name, v in scalars.items() if name != "channel_axis" or OPS[recipe.op].axis == 1
+        }
+        scalars |= {
+            "op": np.bytes_(recipe.op),
+            **({"num_groups": np.int32(recipe.groups)} if recipe.groups else {}),
+        }
     folder.mkdir()
     for name, array in (as_written(case, recipe) | scalars).items():
         np.save(folder / f"{name}.npy", np.asarray(array, order="C"))
@@ -104,8 +115,8 @@ def export(plan: Plan, fused: bool, out: Path, overwrite: bool, progress: Progre
     )
     if not planned:
         raise InputError("these options leave no case to export")
-    needed = sum(recipe.elements * recipe.format.itemsize * (2 + fused) for _, recipe in planned)
-    cases = []
+    needed = sum(recipe.elements * recipe.format.itemsize * (2 + 2 * fused) for _, recipe in planned)
+    cases, is_batch_norm = [], plan.op == BATCH_NORM
     with writing(out):
         _make_room(out, needed, overwrite)
         try:
@@ -115,11 +126,12 @@ def export(plan: Plan, fused: bool, out: Path, overwrite: bool, progress: Progre
                 _write_case(out / cases[-1].folder, case, recipe)
             stored = {
                 **FORMAT.header(),
+                **({"version": 1} if is_batch_norm else {}),  # which an older release reads rightly
                 "written_by": __version__,
                 "plan": {
                     key: value
                     for key, value in asdict(plan).items()
-                    if key not in ("pins_threads", "named", "workloads")
+                    if key not in ("pins_threads", "named", "workloads", *("op", "groups") * is_batch_norm)
                 },
                 "fused": fused,
             }

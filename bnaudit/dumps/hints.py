@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import AssembledCall, assemble
 from bnaudit.errors import InputError
 from bnaudit.formats import FORMATS
-from bnaudit.measure.scorer import Scorer
+from bnaudit.measure.row_scorer import scorer_for
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS, channel_of
 from bnaudit.results import OutputError
 
@@ -27,6 +29,14 @@ _NARROWER = ("fp32", "fp16", "bf16")
 def _alternatives(name: str, call: AssembledCall, settings: CallSettings) -> Iterator[dict[str, Any]]:
     case = call.case
     if name == "y":
+        if case.op != BATCH_NORM:
+            names = "one_plus_weight", "rounds_before_weight", *["rounds_sum"] * (case.z is not None)
+            yield from ({name: not getattr(settings, name)} for name in names)
+            yield from (
+                {"op": op.name}
+                for op in OPS.values()
+                if op.axis == -1 == OPS[case.op].axis and op.name != case.op
+            )
         yield from ({"training": not case.training}, {"relu": not case.relu})
         yield from ({"dtype": dtype} for dtype in _NARROWER if FORMATS[dtype].itemsize < case.format.itemsize)
         yield from ({"eps": eps} for eps in _USUAL_EPS if settings.eps is None and eps != case.eps)
@@ -48,7 +58,7 @@ def _alternatives(name: str, call: AssembledCall, settings: CallSettings) -> Ite
 def _is_sound(name: str, arrays: Mapping[str, Array], settings: CallSettings) -> bool:
     with suppress(InputError):
         call = assemble(arrays, settings)
-        return Scorer(call.case, settings.conventions).is_sound(name, call.outputs)
+        return scorer_for(call.case, settings.conventions).is_sound(name, call.outputs)
     return False
 
 
@@ -87,7 +97,8 @@ def _other_operators(
     """Operators that are taken for batch norm, tried on one channel."""
     x, y = one["x"], one["y"]
     if x.ndim > 2 and len(x) > 1 and _is_sound_forward(one, x.swapaxes(0, 1), y.swapaxes(0, 1), settings):
-        yield "the worst channel of y is sound as an instance norm, which normalises each sample alone"
+        words = "the worst channel of y is sound as an instance norm, which normalises each sample alone"
+        yield f"{words}; {settings.option('op', 'instance_norm')} judges that"
     for key, mask in masks:
         kept = kept_by(mask)
         parts = () if kept is None else (kept, ~kept)  # some masks mark the padding
@@ -95,6 +106,10 @@ def _other_operators(
             yield f"the worst channel of y is sound as a batch norm masked by {key}; {UNMASKING}"
         else:
             yield f"{key} was not read; if the statistics leave out masked elements, {UNMASKING}"
+
+
+def _spelled(change: Mapping[str, Any], settings: CallSettings) -> str:
+    return " and ".join(settings.option(*item) for item in change.items())
 
 
 def hints(
@@ -106,7 +121,19 @@ def hints(
 ) -> Iterator[str]:
     failing = [name for name, error in errors.items() if error.exceeds() and error.index]
     if "y" in failing:  # whatever explains y may explain the rest
-        failing, arrays = ["y"], {name: a for name, a in arrays.items() if name not in ("dy", *BACKWARD)}
+        failing, arrays = (
+            ["y"],
+            {name: a for name, a in arrays.items() if name not in ("dy", "dsum", *BACKWARD)},
+        )
+    if call.case.op != BATCH_NORM:
+        for name in failing:
+            changes = (
+                c
+                for c in _alternatives(name, call, settings)
+                if _is_sound(name, arrays, replace(settings, **c))
+            )
+            yield from (f"{name} is sound with {_spelled(change, settings)}" for change in islice(changes, 1))
+        return
     one_channel = cache(partial(_one_channel, arrays, call.channel_axis))
     if "y" in failing:
         assumed_axis = settings.channel_axis is None and call.channel_axis < call.case.x.ndim - 1
@@ -126,6 +153,5 @@ def hints(
         worst = one_channel(channel_of(name, errors[name].index))
         for change in _alternatives(name, call, settings):
             if _is_sound(name, worst, replace(settings, channel_axis=1, **change)):
-                options = " and ".join(settings.option(*item) for item in change.items())
-                yield f"the worst channel of {name} is sound with {options}"
+                yield f"the worst channel of {name} is sound with {_spelled(change, settings)}"
                 break

@@ -16,7 +16,8 @@ from bnaudit.dumps.unread import Unread, absent_outputs, ask_about_dy
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import parse_format
 from bnaudit.machine import keeping_subnormals, usable_cores
-from bnaudit.measure.scorer import Scorer
+from bnaudit.measure.row_scorer import scorer_for
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import BACKWARD, OUTPUTS, RUNNING_STATISTICS
 from bnaudit.recipe import Recipe, Strides
 from bnaudit.results import LIMIT, OutputError, PathInfo, Plan, worst_verdict
@@ -59,11 +60,13 @@ class Judgement:
         return asdict(self) | {"coverage": self.coverage.to_json()}
 
     def describe_call(self) -> str:
-        call = self.call
+        call, op = self.call, OPS[self.call["op"]]
         words = [
+            *[op.title] * (op.name != BATCH_NORM),
             f"{call['dtype']} x of shape {call['shape']}",
-            f"channel axis {call['channel_axis']}",
-            "training" if call["training"] else "eval",
+            *[f"channel axis {call['channel_axis']}"] * (op.axis == 1),
+            *[f"{call['groups']} groups"] * bool(call["groups"]),
+            *["training" if call["training"] else "eval"] * op.has_running,
             f"eps {call['eps']:g}",
             *([f"momentum {call['momentum']:g}"] if self.outputs.keys() & RUNNING_STATISTICS else []),
             *(["ReLU"] if call["relu"] else []),
@@ -123,7 +126,12 @@ def _with_stored(
     settings: CallSettings, found: Mapping[str, list[str]], values: Mapping[str, Any]
 ) -> CallSettings:
     for name in (name for name in names.SETTINGS if name in found and getattr(settings, name) is None):
-        choices = {settings.with_values({name: values[key]}) for key in found[name]}
+        try:
+            choices = {settings.with_values({name: values[key]}) for key in found[name]}
+        except InputError:
+            if name == "op" and "norm" not in str(values[found[name][0]]).lower():  # a note of the user's own
+                continue
+            raise
         if len(choices) > 1:
             raise InputError(f"{name} is ambiguous: {' and '.join(found[name][:_KEYS_SHOWN])} differ")
         settings = choices.pop()
@@ -142,13 +150,17 @@ def _coverage(call: AssembledCall, errors: Mapping[str, OutputError]) -> Coverag
     case = call.case
     recipe = Recipe(
         shape=case.x.shape,
+        op=case.op,
+        groups=case.groups,
         training=case.training,
         running="absent" if case.running_mean is None else "matching",
         frozen=tuple(name for name in ("weight", "bias") if getattr(case, name) is None),
-        strides=Strides.uniform("contiguous" if call.channel_axis == 1 else "channels_last"),
+        strides=Strides.uniform(
+            "contiguous" if 1 in (call.channel_axis, -OPS[case.op].axis) else "channels_last"
+        ),
     )
     attempt = CaseErrors(recipe, "", figures=dict.fromkeys(call.outputs, CoarseError()))
-    coverage = Coverage.of([attempt], PathInfo("", fused=case.z is not None), Plan())
+    coverage = Coverage.of([attempt], PathInfo("", fused=case.z is not None), Plan(op=case.op))
     given, coarser = case.tensors(), []
     for name in errors:
         source = OUTPUTS[name].input if OUTPUTS[name].input in given else "x"
@@ -191,14 +203,14 @@ def _judge(
     call = assemble(arrays, settings)
     if absent := [name for name in strictness.outputs if wanted and name not in call.outputs]:
         raise InputError(f"{absent[0]} was asked for, but is missing")
-    sizes = call.case.x.size, call.case.x.shape[1]
+    sizes = call.case.x.size, call.case.channels
     if not wanted:
         if unread:
             unread.ask_about(absent_outputs(call.case, arrays), *sizes)
             unread.ask_about_rivals(arrays, found)
         if not is_drawn:
             ask_about_dy(arrays, unread.declared if unread else (), settings)
-    scorer = Scorer(call.case, settings.conventions, threads or usable_cores())
+    scorer = scorer_for(call.case, settings.conventions, threads or usable_cores())
     scored = scorer.score(call.outputs, any_format=True)
     # Running statistics that rightly stayed as they were in eval have no error to give.
     unchanged = {
@@ -211,19 +223,24 @@ def _judge(
         raise InputError(f"{wanted[0]} has no exact value with one value a channel")
     case, used = call.case, {*settings_keys, *(key for group in found.values() for key in group)}
     if unread and any(map(strictness.rejects, errors.values())):
-        unread.ask_about((name for name in ("weight", "bias", "z") if name not in arrays), *sizes)
+        unread.ask_about(
+            (name for name in ("weight", *["bias"] * OPS[case.op].centred, "z") if name not in arrays), *sizes
+        )
     return Judgement(
         verdict=worst_verdict(error.verdict for error in errors.values()),
         worst_ratio=max((e.ratio for e in errors.values() if e.has_finite), default=None),
         passed=not any(map(strictness.rejects, errors.values())),
         limit=strictness.limit,
         max_ulp=strictness.max_ulp,
-        outputs={name: _in_own_axes(error, call.channel_axis) for name, error in errors.items()},
+        outputs={
+            name: _in_own_axes(error, 1 if OPS[case.op].axis == -1 else call.channel_axis)
+            for name, error in errors.items()
+        },
         call={
             "dtype": case.format.name,
             "shape": arrays["x"].shape,
             "channel_axis": call.channel_axis,
-            **{name: getattr(case, name) for name in ("training", "relu", "eps", "momentum")},
+            **{name: getattr(case, name) for name in ("op", "groups", "training", "relu", "eps", "momentum")},
             "formats": {name: format_of(call.outputs[name]).name for name in errors},
             "keys": {name: group[0] for name, group in found.items()},
         },
@@ -277,6 +294,12 @@ def check(
     max_ulp: float | None = None,
     output: str | Sequence[str] | None = None,
     threads: int | None = None,
+    op: str | None = None,
+    num_groups: int | None = None,
+    normalized_shape: int | Sequence[int] | None = None,
+    rounds_before_weight: bool = False,
+    one_plus_weight: bool = False,
+    rounds_sum: bool = False,
     **tensors: Any,
 ) -> Judgement:
     """Judge one batch-norm call from its tensors, which may be torch, NumPy or JAX arrays.
@@ -295,6 +318,10 @@ def check(
     limit, output: the largest ratio that passes (32), and the outputs to judge (all).
     max_ulp: the largest error of any element that passes, in ULPs. Without `limit`, it is the only one.
     threads: for the scoring; all cores by default.
+    op: "layer_norm", "rms_norm", "group_norm" or "instance_norm", in place of batch norm. With these, `z` is
+        added first, `x_plus_z` is that sum as an output, and `dsum` its own gradient.
+    num_groups, normalized_shape: as in torch. The second is by default the weight's, or the last axis.
+    rounds_before_weight, one_plus_weight, rounds_sum: as for `bnaudit.kernel`.
 
     Raises ValueError if the tensors do not make one call with an exact answer.
     """
@@ -318,6 +345,12 @@ def check(
         biased_running_var=biased_running_var,
         momentum_weights_old=momentum_weights_old,
         saves_variance=saves_variance,
+        rounds_before_weight=rounds_before_weight,
+        one_plus_weight=one_plus_weight,
+        rounds_sum=rounds_sum,
+        op=op,
+        num_groups=num_groups,
+        normalized_shape=normalized_shape,  # type: ignore[arg-type]
         from_torch=is_torch(values[found["x"][0]]),
     )
     # `strategies.tensors` gives dy to all. A gradient given as None, though, is one that went missing.

@@ -15,7 +15,17 @@ KEY_OF_OUTPUT = {name: f"new_{name}" if name in RUNNING_STATISTICS else name for
 OUTPUT_OF_KEY = {key: name for name, key in KEY_OF_OUTPUT.items()} | {"save_var": "save_invstd"}
 FULL_SIZE_KEYS = (*(name for name in INPUTS if name not in VECTORS), *FULL_SIZE)
 SAVED_KEYS = tuple(key for key, name in OUTPUT_OF_KEY.items() if name in SAVED_STATISTICS)
-SETTINGS = ("eps", "momentum", "training", "relu", "channel_axis", "dtype")
+SETTINGS = (
+    "eps",
+    "momentum",
+    "training",
+    "relu",
+    "channel_axis",
+    "dtype",
+    "op",
+    "num_groups",
+    "normalized_shape",
+)
 
 
 _UNSETTLED = ("mean", "var", "old_mean", "old_var")

@@ -1,6 +1,7 @@
 """What must be known of a call besides its tensors."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -8,11 +9,20 @@ from typing import Any
 from bnaudit.case import Conventions
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import parse_format
+from bnaudit.ops import BATCH_NORM, OPS, parse_op
 from bnaudit.recipe import PARAMS
 
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _ORIGINS = ("from_terminal", "from_torch")
-_FLAGS = ("training", "relu", "biased_running_var", "momentum_weights_old", "saves_variance")
+CONVENTIONS = (
+    "biased_running_var",
+    "momentum_weights_old",
+    "saves_variance",
+    "rounds_before_weight",
+    "one_plus_weight",
+    "rounds_sum",
+)
+_FLAGS = ("training", "relu", *CONVENTIONS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +39,12 @@ class CallSettings:
     biased_running_var: bool = False
     momentum_weights_old: bool = False
     saves_variance: bool = False
+    rounds_before_weight: bool = False
+    one_plus_weight: bool = False
+    rounds_sum: bool = False
+    op: str | None = None
+    num_groups: int | None = None
+    normalized_shape: tuple[int, ...] | None = None
     from_terminal: bool = False  # decides how messages spell an option
     from_torch: bool = False  # live torch tensors, whose channels are on axis 1 unless told otherwise
 
@@ -40,11 +56,18 @@ class CallSettings:
 
     @property
     def is_training(self) -> bool:
-        return self.training is not False
+        return self.training is not False or not OPS[self.own_op].has_running
 
     @property
     def conventions(self) -> Conventions:
-        return Conventions(self.biased_running_var, self.momentum_weights_old, self.saves_variance)
+        chosen = Conventions(**{name: getattr(self, name) for name in CONVENTIONS})
+        if self.own_op == BATCH_NORM and (others := [n for n in CONVENTIONS[3:] if getattr(self, n)]):
+            raise InputError(f"{self.option(others[0], True)} is not for batch norm; name the op")
+        return chosen
+
+    @property
+    def own_op(self) -> str:
+        return self.op or BATCH_NORM
 
     @property
     def weight_of_new_statistic(self) -> float:
@@ -58,7 +81,7 @@ class CallSettings:
             return f"{name}={value!r}"
         if name == "training":
             return "--training" if value else "--eval"
-        flag = name.replace("_", "-")
+        flag = name.removeprefix("num_").replace("_", "-")
         return f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag} {value}"
 
 
@@ -76,10 +99,15 @@ def _scalar(name: str, value: Any) -> Any:
 
 
 def _parse(name: str, given: Any) -> Any:
+    if name == "normalized_shape":
+        sizes = re.findall(r"\d+", str(given.tolist() if hasattr(given, "tolist") else given))
+        return tuple(map(int, sizes))
     value = _scalar(name, given)
     text = str(value).strip().lower()
     if name == "dtype":
         return parse_format(value).name
+    if name == "op":
+        return parse_op(value)
     if name == "params":
         if text not in PARAMS:
             raise unknown("params", value, PARAMS)
@@ -96,7 +124,8 @@ def _parse(name: str, given: Any) -> Any:
         "eps": (0 <= number < 1e30, "a number, 0 or more"),
         "momentum": (0 <= number <= 1, "a number from 0 to 1"),
         "channel_axis": (number in range(-5, 5), "an axis of x"),
+        "num_groups": (number >= 1 and number.is_integer(), "a whole number, 1 or more"),
     }[name]
     if not is_allowed:
         raise InputError(f"{name} must be {wanted}, not {value!r}")
-    return int(number) if name == "channel_axis" else number
+    return int(number) if name in ("channel_axis", "num_groups") else number

@@ -1,5 +1,6 @@
 """Arrays as people have them, made into a case and its outputs. Nothing is copied that need not be."""
 
+import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,13 +10,15 @@ import numpy as np
 
 from bnaudit.arrays import Array, decode, encode, format_of, is_float, round_to
 from bnaudit.case import VECTORS, Case
-from bnaudit.dumps.names import FULL_SIZE_KEYS, KEY_OF_OUTPUT, OUTPUT_OF_KEY
+from bnaudit.dumps.names import FULL_SIZE_KEYS, KEY_OF_OUTPUT, OUTPUT_OF_KEY, SAVED_KEYS
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.errors import InputError
 from bnaudit.formats import FORMATS, Format
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS
 
 _NEEDS = dict.fromkeys(BACKWARD, "dy") | {KEY_OF_OUTPUT[name]: name for name in RUNNING_STATISTICS}
+_NEEDS |= {"x_plus_z": "z", "dsum": "x_plus_z"}
 _PIECE = 1 << 16
 
 
@@ -148,6 +151,17 @@ class AssembledCall:
 
 
 def _check_presence(names: set[str], settings: CallSettings) -> None:
+    op = OPS[settings.own_op]
+    lacking = {
+        "dsum": op.name == BATCH_NORM,
+        "x_plus_z": op.name == BATCH_NORM,
+        **dict.fromkeys(("bias", "dbias", "save_mean"), not op.centred),
+        **dict.fromkeys(RUNNING_STATISTICS, not op.has_running),
+    }
+    for name in (name for name in sorted(names) if lacking.get(name)):
+        raise InputError(f"{op.name} has no {name}")
+    if settings.relu and op.name != BATCH_NORM:
+        raise InputError(f"{op.name} has no ReLU; z alone is added before it")
     for name in sorted(names & _NEEDS.keys()):
         if _NEEDS[name] not in names:
             raise InputError(f"{name} cannot be judged without {_NEEDS[name]}, which is missing")
@@ -159,14 +173,44 @@ def _check_presence(names: set[str], settings: CallSettings) -> None:
         raise InputError(f"give save_invstd or save_var, not both{advice}")
 
 
+def _along_last_axis(arrays: Mapping[str, Array], settings: CallSettings) -> dict[str, Array]:
+    """With all the normalised axes as one, and at most four before it."""
+    shape, weight = arrays["x"].shape, arrays.get("weight")
+    sizes = settings.normalized_shape or (shape[-1:] if weight is None else weight.shape)
+    width = math.prod(sizes)
+    count = next((k for k in range(1, len(shape) + 1) if math.prod(shape[-k:]) == width), 0)
+    if not count or not width:
+        raise InputError(f"shape mismatch: x is {shape}, which does not end in {tuple(sizes)}")
+    lead = shape[:-count] if 0 < len(shape) - count <= 4 else (math.prod(shape[:-count]),)
+    return {
+        name: (a.reshape(*lead, width) if a.shape == shape else a)
+        if name in FULL_SIZE_KEYS
+        else a.reshape(-1)
+        for name, a in arrays.items()
+    }
+
+
+def _groups(channels: int, settings: CallSettings) -> int:
+    if settings.own_op != "group_norm":
+        return 0
+    if not settings.num_groups or channels % settings.num_groups:
+        option = settings.option("num_groups", "N").replace("'", "")
+        raise InputError(f"a group norm needs {option}, a divisor of its {channels} channels")
+    return settings.num_groups
+
+
 def assemble(arrays: Mapping[str, Array], settings: CallSettings) -> AssembledCall:
     """Make a case and its outputs of `arrays`, which has x and y at least, under our names."""
     _check_presence(set(arrays), settings)
+    is_last = OPS[settings.own_op].axis == -1
+    arrays = _along_last_axis(arrays, settings) if is_last else arrays
     shape = arrays["x"].shape
     if not 2 <= len(shape) <= 5 or 0 in shape:
         raise InputError(f"x has shape {shape}, and needs 2 to 5 axes, none of them empty")
     vectors = {name: array for name, array in arrays.items() if name not in FULL_SIZE_KEYS}
-    axis = _channel_axis(shape, vectors, settings)
+    if settings.own_op != BATCH_NORM:  # whose saved statistics are each sample's
+        vectors = {name: array for name, array in vectors.items() if name not in SAVED_KEYS}
+    axis = len(shape) - 1 if is_last else _channel_axis(shape, vectors, settings)
     x, ready = _in_true_format(arrays["x"], settings), {}
     for name, array in {**arrays, "x": x}.items():
         if name in FULL_SIZE_KEYS and array.shape != shape:
@@ -178,7 +222,9 @@ def assemble(arrays: Mapping[str, Array], settings: CallSettings) -> AssembledCa
             )
         if name in OUTPUT_OF_KEY and (name in FULL_SIZE_KEYS or settings.params == "cast"):
             array = as_computed(array, format_of(x))
-        ready[name] = np.moveaxis(array, axis, 1) if name in FULL_SIZE_KEYS else array.reshape(-1)
+        ready[name] = (
+            np.moveaxis(array, axis, axis if is_last else 1) if name in FULL_SIZE_KEYS else array.reshape(-1)
+        )
     case = Case(
         ready["x"],
         weight=ready.get("weight"),
@@ -191,7 +237,14 @@ def assemble(arrays: Mapping[str, Array], settings: CallSettings) -> AssembledCa
         training=settings.is_training,
         eps=1e-5 if settings.eps is None else settings.eps,
         momentum=settings.weight_of_new_statistic,
+        op=settings.own_op,
+        groups=_groups(shape[axis], settings),
+        dsum=ready.get("dsum"),
     )
+    for name in (name for name in SAVED_KEYS if name in ready and ready[name].size != case.rows):
+        raise InputError(
+            f"shape mismatch: {name} is {arrays[name].shape}, and should have {case.rows} values"
+        )
     return AssembledCall(
         case, {OUTPUT_OF_KEY[name]: ready[name] for name in OUTPUT_OF_KEY if name in ready}, axis
     )

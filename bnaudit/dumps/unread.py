@@ -13,6 +13,7 @@ from bnaudit.dumps import names, reading
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import as_numpy
 from bnaudit.errors import InputError
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import BACKWARD, OUTPUTS, RUNNING_STATISTICS
 from bnaudit.store.tensor_files import StoredValue
 
@@ -97,6 +98,10 @@ class Unread:
 def absent_outputs(case: Case, present: Collection[str]) -> list[str]:
     """The keys of the outputs that the call could have had, and that are not there."""
     given = {names.OUTPUT_OF_KEY.get(key) for key in present} | ({"dz"} if case.z is None else set())
+    if case.z is None or case.op == BATCH_NORM:
+        given.add("x_plus_z")
+    if not OPS[case.op].centred:
+        given |= {"dbias", "save_mean"}
     if case.running_mean is None and "save_mean" not in given:
         given |= set(RUNNING_STATISTICS)  # so that a stray mean is taken for the batch's
     return [

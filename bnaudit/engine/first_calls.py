@@ -6,16 +6,18 @@ from itertools import combinations
 
 from bnaudit.case import NO_GRADIENT
 from bnaudit.executor import Call, Executor, Job, Observation
-from bnaudit.inputs.grid import GridPoint
-from bnaudit.recipe import LAYOUTS, PLAIN_SHAPE, Recipe, Strides
+from bnaudit.inputs.grid import GridPoint, plain_shape
+from bnaudit.ops import BATCH_NORM, OPS
+from bnaudit.recipe import LAYOUTS, Recipe, Strides
 from bnaudit.results import Measurement, PathInfo, Plan
 from bnaudit.results.declarations import Options, spelled
+from bnaudit.results.summary import grouped
 from bnaudit.wording import joined
 
 _RANKS_BY_PREFERENCE = (4, 3, 5, 2)
-_WAYS_OF_CALLING: Options = (("arrays", "numpy"), ("channel_axis", -1), ("fused_add_relu", True))
-_CONVENTIONS: Options = (("biased_running_var", True), ("momentum", "old"), ("saves_variance", True))
-_LAST_AXIS: Options = _WAYS_OF_CALLING[1:2]
+_LAST_AXIS: Options = (("channel_axis", -1),)
+_OF_RUNNING: Options = (("biased_running_var", True), ("momentum", "old"))
+_OF_OTHER_OPS: Options = (("one_plus_weight", True), ("rounds_before_weight", True))
 _SAFE_ON_ANY_AXIS = (3, 4, 4, 4, 4)  # a compiled kernel that takes another axis for C stays in bounds
 _NUMPY_GRADIENTS = ", with backward= if it has gradients"
 
@@ -31,7 +33,12 @@ class FirstCalls:
 def _plainness(recipe: Recipe) -> tuple[object, ...]:
     """PLAIN_SHAPE has no two sizes alike, so a mistaken axis cannot pass by luck."""
     is_odd = bool(recipe.absent or recipe.call_axes or recipe.n == 1)
-    return is_odd, LAYOUTS.index(recipe.layout), recipe.shape != PLAIN_SHAPE, len(recipe.shape) != 4
+    return (
+        is_odd,
+        LAYOUTS.index(recipe.layout),
+        recipe.shape != plain_shape(recipe.op),
+        len(recipe.shape) != OPS[recipe.op].usual_rank,
+    )
 
 
 def _plainest(path: PathInfo, plan: Plan, points: Sequence[GridPoint]) -> list[tuple[str, Recipe]]:
@@ -57,6 +64,16 @@ def _has_no_usable_y(m: Measurement) -> bool:
 class _Caller:
     def __init__(self, executor: Executor, path: PathInfo, plan: Plan) -> None:
         self._executor, self._path, self._plan = executor, path, plan
+        op, is_other = OPS[plan.op], plan.op != BATCH_NORM
+        self.other_axis = _LAST_AXIS * (op.axis == 1)
+        fusing = "fused_add" if is_other else "fused_add_relu"
+        self._ways_of_calling = ("arrays", "numpy"), *self.other_axis, (fusing, True)
+        self._conventions = (
+            *_OF_RUNNING * op.has_running,
+            ("saves_variance", True),
+            *_OF_OTHER_OPS * is_other,
+            *[("rounds_sum", True)] * (is_other and path.fused),
+        )
 
     def observe(self, cases: Sequence[tuple[str, Recipe]]) -> list[Observation]:
         seen: list[Observation] = []
@@ -82,7 +99,7 @@ class _Caller:
     def mending_crashes(self, crashes: Sequence[Measurement]) -> Options:
         """The first declaration under which y is right; or else, the first under which there is one."""
         running: list[Options] = []
-        for options in _subsets(_WAYS_OF_CALLING):
+        for options in _subsets(self._ways_of_calling):
             if measured := self.under(options, crashes):
                 if not any(map(_has_no_usable_y, measured)):
                     return options
@@ -92,7 +109,8 @@ class _Caller:
 
     def mending_errors(self, failures: Sequence[Measurement]) -> Options:
         is_gross = any(map(_has_no_usable_y, failures))
-        for options in [_LAST_AXIS] if is_gross else _subsets(_CONVENTIONS):
+        conventions = () if is_gross and self._plan.op == BATCH_NORM else _subsets(self._conventions)
+        for options in filter(None, (self.other_axis * is_gross, *conventions)):
             if (measured := self.under(options, failures)) and not any(m.exceeds() for m in measured):
                 return options
         return ()
@@ -118,7 +136,8 @@ def first_calls(executor: Executor, path: PathInfo, plan: Plan, points: Sequence
     if not path.is_kernel:
         return FirstCalls(path)
     caller, seen = _Caller(executor, path, plan), list[Observation]()
-    ranks = [rank for rank in _RANKS_BY_PREFERENCE if rank in path.ranks]
+    usual = OPS[plan.op].usual_rank
+    ranks = [rank for rank in dict.fromkeys((usual, *_RANKS_BY_PREFERENCE)) if rank in path.ranks]
     advice, refusals = "", tuple[Measurement, ...]()
     for rank in ranks:
         seen = caller.observe(_plainest(replace(path, usual_rank=rank), plan, points))
@@ -126,7 +145,8 @@ def first_calls(executor: Executor, path: PathInfo, plan: Plan, points: Sequence
             break
         refusals = refusals or tuple(o.measurement for o in seen)
         if (
-            rank == 4
+            rank == usual
+            and caller.other_axis
             and (moved := caller.under(_LAST_AXIS, [seen[0].measurement]))
             and not moved[0].exceeds()
         ):
@@ -138,9 +158,13 @@ def first_calls(executor: Executor, path: PathInfo, plan: Plan, points: Sequence
     if misfit := _misfit(caller, seen):
         return FirstCalls(replace(path, misfit=misfit), tuple(failures))
     crashes = tuple(m for m in failures if m.verdict == "crashed")
-    # In 16 bits, other losses may hide what a convention mends.
-    wrong = [m for m in failures if m.outputs and m.target == failures[0].target]
-    if not wrong or not (options := caller.mending_errors(wrong)):
+    # In 16 bits, other losses may hide what a convention mends. But some conventions show only there.
+    groups = list(grouped((m for m in failures if m.outputs), lambda m: m.target).values())
+    mended = (
+        (group, caller.mending_errors(group)) for group in groups[: 1 if plan.op == BATCH_NORM else None]
+    )
+    wrong, options = max(mended, key=lambda pair: len(pair[1]), default=([], ()))
+    if not options:
         return FirstCalls(path, crashes, refusals, advice)
     outputs = joined(
         list(dict.fromkeys(n for m in wrong for n, error in m.outputs.items() if error.exceeds()))

@@ -13,7 +13,8 @@ from bnaudit import paths as registry
 from bnaudit.errors import DEFAULT_TIMEOUT, InputError, choose, listed
 from bnaudit.formats import parse_dtypes
 from bnaudit.inputs.grid import GridPoint
-from bnaudit.inputs.workloads import NETWORKS, planned
+from bnaudit.inputs.workloads import NETWORKS, networks_for, planned
+from bnaudit.ops import BATCH_NORM, parse_op
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.user import given_kernel
 from bnaudit.recipe import CALL_AXES, LAYOUTS, MODES, MOST_THREADS, PARAMS, RANGES, Recipe
@@ -38,6 +39,8 @@ UNPINNED = _Unpinned(1)  # the default of `threads`: one, except in the cases th
 class SweepRequest:
     """A sweep's options. None leaves a choice to the run that is resumed or imitated, or to the default."""
 
+    op: object = None
+    groups: int | None = None
     dtype: object = None
     path: object = None
     kernel: Any = None
@@ -67,6 +70,10 @@ class SweepRequest:
             count = getattr(self, name)
             if count is not None and not (isinstance(count, int) and 1 <= count <= MOST_THREADS):
                 raise InputError(f"{name} must be a whole number from 1 to {MOST_THREADS}, not {count!r}")
+        if self.groups is not None and not (isinstance(self.groups, int) and self.groups >= 1):
+            raise InputError(
+                f"the number of groups must be a whole number of at least 1, not {self.groups!r}"
+            )
         if self.seed is not None and not isinstance(self.seed, int):
             raise InputError(f"the seed must be a whole number, not {self.seed!r}")
         if not 0 < self.timeout < math.inf:
@@ -80,6 +87,8 @@ class SweepRequest:
 
     def plan(self, basis: Plan | None = None) -> Plan:
         chosen: dict[str, Any] = {
+            "op": parse_op(self.op),
+            "groups": self.groups,
             "dtypes": parse_dtypes(self.dtype),
             "params": self.params and choose("params", self.params, PARAMS),
             "ranges": self.range and choose("range", self.range, RANGES),
@@ -89,10 +98,12 @@ class SweepRequest:
             "threads": self.threads and int(self.threads),
         }
         chosen = {key: value for key, value in chosen.items() if value}
+        if self.like and basis and chosen.get("op", basis.op) != basis.op:
+            raise InputError(f"{self.like} is a run of {basis.op}, so --like cannot go with another --op")
         plan = replace(basis or Plan(), **chosen)
         if not (self.resume and basis):  # which goes on as it began, whatever options are given again
             pins_threads = plan.pins_threads or ("threads" in chosen and self.threads is not UNPINNED)
-            named = (name for name in (*NAMEABLE, "workloads") if name in chosen or name in plan.named)
+            named = (name for name in (*NAMEABLE, "workloads", "op") if name in chosen or name in plan.named)
             plan = replace(plan, pins_threads=pins_threads, named=tuple(named))
         if not any(plan.params_for(dtype) for dtype in plan.dtypes):
             raise InputError("fp64 data has only cast parameters; leave out --params fp32")
@@ -110,7 +121,7 @@ class SweepRequest:
     def _with_workloads(self, plan: Plan, is_inherited: bool) -> Plan:
         depth = "deep" if self.every_layer else plan.preset
         if not self.workload:
-            usual = planned(() if plan.shapes else tuple(NETWORKS), depth, plan.shapes)
+            usual = planned(() if plan.shapes else networks_for(plan.op), depth, plan.shapes)
             if is_inherited and self.every_layer:
                 usual = planned([w.name for w in plan.workloads if w.name in NETWORKS], depth, plan.shapes)
             workloads = plan.workloads if is_inherited and not self.every_layer else usual
@@ -119,6 +130,8 @@ class SweepRequest:
         files = [Path(name).expanduser() for name in given if _is_a_watch(name)]
         others = [name for name in given if not _is_a_watch(name)]
         names = choose("workload", others, (*NETWORKS, NO_WORKLOAD)) if others else ()
+        for name in (name for name in names if name not in (*networks_for(plan.op), NO_WORKLOAD)):
+            raise InputError(f"the workload {name} is for --op {' or '.join(NETWORKS[name].ops)}")
         if NO_WORKLOAD in names:
             if len(names) > 1 or files:
                 raise InputError(f"the workload {NO_WORKLOAD} cannot go with others")
@@ -126,7 +139,9 @@ class SweepRequest:
         if "typical" not in plan.ranges:
             raise InputError("workloads have typical values, so --range must include typical")
         named = (*(n for n in plan.named if n != "workloads"), "workloads")
-        return replace(plan, workloads=(*_watched(files), *planned(names, depth, plan.shapes)), named=named)
+        return replace(
+            plan, workloads=(*_watched(files, plan.op), *planned(names, depth, plan.shapes)), named=named
+        )
 
     def paths(self, basis: RunData | None = None) -> list[str | KernelPath]:
         """Registered names and kernels' sources, and objects for the kernels that were given as such."""
@@ -135,7 +150,8 @@ class SweepRequest:
         if self.interpret and not kernels and (self.path or basis is None or not self.resume):
             raise InputError("--interpret is for a Triton kernel of your own; name it with --kernel")
         if kernels or self.path or basis is None:
-            built_in = registry.matching(listed(self.path)) if self.path or not kernels else []
+            op = parse_op(self.op) or (basis.plan.op if basis else BATCH_NORM)
+            built_in = registry.matching(listed(self.path), op) if self.path or not kernels else []
             return [*(path.name for path in built_in), *kernels]
         for path in basis.paths:
             if not path.source and path.name not in registry.registered():
@@ -156,9 +172,9 @@ def _is_a_watch(name: str) -> bool:
     return not is_known and (name.endswith(".json") or Path(name).expanduser().is_dir())
 
 
-def _watched(places: Sequence[Path]) -> list[Workload]:
+def _watched(places: Sequence[Path], op: str) -> list[Workload]:
     """The shapes of watched runs. Any axes past the fifth are joined to it."""
-    stored, workloads = list(map(watched_shapes, places)), []
+    stored, workloads = [watched_shapes(place, op) for place in places], []
     for mode, name in (("train", "watched"), ("eval", "watched-eval")):
         shapes = [(*s[:4], math.prod(s[4:])) if s[5:] else s for each in stored for s in each.get(mode, ())]
         if layers := parse_shapes(shapes):
@@ -210,7 +226,8 @@ def cases_digest(points: Sequence[GridPoint]) -> str:
     """Name a set of cases. Fields that a stored run may lack count only where they are used."""
 
     def fields(recipe: Recipe) -> dict[str, Any]:
-        return {k: v for k, v in asdict(recipe).items() if k not in CALL_AXES or k in recipe.call_axes}
+        used = (*recipe.call_axes, *("op", "groups") * (recipe.op != BATCH_NORM))
+        return {k: v for k, v in asdict(recipe).items() if k in used or k not in (*CALL_AXES, "op", "groups")}
 
     listed_points = [{"series": p.series, "recipes": [fields(r) for r in p.recipes]} for p in points]
     return hashlib.sha256(json.dumps(listed_points).encode()).hexdigest()[:16]

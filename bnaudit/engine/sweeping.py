@@ -47,7 +47,11 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
         shard = request.chosen_shard() or (earlier.shard if earlier else None)
         executor = stack.enter_context(_executor(request, plan, request.paths(earlier or model), in_workers))
         progress.start("starting")
-        tried = [first_calls(executor, path, plan, points) for path in executor.describe(plan.dtypes)]
+        if request.kernel and not (request.op or earlier or model) and (op := executor.own_op()) != plan.op:
+            plan, points = _planned(replace(request, op=op), None, None)
+        tried = [
+            first_calls(executor, path, plan, points) for path in executor.describe(plan.dtypes, plan.op)
+        ]
         paths = tuple(first.path for first in tried)
         run = RunData(
             plan,

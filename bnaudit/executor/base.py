@@ -60,8 +60,8 @@ class Executor(ABC):
     slots = 1
 
     @abstractmethod
-    def describe(self, dtypes: Sequence[str]) -> list[PathInfo]:
-        """Probe the executor's paths where they will run."""
+    def describe(self, dtypes: Sequence[str], op: str = "") -> list[PathInfo]:
+        """Probe the executor's paths where they will run. With no `op`, each computes its own."""
 
     @abstractmethod
     def observe(self, job: Job) -> list[Observation]:

@@ -20,16 +20,19 @@ _pools: dict[str, WorkerPool] = {}  # in a Dask worker, by sweep
 _pools_lock = threading.Lock()
 
 
-def _on_worker(sweep: tuple[str, tuple[str, ...], float, tuple[str, ...]], job: Job | None) -> Any:
+_Sweep = tuple[str, tuple[str, ...], float, tuple[tuple[str, ...], str]]  # the last is the dtypes and the op
+
+
+def _on_worker(sweep: _Sweep, job: Job | None) -> Any:
     from distributed import get_worker
 
-    token, sources, timeout, dtypes = sweep
+    token, sources, timeout, probe = sweep
     with _pools_lock:
         is_new = token not in _pools
         if is_new:
             _pools[token] = WorkerPool(sources, get_worker().state.nthreads, timeout)
         pool = _pools[token]
-        described = pool.describe(dtypes) if is_new or job is None else None
+        described = pool.describe(*probe) if is_new or job is None else None
     return described if job is None else pool.observe(job)
 
 
@@ -53,19 +56,14 @@ class Cluster(Executor):
                 f"the Dask scheduler at {address} got no worker in {_WORKER_SECONDS} s"
             ) from None
         self.slots = 2 * sum(self._client.nthreads().values())  # twice, to hide the round trips
-        self._sweep: tuple[str, tuple[str, ...], float, tuple[str, ...]] = (
-            uuid.uuid4().hex,
-            tuple(sources),
-            timeout,
-            (),
-        )
+        self._sweep: _Sweep = (uuid.uuid4().hex, tuple(sources), timeout, ((), ""))
 
     def _remotely(self, job: Job | None) -> Any:
         # Bound in a partial, or Dask would take the tuples inside for a task graph of its own.
         return self._client.submit(partial(_on_worker, self._sweep, job), pure=False).result()
 
-    def describe(self, dtypes: Sequence[str]) -> list[PathInfo]:
-        self._sweep = (*self._sweep[:3], tuple(dtypes))
+    def describe(self, dtypes: Sequence[str], op: str = "") -> list[PathInfo]:
+        self._sweep = (*self._sweep[:3], (tuple(dtypes), op))
         return list(self._remotely(None))
 
     def observe(self, job: Job) -> list[Observation]:

@@ -16,8 +16,8 @@ class InProcess(Executor):
         self._measurer = Measurer({path.name: path for path in paths})
         self._lock = threading.Lock()  # torch's thread count belongs to the whole process
 
-    def describe(self, dtypes: Sequence[str]) -> list[PathInfo]:
-        return [path.info(tuple(dtypes)) for path in self._paths]
+    def describe(self, dtypes: Sequence[str], op: str = "") -> list[PathInfo]:
+        return [path.for_op(op).info(tuple(dtypes)) for path in self._paths]
 
     def observe(self, job: Job) -> list[Observation]:
         with self._lock, keeping_subnormals():

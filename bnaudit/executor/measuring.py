@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import torch
 
@@ -17,6 +17,7 @@ from bnaudit.inputs.expansion import digest, expand_distinct, with_residual
 from bnaudit.inputs.memory import StridedCase
 from bnaudit.machine import keeping_subnormals
 from bnaudit.measure.repeats import RepeatScorer
+from bnaudit.ops import OPS
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
 from bnaudit.paths.cuda_device import is_device_fault
@@ -54,7 +55,7 @@ class _Values:
         if key not in self._laid_out:
             self._laid_out.clear()
             case = self.distinct if one_copy else self._whole
-            case = replace(case, dy=case.dy if differentiates else None, timed=timed)
+            case = replace(case if differentiates else replace(case, dy=None, dsum=None), timed=timed)
             self._laid_out[key] = StridedCase.of(case, recipe)
         return self._laid_out[key]
 
@@ -114,6 +115,7 @@ class Measurer:
         guard: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self._paths, self._guard = paths, guard
+        self._in_op = cache(lambda name, op: paths[name].for_op(op))
         self._modules_told: dict[str, int] = {}
         self._environments: dict[str, tuple[str, Environment]] = {}
 
@@ -126,13 +128,15 @@ class Measurer:
     def run(self, job: Job) -> Iterator[Observation]:
         expanded_from, shared = None, dict[bool, _Values]()  # by whether they are for a fused path
         for name, recipe in job.calls:
-            path, key = _as_called(self._paths[name], job), recipe.values_only()
+            path, key = _as_called(self._in_op(name, recipe.op), job), recipe.values_only()
             if key != expanded_from:
                 shared.clear()  # first, so that two large cases are never held at once
                 expanded_from, shared = key, {False: _Values(job.values or expand_distinct(recipe))}
             if path.fused and True not in shared:
                 plain = shared[False].distinct
-                shared[True] = _Values(plain if plain.relu else with_residual(plain, recipe))
+                shared[True] = _Values(
+                    plain if plain.relu or plain.z is not None else with_residual(plain, recipe)
+                )
             observation = self._observe(path, recipe, shared[path.fused], job)
             if path.misfit and observation.measurement.exceeds():
                 observation = replace(observation, misfit=path.misfit)
@@ -225,7 +229,8 @@ class Measurer:
                 raise _failure(error, path, case) from None
             finally:
                 sys.stdout.flush()
-        return outputs, [*outputs.changed, *strided.changed(memories)]
+        changed = (*outputs.changed, *strided.changed(memories))
+        return outputs, [name for name in changed if not path.conventions.overwrites(name)]
 
 
 def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
@@ -237,7 +242,7 @@ def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
         return decline
     # With one value there is no variance to estimate, so any refusal is right. A device's fault is none.
     if case.training and case.n == 1 and not is_device_fault(error):
-        return _CallError("unsupported", "it refuses one value per channel")
+        return _CallError("unsupported", f"it refuses one value per {OPS[case.op].unit}")
     crash = _CallError("crashed", crash_message(error))
     crash.is_harmless = path.device == "cpu" or isinstance(error, RejectedCallError)
     crash.misfit = misfit_in(error)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from bnaudit.errors import InputError
 from bnaudit.executor.base import Call, Executor, Job, Observation
+from bnaudit.ops import BATCH_NORM
 from bnaudit.results import PathInfo, Target
 from bnaudit.results.run import Environment
 
@@ -26,13 +27,20 @@ class Supervisor(Executor):
         self._deaths: Counter[tuple[Target, str]] = Counter()
         self._lock = threading.Lock()
 
-    def describe(self, dtypes: Sequence[str]) -> list[PathInfo]:
-        described = [(path, part) for part in self._parts for path in part.describe(dtypes)]
+    def describe(self, dtypes: Sequence[str], op: str = "") -> list[PathInfo]:
+        described = [(path, part) for part in self._parts for path in part.describe(dtypes, op)]
         for name, count in Counter(path.name for path, _ in described).items():
             if count > 1:
                 raise InputError(f"two kernels are named {name}; rename one with @bnaudit.kernel(name=...)")
         self._part_of = {path.name: part for path, part in described}
         return [path for path, _ in described]
+
+    def own_op(self) -> str:
+        """The op that its kernels declare, for a user who named none."""
+        declared = dict.fromkeys(path.op for path in self.describe(()) if path.op != BATCH_NORM)
+        if len(declared) > 1:
+            raise InputError(f"a run audits one op, and these kernels compute {' and '.join(declared)}")
+        return next(iter(declared), BATCH_NORM)
 
     def observe(self, job: Job) -> list[Observation]:
         observations: list[Observation] = []

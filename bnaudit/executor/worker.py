@@ -70,8 +70,9 @@ class _Server:
         finally:
             self._clock[:] = ENTERED.pack(0)
 
-    def describe(self, dtypes: tuple[str, ...]) -> Any:
-        return [path.info(dtypes) for path in self._paths]
+    def describe(self, request: tuple[tuple[str, ...], str]) -> Any:
+        dtypes, op = request
+        return [path.for_op(op).info(dtypes) for path in self._paths]
 
     def run(self, job: Job) -> None:
         observations = self._measurer.run(job)

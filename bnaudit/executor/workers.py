@@ -37,10 +37,10 @@ class WorkerPool(Executor):
         self._lock, self._closed = threading.Lock(), False
         self._environments: dict[str, tuple[str, Environment]] = {}
 
-    def describe(self, dtypes: Sequence[str]) -> list[PathInfo]:
+    def describe(self, dtypes: Sequence[str], op: str = "") -> list[PathInfo]:
         with self._borrowed() as slot:
             try:
-                *_, (_, answer) = self._ready(slot).ask("describe", tuple(dtypes), self._timeout)
+                *_, (_, answer) = self._ready(slot).ask("describe", (tuple(dtypes), op), self._timeout)
             except WorkerDiedError as death:
                 raise InputError(
                     f"a worker {death.how} while probing the paths: {_last_line(death)}"

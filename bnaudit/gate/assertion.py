@@ -35,6 +35,8 @@ def assert_accurate(
     threads: int = UNPINNED,
     require_all: bool = False,
     interpret: bool = False,
+    op: str | None = None,
+    groups: int | None = None,
 ) -> None:
     """Raise AssertionError unless every error is within the limit, with no fault and no crash.
 
@@ -58,6 +60,8 @@ def assert_accurate(
     )
     plan = plan_for(
         preset,
+        op=op,
+        groups=groups,
         dtype=dtype,
         params=params,
         range=range,
@@ -66,9 +70,12 @@ def assert_accurate(
         seed=seed,
         threads=threads,
     )
-    with open_executor(named(kernel, interpret)) as executor:
+    with open_executor(named(kernel, interpret, plan.op)) as executor:
+        plan = plan if op else replace(plan, op=executor.own_op())
         points = grid(plan)
-        tried = [first_calls(executor, path, plan, points) for path in executor.describe(plan.dtypes)]
+        tried = [
+            first_calls(executor, path, plan, points) for path in executor.describe(plan.dtypes, plan.op)
+        ]
         paths = tuple(first.path for first in tried)
         every_dtype = bool(dtype) and not is_glob(kernel)
         targets = (

@@ -22,10 +22,10 @@ def is_glob(kernel: object) -> bool:
     return isinstance(kernel, str) and ":" not in kernel and not set(kernel).isdisjoint("*?[")
 
 
-def named(kernel: Any, interpret: bool = False) -> Sequence[str | KernelPath]:
+def named(kernel: Any, interpret: bool = False, op: str = "") -> Sequence[str | KernelPath]:
     """What to give the executor for a callable, a path's name or glob, FILE.py:NAME or MODULE:NAME."""
     is_built_in = isinstance(kernel, str) and ":" not in kernel and not interpret
-    return matching([kernel]) if is_built_in else [given_kernel(kernel, interpret)]
+    return matching([kernel], op) if is_built_in else [given_kernel(kernel, interpret)]
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,6 @@ class GatedPath:
 
 
 @contextmanager
-def open_gated(path: str | KernelPath, dtypes: Sequence[str]) -> Iterator[GatedPath]:
+def open_gated(path: str | KernelPath, dtypes: Sequence[str], op: str = "") -> Iterator[GatedPath]:
     with open_executor([path]) as executor:
-        yield GatedPath(executor.describe(dtypes)[0], executor)
+        yield GatedPath(executor.describe(dtypes, op)[0], executor)

@@ -3,15 +3,17 @@
 import hashlib
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from bnaudit import jit
-from bnaudit.arrays import Array, encode
+from bnaudit.arrays import Array, decode, encode
 from bnaudit.case import Case
 from bnaudit.formats import FP64, Format
 from bnaudit.inputs import generator
-from bnaudit.recipe import DISTINCT_CHANNELS, TRAINED, Recipe
+from bnaudit.ops import BATCH_NORM, OPS
+from bnaudit.recipe import DISTINCT_CHANNELS, OUTLIER_FEATURES, TRAINED, Recipe
 
 _STANDARD_DEVIATION = {
     "uniform": 0.2887,
@@ -26,6 +28,8 @@ _ADMIXTURES = {"drifting": ("sorted", 1.0), TRAINED: ("heavy_tailed", 0.3)}
 _GRADIENT_MEANS = {"offset": 4.1, "constant": 0.9, TRAINED: 1 / 16}
 _GRADIENT_ECHOES = {"correlated": 2.0, TRAINED: 1 / 8}  # of x
 _WEIGHT_GAIN = {"negative": -1.0, "tiny": 2.0**-16, "large": 2.0**12}
+# In every row, in units of the other values' spread. GPT-2 has a few features of about the second size.
+_FEATURE_SIZES = {OUTLIER_FEATURES: (generator.OUTLIER, -100.1), TRAINED: (24.0, -12.0, 6.0)}
 _HASHED_WHOLE = 4096  # bytes; SHA-256 of a large tensor would take longer than scoring it
 
 
@@ -56,9 +60,27 @@ def _fill(
     return tensor
 
 
-def _vectors(recipe: Recipe, stream: str, count: int, kind: str) -> Array:
+def _vectors(recipe: Recipe, stream: str, count: int, kind: str, length: int = 0) -> Array:
     """`count` rows of float64 values, one value for each channel."""
-    return _fill((count, recipe.channels), FP64, 0.0, 1.0, (kind, _key(recipe, stream), 0))
+    return _fill((count, length or recipe.channels), FP64, 0.0, 1.0, (kind, _key(recipe, stream), 0))
+
+
+def _tensor(recipe: Recipe, *how: Any) -> Array:
+    """One of the recipe's shape, whose rows are drawn as a batch norm's channels are."""
+    if recipe.grouping.pools:
+        return _fill(recipe.shape, recipe.format, *how)
+    tensor = _fill((1, recipe.rows, recipe.n), recipe.format, *how).reshape(recipe.grouping.view[0], -1)
+    if recipe.period:  # the samples repeat too
+        tensor = tensor[np.arange(len(tensor)) % recipe.period]
+    return tensor.reshape(recipe.shape)
+
+
+def _add_features(x: Array, recipe: Recipe, widths: Array) -> None:
+    is_hidden_state = recipe.values == TRAINED and OPS[recipe.op].axis == -1
+    rows = x.reshape(recipe.rows, -1)
+    for size in _FEATURE_SIZES[recipe.values] if recipe.values == OUTLIER_FEATURES or is_hidden_state else ():
+        at, largest = _key(recipe, f"feature {size}") % recipe.n, recipe.format.largest
+        rows[:, at] = encode(np.clip(decode(rows[:, at]) + size * widths, -largest, largest), recipe.format)
 
 
 def _finite(vectors: tuple[Array, Array], fmt: Format) -> list[Array]:
@@ -78,7 +100,7 @@ def _shared(tensor: Array, strides: str) -> Array:
 
 def _channel_shapes(recipe: Recipe) -> tuple[Array, Array]:
     """Each channel's centre and width."""
-    jitter, drop = _vectors(recipe, "channels", 2, "uniform")
+    jitter, drop = _vectors(recipe, "channels", 2, "uniform", recipe.rows)
     drops = ((drop + 0.5) * (recipe.spread + 1)).astype(np.int64)
     drops[0], drops[1:2] = 0, recipe.spread
     widths = np.ldexp(1.0, recipe.scale - drops)
@@ -88,7 +110,7 @@ def _channel_shapes(recipe: Recipe) -> tuple[Array, Array]:
         return signed * float(recipe.offset), widths
     offset = max(recipe.offset, 1) if recipe.values == "constant" else recipe.offset
     if recipe.values == TRAINED:  # most are near 0, and the first is the furthest
-        rank = 1 - np.arange(recipe.channels) / (DISTINCT_CHANNELS - 1)
+        rank = 1 - np.arange(recipe.rows) % DISTINCT_CHANNELS / (DISTINCT_CHANNELS - 1)
         signed *= rank * rank * rank
     # The jitter fills the mean's significand. A power of two would add up exactly, and hide most faults.
     return signed * (offset * _STANDARD_DEVIATION.get(recipe.values, 1.0)) * (0.875 + jitter / 4), widths
@@ -118,6 +140,7 @@ def _running_statistics(
     mean, var = np.zeros(recipe.channels), np.full(recipe.channels, float(recipe.running == "initial"))
     if recipe.running == "matching":
         mean_error, var_error = _vectors(recipe, "running", 2, "uniform")
+        centres, widths = centres[: recipe.channels], widths[: recipe.channels]  # those of the first sample
         std = widths * _STANDARD_DEVIATION.get(recipe.values, 1.0)
         mean, var = centres + std * mean_error / 4, std * std * (1 + var_error / 2)
     mean, var = _finite((mean, var), recipe.parameter_format)
@@ -126,7 +149,7 @@ def _running_statistics(
 
 def _drawn_as(recipe: Recipe) -> str:
     """The generator's kind for x."""
-    return "normal" if recipe.values in _ADMIXTURES else recipe.values
+    return "normal" if recipe.values in (*_ADMIXTURES, OUTLIER_FEATURES) else recipe.values
 
 
 def _gradient(recipe: Recipe) -> Array:
@@ -136,7 +159,7 @@ def _gradient(recipe: Recipe) -> Array:
     )
     centre = _GRADIENT_MEANS.get(recipe.gradient, 0.0) * width
     echo = (_drawn_as(recipe), _key(recipe, "x"), _GRADIENT_ECHOES.get(recipe.gradient, 0.0))
-    dy = _fill(recipe.shape, recipe.format, centre, width, (kind, _key(recipe, "dy"), recipe.period), echo)
+    dy = _tensor(recipe, centre, width, (kind, _key(recipe, "dy"), recipe.period), echo)
     return _shared(dy, recipe.strides.dy)
 
 
@@ -156,13 +179,15 @@ def expand_distinct(recipe: Recipe) -> Case:
     centres, widths = _channel_shapes(recipe)
     kind, share = _ADMIXTURES.get(recipe.values, ("normal", 0.0))
     draw = (_drawn_as(recipe), _key(recipe, "x"), recipe.period)
-    x = _fill(recipe.shape, recipe.format, centres, widths, draw, (kind, _key(recipe, "slope"), share))
+    x = _tensor(recipe, centres, widths, draw, (kind, _key(recipe, "slope"), share))
+    if not recipe.grouping.pools:
+        _add_features(x, recipe, widths)
     weight, bias = _parameters(recipe)
     running_mean, running_var = _running_statistics(recipe, centres, widths)
     return Case(
         _shared(x, recipe.strides.x),
         weight,
-        bias,
+        bias if OPS[recipe.op].centred else None,
         running_mean,
         running_var,
         dy=_gradient(recipe),
@@ -170,11 +195,27 @@ def expand_distinct(recipe: Recipe) -> Case:
         training=recipe.training,
         eps=recipe.eps,
         momentum=recipe.momentum,
+        op=recipe.op,
+        groups=recipe.groups,
     )
+
+
+def _with_sum(case: Case, recipe: Recipe) -> Case:
+    """z is of the size of x, and the gradient of their sum of the size of dx, so that neither hides."""
+    widths, fmt = _channel_shapes(recipe)[1], recipe.format
+    z = _tensor(recipe, 0.0, widths / 2, ("normal", _key(recipe, "z"), recipe.period))
+    z = _shared(z, recipe.strides.z)
+    if (np.abs(decode(case.x)) + np.abs(decode(z))).max() > fmt.largest:  # the sum must fit the format
+        z[...] = 0
+    sizes = np.minimum(2.0**recipe.gradient_scale / np.sqrt(widths * widths + recipe.eps), fmt.largest / 8)
+    dsum = _tensor(recipe, 0.0, sizes / 4, ("normal", _key(recipe, "dsum"), recipe.period))
+    return replace(case, z=z, dsum=_shared(dsum, recipe.strides.dy))
 
 
 def with_residual(case: Case, recipe: Recipe) -> Case:
     """The same case for a fused path. A post-ReLU z puts some pre-activations exactly on the kink."""
+    if recipe.op != BATCH_NORM:
+        return _with_sum(case, recipe)
     kind = {"uniform": "uniform", "relu": "relu", "constant": "relu", "sparse": "relu", TRAINED: "relu"}.get(
         recipe.values, "normal"
     )
@@ -185,8 +226,10 @@ def with_residual(case: Case, recipe: Recipe) -> Case:
 
 def digest(case: Case) -> str:
     """Names the input bits, whatever their strides."""
-    shape = (case.x.shape[0], case.width or case.channels, *case.x.shape[2:])
+    shape = (case.x.shape[0], case.width or case.x.shape[1], *case.x.shape[2:])
     hashed = hashlib.sha256(repr((shape, case.training, case.eps, case.momentum)).encode())
+    if case.op != BATCH_NORM:
+        hashed.update(f"{case.op} {case.groups}".encode())
     for name, tensor in case.tensors().items():
         checksum, rest = 0, tensor
         if tensor.nbytes > _HASHED_WHOLE:

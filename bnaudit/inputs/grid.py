@@ -4,15 +4,17 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice, product
 from typing import Any, TypeVar
 
 from bnaudit import recipe as axes
 from bnaudit.formats import FORMATS
-from bnaudit.inputs import picking, shapes
+from bnaudit.inputs import other_ops, picking, shapes
 from bnaudit.inputs.dispatch import dispatch_cases, other_strides
 from bnaudit.inputs.presets import PRESETS, Preset
 from bnaudit.inputs.shapes import Shape
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.recipe import PLAIN_SHAPE, Recipe, Strides
 from bnaudit.results import Plan
 
@@ -269,13 +271,37 @@ def _dispatch_points(plain: Recipe, plan: Plan) -> Iterator[GridPoint]:
         yield GridPoint(series, tuple(layouts))
 
 
+def _in_other_op(points: Sequence[GridPoint], plain: Recipe, plan: Plan) -> Iterator[GridPoint]:
+    def moved(recipe: Recipe) -> Recipe:
+        if plan.shapes:
+            return other_ops.with_own_shape(recipe, plan.op, plan.groups)
+        return other_ops.carried_over(recipe, plan.op)
+
+    has_eval, seen = OPS[plan.op].has_running, set[Recipe]()
+    for point in points:
+        # Cases that differed in what the op does not have are now one.
+        recipes = {r.but(seed=0): r for r in map(moved, (r for r in point.recipes if r.training or has_eval))}
+        yield GridPoint(point.series, tuple(recipe for key, recipe in recipes.items() if key not in seen))
+        seen.update(recipes)
+    plain = moved(plain.but(shape=plan.shapes[0] if plan.shapes else PLAIN_SHAPE))
+    for series, recipe in () if plan.shapes else other_ops.own_cases(plain, PRESETS[plan.preset]):
+        layouts = _in_layouts(fitted(recipe), series, 0)
+        yield GridPoint(series, tuple(layouts[: 3 if recipe.elements <= _LARGEST_STRIDED else 2]))
+
+
+@cache
+def plain_shape(op: str) -> Shape:
+    return other_ops.carried_over(Recipe(shape=PLAIN_SHAPE), op).shape
+
+
 def grid(plan: Plan) -> list[GridPoint]:
     """The plan's cases, with the extreme range last."""
     points = []
     for dtype in plan.dtypes:
         for params in plan.params_for(dtype):
             plain = Recipe(dtype, params, PLAIN_SHAPE, seed=plan.seed)
-            for point in (*_numbered_points(plain, plan), *_dispatch_points(plain, plan)):
+            own = [*_numbered_points(plain, plan), *_dispatch_points(plain, plan)]
+            for point in own if plan.op == BATCH_NORM else _in_other_op(own, plain, plan):
                 wanted = [r for r in point.recipes if r.layout in plan.layouts and r.range in plan.ranges]
                 if wanted:
                     points.append(GridPoint(point.series, tuple(wanted)))
@@ -285,23 +311,17 @@ def grid(plan: Plan) -> list[GridPoint]:
 def compiled_shapes(plan: Plan) -> tuple[Shape, ...]:
     """The few shapes for paths that compile each one, from the smallest."""
     own = sorted(plan.shapes, key=math.prod)
-    return tuple(own) or (
-        shapes.ONE_VALUE[0],
-        shapes.MAP[0],
-        PLAIN_SHAPE,
-        PRESETS[plan.preset].map_shapes[-1],
-    )
+    usual = shapes.ONE_VALUE[0], shapes.MAP[0], PLAIN_SHAPE, PRESETS[plan.preset].map_shapes[-1]
+    return tuple(own or (other_ops.carried_over(Recipe(shape=shape), plan.op).shape for shape in usual))
 
 
 def suits_compiling(recipe: Recipe, plan: Plan) -> bool:
     """Whether one of a few compiled programs serves. Each constant or absent tensor needs another."""
-    usual = (recipe.eps, recipe.momentum) == (1e-5, 0.1) and "absent" not in (recipe.weights, recipe.running)
-    dense_enough = recipe.layout != "strided" or (recipe.strides, recipe.shape) == (
-        Strides.uniform("stepped"),
-        PLAIN_SHAPE,
-    )
-    mode = recipe.training or recipe.shape == PLAIN_SHAPE or bool(plan.shapes)
+    usual = (recipe.eps, recipe.momentum) == (1e-5, 0.1) and not recipe.absent
+    is_plain = recipe.shape == plain_shape(plan.op)
+    dense_enough = recipe.layout != "strided" or (is_plain and recipe.strides == Strides.uniform("stepped"))
+    mode = recipe.training or is_plain or bool(plan.shapes)
     is_plain_call = not recipe.call_axes or (
-        recipe.shape == PLAIN_SHAPE and recipe.call_axes == ("autograd",) and recipe.autograd == "no_grad"
+        is_plain and recipe.call_axes == ("autograd",) and recipe.autograd == "no_grad"
     )
     return usual and dense_enough and mode and is_plain_call and recipe.shape in compiled_shapes(plan)

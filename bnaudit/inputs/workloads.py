@@ -1,11 +1,13 @@
-"""The batch-norm layers of real kinds of network. docs/workloads.md describes them."""
+"""The normalisation layers of real kinds of network. docs/workloads.md describes them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from bnaudit.inputs import picking
 from bnaudit.inputs.grid import fitted
+from bnaudit.inputs.other_ops import with_own_shape
 from bnaudit.inputs.shapes import Shape, resnet50
+from bnaudit.ops import BATCH_NORM
 from bnaudit.recipe import TRAINED, Recipe, Strides
 from bnaudit.results import PathInfo, Plan
 from bnaudit.results.workloads import OWN, Workload
@@ -25,6 +27,7 @@ class _Network:
     default: tuple[Shape, ...]  # one with long channels, and one with many
     deep_adds: tuple[Shape, ...] = ()
     training: bool = True
+    ops: tuple[str, ...] = (BATCH_NORM,)
 
 
 def _at(batch: int, widths: _Widths) -> tuple[Shape, ...]:
@@ -81,7 +84,45 @@ NETWORKS = {
         quick=((65536, 64),),
         default=((65536, 64), (256, 4096)),
     ),
+    "transformer": _Network(
+        "transformers' hidden states in training, from GPT-2's to a 70B model's, and one head's queries",
+        ((8, 1024, 768), (16, 512, 1024), (1, 2048, 4096), (1, 2048, 8192), (32, 2048, 128)),
+        quick=((4, 512, 768),),
+        default=((8, 1024, 768), (1, 2048, 4096)),
+        ops=("layer_norm", "rms_norm"),
+    ),
+    "unet": _Network(
+        "Stable Diffusion's U-Net in training, in 32 groups, on two 64×64 latents",
+        _at(
+            2,
+            {
+                (64, 64): (320, 640, 960),
+                (32, 32): (640, 1280, 1920),
+                (16, 16): (1280, 2560),
+                (8, 8): (1280, 2560),
+            },
+        ),
+        quick=((2, 640, 32, 32),),
+        default=((2, 320, 64, 64), (2, 2560, 16, 16)),
+        ops=("group_norm",),
+    ),
+    "images": _Network(
+        "a style-transfer network in training, on one image of 512×512",
+        _at(1, {(512, 512): (32,), (256, 256): (64,), (128, 128): (128,)}),
+        quick=((1, 128, 128, 128),),
+        default=((1, 32, 512, 512), (1, 128, 128, 128)),
+        ops=("instance_norm",),
+    ),
 }
+
+
+def networks_for(op: str) -> tuple[str, ...]:
+    return tuple(name for name, network in NETWORKS.items() if op in network.ops)
+
+
+def _offset(op: str) -> int:
+    """A hidden state is nearly centred, and the channels of a group have different means."""
+    return {"layer_norm": 0, "rms_norm": 0, "group_norm": 2}.get(op, _OFFSET)
 
 
 def planned(names: Sequence[str], preset: str, own_shapes: Sequence[Shape]) -> tuple[Workload, ...]:
@@ -97,20 +138,21 @@ def planned(names: Sequence[str], preset: str, own_shapes: Sequence[Shape]) -> t
 
 def values_of(workload: Workload, shape: Shape, dtype: str, params: str, plan: Plan) -> Recipe:
     """One layer's contiguous case. benchmarks/calibrate_workloads.py sets these figures beside real ones."""
-    return Recipe(
+    recipe = Recipe(
         dtype,
         params,
         shape,
         TRAINED,
         scale=_SCALE,
         spread=3,
-        offset=_OFFSET,
-        running="matching",
+        offset=_offset(plan.op),
+        running="matching" if plan.op == BATCH_NORM or not workload.training else "absent",
         gradient=TRAINED,
         gradient_scale=_GRADIENT_SCALE,
         training=workload.training,
         seed=picking.number(plan.seed, shape) % 1_000_000,
     )
+    return with_own_shape(recipe, plan.op, plan.groups if workload.name == OWN else 0)
 
 
 def stepped_layers(plan: Plan) -> list[tuple[Workload, Shape]]:
@@ -135,7 +177,7 @@ def steps_from(layer: Recipe) -> list[Recipe]:
 
 
 def step_name(recipe: Recipe) -> str:
-    if recipe.offset != _OFFSET:
+    if recipe.offset != _offset(recipe.op):
         return f"|mean|/std {recipe.offset:,}"
     if recipe.scale != _SCALE:
         return f"x times 2^{recipe.scale - _SCALE}"

@@ -3,22 +3,43 @@
 The tests hold the fused scorer to this. It rests on the float64 reference, so it cannot judge fp64 data.
 """
 
+from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from bnaudit_reference import float64
 
-from bnaudit.arrays import Array, decode, per_channel, ulp
+from bnaudit.arrays import Array, decode, round_to, ulp
 from bnaudit.case import Case, Conventions
 from bnaudit.formats import Format
+from bnaudit.ops import OPS
 from bnaudit.results import LIMIT
 
 
 def reference_arguments(case: Case, conventions: Conventions) -> dict[str, Any]:
     """The case as either reference takes it."""
-    options = {name: getattr(case, name) for name in ("relu", "training", "momentum", "eps")}
     tensors = {name: decode(tensor) for name, tensor in case.tensors().items()}
-    return {**tensors, **options, "biased_running_var": conventions.biased_running_var}
+    options = {
+        "momentum": case.momentum,
+        "eps": case.eps,
+        "biased_running_var": conventions.biased_running_var,
+    }
+    if case.grouping.pools:
+        return {**tensors, **options, "relu": case.relu, "training": case.training}
+    if conventions.one_plus_weight and "weight" in tensors:
+        tensors["weight"] = 1 + tensors["weight"]
+    if conventions.rounds_sum and "z" in tensors:
+        tensors |= {"x": round_to(tensors["x"] + tensors["z"], case.format), "z": 0 * tensors["z"]}
+    return {**tensors, **options, "view": case.grouping.view, "centred": OPS[case.op].centred}
+
+
+def by_reference(
+    reference: ModuleType, case: Case, conventions: Conventions, **more: Any
+) -> dict[str, Array]:
+    function = reference.batch_norm if case.grouping.pools else reference.normalise
+    answers: dict[str, Array] = function(**reference_arguments(case, conventions) | more)
+    return answers
 
 
 class PlainMeasure:
@@ -31,39 +52,52 @@ class PlainMeasure:
 
     def __init__(self, case: Case, conventions: Conventions, outputs: dict[str, Array] | None = None) -> None:
         self._accumulator = case.format.accumulator
-        arguments = reference_arguments(case, conventions)
-        self._evaluate(case, conventions, arguments)
+        if outputs and "x_plus_z" not in outputs:  # so no gradient came that way
+            case = replace(case, dsum=None)
+        self._evaluate(case, conventions)
         if case.relu and outputs and case.dy is not None:
-            unrectified: dict[str, Any] = {**arguments, "relu": False, "dy": None}
-            before_relu = float64.batch_norm(**unrectified)["y"]
+            before_relu = by_reference(float64, case, conventions, relu=False, dy=None)["y"]
             kernel_open = decode(outputs.get("dz", outputs["y"])) != 0
             near_kink = np.abs(before_relu) <= LIMIT * self._unit("y") + ulp(0.0, case.format) / 2
             follows_y = kernel_open == (decode(outputs["y"]) > 0)
             mask = np.where(near_kink | follows_y, kernel_open, before_relu > 0)
-            self._evaluate(case, conventions, {**arguments, "mask": mask})
+            self._evaluate(case, conventions, mask=mask)
 
-    def _evaluate(self, case: Case, conventions: Conventions, arguments: dict[str, Any]) -> None:
-        exact = float64.batch_norm(**arguments)
-        x, axes = arguments["x"], (0, *range(2, case.x.ndim))
+    def _evaluate(self, case: Case, conventions: Conventions, **mask: Array) -> None:
+        exact, given = (
+            by_reference(float64, case, conventions, **mask),
+            reference_arguments(case, conventions),
+        )
+        view, pools, centred = case.grouping.view, case.grouping.pools, OPS[case.op].centred
         slack, tiny = LIMIT * self._accumulator.unit_roundoff, self._accumulator.smallest_normal
 
         def m(values: Array) -> Array:
-            return np.asarray(values.mean(axis=axes, keepdims=True))
+            return np.asarray(values.mean(axis=(0, 2, 3) if pools else (2, 3), keepdims=True))
+
+        def total(values: Array) -> Array:
+            return np.asarray(values.sum(axis=(0, 3)))
+
+        def tensor(name: str) -> Array:
+            return np.reshape(given.get(name, np.zeros(view)), view)
 
         def vector(name: str, default: float = 0.0) -> Array:
-            return per_channel(arguments.get(name, np.full(case.channels, default)), x.ndim)
+            return np.reshape(given.get(name, np.full(case.channels, default)), (1, *view[1:3], 1))
 
-        weight, old_mean, old_var = (
-            np.abs(vector("weight", 1.0)),
-            vector("running_mean"),
-            vector("running_var"),
-        )
-        mean = per_channel(exact["save_mean"], x.ndim) if case.training else old_mean
+        def half_ulp(values: Array) -> Array:
+            """What a declared rounding to the data's format may cost."""
+            roundoff = case.format.unit_roundoff * conventions.rounds_before_weight
+            return np.asarray(roundoff * (abs(values) + case.format.smallest_normal))
+
+        x, z = (tensor("x"), tensor("z")) if pools else (tensor("x") + tensor("z"), 0.0)
+        weight, old_mean, old_var = vector("weight", 1.0), vector("running_mean"), vector("running_var")
+        size = 1 + abs(weight - 1) if conventions.one_plus_weight else abs(weight)
+        mean = m(x) * centred if case.training else old_mean
         c = x - mean
         var = m(c * c) if case.training else old_var
-        xh = c / np.sqrt(var + case.eps)
+        invstd = (var + case.eps) ** -0.5
+        xh = c * invstd
 
-        s_mean = m(abs(x)) if case.training else abs(mean)
+        s_mean = m(abs(x)) * centred if case.training else abs(mean)
         s_var = 2 * m(abs(c * x)) + var + slack * s_mean**2 if case.training else var
         r = np.maximum(np.maximum(0, var - slack * s_var) + case.eps, 1e-40 * var) ** -0.5
         rho = 1 + s_var * r**2 / 2
@@ -71,33 +105,46 @@ class PlainMeasure:
         bessel = 1 if conventions.biased_running_var else case.n / max(case.n - 1, 1)
         flipped = conventions.momentum_weights_old
         s = {
-            "y": weight * s_xh + abs(vector("bias")) + abs(arguments.get("z", 0.0)),
+            "y": size * s_xh + abs(vector("bias")) + abs(z),
+            "x_plus_z": abs(x),
             "save_mean": s_mean,
             "save_invstd": s_var if conventions.saves_variance else r * rho,
-            "running_mean": abs(old_mean) + case.momentum * s_mean + flipped * abs(mean),
-            "running_var": abs(old_var) + bessel * (case.momentum * s_var + flipped * var),
+            "running_mean": abs(old_mean) + case.momentum * s_mean.mean(0) + flipped * abs(mean.mean(0)),
+            "running_var": abs(old_var) + bessel * (case.momentum * s_var + flipped * var).mean(0),
         }
+        spare = {"y": abs(weight) * half_ulp(xh) + ("bias" in given) * half_ulp(weight * xh)}
         if conventions.saves_variance and case.training:
             exact["save_invstd"] = var.ravel()
         if "dx" in exact:
-            dy = arguments["dy"] * (arguments.get("mask", exact["y"] > 0) if case.relu else 1)
-            s |= {"dz": abs(dy), "dbias": case.n * m(abs(dy)), "dweight": case.n * m(abs(dy) * s_xh)}
-            s["dx"] = abs(exact["dx"]) * rho
+            dy = tensor("dy") * (np.reshape(mask.get("mask", exact["y"] > 0), view) if case.relu else 1)
+            g, passed_on = size * abs(dy), tensor("dsum")
+            s |= {"dbias": total(abs(dy)), "dweight": total(abs(dy) * s_xh)}
+            s["dx"] = abs(exact["dx"].reshape(view) - passed_on) * rho + abs(passed_on)
             if case.training:
-                through_variance = s_xh * abs(m(dy * xh)) + (abs(xh) + slack * s_xh) * m(abs(dy) * s_xh)
-                s["dx"] += weight * r * (abs(dy) + m(abs(dy)) + through_variance) + tiny * abs(c)
+                through_variance = s_xh * abs(m(weight * dy * xh)) + (abs(xh) + slack * s_xh) * m(g * s_xh)
+                s["dx"] += r * (g + m(g) * centred + through_variance) + tiny * abs(c)
+            s["dz"] = abs(dy) if pools else s["dx"]
+            through_sums = half_ulp(m(g) * centred) + abs(xh) * half_ulp(m(g * abs(xh)))
+            spare["dx"] = spare["dz"] = invstd * (half_ulp(g) + through_sums)
+            spare["dweight"] = total(abs(dy) * half_ulp(xh) + (dy != 0) * half_ulp(dy * xh))
         self.exact = exact
         self.sensitivity = {name: s[name].reshape(value.shape) for name, value in exact.items()}
+        self._spare = {name: spare[name].reshape(exact[name].shape) for name in spare.keys() & exact.keys()}
+
+    def _rounding(self, name: str, fmt: Format) -> Array:
+        return np.asarray(ulp(self.exact[name], fmt) / 2 + self._spare.get(name, 0.0))
 
     def _unit(self, name: str) -> Array:
         u, tiny = self._accumulator.unit_roundoff, self._accumulator.smallest_normal
         return np.asarray(u * self.sensitivity[name] + tiny)
 
     def allowance(self, name: str, fmt: Format) -> Array:
-        return np.asarray(ulp(self.exact[name], fmt) / 2 + LIMIT * self._unit(name))
+        return np.asarray(self._rounding(name, fmt) + LIMIT * self._unit(name))
 
     def ratios(self, name: str, got: Array, fmt: Format) -> Array:
         """Each element's ratio, for float64 values that were stored as `fmt`."""
         exact = self.exact[name]
         with np.errstate(over="ignore"):
-            return np.asarray(np.maximum(0, np.abs(got - exact) - ulp(exact, fmt) / 2) / self._unit(name))
+            return np.asarray(
+                np.maximum(0, np.abs(got - exact) - self._rounding(name, fmt)) / self._unit(name)
+            )

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from bnaudit.arrays import Array, is_float, same_bits
 from bnaudit.case import Case, Conventions, Outputs, first_channels
+from bnaudit.measure.row_scorer import scorer_for
 from bnaudit.measure.scorer import Scorer
 from bnaudit.outputs import OUTPUTS
 from bnaudit.results import OutputError
@@ -19,7 +20,7 @@ class RepeatScorer:
 
     @cached_property
     def _whole(self) -> Scorer:
-        return Scorer(self._case.whole(), self._conventions)
+        return scorer_for(self._case.whole(), self._conventions)
 
     @cached_property
     def _one_copy(self) -> Scorer:

@@ -4,18 +4,18 @@ import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
-from functools import cache
-from typing import Any
 
 import numpy as np
 
-from bnaudit.arrays import Array, decode, format_of, is_float, same_bits
+from bnaudit.arrays import Array, decode, is_float, same_bits
 from bnaudit.case import Case, Conventions
 from bnaudit.errors import InputError
 from bnaudit.formats import FP64
-from bnaudit.measure.fused import formulas, passes, strips, tally, tiles
+from bnaudit.measure.figures import blank_tallies, merged, output_error
+from bnaudit.measure.fused import formulas, passes, strips, tiles
+from bnaudit.ops import OPS
 from bnaudit.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, STATISTICS
-from bnaudit.results import LIMIT, OutputError
+from bnaudit.results import OutputError
 
 SAMPLE = 1 << 16  # about this many elements of a large output give its RMS, bias and histogram
 LARGEST_INPUT = 2.0**160  # the sensitivities multiply several inputs, and must stay within float64
@@ -53,16 +53,18 @@ class Scorer:
         self._shape = (case.x.shape[0], width or case.channels, *case.x.shape[2:])
         self._case, self._conventions, self._threads = case, conventions or Conventions(), threads
         self._sample_every = case.x.size // SAMPLE | 1
-        self._settings = _settings(case, self._conventions)
+        self._settings = settings_of(case, self._conventions)
         self._table = np.zeros((case.channels, formulas.COLUMNS))
         self._table[:, formulas.WEIGHT] = 1.0
         self._table[:, formulas.COPIES] = np.bincount(np.arange(width) % case.channels) if width else 1.0
         for name, column in _INPUT_COLUMNS.items():
             if (vector := getattr(case, name)) is not None:
                 self._table[:, column] = decode(vector)
+        self._table[:, formulas.Y_SIZE] = np.abs(self._table[:, formulas.WEIGHT])
         # Behind a ReLU the gradient's sums depend on each kernel's own mask, so they wait for its outputs.
         self._run(passes.DEVIATIONS, self._table, {"x": case.x, "dy": None if case.relu else case.dy})
-        self._check_inputs()
+        self._check_sizes(0.0, case.z, case.dy if case.relu else None)
+        self._check_table(self._table)
 
     def channel_statistics(self) -> dict[str, Array]:
         """The mean and variance that normalise each channel, and its largest |x - mean|."""
@@ -73,20 +75,7 @@ class Scorer:
         self, outputs: Mapping[str, Array | None], *, any_format: bool = False
     ) -> dict[str, OutputError]:
         """Judge each output given. `any_format` lets an output come in another format than its input's."""
-        case = self._case
-        errors, arrays = {}, {}
-        for name, array in outputs.items():
-            if (
-                name == "running_var"
-                and case.training
-                and case.n == 1
-                and not self._conventions.biased_running_var
-            ):
-                continue  # n / (n - 1) has no value
-            if fault := self._fault(name, array, any_format):
-                errors[name] = OutputError("wrong", fault=fault)
-            elif array is not None and (case.training or name not in STATISTICS):
-                arrays[name] = array if array.flags.aligned else array.copy()
+        case, (errors, arrays) = self._case, self._usable(outputs, any_format)
         if case.relu and "y" not in arrays:  # without y there is no mask to follow
             arrays = {name: array for name, array in arrays.items() if name not in BACKWARD}
         gradients = case.dy if any(name in BACKWARD for name in arrays) else None
@@ -103,9 +92,29 @@ class Scorer:
         errors |= self._judge_tensors(table, tensors) | self._judge_vectors(table, arrays)
         return {name: errors[name] for name in OUTPUT_NAMES if name in errors}
 
+    def _usable(
+        self, outputs: Mapping[str, Array | None], any_format: bool
+    ) -> tuple[dict[str, OutputError], dict[str, Array]]:
+        """The outputs that have a fault, and those that are left to judge."""
+        case = self._case
+        errors, arrays = {}, {}
+        for name, array in outputs.items():
+            if (
+                name == "running_var"
+                and case.training
+                and case.n == 1
+                and not self._conventions.biased_running_var
+            ):
+                continue  # n / (n - 1) has no value
+            if fault := self._fault(name, array, any_format):
+                errors[name] = OutputError("wrong", fault=fault)
+            elif array is not None and (case.training or name not in STATISTICS):
+                arrays[name] = array if array.flags.aligned else array.copy()
+        return errors, arrays
+
     def is_sound(self, name: str, outputs: Mapping[str, Array]) -> bool:
         """Whether one output is, in any format. This leaves out the others, and the sampled figures."""
-        needed = outputs if self._case.relu else {n: array for n, array in outputs.items() if n == name}
+        needed = {n: array for n, array in outputs.items() if n in (name, "x_plus_z") or self._case.relu}
         unsampled = copy(self)
         unsampled._sample_every = self._case.x.size | 1
         errors = unsampled.score(needed, any_format=True)
@@ -115,7 +124,7 @@ class Scorer:
         if array is None:
             return "missing"
         model = getattr(self._case, OUTPUTS[name].input, None)
-        if array.shape != ((self._case.channels,) if OUTPUTS[name].per_channel else self._case.x.shape):
+        if array.shape != self._case.shape_of(name):
             return "shape"
         if not is_float(array) or not (any_format or model is None or array.dtype == model.dtype):
             return "dtype"
@@ -124,24 +133,28 @@ class Scorer:
             return "" if unchanged else "changed_in_eval"
         return ""
 
-    def _check_inputs(self) -> None:
-        case, table = self._case, self._table
-        unread = [tensor for tensor in (case.z, case.dy if case.relu else None) if tensor is not None]
-        # A NaN or inf in a tensor that was read has reached its sum of magnitudes.
-        sizes = np.abs(table[:, _INPUT_SIZES])
-        sizes[:, : len(_SUMS)] /= case.n
-        sizes[:, -1] /= LARGEST_INPUT  # a variance is a square
-        if not all(size <= LARGEST_INPUT for size in (sizes.max(), *map(_largest, unread))):
-            names = [name for name, tensor in case.tensors().items() if not math.isfinite(_largest(tensor))]
+    def _check_sizes(self, largest: float, *unread: Array | None) -> None:
+        if not all(
+            size <= LARGEST_INPUT for size in (largest, *(_largest(t) for t in unread if t is not None))
+        ):
+            names = [name for name, t in self._case.tensors().items() if not math.isfinite(_largest(t))]
             if names:
                 raise InputError(
                     f"NaN or inf in the inputs ({', '.join(names)}), so there is no exact answer"
                 )
             raise InputError("inputs larger than 2^160 are past what the reference can hold")
+
+    def _check_table(self, table: Array, first: int = 0) -> None:
+        case = self._case
+        # A NaN or inf in a tensor that was read has reached its sum of magnitudes.
+        sizes = np.abs(table[:, _INPUT_SIZES])
+        sizes[:, : len(_SUMS)] /= case.n
+        sizes[:, -1] /= LARGEST_INPUT  # a variance is a square
+        self._check_sizes(sizes.max())
         channel = int(table[:, formulas.VAR].argmin())
         variance = table[channel, formulas.VAR]
         if variance < 0 or variance + case.eps < LARGEST_INPUT**-2:
-            cause = f"channel {channel} has variance {variance:g} and eps is {case.eps:g}"
+            cause = f"{OPS[case.op].unit} {first + channel} has variance {variance:g} and eps is {case.eps:g}"
             raise InputError(f"{cause}, so there is no exact answer")
 
     def _run(self, step: int, table: Array, tensors: Mapping[str, Array | None]) -> list[Array]:
@@ -160,11 +173,13 @@ class Scorer:
         formats = tuple(case.x.dtype if output is None else output.dtype for output in outputs)
 
         def task(first: int) -> Array:
-            tallies = _blank_tallies(formats).copy()
+            tallies = blank_tallies(formats).copy()
             descriptors, space = np.array(listed, np.int64), strips.workspace(group)
             end = min(first + task_channels, case.channels)
             channels = first, end, group, across
-            passes.run(descriptors, space, table, self._settings, tallies, channels, code, step, sample_every)
+            passes.run(
+                descriptors, space, table, self._settings, tallies, channels, (code, step, sample_every)
+            )
             return tallies
 
         firsts = range(0, case.channels, task_channels)
@@ -177,27 +192,37 @@ class Scorer:
         given = {name: row for row, name in enumerate(_TENSOR_OUTPUTS) if tensors[name] is not None}
         parts = self._run(passes.JUDGE, table, tensors) if given else []
         return {
-            name: _output_error(_merged([part[row] for part in parts]), self._shape, name)
+            name: output_error(merged([part[row] for part in parts]), self._shape, name)
             for name, row in given.items()
         }
 
     def _judge_vectors(self, table: Array, arrays: Mapping[str, Array]) -> dict[str, OutputError]:
+        tallies = self._tally_vectors(table, arrays)
+        return {name: output_error(row, self._shape[1:2], name) for name, row in tallies.items()}
+
+    def _tally_vectors(
+        self,
+        table: Array,
+        arrays: Mapping[str, Array],
+        first: int = 0,
+        spares: Mapping[str, Array] | None = None,
+    ) -> dict[str, Array]:
         columns = {name: column for name, column in _COLUMNS.items() if name in arrays}
         if not columns:
             return {}
         if self._conventions.saves_variance and "save_invstd" in columns:
             columns["save_invstd"] = formulas.VAR
-        got = _as_rows([arrays[name] for name in columns])
-        tallies = _blank_tallies(tuple(arrays[name].dtype for name in columns)).copy()
+        got = np.zeros((len(columns), 2, len(table)))
+        got[:, 0] = _as_rows([arrays[name] for name in columns])
+        for row, name in enumerate(columns if spares else ()):
+            got[row, 1] = (spares or {}).get(name, 0.0)
+        tallies = blank_tallies(tuple(arrays[name].dtype for name in columns)).copy()
         at = np.array(list(columns.values()), np.int64)
-        passes.judge_vectors(got, at, table, self._settings, tallies, strips.workspace(0))
-        return {
-            name: _output_error(row, self._shape[1:2], name)
-            for name, row in zip(columns, tallies, strict=True)
-        }
+        passes.judge_vectors(got, at, table, self._settings, tallies, strips.workspace(0), first)
+        return dict(zip(columns, tallies, strict=True))
 
 
-def _settings(case: Case, conventions: Conventions) -> Array:
+def settings_of(case: Case, conventions: Conventions) -> Array:
     """What the compiled loops need to know of the case, as one row."""
     data, accumulator = case.format, case.format.accumulator
     settings = np.zeros(formulas.SETTINGS)
@@ -214,6 +239,9 @@ def _settings(case: Case, conventions: Conventions) -> Array:
     settings[formulas.DATA_ROUNDOFF] = data.unit_roundoff
     settings[formulas.DATA_SMALLEST_NORMAL] = data.smallest_normal
     settings[formulas.KINK] = data.smallest_normal * data.unit_roundoff  # half the smallest subnormal
+    settings[formulas.CENTRED] = OPS[case.op].centred
+    settings[formulas.DECLARED_ROUNDOFF] = data.unit_roundoff * conventions.rounds_before_weight
+    settings[formulas.HAS_BIAS] = case.bias is not None
     return settings
 
 
@@ -235,88 +263,3 @@ def _largest(tensor: Array) -> float:
         ends = np.array([tensor.view(np.int16).max(), tensor.view(np.uint16).max()]).astype(np.uint16)
         return float(np.abs(decode(ends.view(tensor.dtype))).max())
     return float(np.abs([tensor.min(), tensor.max()]).max())
-
-
-@cache
-def _blank_tallies(dtypes: tuple[np.dtype[Any], ...]) -> Array:
-    tallies = np.zeros((len(dtypes), tally.FIELDS))
-    for row, dtype in zip(tallies, dtypes, strict=True):
-        fmt = format_of(np.empty(0, dtype))
-        row[tally.UNIT_ROUNDOFF] = fmt.unit_roundoff
-        row[tally.SMALLEST_NORMAL] = fmt.smallest_normal
-        row[tally.OVERFLOW] = fmt.largest + fmt.unit_roundoff * 2.0**fmt.max_exponent
-    return tallies
-
-
-def _merged(parts: list[Array]) -> Array:
-    if len(parts) == 1:
-        return parts[0]
-    stacked = np.array(parts)
-    merged: Array = stacked[np.argmax(stacked[:, tally.BADNESS])].copy()
-    maxima, sums = slice(tally.RATIO, tally.BADNESS), slice(tally.NON_FINITE, tally.HISTOGRAM)
-    merged[maxima], merged[sums] = stacked[:, maxima].max(axis=0), stacked[:, sums].sum(axis=0)
-    merged.view(np.int64)[tally.HISTOGRAM :] = stacked.view(np.int64)[:, tally.HISTOGRAM :].sum(axis=0)
-    return merged
-
-
-def _figures(*values: float) -> list[float]:
-    """Round to four digits, which are all that anyone reads, and keep stored runs small."""
-    if not sum(map(abs, values)) < tally.CEILING:
-        values = tuple(value if value < tally.CEILING else tally.CEILING for value in values)
-    return list(map(float, ("%.4g " * len(values) % values).split()))
-
-
-def _norm_ratio(squared_error: float, squared_exact: float) -> float:
-    """Beside an answer that is all zeros, any error counts as the whole of it."""
-    return math.sqrt(squared_error / squared_exact) if squared_exact else float(squared_error > 0)
-
-
-def _output_error(row: Array, shape: tuple[int, ...], name: str) -> OutputError:
-    counts = row[: tally.HISTOGRAM].tolist()
-    histogram = row[tally.HISTOGRAM : -1].view(np.int64)
-    histogram = histogram[: (len(histogram.tobytes().rstrip(b"\0")) + 7) // 8].tolist()  # less the last zeros
-    sampled = sum(histogram) or 1
-    index, position = [], int(counts[tally.POSITION])
-    for size in shape[:1:-1]:
-        position, at = divmod(position, size)
-        index.append(at)
-    channel, ratio, got = int(counts[tally.CHANNEL]), counts[tally.RATIO], counts[tally.GOT]
-    non_finite = int(counts[tally.NON_FINITE])
-    rounded_ratio, max_abs, max_rel, max_ulp, size_ulps, rms_abs, rms_rel, rms_ulp, bias_ulp = _figures(
-        counts[tally.RATIO],
-        counts[tally.MAX_ABS],
-        counts[tally.MAX_REL],
-        counts[tally.MAX_ULP],
-        counts[tally.SIZE_ULPS],
-        math.sqrt(counts[tally.SQUARES_ABS] / sampled),
-        math.sqrt(counts[tally.SQUARES_REL] / sampled),
-        math.sqrt(counts[tally.SQUARES_ULP] / sampled),
-        counts[tally.SIGNED_ULP] / sampled,
-    )
-    relative, rounding = _figures(
-        _norm_ratio(counts[tally.SQUARED_ERROR], counts[tally.SQUARED_EXACT]),
-        _norm_ratio(counts[tally.SAMPLED_ROUNDING], counts[tally.SAMPLED_EXACT]) if name == "y" else 0.0,
-    )
-    return OutputError(
-        verdict="wrong" if non_finite or counts[tally.IS_WRONG] else "lossy" if ratio > LIMIT else "sound",
-        ratio=ratio if rounded_ratio <= LIMIT < ratio else rounded_ratio,  # a failure stays over the limit
-        fault="non_finite" if non_finite else "",
-        size_ulps=size_ulps,
-        elements=math.prod(shape),
-        non_finite=non_finite,
-        overflowed=int(counts[tally.OVERFLOWED]),
-        ill_conditioned=int(counts[tally.ILL_CONDITIONED]),
-        relative=relative,
-        rounding=rounding,
-        max_abs=max_abs,
-        max_rel=max_rel,
-        max_ulp=max_ulp,
-        rms_abs=rms_abs,
-        rms_rel=rms_rel,
-        rms_ulp=rms_ulp,
-        bias_ulp=bias_ulp,
-        histogram=tuple(histogram),
-        index=(position, channel, *reversed(index)) if len(shape) > 1 else (channel,),
-        got=got if math.isfinite(got) else None,
-        exact=counts[tally.EXACT],
-    )

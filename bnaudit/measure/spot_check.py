@@ -7,8 +7,8 @@ from bnaudit_reference import exact
 
 from bnaudit.case import Case, Conventions
 from bnaudit.inputs import expand
-from bnaudit.measure.plain import reference_arguments
-from bnaudit.measure.scorer import Scorer
+from bnaudit.measure.plain import by_reference
+from bnaudit.measure.row_scorer import scorer_for
 from bnaudit.recipe import COUNTED_RANGES, Recipe
 from bnaudit.results import LIMIT, SpotCheck
 
@@ -32,15 +32,13 @@ def _picked(recipes: list[Recipe], count: int) -> list[Recipe]:
     """Small cases, spread evenly from the largest offset down, or one made small if there is none."""
     small = {r for r in recipes if 1 < r.n <= r.elements <= _MOST_ELEMENTS and r.range in COUNTED_RANGES}
     ordered = sorted(small, key=lambda r: (r.offset, repr(r)), reverse=True)
-    return ordered[:: max(1, len(ordered) // count)][:count] or [
-        r.but(shape=(4, 2, 4, 4)) for r in recipes[:1]
-    ]
+    return ordered[:: max(1, len(ordered) // count)][:count] or [r.like((4, 2, 4, 4)) for r in recipes[:1]]
 
 
 def spot_check_case(case: Case) -> SpotCheck:
     """Score mpmath's answers as though a kernel gave them. Any error found is then the scorer's."""
-    answers = exact.batch_norm(**reference_arguments(case, Conventions()))
+    answers = by_reference(exact, case, Conventions())
     rounded = {name: values.astype(np.float64) for name, values in answers.items()}
-    errors = Scorer(case).score(rounded, any_format=True).values()
+    errors = scorer_for(case).score(rounded, any_format=True).values()
     worst = max(error.severity.ratio_up_to(np.inf) for error in errors)
     return SpotCheck(cases=1, elements=sum(error.elements for error in errors), worst_share=worst / LIMIT)

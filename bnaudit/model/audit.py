@@ -24,6 +24,7 @@ from bnaudit.model.records import Assessment, Unaudited
 from bnaudit.model.request import AuditRequest, parse_formats, parse_operators, parse_policies, parse_shape
 from bnaudit.model.result import DataSummary, ModelAudit
 from bnaudit.model.running.isolation import own_settings
+from bnaudit.ops import BATCH_NORM, parse_op
 from bnaudit.progress import Progress, progress_bar
 from bnaudit.wording import counted
 
@@ -54,6 +55,7 @@ def audit_model(
     policy: str | Sequence[str] | None = None,
     path: str | Sequence[str] | None = None,
     kernel: Kernel | Sequence[Kernel] | None = None,
+    op: str | None = None,
 ) -> ModelAudit:
     """Measure which of a model's batch-norm layers survive fp16 or bf16. The model is left as it was.
 
@@ -74,6 +76,7 @@ def audit_model(
     native: leave 16-bit convolutions to torch's CPU kernels, however slow, and do not go by way of fp32.
     progress: draw a progress bar on stderr.
     data, policy, path, kernel: the command's names for `batches`, `policies`, `paths` and `kernels`.
+    op: "layer_norm", "rms_norm", "group_norm" or "instance_norm", to judge those layers and not batch norm.
     """
     batches, policies = _either(batches=batches, data=data), _either(policies=policies, policy=policy)
     paths, kernels = _either(paths=paths, path=path), _either(kernels=kernels, kernel=kernel)
@@ -92,11 +95,12 @@ def audit_model(
         input_shape=parse_shape(input_shape),
         native=native,
         seed=seed,
+        op=parse_op(op) or BATCH_NORM,
         threads=torch.get_num_threads() if threads is None else threads,
     )
     check_exists(batches)
     with own_settings(request.seed, request.threads), progress_bar(progress) as bar, ExitStack() as stack:
-        chosen, skipped = choose_paths(paths, kernels)
+        chosen, skipped = choose_paths(paths, kernels, request.op)
         bar.start("loading the model")
         loaded = _loaded(model, weights)
         stack.enter_context(loaded.code.running())

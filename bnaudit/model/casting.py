@@ -1,5 +1,6 @@
 """Casting a model while some of its batch-norm layers stay in fp32."""
 
+import re
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -16,6 +17,7 @@ from bnaudit.aliases import recognise
 from bnaudit.case import VECTORS
 from bnaudit.errors import InputError
 from bnaudit.formats import Format, parse_format
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import RUNNING_STATISTICS
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -67,6 +69,21 @@ def is_batch_norm(module: nn.Module, adding: str = "") -> bool:
         return isinstance(module, _BatchNorm)
     roles = {_role(name) for name in (*float_tensors(module, recurse=False), adding)}
     return roles >= set(RUNNING_STATISTICS)
+
+
+def is_layer_of(op: str, module: nn.Module, adding: str = "") -> bool:
+    """Whether it is one of torch's layers for the op, or looks like a hand-written one."""
+    if op == BATCH_NORM:
+        return is_batch_norm(module, adding)
+    if isinstance(module, tuple(getattr(nn, name) for name in OPS[op].modules)):
+        return True
+    kind = getattr(module, "original_name", type(module).__name__)
+    named = (
+        "rms_norm"
+        if re.search("(?i)rms_?norm|t5layernorm", kind)
+        else "layer_norm" * bool(re.search("(?i)layer_?norm", kind))
+    )
+    return named == op and "weight" in (*held_vectors(module), _role(adding))
 
 
 def keep_batchnorm_fp32(model: Model, dtype: object, layers: str | Iterable[str] | None = None) -> Model:

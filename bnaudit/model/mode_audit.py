@@ -25,6 +25,7 @@ from bnaudit.model.tracing.call import CapturedCall
 from bnaudit.model.tracing.capture import Capture
 from bnaudit.model.tracing.modules import ModuleTracer
 from bnaudit.model.tracing.unaudited import HandWritten, unaudited
+from bnaudit.ops import BATCH_NORM, OPS
 
 
 class ModeAudit:
@@ -47,7 +48,11 @@ class ModeAudit:
         self._policy_runs: dict[str, list[PolicyRun]] = {}
         self._layers: dict[str, dict[str, Layer]] = {dtype: {} for dtype in request.dtypes}
         self._tracked: dict[str, TrackedStatistics] = {}
-        self._recognised = [name for name, module in self._pristine.named_modules() if is_batch_norm(module)]
+        self._recognised = [
+            name
+            for name, module in self._pristine.named_modules()
+            if is_batch_norm(module) and request.op == BATCH_NORM
+        ]
         self._labelled = self._correct = 0
         self.steps = self.samples = 0
         self.audited: set[str] = set()  # modules
@@ -105,18 +110,19 @@ class ModeAudit:
     def _judge_layers(self, batch: Batch, seed: int, backward: bool) -> StepResult:
         """Capture from the fp32 model, so that a ruined layer does not ruin the figures of the next."""
         tracer = ModuleTracer(self._plain.model)
-        capture, hand_written = Capture(tracer, self._judge), HandWritten(tracer)
+        capture, hand_written = Capture(tracer, self._judge, self._request.op), HandWritten(tracer)
         with self._guard, capture.capturing(), hand_written:
             outcome = self._run(replace(self._plain, around_forward=tracer.following), batch, seed, backward)
         self.audited |= capture.modules
         self.idle = {name for name in tracer.modules if not tracer.has_run(name)}
         self.unaudited |= {
-            found.name: found for found in unaudited(tracer, hand_written, self.audited, capture.unclear)
+            found.name: found
+            for found in unaudited(tracer, hand_written, self.audited, capture.unclear, self._request.op)
         }
         for layers in self._layers.values():  # gradients arrive last layer first
             layers.update({name: layers.pop(name) for name in capture.names if name in layers})
         if not any(self._layers.values()):
-            raise NothingMeasuredError(_nothing_to_audit(list(self.unaudited.values())))
+            raise NothingMeasuredError(_nothing_to_audit(list(self.unaudited.values()), self._request.op))
         return outcome
 
     def _judge(self, call: CapturedCall) -> None:
@@ -198,7 +204,10 @@ class ModeAudit:
         )
 
 
-def _nothing_to_audit(found: list[Unaudited]) -> str:
+def _nothing_to_audit(found: list[Unaudited], op: str) -> str:
     kinds = list(dict.fromkeys(f"{each.kind}: {each.reason}" for each in found))
     others = f". Not auditable: {advice.name_list([each.name for each in found])} ({'; '.join(kinds[:3])})"
-    return "the model makes no batch-norm call, so there is nothing to audit" + others * bool(found)
+    return (
+        f"the model makes no {OPS[op].title.replace(' ', '-')} call, so there is nothing to audit"
+        + others * bool(found)
+    )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from bnaudit.errors import InputError, choose, listed
 from bnaudit.formats import parse_dtypes
+from bnaudit.ops import BATCH_NORM
 
 CHOICES = ("cast", "bn_fp32", "autocast", "ops", "folded")
 ALWAYS_RUN = CHOICES[:2]  # the advice rests on these
@@ -28,6 +29,7 @@ class AuditRequest:
     native: bool
     seed: int
     threads: int
+    op: str = BATCH_NORM
 
     def __post_init__(self) -> None:
         counts = {"steps": self.steps, "batch size": self.batch_size, "threads": self.threads}

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from bnaudit.case import Case
 from bnaudit.errors import InputError, unknown
+from bnaudit.ops import BATCH_NORM
 from bnaudit.paths import builtin
 from bnaudit.paths.base import KernelPath, Siblings
 from bnaudit.paths.user import load_kernel, path_of
@@ -54,12 +55,13 @@ def siblings_of(name: str) -> Siblings:
     return built_in()[name].siblings if name in built_in() else Siblings()
 
 
-def matching(patterns: Sequence[str]) -> list[KernelPath]:
+def matching(patterns: Sequence[str], op: str = BATCH_NORM) -> list[KernelPath]:
     """The registered paths that the globs name. With no glob, those that a bare sweep runs."""
-    paths = registered()
+    op = op or BATCH_NORM
+    paths = {name: path for name, path in registered().items() if path.op == op or path.in_other_op}
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in paths):
-            raise unknown("path", pattern, paths)
+            raise unknown("path" if op == BATCH_NORM else f"{op} path", pattern, paths)
     if not patterns:
         return [path for path in paths.values() if not path.on_request]
     return [path for name, path in paths.items() if any(fnmatchcase(name, pattern) for pattern in patterns)]

@@ -1,10 +1,13 @@
 """How a way of computing batch norm is declared."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from bnaudit.case import Case, Conventions, Outputs
+from bnaudit.errors import InputError
 from bnaudit.formats import FORMATS
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.paths.importing import UserCode
 from bnaudit.recipe import LAYOUTS, MODES, PARAMS, RANKS
 from bnaudit.results import PathInfo
@@ -72,11 +75,26 @@ class KernelPath:
     ordinary_script: str = ""  # `script` in the library's everyday call, which returns y alone
     backend: str = ""  # names the function, which takes any layout, where several paths run the same one
 
+    op: str = BATCH_NORM
+    in_other_op: Callable[[str], Mapping[str, Any]] | None = None  # the fields that then differ
+
+    def for_op(self, op: str) -> "KernelPath":
+        """The path that computes this op under the same name. An empty one leaves the choice to it."""
+        if op in ("", self.op):
+            return self
+        if self.in_other_op:
+            return replace(self, op=op, **self.in_other_op(op))
+        if self.redeclared:
+            return self.redeclared({"op": op})
+        raise InputError(f"{self.name} computes {self.op}, and not {op}")
+
     def info(self, dtypes: tuple[str, ...] = tuple(FORMATS)) -> PathInfo:
         """Probe the path for those of `dtypes` that it declares."""
         reasons = {dtype: self._probe(dtype) for dtype in dtypes if dtype in self.dtypes}
         return PathInfo(
             name=self.name,
+            op=self.op,
+            usual_rank=OPS[self.op].usual_rank,
             source=self.source,
             summary=self.summary,
             dtypes=self.dtypes,

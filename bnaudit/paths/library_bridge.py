@@ -6,7 +6,7 @@ nothing else, since its text is copied into standalone scripts.
 
 import inspect
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
@@ -20,6 +20,7 @@ from bnaudit.arrays import decode, format_of
 from bnaudit.case import INPUTS, Case, Outputs
 from bnaudit.extras import install_hint
 from bnaudit.formats import FP32
+from bnaudit.ops import OPS
 from bnaudit.outputs import RUNNING_STATISTICS
 from bnaudit.paths.base import KernelPath
 
@@ -43,6 +44,7 @@ _SCRIPT_RUN = """\
 def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, eps, dtype, parameter_dtype):
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
+    call.op, call.groups = globals().get("OP", ("batch_norm", 0))
     return call_library({prepare}, call, channel_axis={channel_axis})[0]
 """
 
@@ -80,9 +82,11 @@ def call_library(
     for name in ("x", "dy", "z"):
         if (tensor := getattr(call, name)) is not None:
             setattr(call, name, np.ascontiguousarray(np.moveaxis(tensor, 1, channel_axis), call.dtype))
-    if call.weight is not None:
-        call.weight, call.bias = (np.asarray(v, call.parameter_dtype) for v in (call.weight, call.bias))
-    tracked, ones = call.running_mean is not None, np.ones(call.x.shape[channel_axis])
+    call.weight, call.bias = (
+        v if v is None else np.asarray(v, call.parameter_dtype) for v in (call.weight, call.bias)
+    )
+    axis = -1 if call.op in ("layer_norm", "rms_norm") else channel_axis
+    tracked, ones = call.running_mean is not None, np.ones(call.x.shape[axis])
     if call.weight is None and not tracked:
         call.parameter_dtype = call.dtype
     # Every one of these libraries requires running statistics.
@@ -106,6 +110,8 @@ def _run(prepare: Callable[[SimpleNamespace], Prepared], channel_axis: int, case
     call = SimpleNamespace(
         **dict.fromkeys(INPUTS)
         | {name: decode(t) if t.dtype == np.uint16 else t for name, t in given.items()},
+        op=case.op,
+        groups=case.groups,
         training=case.training,
         momentum=case.momentum,
         eps=case.eps,
@@ -140,19 +146,34 @@ def library_path(
     *,
     layout: str,
     helpers: Sequence[Callable[..., Any]] = (),
+    in_other_ops: Mapping[str, Any] | None = None,
     **declared: Any,
 ) -> KernelPath:
-    """The path that calls `prepare` with tensors in `layout`. `helpers` are the functions that it needs."""
-    channel_axis = {"contiguous": 1, "channels_last": -1}[layout]
+    """The path that calls `prepare` with tensors in `layout`. `helpers` are the functions that it needs.
+
+    If it computes the other ops too, `in_other_ops` has what it then declares.
+    """
+
+    def in_layout(layout: str) -> dict[str, Any]:
+        axis = {"contiguous": 1, "channels_last": -1}[layout]
+        return {
+            "run": partial(_run, prepare, axis),
+            "layouts": (layout,),
+            "script": _script(prepare, helpers, axis),
+        }
+
+    def in_other_op(op: str) -> dict[str, Any]:
+        """These libraries' instance norms have no running statistics."""
+        own = in_layout("contiguous" if OPS[op].axis == -1 else layout)
+        return own | ({"modes": ("train",)} if OPS[op].has_running else {}) | dict(in_other_ops or {})
+
     defaults: dict[str, Any] = {"why_unavailable": library.why_missing, "libraries": library.versions}
     return KernelPath(
         name,
-        partial(_run, prepare, channel_axis),
-        summary,
-        layouts=(layout,),
+        summary=summary,
         on_request=True,
         isolated=True,  # also keeps the library's process-wide settings out of the user's session
-        script=_script(prepare, helpers, channel_axis),
         script_arrays="numpy",
-        **defaults | declared,
+        in_other_op=None if in_other_ops is None else in_other_op,
+        **in_layout(layout) | defaults | declared,
     )

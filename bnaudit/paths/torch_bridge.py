@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from bnaudit.case import NO_GRADIENT, Case, MisfitError, NoBackwardError, Outputs
+from bnaudit.ops import OPS
 from bnaudit.outputs import RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.paths.device_time import device_seconds
 from bnaudit.paths.torch_tensors import on_device
@@ -20,17 +21,25 @@ def _autograd_mode(case: Case) -> AbstractContextManager[object]:
     return torch.set_grad_enabled(case.dy is not None and case.autograd == "enabled")
 
 
-def _unpacked(returned: Any) -> tuple[torch.Tensor, tuple[torch.Tensor | None, ...]]:
-    """y and the saved statistics. Anything else is refused, or some of it would go unjudged."""
-    values = returned if isinstance(returned, tuple) else (returned,)
-    usable = len(values) in (1, 3) and isinstance(values[0], torch.Tensor)
+def _unpacked(returned: Any, case: Case) -> dict[str, Any]:
+    """By name. Anything else is refused, or some of it would go unjudged."""
+    values, forms = (
+        returned if isinstance(returned, tuple) else (returned,),
+        OPS[case.op].returns(case.z is not None),
+    )
+    usable = len(values) in forms and isinstance(values[0], torch.Tensor)
     if not usable or not all(value is None or isinstance(value, torch.Tensor) for value in values):
         kinds = ", ".join(type(value).__name__ for value in values)
         what = f"a tuple of {len(values)} ({kinds})" if isinstance(returned, tuple) else kinds
-        raise MisfitError(
-            f"the kernel returned {what}; it must return a tensor y, or (y, save_mean, save_invstd)"
-        )
-    return values[0], values[1:]
+        others = " or ".join(f"({', '.join(form)})" for form in forms.values() if form[1:])
+        raise MisfitError(f"the kernel returned {what}; it must return a tensor y, or {others}")
+    results = dict(zip(forms[len(values)], values, strict=True))
+    for name in results.keys() & SAVED_STATISTICS:
+        if not case.training:
+            del results[name]
+        elif results[name] is not None and not case.grouping.pools:  # such as (N, G), or (B, T, 1)
+            results[name] = results[name].flatten()
+    return results
 
 
 def run_callable(
@@ -41,10 +50,7 @@ def run_callable(
     momentum: float | None = None,
     implementation: str = "",
 ) -> Outputs:
-    """Call `function` as torch.nn.functional.batch_norm would be called, and differentiate it with autograd.
-
-    It returns y, or (y, save_mean, save_invstd).
-    """
+    """Call `function` as the op's own in torch.nn.functional would be called, and differentiate it."""
     with on_device(case, device) as placed, _autograd_mode(case):
         tensors = placed.tensors
         leaves = {gradient: tensors[name] for gradient, name in case.wanted_gradients().items()}
@@ -52,18 +58,19 @@ def run_callable(
         parameters = [tensors[n] for n in ("weight", "bias") if n in tensors and case.autograd != "enabled"]
         for leaf in (*leaves.values(), *parameters):
             leaf.requires_grad_()
-        arguments = [tensors.get(name) for name in ("x", "running_mean", "running_var", "weight", "bias")]
-        fused = {"z": tensors.get("z")} if case.relu else {}
-        options = case.training, case.momentum if momentum is None else momentum, case.eps
+        given = {**tensors, **case.options(), "momentum": case.momentum if momentum is None else momentum}
+        arguments = [given.get(name) for name in OPS[case.op].arguments]
+        fused = {"z": tensors.get("z")} if case.relu or case.z is not None else {}
 
         def step() -> tuple[dict[str, torch.Tensor | None], NotImplementedError | None]:
-            y, saved = _unpacked(function(*arguments, *options, **fused))
-            results: dict[str, torch.Tensor | None] = {"y": y}
-            if case.training and saved:
-                results |= dict(zip(SAVED_STATISTICS, saved, strict=True))
+            results = _unpacked(function(*arguments, **fused), case)
+            y, total = results["y"], results.get("x_plus_z")
             if leaves and y.shape == tensors["dy"].shape and y.is_floating_point():
+                is_passed_on = total is not None and total.shape == y.shape and "dsum" in tensors
                 try:
-                    results |= _gradients(y, leaves, tensors["dy"])
+                    results |= _gradients(
+                        leaves, (y, tensors["dy"]), *[(total, tensors.get("dsum"))] * is_passed_on
+                    )
                 except NotImplementedError as error:
                     return results, error
             return results, None
@@ -95,12 +102,12 @@ class _Loss(torch.autograd.Function):
         return ctx.dy, None
 
 
-def _gradients(
-    y: torch.Tensor, leaves: dict[str, torch.Tensor], dy: torch.Tensor
-) -> dict[str, torch.Tensor | None]:
-    if not y.requires_grad:
+def _gradients(leaves: dict[str, torch.Tensor], *outputs: tuple[Any, Any]) -> dict[str, torch.Tensor | None]:
+    """Each output comes with its own gradient."""
+    if not outputs[0][0].requires_grad:
         raise MisfitError(NO_GRADIENT)
-    gradients = torch.autograd.grad(_Loss.apply(y, dy), list(leaves.values()), allow_unused=True)  # type: ignore[no-untyped-call]
+    losses = [_Loss.apply(*pair) for pair in outputs if pair[0].requires_grad]  # type: ignore[no-untyped-call]
+    gradients = torch.autograd.grad(losses, list(leaves.values()), allow_unused=True)
     # To autograd, no gradient means zero, which is the right answer at times: for x when n is 1, say.
     return {
         name: torch.zeros_like(leaf) if gradient is None else gradient

@@ -18,6 +18,7 @@ class Change:
     numpy_code: str = ""  # the same for a script that passes dtypes by name
     layout: str = ""  # that the path must take
     dtype: str = ""  # likewise
+    needs_channels: bool = False  # as a batch norm has them
 
     def around(self, run: Callable[[Case], Outputs], case: Case) -> Outputs:
         """Run the changed call, and give its outputs the shapes and dtypes that the caller had before."""
@@ -112,6 +113,10 @@ CHANGES = {
         f"{_each(_VECTORS, 't.float()')}\n"
         "if weight is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))",
         'parameter_dtype = "float32"',
+        needs_channels=True,
+    ),
+    "fp32 weights": Change(
+        "Pass fp32 parameters", _each(_VECTORS, "t.float()"), 'parameter_dtype = "float32"'
     ),
     "other momentum": Change("Pass 1 - momentum", "momentum = 1 - momentum", "momentum = 1 - momentum"),
     "every gradient": Change(
@@ -119,9 +124,15 @@ CHANGES = {
     ),
     "one thread": Change("Run it on one thread", "torch.set_num_threads(1)", "THREADS = 1"),
     "rank 4": Change(
-        "Reshape x and dy to (N, C, -1, 1)", _each("x, dy, z", "t.reshape(*t.shape[:2], -1, 1)")
+        "Reshape x and dy to (N, C, -1, 1)",
+        _each("x, dy, z", "t.reshape(*t.shape[:2], -1, 1)"),
+        needs_channels=True,
     ),
-    "rank 3": Change("Reshape x and dy to (N, C, -1)", _each("x, dy, z", "t.reshape(*t.shape[:2], -1)")),
+    "rank 3": Change(
+        "Reshape x and dy to (N, C, -1)",
+        _each("x, dy, z", "t.reshape(*t.shape[:2], -1)"),
+        needs_channels=True,
+    ),
     "fp32": _widened("fp32", "float32"),
     "fp64": _widened("fp64", "float64"),
 }

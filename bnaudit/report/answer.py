@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from bnaudit.ops import OPS
 from bnaudit.report.choices import CHOICES, Cost, cost_of
 from bnaudit.report.grades import GradeGroup, GradeRow, grade_groups
 from bnaudit.report.recommendation import Sentence, best_row, recommendation
@@ -44,7 +45,7 @@ class Answer:
             *(_about_misfit(path) for path in run.paths if path.misfit),
             *([_NO_WORKLOAD] if not rows and any(result.cases for result in run.results) else []),
             *(recommendation(run, row, by_dtype[dtype], rounding[dtype]) for dtype, row in best.items()),
-            *_about_parameters(by_dtype, best),
+            *_about_parameters(OPS[run.plan.op].title, by_dtype, best),
             *(sentence for choice in CHOICES for sentence in _about_choice(choice, by_dtype, best)),
             *about_persistent_mode(steps),
             *_what_to_avoid(rows),
@@ -70,7 +71,7 @@ def _cost_of_casting(rows: Sequence[GradeRow], preferred: GradeRow) -> Cost | No
     return next(filter(None, costs), None)
 
 
-def _about_parameters(by_dtype: _ByDtype, best: dict[str, GradeRow]) -> Iterator[Sentence]:
+def _about_parameters(op: str, by_dtype: _ByDtype, best: dict[str, GradeRow]) -> Iterator[Sentence]:
     said: dict[tuple[bool, str], dict[str, str]] = {}
     for dtype, rows in by_dtype.items():
         if cost := _cost_of_casting(rows, best[dtype]):
@@ -80,7 +81,7 @@ def _about_parameters(by_dtype: _ByDtype, best: dict[str, GradeRow]) -> Iterator
     for (is_harmful, name), costs in said.items():
         if is_harmful:
             why = f"On {name}, casting them as model.half() does gives {_in_each(costs)}."
-            yield Sentence("Keep batch norm's parameters in fp32.", why)
+            yield Sentence(f"Keep {op}'s parameters in fp32.", why)
         else:
             why = f"Casting them gives {_in_each(costs)}, apart from what rounding them costs."
             yield Sentence(f"{name} does not need fp32 parameters.", why)

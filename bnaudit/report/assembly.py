@@ -42,6 +42,7 @@ def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
         script_data=_script_data(run),
         details=details,
         growth_charts=charts.growth_charts(run),
+        terms_charts=charts.terms_charts(run),
         rival_growth_charts=charts.rival_growth_charts(run),
         anchors={detail.result.target: f"path-{i}" for i, detail in enumerate(details, 1)},
         narrow_misses=partial(overview.narrow_misses, run),

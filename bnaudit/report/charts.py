@@ -9,7 +9,7 @@ from markupsafe import Markup
 from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.report import plots
 from bnaudit.report.figures import SIZE, embed, embed_layers, new_figure, styled
-from bnaudit.report.maps import growth, worst_growth
+from bnaudit.report.maps import growth, growth_with_terms, worst_growth
 from bnaudit.report.trend import mean_bits
 from bnaudit.results import RunData, Target
 
@@ -48,6 +48,23 @@ def rival_growth_charts(run: RunData) -> dict[Target, Markup]:
             draw = partial(plots.rival_growth, curves=curves)
             drawn[next(iter(own)).kind] = _legend_below(
                 draw, f"The ratio against n in {dtype}", list(curves), more=3
+            )
+    return drawn
+
+
+def terms_charts(run: RunData) -> dict[Target, Markup]:
+    """For each dtype and params, the error of the parameters' gradients against their number of terms."""
+    drawn = {}
+    for kind in run.kinds:
+        curves = {
+            t.path: curve
+            for t, group in run.by_target.items()
+            if t.kind == kind and (curve := growth_with_terms(group))
+        }
+        if curves:
+            draw = partial(plots.rival_growth, curves=curves, label="terms in a parameter's gradient")
+            drawn[kind] = _legend_below(
+                draw, f"The ratio against the terms in {kind.describe_kind()}", list(curves), more=3
             )
     return drawn
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from bnaudit.inputs.other_ops import TERMS
+from bnaudit.outputs import GRADIENT_SUMS
 from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
 from bnaudit.report.sharing import shared
 from bnaudit.results import Measurement, RunData, Target
@@ -81,6 +83,17 @@ def growth(measurements: Sequence[Measurement]) -> dict[str, dict[int, Cell]]:
     at = _typical_by_n(measurements)
     curves = {output: _curve(at, output) for output in outputs_in([m for own in at.values() for m in own])}
     return {output: curve for output, curve in curves.items() if curve}
+
+
+def growth_with_terms(measurements: Sequence[Measurement]) -> dict[int, Cell]:
+    """The worse of dweight and dbias, at each number of terms."""
+    at = grouped(on_grid(measurements, TERMS), lambda m: m.recipe.terms)
+    curves = [_curve(at, output) for output in GRADIENT_SUMS]
+    cells = grouped((pair for curve in curves for pair in curve.items()), lambda pair: pair[0])
+    return {
+        terms: max((cell for _, cell in cells[terms]), key=lambda cell: cell.height)
+        for terms in sorted(cells)
+    }
 
 
 def worst_growth(groups: Mapping[Target, Sequence[Measurement]]) -> dict[Target, dict[int, Cell]]:

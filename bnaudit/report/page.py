@@ -8,6 +8,7 @@ from functools import cache
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from bnaudit import __version__, wording
+from bnaudit.ops import OPS
 from bnaudit.report import palette
 from bnaudit.results import LIMIT
 
@@ -34,6 +35,7 @@ def _environment(package: str) -> Environment:
         COLOURS=palette.COLOURS,
         GLYPHS=palette.GLYPHS,
         LIMIT=LIMIT,
+        OPS=OPS,
     )
     return environment
 

@@ -81,7 +81,7 @@ def _growth_axes(ax: Axes, sizes: Sequence[int]) -> dict[str, Artist]:
     """Set up the axes for error against n. Returns the legend's entries for the slopes and the band."""
     low, high = min(sizes), max(sizes)
     band = _ratio_axis(ax)
-    ax.set(xscale="log", xlim=(low / 1.3, high * 1.3), xlabel="n, the values in each channel")
+    ax.set(xscale="log", xlim=(low / 1.3, high * 1.3), xlabel="n, the values that share a mean")
     ax.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 30 * low else (1, 2, 5), numticks=12))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda n, _: compact(n)))
     ax.xaxis.set_minor_locator(NullLocator())
@@ -98,8 +98,11 @@ def growth_frame(ax: Axes, sizes: Sequence[int], outputs: Sequence[str]) -> None
     legend(ax, {**{name: Line2D([], [], **_series(OUTPUT_NAMES.index(name))) for name in outputs}, **guides})
 
 
-def rival_growth(ax: Axes, curves: Mapping[str, Mapping[int, Cell]], **legend_placing: Any) -> None:
+def rival_growth(
+    ax: Axes, curves: Mapping[str, Mapping[int, Cell]], label: str = "", **legend_placing: Any
+) -> None:
     guides = _growth_axes(ax, [n for curve in curves.values() for n in curve])
+    ax.set_xlabel(label or ax.get_xlabel())
     lines = {name: _curve(ax, curve, index) for index, (name, curve) in enumerate(curves.items())}
     legend(ax, {**lines, **guides}, **legend_placing)
 

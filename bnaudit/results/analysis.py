@@ -120,6 +120,7 @@ class SafeLimits:
     unbounded: tuple[str, ...] = ()  # the fields above for which the largest value tried was still sound
     unmeasured: tuple[str, ...] = ()  # and those for which the path declined to go further
     contiguous_running: bool = False  # the region is only for contiguous running statistics
+    terms: int | None = None  # in the gradient of one parameter; for batch norm that is n
 
     @property
     def target(self) -> Target:
@@ -132,6 +133,7 @@ class SafeLimits:
             return False
         return (
             recipe.n <= self.n
+            and recipe.terms <= (self.terms or recipe.terms)
             and recipe.offset <= self.offset
             and self.min_scale <= recipe.scale <= self.max_scale
         )
@@ -146,6 +148,8 @@ class SafeLimits:
             axis, limit = (
                 ("max_scale", failure.scale - 1) if failure.scale > 0 else ("min_scale", failure.scale + 1)
             )
+        elif self.terms and failure.terms > max(failure.n, _SMALLEST_N):
+            axis, limit = "terms", _power_of_two_below(failure.terms)
         elif failure.n > _SMALLEST_N:
             axis, limit = "n", max(_power_of_two_below(failure.n), _SMALLEST_N)
         else:
@@ -172,7 +176,8 @@ class SafeLimits:
 
         magnitudes = f"magnitudes 2^{self.min_scale} to 2^{self.max_scale}"
         proviso = ", with contiguous running statistics" * self.contiguous_running
-        return f"sound up to n = {shown('n')}, |mean|/std = {shown('offset')}, {magnitudes}{proviso}"
+        terms = f"{shown('terms')} terms in a parameter's gradient, " if self.terms else ""
+        return f"sound up to n = {shown('n')}, {terms}|mean|/std = {shown('offset')}, {magnitudes}{proviso}"
 
 
 def _power_of_two_below(value: int) -> int:

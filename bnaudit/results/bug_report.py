@@ -3,6 +3,7 @@
 import re
 
 from bnaudit import __version__
+from bnaudit.ops import OPS
 from bnaudit.outputs import OUTPUTS
 from bnaudit.results.measurement import FAULTS, Measurement
 from bnaudit.results.root_causes import KINDS, NONE_FOUND, STAGE_NAMES, WORKAROUND_FLAG, RootCause
@@ -61,5 +62,5 @@ def bug_report(run: RunData, root: RootCause) -> str:
         else f"{NONE_FOUND.capitalize()}.",
         "Versions": "\n".join(f"- {_text(name)}: {_text(str(value))}" for name, value in versions.items()),
     }
-    title = f"# Batch norm, {_text(example.path)}: {_text(root.title)}"
+    title = f"# {OPS[root.op].heading}, {_text(example.path)}: {_text(root.title)}"
     return "\n\n".join([title, *(f"## {heading}\n\n{body}" for heading, body in sections.items())]) + "\n"

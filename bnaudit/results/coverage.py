@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.recipe import COUNTED_RANGES, LAYOUTS, MODES, PARAMS, RANGES, Recipe
 from bnaudit.wording import counted, joined
@@ -52,6 +53,8 @@ class Coverage:
     reason: str = ""  # the commonest that was given for those
     gaps: tuple[str, ...] = ()  # what the path left out, in words
     narrowed: tuple[str, ...] = ()  # and what the user's options did
+    op: str = field(default=BATCH_NORM, repr=False)
+    most_terms: int = field(default=0, repr=False)  # in the gradient of one parameter
 
     @classmethod
     def of(
@@ -88,6 +91,8 @@ class Coverage:
             reason=Counter(attempt.reason for attempt in refused).most_common(1)[0][0] if refused else "",
             gaps=gaps,
             narrowed=tuple(_narrowing(plan)),
+            op=plan.op,
+            most_terms=max((r.terms for r in recipes), default=0),
         )
 
     @property
@@ -102,7 +107,7 @@ class Coverage:
     @property
     def scope(self) -> str:
         """The cases and all that was left out. It completes "sound on ..."."""
-        mode = f"{MODES[self.modes[0]]} " if len(self.modes) == 1 else ""
+        mode = f"{MODES[self.modes[0]]} " if len(self.modes) == 1 and OPS[self.op].has_running else ""
         cases = counted(self.measured, f"{mode}case") if self.measured else "no case"
         return f"{cases}; {self.shortfall}" if self.shortfall else cases
 
@@ -112,7 +117,9 @@ class Coverage:
         if not self.measured:
             return self.scope
         layouts = joined([name.replace("_", "-") for name in self.layouts])
-        return f"{self.scope}; {layouts}, up to n = {self.largest_n:,} and C = {self.largest_channels:,}"
+        other = f"C = {self.largest_channels:,}"
+        other = other if self.op == BATCH_NORM else f"{self.most_terms:,} terms in a parameter's gradient"
+        return f"{self.scope}; {layouts}, up to n = {self.largest_n:,} and {other}"
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -162,7 +169,7 @@ def _declines(measured: Sequence[Recipe], declined: Sequence[Recipe]) -> Iterato
     sizes: dict[str, Callable[[Recipe], int]] = {
         "n": lambda r: r.n,
         "C": lambda r: r.channels,
-        "N": lambda r: r.shape[0],
+        "N": lambda r: r.grouping.view[0],
         "element counts": lambda r: r.elements,
     }
     largest = {name: max(map(size, measured)) for name, size in sizes.items()}
@@ -185,6 +192,8 @@ def _declines(measured: Sequence[Recipe], declined: Sequence[Recipe]) -> Iterato
 def _is_owed(name: str, recipe: Recipe, fused: bool) -> bool:
     """Whether a complete kernel gives this output for the case."""
     output = OUTPUTS[name]
+    if name in ("dbias", "save_mean") and not OPS[recipe.op].centred:
+        return False
     if output.role == "running":
         return (
             recipe.training and recipe.running != "absent" and recipe.n > 1 and recipe.autograd == "enabled"

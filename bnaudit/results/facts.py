@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.recipe import Recipe
 from bnaudit.strides import element_strides, lies_as
 
@@ -25,6 +26,8 @@ class Flag(NamedTuple):
 
 # Sizes, which have thresholds and divisors, and then other quantities, which have thresholds.
 SIZES = {"n": "n", "C": "C", "N": "N", "HW": "H·W", "W": "W", "elements": "x.numel()"}
+# Each is 0 for an op that does not have it.
+SIZES |= {"rows": "the number of rows", "NHW": "N·H·W", "groups": "the number of groups", "K": "C/groups"}
 QUANTITIES = {
     **SIZES,
     "rank": "the rank",
@@ -102,6 +105,9 @@ def _of_values(recipe: Recipe) -> Facts:
     """Estimates from how the values are drawn. Where chance decides, each takes its harshest value."""
     width, batch = 2.0**recipe.scale, recipe.shape[0]
     shared = {"pooled": batch, "expanded": recipe.n // batch}.get(recipe.strides.x, recipe.n)
+    if not recipe.grouping.pools:
+        is_pooled = recipe.strides.x == "pooled" and len(recipe.shape) > 2
+        shared = (recipe.grouping.view[2] if recipe.groups else 1) if is_pooled else recipe.n
     distinct = 1 if recipe.values == "constant" else min(shared, recipe.period or shared)
     may_be_constant = distinct < (_FEW_IF_SPARSE if recipe.values == "sparse" else _FEW_VALUES)
     tail = _OUTLIER if recipe.has_outlier else _HEAVY_TAIL if recipe.values == "heavy_tailed" else _TAIL
@@ -136,7 +142,8 @@ def _of_memory(recipe: Recipe) -> Facts:
     return {
         "x_contiguous": x_first,
         "x_channels_last": x_last and not x_first,
-        "channels_innermost": (x_last and not x_first) or recipe.n == shape[0],
+        "channels_innermost": (x_last and not x_first)
+        or (math.prod(shape[2:]) == 1 and OPS[recipe.op].axis == 1),
         "x_dense": x_first or x_last,
         "dy_contiguous": dy_first,
         "dy_channels_last": dy_last and not dy_first,
@@ -157,6 +164,20 @@ def _of_memory(recipe: Recipe) -> Facts:
     }
 
 
+def _of_axes(recipe: Recipe) -> Facts:
+    shape, (_, groups, members, image) = recipe.shape, recipe.grouping.view
+    has_channels = OPS[recipe.op].axis == 1
+    named = {"C": recipe.channels, "N": shape[0], "HW": image, "W": shape[-1] if shape[2:] else 1}
+    return {
+        **{name: size * has_channels for name, size in named.items()},
+        "elements": recipe.elements,
+        "rows": recipe.rows * (not has_channels),
+        "NHW": recipe.terms * (has_channels and recipe.op != BATCH_NORM),
+        "groups": groups * bool(recipe.groups),
+        "K": members * bool(recipe.groups),
+    }
+
+
 @lru_cache(maxsize=1 << 14)
 def facts_of(recipe: Recipe, threads: int) -> Facts:
     """A value for each of QUANTITIES and FLAGS."""
@@ -165,14 +186,10 @@ def facts_of(recipe: Recipe, threads: int) -> Facts:
     is_mixed = is_half and recipe.params == "fp32" and (has_weight or has_running)
     return {
         "n": recipe.n,
-        "C": recipe.channels,
-        "N": shape[0],
-        "HW": recipe.n // shape[0],
-        "W": shape[-1] if shape[2:] else 1,
-        "elements": recipe.elements,
+        **_of_axes(recipe),
         "rank": len(shape),
         "size_one_axis": 1 in shape,
-        "square": len(shape) < 4 or shape[-1] == shape[-2],
+        "square": len(shape) < 4 or OPS[recipe.op].axis == -1 or shape[-1] == shape[-2],
         "threads": threads,
         "training": recipe.training,
         "half": is_half,

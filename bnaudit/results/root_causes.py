@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from bnaudit.ops import BATCH_NORM
 from bnaudit.outputs import STAGES
 from bnaudit.results.analysis import Finding
 from bnaudit.results.conditions import Conditions
@@ -63,6 +64,7 @@ class RootCause:
     tested_workaround: Workaround | None = field(default=None, repr=False)
     inherited_by: tuple[str, ...] = ()  # the paths that have it from a kernel that they call
     same_as_torch: bool = False
+    op: str = field(default=BATCH_NORM, repr=False)
 
     def __post_init__(self) -> None:
         if self.stage not in STAGES or not self.conditions:
@@ -87,7 +89,11 @@ class RootCause:
 
     def applies_to(self, measurement: Measurement) -> bool:
         """Whether a case of any run meets the conditions. It looks only at the case's path and input."""
-        return measurement.path in self.conditions and self.conditions[measurement.path].hold_for(measurement)
+        return (
+            measurement.recipe.op == self.op
+            and measurement.path in self.conditions
+            and self.conditions[measurement.path].hold_for(measurement)
+        )
 
     def shows_in(self, measurement: Measurement) -> bool:
         """Whether a case meets the conditions, and fails in an output that this defect can reach."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import FORMATS
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.recipe import COUNTED_RANGES, DENSE_LAYOUTS, LAYOUTS, MODES, PARAMS, RANGES, RANKS, Recipe
 from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
 from bnaudit.results.measurement import Measurement, Target, Threads
@@ -34,7 +35,7 @@ class PathInfo:
     modes: tuple[str, ...] = tuple(MODES)
     ranks: tuple[int, ...] = RANKS
     requires: tuple[str, ...] = ()  # of OPTIONAL_TENSORS
-    usual_rank: int = 4  # that the stress test's rank-4 cases are given, for a kernel that takes none
+    usual_rank: int = 4  # that it gets the cases of its op's usual rank in, if it takes none of those
     most_elements: int | None = None  # that an interpreter can afford
     misfit: str = ""  # why its first calls failed and what would mend that. It then gets no other
     device: str = "cpu"
@@ -53,6 +54,7 @@ class PathInfo:
     modules: dict[str, str] = field(
         default_factory=dict
     )  # digests by file, of the user's code that it loaded
+    op: str = BATCH_NORM
 
     @property
     def is_kernel(self) -> bool:
@@ -126,6 +128,8 @@ class Plan:
     pins_threads: bool = False  # the user named the count, so no case may choose another
     workloads: tuple[Workload, ...] = ()
     named: tuple[str, ...] = field(default=(), compare=False)  # the fields above that the user chose
+    op: str = BATCH_NORM
+    groups: int = 0  # of a group norm, on the user's shapes; 0 for as many of 32 as divide the channels
 
     def __post_init__(self) -> None:
         for kind, given, known in (
@@ -134,6 +138,7 @@ class Plan:
             ("range", self.ranges, RANGES),
             ("layout", self.layouts, LAYOUTS),
             ("preset", [self.preset], PRESET_NAMES),
+            ("op", [self.op], OPS),
         ):
             if not given:
                 raise InputError(f"no {kind} is chosen")
@@ -142,6 +147,12 @@ class Plan:
                     raise unknown(kind, name, known)
         for shape in (*self.shapes, *(shape for workload in self.workloads for shape in workload.layers)):
             Recipe(shape=shape)
+        if self.groups and (self.op != "group_norm" or not self.shapes):
+            raise InputError("the number of groups is for group_norm on a shape of your own")
+        for shape in self.shapes:
+            Recipe(shape=shape, op=self.op, groups=self.groups or 1)
+            if self.op == "instance_norm" and len(shape) < 3:
+                raise InputError(f"an instance norm needs (N, C, ...), and the shape {shape} has no image")
 
     def params_for(self, dtype: str) -> tuple[str, ...]:
         """The kinds of parameters for a dtype. For fp32 the two are one, and fp64 has only cast ones."""
@@ -256,8 +267,7 @@ class RunData:
 
     def summary(self) -> dict[str, Any]:
         """The object that `--json` prints."""
-        return {
-            "complete": self.whole,
+        rows = {
             "results": [result.to_json() for result in self.results],
             "workloads": [
                 {**result.to_json(), "root_causes": [root.id for root in self.touching(result.measurements)]}
@@ -266,6 +276,11 @@ class RunData:
             "root_causes": [root.summary() for root in self.root_causes],
             "findings": [finding.summary() for finding in self.findings],
             "limits": [asdict(limits) for limits in self.limits],
+        }
+        return {
+            "complete": self.whole,
+            "op": self.plan.op,
+            **{name: [row | {"op": self.plan.op} for row in own] for name, own in rows.items()},
             "spot_check": asdict(self.spot_check),
             "environments": list(self.environments.values()),
             "remarks": list(self.remarks),

@@ -58,8 +58,9 @@ def _of_output(name: str, error: OutputError, rounding: float) -> Grading:
         trouble = "NaN" if error.non_finite else "fault"
         return Grading("broken", None, name, f"{name}: {FAULTS[error.fault]}", trouble)
     if error.verdict == "sound" or error.relative <= ROUNDINGS_ALLOWED * rounding:
-        # A sum that cancels may be further off than the tensors, and rightly so.
-        return Grading("accurate", error.relative if name in FULL_SIZE else None, name)
+        # An answer that cancels or underflows may be further off than the tensors, and rightly so.
+        is_telling = name in FULL_SIZE and error.relative <= BROKEN_ABOVE
+        return Grading("accurate", error.relative if is_telling else None, name)
     return Grading("broken" if error.relative > BROKEN_ABOVE else "degraded", error.relative, name)
 
 

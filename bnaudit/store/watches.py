@@ -15,7 +15,7 @@ WATCH_FOLDER = FolderKind(FileKind("a watch", f'"{FORMAT.name}"'), SUMMARY, (REP
 
 @dataclass(frozen=True)
 class _Summary:
-    shapes: dict[str, tuple[tuple[int, ...], ...]]
+    shapes: dict[str, dict[str, tuple[tuple[int, ...], ...]]]  # by op and mode
 
 
 def launched_rank() -> int | None:
@@ -28,9 +28,10 @@ def folder_of_rank(out: Path, rank: int | None) -> Path:
     return out if rank is None else out / f"rank-{rank}"
 
 
-def watched_shapes(place: Path) -> dict[str, tuple[tuple[int, ...], ...]]:
+def watched_shapes(place: Path, op: str) -> dict[str, tuple[tuple[int, ...], ...]]:
     """The shapes in `train` and in `eval`, from a watch's folder or its summary."""
     shapes = FORMAT.read(place / SUMMARY if place.is_dir() else place, _Summary).shapes
-    if not any(shapes.get(mode) for mode in ("train", "eval")):
-        raise InputError(f"{place} holds no shapes, since that watch saw no call")
-    return shapes
+    if op not in shapes:
+        others = f"; give --op {' or '.join(shapes)}" * bool(shapes)
+        raise InputError(f"{place} holds no shapes, since that watch saw no call of {op}{others}")
+    return shapes[op]

@@ -1,4 +1,4 @@
-"""Batch norm in mpmath, one channel at a time. The results are arrays of mpf objects."""
+"""The normalisations in mpmath, one mean and variance at a time. The results are arrays of mpf objects."""
 
 from typing import Any
 
@@ -85,4 +85,64 @@ def batch_norm(
                 put("dbias", c, total)
             if z is not None:
                 put("dz", c, g)
+    return out
+
+
+def normalise(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    running_mean: Array | None = None,
+    running_var: Array | None = None,
+    *,
+    view: tuple[int, int, int, int],
+    centred: bool = True,
+    dy: Array | None = None,
+    z: Array | None = None,
+    dsum: Array | None = None,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    biased_running_var: bool = False,
+) -> dict[str, Array]:
+    samples, groups, members, image = view
+    n, step = members * image, mp.mpf(momentum)
+
+    def cells(tensor: Array | None, default: int, *shape: int) -> Array:
+        numbers = [mp.mpf(default)] * int(np.prod(shape)) if tensor is None else _numbers(tensor)
+        return np.array(numbers, dtype=object).reshape(shape)
+
+    values, gradients, passed_on = (cells(t, 0, samples, groups, n) for t in (x, dy, dsum))
+    values = values + cells(z, 0, samples, groups, n)
+    gains, shifts = (
+        cells(v, default, groups, members).repeat(image, 1) for v, default in ((weight, 1), (bias, 0))
+    )
+    normalised, dx = np.empty_like(values), np.empty_like(values)
+    means, variances, invstds = (np.empty((samples, groups), dtype=object) for _ in range(3))
+    for at in np.ndindex(samples, groups):
+        means[at] = mp.fsum(values[at]) / n * centred
+        variances[at] = mp.fsum((v - means[at]) ** 2 for v in values[at]) / n
+        invstds[at] = 1 / mp.sqrt(variances[at] + eps)
+        normalised[at] = [(v - means[at]) * invstds[at] for v in values[at]]
+        g = gradients[at] * gains[at[1]]
+        total, along = mp.fsum(g) * centred, mp.fdot(g, normalised[at])
+        dx[at] = [invstds[at] * (d - (total + h * along) / n) for d, h in zip(g, normalised[at], strict=True)]
+
+    out = {"y": (normalised * gains + shifts).reshape(x.shape), "save_invstd": invstds.ravel()}
+    if centred:
+        out["save_mean"] = means.ravel()
+    if z is not None:
+        out["x_plus_z"] = values.reshape(x.shape)
+    if running_mean is not None:
+        out["running_mean"] = cells(running_mean, 0, groups) * (1 - step) + means.sum(0) / samples * step
+    if running_var is not None and (biased_running_var or n > 1):
+        tracked = variances.sum(0) / samples * n / (n if biased_running_var else n - 1)
+        out["running_var"] = cells(running_var, 0, groups) * (1 - step) + tracked * step
+    if dy is not None:
+        out["dx"] = (dx + passed_on).reshape(x.shape)
+        if weight is not None:
+            out["dweight"] = (gradients * normalised).reshape(view).sum(axis=(0, 3)).ravel()
+        if bias is not None:
+            out["dbias"] = gradients.reshape(view).sum(axis=(0, 3)).ravel()
+        if z is not None:
+            out["dz"] = out["dx"]
     return out

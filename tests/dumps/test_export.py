@@ -187,7 +187,7 @@ def test_a_spoilt_case_is_refused(answered, first, spoil, message, refusal):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "comes from a newer bnaudit"),
+        ('"version": 1', '"version": 3', "comes from a newer bnaudit"),
         ('"cases"', '"case"', "missing required field `cases`"),
         (
             '"series"',

@@ -27,7 +27,7 @@ QUICK = {"paths": "torch.cpu.contiguous"}
 
 def calls_of(model, x, dy=None):
     calls, place = [], ModuleTracer(model)
-    with Capture(place, calls.append).capturing(), torch.set_grad_enabled(dy is not None):
+    with Capture(place, calls.append, "batch_norm").capturing(), torch.set_grad_enabled(dy is not None):
         with place.following():
             y = model(x)
         if dy is not None:

@@ -95,7 +95,7 @@ def test_any_field_of_a_baseline_or_an_export(tmp_path, sample, name, read):
     [
         ('"verdict":"sound","ratio":', '"verdict":"sound","ratio":"12","max_ulp":', ".ratio`"),
         ('"verdict":"sound","ratio":', '"verdict":"sound","ratio":null,"max_ulp":', "got `null`"),
-        ('"recipe":{', '"recipe":{"op":"layer_norm",', "unknown field 'op'"),
+        ('"recipe":{', '"recipe":{"axis":3,', "unknown field 'axis'"),
     ],
 )
 def test_a_wrong_type_is_exit_2_with_its_place_and_a_fix(bnaudit_command, command, old, new, words):

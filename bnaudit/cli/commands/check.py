@@ -53,6 +53,17 @@ def command(
     saves_variance: Annotated[
         bool, Option("--saves-variance", help="save_invstd holds the variance.")
     ] = False,
+    op: options.Op = None,
+    groups: Annotated[int | None, Option(metavar="N", help="Of a group norm.  [default: the file's]")] = None,
+    rounds_before_weight: Annotated[
+        bool, Option("--rounds-before-weight", help="The normalised value is rounded first, as in Llama.")
+    ] = False,
+    one_plus_weight: Annotated[
+        bool, Option("--one-plus-weight", help="The weight is 1 + w, as in Gemma.")
+    ] = False,
+    rounds_sum: Annotated[
+        bool, Option("--rounds-sum", help="x + z is rounded before it is normalised.")
+    ] = False,
     key: Annotated[
         list[str] | None,
         Option(metavar="NAME=KEY", help="Where a tensor is, as in x=activations. Repeatable."),
@@ -110,6 +121,11 @@ def command(
         biased_running_var=biased_running_var,
         momentum_weights_old=momentum_weights_old,
         saves_variance=saves_variance,
+        rounds_before_weight=rounds_before_weight,
+        one_plus_weight=one_plus_weight,
+        rounds_sum=rounds_sum,
+        op=op,
+        num_groups=groups,
         from_terminal=True,
     ).with_values({})
     strictness = Strictness.of(limit, names.outputs(output), range, max_ulp=max_ulp, require_all=require_all)
@@ -137,7 +153,7 @@ def command(
 
     of_one_call = {"eps": eps, "momentum": momentum, "training or --eval": training, "relu": relu}
     _refuse(
-        {**of_one_call, "channel-axis": channel_axis, "dtype": dtype, "params": params},
+        {**of_one_call, "channel-axis": channel_axis, "dtype": dtype, "params": params, "groups": groups},
         "does not apply to an export, which settles it",
     )
     if name is not None and not re.fullmatch(r"[\w.-]{1,60}", name):
@@ -145,6 +161,8 @@ def command(
     if not file.is_dir():
         raise InputError(f"{file} is not a folder of answers")
     manifest = exporting.read_manifest((inputs or file).expanduser())
+    if settings.op not in (None, manifest.plan.op):
+        raise InputError(f"this export is of {manifest.plan.op}, and not of {settings.op}")
     if out:
         store.RUN_FOLDER.check(out.expanduser(), overwrite=overwrite)  # before the work
     with progress_bar() as progress:

@@ -64,8 +64,12 @@ def command(
         if file:
             kind.check(file, overwrite=overwrite)
 
-    result = compare_runs(store.read_run(old), store.read_run(new), rule, counting, require or require_all)
-    title = f"Batch-norm accuracy: {new} against {old}"
+    from bnaudit.ops import OPS
+
+    result = compare_runs(
+        before := store.read_run(old), store.read_run(new), rule, counting, require or require_all
+    )
+    title = f"{OPS[before.plan.op].heading.replace(' ', '-')} accuracy: {new} against {old}"
     if html:
         documents.write_html(html, result.comparisons, title, result.problems)
     if markdown_file:

@@ -15,6 +15,7 @@ def command(
             "--dtype", metavar="DTYPE", help="fp32, fp16, bf16 or fp64. Repeatable.  [default: fp32]"
         ),
     ] = None,
+    op: options.Op = None,
     params: options.Params = None,
     range: options.Ranges = None,
     layout: Annotated[
@@ -24,9 +25,15 @@ def command(
     shape: Annotated[
         list[str] | None, typer.Option(metavar="N,C,H,W", help="Export your own sizes only. Repeatable.")
     ] = None,
+    groups: options.Groups = None,
     preset: Annotated[str, typer.Option(metavar="NAME", help="quick, default or deep.")] = "quick",
     seed: options.Seed = None,
-    fused: Annotated[bool, typer.Option("--fused-add-relu", help="Add z, for relu(BN(x) + z).")] = False,
+    fused: Annotated[
+        bool,
+        typer.Option(
+            "--fused-add-relu", "--fused-add", help="Add z, for relu(BN(x) + z), or another op's norm(x + z)."
+        ),
+    ] = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Write a preset's inputs as .npy files, for a program of your own.
@@ -44,6 +51,8 @@ def command(
     from bnaudit.wording import counted
 
     request = SweepRequest(
+        op=op,
+        groups=groups,
         dtype=dtype or "fp32",
         params=params,
         range=range,
@@ -55,6 +64,8 @@ def command(
     plan = request.plan()
     if plan.layouts not in (("contiguous",), ("channels_last",)):
         raise InputError("an export has one layout: contiguous or channels_last")
+    if plan.op in ("layer_norm", "rms_norm") and plan.layouts != ("contiguous",):
+        raise InputError(f"{plan.op} is over the last axis already, so its export is contiguous")
     workers_for(plan, 1)  # refuses a shape that cannot fit in memory
     out = out.expanduser()
     with progress_bar() as progress:

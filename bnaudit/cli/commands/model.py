@@ -30,6 +30,7 @@ def command(
         list[str] | None,
         Option("--dtype", metavar="DTYPE", help="fp16, bf16 or fp32. Repeatable.  [default: fp16]"),
     ] = None,
+    op: options.Op = None,
     train: Annotated[bool, Option("--train", help="Audit training as well as eval.")] = False,
     steps: Annotated[int, Option(metavar="N", help="The fewest training steps.")] = 5,
     policy: Annotated[
@@ -85,6 +86,7 @@ def command(
             spec,
             data,
             dtype=dtype,
+            op=op,
             train=train,
             policies=policy,
             low_precision_ops=low_precision_ops,

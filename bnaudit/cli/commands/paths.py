@@ -1,16 +1,17 @@
 from bnaudit.cli import options
 
 
-def command(as_json: options.Json = False) -> None:
+def command(op: options.Op = None, as_json: options.Json = False) -> None:
     """List what can run here, and why the rest cannot."""
     from bnaudit import paths
     from bnaudit.cli import terminal
     from bnaudit.executor import open_executor
     from bnaudit.formats import FORMATS
+    from bnaudit.ops import parse_op
 
-    registered = paths.registered()
+    registered = {path.name: path for path in paths.matching(["*"], parse_op(op))}
     with open_executor(list(registered)) as executor:
-        described = executor.describe(tuple(FORMATS))
+        described = executor.describe(tuple(FORMATS), parse_op(op))
     rows = []
     for path in described:
         dtypes = [dtype for dtype in path.dtypes if dtype not in path.unavailable]

@@ -57,12 +57,14 @@ def command(
     if own_threads:
         recipe = recipe.but(threads=0)
     check_fits(recipe.shape, [recipe.dtype], [recipe.layout])
-    request = SweepRequest(path=path, kernel=kernel, interpret=interpret, threads=threads, timeout=timeout)
+    request = SweepRequest(
+        op=recipe.op, path=path, kernel=kernel, interpret=interpret, threads=threads, timeout=timeout
+    )
     sources = request.paths(stored)
     if len(sources) != 1:
         raise InputError(f"replay runs one path, and {len(sources)} were named")
     with open_executor(sources, timeout=timeout) as executor:
-        (info,) = executor.describe([recipe.dtype])
+        (info,) = executor.describe([recipe.dtype], recipe.op)
         if reason := info.unavailable.get(recipe.dtype) or info.rules_out(recipe):
             raise NothingMeasuredError(f"{info.name} cannot run this case: {reason}")
         if stored and info.fused != stored.paths[0].fused:

@@ -15,6 +15,7 @@ def command(
     path: options.Paths = None,
     kernel: options.Kernels = None,
     interpret: options.Interpret = False,
+    op: options.Op = None,
     params: options.Params = None,
     range: options.Ranges = None,
     layout: options.Layouts = None,
@@ -22,12 +23,13 @@ def command(
         list[str] | None,
         typer.Option(metavar="N,C,H,W", help="Audit your own sizes only, as the workload too. Repeatable."),
     ] = None,
+    groups: options.Groups = None,
     workload: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="resnet50, resnet50-eval, video, detection, mlp, none, or a watch's folder. Repeatable.  "
-            "[default: all five]",
+            help="resnet50, resnet50-eval, video, detection or mlp; for other ops transformer, unet or "
+            "images; none; or a watch's folder. Repeatable.  [default: all of the op's]",
         ),
     ] = None,
     every_layer: Annotated[
@@ -72,6 +74,8 @@ def command(
     strictness = options.strictness(strict, require_all, limit, max_ulp, output, range)
     strictness = strictness and replace(strictness, names_paths=bool(path or kernel))
     request = SweepRequest(
+        op=op,
+        groups=groups,
         dtype=dtype,
         path=path,
         kernel=kernel,

@@ -23,6 +23,10 @@ def command(
         list[str] | None, typer.Argument(metavar="[ARG]...", help="The script's own.")
     ] = None,
     as_module: Annotated[bool, Option("-m", help="Run a module, as `python -m` does.")] = False,
+    op: Annotated[
+        list[str] | None,
+        Option("--op", metavar="NAME", help="The ops to judge, or all. Repeatable.  [default: batch_norm]"),
+    ] = None,
     every: Annotated[
         int | None,
         Option(
@@ -39,8 +43,10 @@ def command(
 ) -> None:
     """Run your training script, and judge the batch-norm calls that it makes. Options go before SCRIPT."""
     from bnaudit.cli.script import once_imported, report_ending, run_script
+    from bnaudit.ops import parse_ops
     from bnaudit.store.watches import WATCH_FOLDER, folder_of_rank, launched_rank
 
+    ops = parse_ops(op)
     if not as_module and not Path(script).is_file():
         hint = "; give the script itself, without python" * script.startswith("python")
         raise InputError(f"there is no file {script}{hint}")
@@ -54,7 +60,9 @@ def command(
             from bnaudit.model.watching.watch import Watch
 
             line = shlex.join(["bnaudit", *context.obj])
-            watch = Watch(None, folder, overwrite=overwrite, every=every, channels=channels, command=line)
+            watch = Watch(
+                None, folder, ops=ops, overwrite=overwrite, every=every, channels=channels, command=line
+            )
             started.append(stack.enter_context(watch))
 
         ending: BaseException | None = None

@@ -9,6 +9,7 @@ import numpy as np
 from bnaudit.diagnose.formula import Std
 from bnaudit.diagnose.variants.base import Variant, variants_of
 from bnaudit.inputs.shapes import Shape
+from bnaudit.ops import Op
 
 _USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6, 1e-7, 1e-8, 1e-10, 1e-12)
 _USUAL_MOMENTA = (0.1, 0.01, 0.9, 0.99, 0.001, 0.999, 0.05, 0.5, 1.0)
@@ -202,3 +203,21 @@ def _gradients() -> Iterator[Variant]:
 def variants() -> Iterator[Variant]:
     for family in (_eps, _running_update, _normalisation, _gradients):
         yield from family()
+
+
+def of_other_ops(op: Op) -> Iterator[Variant]:
+    words = (
+        "leaves the mean in, as an RMS norm does"
+        if op.centred
+        else "subtracts the mean, as a layer norm does"
+    )
+    yield variants_of("variance_convention", "statistics", mechanism="centring")(words, other_centring=True)
+    declare = (
+        "Multiply by the weight itself; or if this is meant, declare @bnaudit.kernel(one_plus_weight=True)."
+    )
+    yield variants_of("parameter_handling", "normalisation", remedy=declare)(
+        "multiplies by 1 + weight", weight=lambda weight, eps: 1 + weight
+    )
+    yield variants_of("gradient_formula", "dx")(
+        "applies the weight after the sums in dx", weight_after_sums=True
+    )

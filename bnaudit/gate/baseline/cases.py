@@ -41,6 +41,7 @@ def _value_traits(recipe: Recipe) -> Iterator[Hashable]:
     yield "width", recipe.layout, width
     yield "extent", recipe.layout, round(recipe.scale / 24)
     yield "range", recipe.layout, recipe.range
+    yield from _traits_across_rows(recipe)
 
 
 def _stride_traits(recipe: Recipe) -> Iterator[Hashable]:
@@ -85,6 +86,14 @@ def _dispatch_traits(recipe: Recipe) -> Iterator[Hashable]:
     )
     yield "block", recipe.layout, math.gcd(recipe.channels, 256), recipe.n >= 4096
     yield "length", recipe.layout, recipe.n.bit_length() // 2, recipe.channels % 8 == 0
+    yield from _traits_across_rows(recipe)
+
+
+def _traits_across_rows(recipe: Recipe) -> Iterator[Hashable]:
+    """The other ops have a second length, and may have groups."""
+    if not recipe.grouping.pools:
+        yield "terms", recipe.terms.bit_length() // 2, recipe.params, recipe.gradient == "offset"
+        yield "groups", *(min(size, 2) + size.bit_count() // 2 for size in recipe.grouping.view[1:3])
 
 
 def gate_cases(path: PathInfo, plan: Plan) -> list[Recipe]:

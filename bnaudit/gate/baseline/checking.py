@@ -71,7 +71,7 @@ def _with_advice(comparison: Comparison, first: FirstCalls) -> Comparison:
 
 
 def _changed_options(old: Baseline, new: Plan) -> str:
-    pairs = [(name, getattr(old.plan, name), getattr(new, name)) for name in OPTIONS]
+    pairs = [(name, getattr(old.plan, name), getattr(new, name)) for name in ("op", "groups", *OPTIONS)]
     if new.pins_threads and any(entry.recipe.threads for entry in old.entries):
         pairs.append(("the thread count", "free", "named"))
     return ", ".join(
@@ -150,7 +150,11 @@ def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
         notes.append(f"not compared with the old baseline, since {error}")
     # The old cases run too, or a change in the choice of cases could hide a loss.
     kept = set(recipes)
-    dropped = [entry.recipe for entry in old.entries if entry.recipe not in kept] if old else []
+    dropped = (
+        [entry.recipe for entry in old.entries if entry.recipe not in kept]
+        if old and old.plan.op == gate.plan.op
+        else []
+    )
     entries = gated.entries([*recipes, *dropped], gate.plan.threads)
     fresh = [entries[recipe] for recipe in recipes if recipe in entries]
     if len(fresh) < len(recipes) or not any(gate.rule.compares(entry, entry) for entry in fresh):

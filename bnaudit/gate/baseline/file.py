@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from bnaudit import typed_json
 from bnaudit.errors import unknown
+from bnaudit.ops import BATCH_NORM
 from bnaudit.outputs import OUTPUTS
 from bnaudit.recipe import EXPANSION_VERSION, Recipe, Strides
 from bnaudit.results import Plan
@@ -46,6 +47,8 @@ class _StoredBaseline:
     options: dict[str, Any]
     environment: Environment
     cases: list[dict[str, Any]]
+    op: str = BATCH_NORM
+    groups: int = 0
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,9 @@ def write_baseline(file: Path, baseline: Baseline) -> None:
     header = {
         **FORMAT.header(),
         "path": baseline.path,
+        **(
+            {} if baseline.plan.op == BATCH_NORM else {"op": baseline.plan.op, "groups": baseline.plan.groups}
+        ),
         "dtype": baseline.plan.dtypes[0],
         "options": {name: getattr(baseline.plan, name) for name in OPTIONS},
         "environment": dict(sorted(baseline.environment.items())),
@@ -161,8 +167,11 @@ def read_baseline(file: Path, shown: str) -> Baseline:
     with FORMAT.blaming(shown):
         if stored.options.keys() != set(OPTIONS):
             raise ValueError(f"its options must be {', '.join(OPTIONS)}")
-        plan = typed_json.convert({"dtypes": [stored.dtype], **stored.options}, Plan, "$.options")
+        chosen = {"dtypes": [stored.dtype], "op": stored.op, "groups": stored.groups, **stored.options}
+        plan = typed_json.convert(chosen, Plan, "$.options")
         entries = tuple(_entry(case, stored.dtype, f"$.cases[{i}]") for i, case in enumerate(stored.cases))
+        if any(entry.recipe.op != plan.op for entry in entries):
+            raise ValueError(f"it holds a case that is not of {plan.op}")
         if len({entry.recipe for entry in entries}) < len(entries):
             raise ValueError("it holds a case twice")
     return Baseline(stored.path, plan, stored.environment, entries)

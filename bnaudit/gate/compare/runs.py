@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bnaudit.errors import InputError
 from bnaudit.gate.compare.comparison import Comparison, differences, merged, paired, selector_for
 from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import Measurement, PathInfo, Plan, RunData
@@ -41,6 +42,10 @@ def compare_runs(
     Only cases in `ranges` count, and each that is named must have some. With `require`, whatever the new run
     left out is a failure, and so is a new kernel that is wrong.
     """
+    if old.plan.op != new.plan.op:
+        raise InputError(
+            f"the old run is of {old.plan.op} and the new one of {new.plan.op}, so they share no case"
+        )
     demands = Demands(outputs=rule.named_outputs, ranges=tuple(ranges), require_all=rule.require_all)
     ranges = ranges or COUNTED_RANGES
     partners = _partners(old, new)

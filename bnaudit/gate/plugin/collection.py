@@ -22,7 +22,7 @@ def listed_gates(settings: GateConfig) -> dict[str, str]:
     """Each gate's name, and its path's name or its kernel's source."""
     gates = {}
     for pattern in settings.paths:
-        for path in matching([pattern]):
+        for path in matching([pattern], settings.plan.op):
             if not is_glob(pattern) or any(applies(path, settings.plan, d) for d in settings.plan.dtypes):
                 gates[path.name] = path.name
     for source in settings.kernels:

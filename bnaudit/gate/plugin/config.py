@@ -14,6 +14,8 @@ from bnaudit.results.regression import Rule
 
 # The table's keys, and the keywords of bn_audit that they stand for.
 _PLAN_KEYS = {
+    "op": "op",
+    "groups": "groups",
     "dtypes": "dtype",
     "params": "params",
     "ranges": "range",

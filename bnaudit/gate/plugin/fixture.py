@@ -18,6 +18,7 @@ from bnaudit.gate.compare.text import failure_message
 from bnaudit.gate.gated_path import GatedPath, is_glob, named, open_gated
 from bnaudit.gate.options import applies, plan_for
 from bnaudit.gate.plugin.config import FOLDER, GateConfig, read_config
+from bnaudit.ops import BATCH_NORM
 from bnaudit.paths.user import given_kernel
 from bnaudit.results import Plan
 from bnaudit.results.coverage import Demands
@@ -65,6 +66,8 @@ class GateFixture:
         noise: float | None = None,
         require_all: bool | None = None,
         interpret: bool = False,
+        op: str | None = None,
+        groups: int | None = None,
     ) -> None:
         """Fail the test if the kernel's error has grown since its baseline. See docs/gate.md."""
         __tracebackhide__ = True
@@ -73,7 +76,14 @@ class GateFixture:
                 raise InputError(f"name must be text, and not empty: {name!r}")
             settings = gate_config(self._config)
             plan = plan_for(
-                dtype=dtype, params=params, range=range, layout=layout, shape=shape, threads=threads
+                op=op,
+                groups=groups,
+                dtype=dtype,
+                params=params,
+                range=range,
+                layout=layout,
+                shape=shape,
+                threads=threads,
             )
             rule = Rule.chosen(
                 settings.rule.factor if factor is None else factor,
@@ -101,8 +111,9 @@ class GateFixture:
         done = len(self._results)
         rule = replace(rule, require_all=rule.require_all or self._config.option.bnaudit_require_all)
         try:
-            for path in named(kernel):
-                with open_gated(path, plan.dtypes) as gated:
+            for path in named(kernel, op=plan.op):
+                with open_gated(path, plan.dtypes, plan.op if "op" in plan.named else "") as gated:
+                    plan = replace(plan, op=gated.info.op)
                     stem = f"{name}.{gated.info.name}" if is_glob(kernel) else name
                     every_dtype = "dtypes" in plan.named and (gated.info.is_kernel or not among_others)
                     for dtype in plan.dtypes:
@@ -120,7 +131,7 @@ class GateFixture:
             pytest.fail("\n\n".join(failures), pytrace=False)
 
     def _gate(self, plan: Plan, rule: Rule, demands: Demands, folder: Path, stem: str) -> Gate:
-        (dtype,) = plan.dtypes
+        (dtype,), stem = plan.dtypes, stem + f".{plan.op}" * (plan.op != BATCH_NORM)
         self._calls[stem, dtype] += 1
         again = f".{self._calls[stem, dtype]}" if self._calls[stem, dtype] > 1 else ""
         machine = f"@{file_name(self._machine)}" if self._machine else ""

@@ -23,11 +23,11 @@ R_UPPER, RHO, MEAN_ABS_DY, MEAN_DY_S_XH = range(23, 27)
 # Each per-channel output takes four columns: its exact value*, its sensitivity and the least size it has.
 MEAN, VAR, INVSTD, NEW_MEAN, NEW_VAR, DWEIGHT, DBIAS = range(27, 55, 4)
 SENSITIVITY, LEAST_SIZE = 2, 3
-COPIES, COLUMNS = 55, 56  # how many channels it stands for
+COPIES, Y_SIZE, COLUMNS = 55, 56, 57  # how many channels it stands for, and the least size that y has
 
 # The settings of a case, as float64.
 N, EPS, MOMENTUM, U, TINY, TRAINING, RELU, PRECISE, BIASED, WEIGHTS_OLD, KINK = range(11)
-DATA_ROUNDOFF, DATA_SMALLEST_NORMAL, SETTINGS = range(11, 14)
+DATA_ROUNDOFF, DATA_SMALLEST_NORMAL, CENTRED, DECLARED_ROUNDOFF, HAS_BIAS, SETTINGS = range(11, 17)
 
 # y, dz and dx have one form, where c = x - mean, and v is z for y and dy for the others:
 #     exact = outer * (v - shift + slope * c)
@@ -55,7 +55,7 @@ def _put_output(channel: Pointer, column: int, exact: Pair, sensitivity: float, 
 
 @jit.strict
 def settle_mean(channel: Pointer, settings: Pointer) -> None:
-    if settings[TRAINING]:
+    if settings[TRAINING] and settings[CENTRED]:
         _put_output(
             channel, MEAN, dd.divide(pair(channel, SUM_X), settings[N]), channel[SUM_ABS_X] / settings[N], 0.0
         )
@@ -90,6 +90,21 @@ def settle_variance(channel: Pointer, settings: Pointer) -> None:
     channel[MEAN + LEAST_SIZE] = math.sqrt(var[0])
     _put_output(channel, VAR, var, s_var, eps)  # a variance is only ever used with eps added
     _put_output(channel, INVSTD, dd.inverse_sqrt(dd.add(var, (eps, 0.0))), r_upper * channel[RHO], 0.0)
+    _settle_updates(channel, settings)
+
+
+@jit.strict
+def settle_averages(channel: Pointer, settings: Pointer, samples: int) -> None:
+    """For an instance norm, from the sums of each sample's mean and variance."""
+    for column in (MEAN, VAR):
+        sizes = channel[column + SENSITIVITY] / samples, channel[column + LEAST_SIZE] / samples
+        _put_output(channel, column, dd.divide(pair(channel, column), float(samples)), sizes[0], sizes[1])
+    _settle_updates(channel, settings)
+
+
+@jit.strict
+def _settle_updates(channel: Pointer, settings: Pointer) -> None:
+    n = settings[N]
     bessel = (1.0, 0.0) if settings[BIASED] or n == 1 else dd.divide((n, 0.0), n - 1)
     _settle_running(channel, settings, NEW_MEAN, channel[OLD_MEAN], MEAN, (1.0, 0.0))
     _settle_running(channel, settings, NEW_VAR, channel[OLD_VAR], VAR, bessel)
@@ -104,9 +119,11 @@ def settle_gradients(channel: Pointer, settings: Pointer) -> None:
     _put_output(channel, DWEIGHT, dweight, s_dweight, channel[MAX_DY])
     _put_output(channel, DBIAS, pair(channel, SUM_DY), abs_dy, channel[MAX_DY])
     if settings[TRAINING]:  # in eval these stay 0, and dx is just dy scaled
-        _put(channel, MEAN_DY, dd.divide(pair(channel, SUM_DY), n))
         _put(channel, MEAN_DY_XH, dd.divide(dweight, n))
-        channel[MEAN_ABS_DY], channel[MEAN_DY_S_XH] = abs_dy / n, s_dweight / n
+        channel[MEAN_DY_S_XH] = s_dweight / n
+    if settings[TRAINING] and settings[CENTRED]:
+        _put(channel, MEAN_DY, dd.divide(pair(channel, SUM_DY), n))
+        channel[MEAN_ABS_DY] = abs_dy / n
 
 
 @jit.strict
@@ -148,11 +165,11 @@ def evaluate(form: Form, mean: Lanes, x: Lanes, v: Lanes) -> tuple[Lanes, Lanes]
 
 
 @jit.strict
-def evaluate_precisely(form: Form, mean: Pair, x: Lanes, v: Lanes) -> Pair:
+def evaluate_precisely(form: Form, mean: Pair, x: Lanes, v: Pair) -> Pair:
     outer, shift, slope = form[0]
     zero = lanes.full(0.0)
     along = dd.multiply(dd.subtract((x, zero), mean), slope)
-    return dd.multiply(dd.add(dd.subtract((v, zero), shift), along), outer)
+    return dd.multiply(dd.add(dd.subtract(v, shift), along), outer)
 
 
 @jit.contracted

@@ -5,6 +5,7 @@ from bnaudit.arrays import Array
 from bnaudit.jit import Pointer
 from bnaudit.measure.fused import formulas as f
 from bnaudit.measure.fused import strips, tally, tiles
+from bnaudit.measure.fused.affine import Affine, placed
 from bnaudit.measure.fused.lanes import WIDTH, larger
 from bnaudit.measure.fused.strips import DX, DY, DZ, Strip, X, Y, descriptor, has
 from bnaudit.measure.fused.tiles import PITCH, TILE
@@ -12,6 +13,12 @@ from bnaudit.measure.fused.tiles import PITCH, TILE
 # The steps, and how many of the tensors each reads.
 VALUES, DEVIATIONS, MASKED_GRADIENTS, JUDGE = range(4)
 _READS = (X + 1, DY + 1, DZ + 1, DX + 1)
+Share = tuple[
+    int, int, int, bool
+]  # the first channel, the end, those in a group, and if strips may go across
+How = tuple[
+    int, int, int
+]  # the format that the tensors share, the last step, and one tile in how many to sample
 
 
 @jit.inlined
@@ -41,11 +48,12 @@ def _take(
         for output in range(Y, DX + 1):
             if has(strip.tensors, output):
                 strips.judge(code, strip, output, settings, tallies, place)
+        strips.add_terms(code, strip, strip.affine, settings)
 
 
 @jit.strict
 def _close(work: int, channel: Pointer, settings: Pointer, tallies: int, row: int) -> None:
-    weight = y_size = abs(channel[f.WEIGHT])
+    weight, y_size = abs(channel[f.WEIGHT]), channel[f.Y_SIZE]
     if settings[f.RELU]:  # z and the ReLU can hide how large the batch norm itself is
         y_size = weight * larger(channel[f.MAX_C] * channel[f.INVSTD], 1.0) + abs(channel[f.BIAS])
     sizes = (y_size, 0.0, weight * channel[f.INVSTD] * channel[f.MAX_DY])
@@ -54,25 +62,23 @@ def _close(work: int, channel: Pointer, settings: Pointer, tallies: int, row: in
         tally.close_channel(counts, strips.kept(work, row, output), settings, sizes[output - Y])
 
 
-@jit.entry
-def run(
+@jit.inlined
+def _run(
     descriptors: Array,
     space: Array,
-    table_rows: Array,
+    table: int,
     settings_row: Array,
     tally_rows: Array,
-    share: tuple[int, int, int, bool],
-    code: int,
-    last_step: int,
-    every: int,
+    share: Share,
+    how: How,
+    affine: Affine | None,
 ) -> None:
-    """Fill in the table's sums, or with JUDGE tally y, dz and dx, sampling one channel's tile in `every`.
+    """Fill in the table's sums, or with JUDGE tally y, dz and dx.
 
-    `share` is (first channel, end, channels in a group, whether strips may go across), and `code` the
-    format that the tensors share.
     DEVIATIONS takes VALUES first, a group at a time, so that the second reading is from the cache.
     """
-    tensors, work, table = jit.address(descriptors), jit.address(space), jit.address(table_rows)
+    code, last_step, every = how
+    tensors, work = jit.address(descriptors), jit.address(space)
     settings, tallies = jit.f64_at(jit.address(settings_row)), jit.address(tally_rows)
     (first, end, group, may_go_across), n = share, int(settings[f.N])
     tiles_in_channel = (n + TILE - 1) // TILE
@@ -108,8 +114,9 @@ def run(
                     for bit in range(0 if step != JUDGE else WIDTH if across else (count + TILE - 1) // TILE):
                         sampled |= int(serial == int((serial + 0.5) / every) * every) << bit
                         serial += tiles_in_channel if across else 1
-                    strip = Strip(tensors, work, row, count, across, is_gated)
                     channel_at = table + 8 * f.COLUMNS * (first + row)
+                    weights = placed(affine, first + row, start, n, channel_at)
+                    strip = Strip(tensors, work, row, count, across, is_gated, weights)
                     _take(code, strip, step, channel_at, settings, tallies, (first + row, start, sampled))
                 start += count
             for row in range(channels):
@@ -126,21 +133,55 @@ def run(
 
 
 @jit.entry
-def judge_vectors(
-    got: Array, columns: Array, table: Array, settings_row: Array, tallies: Array, work: Array
+def run(
+    descriptors: Array, space: Array, table: Array, settings: Array, tallies: Array, share: Share, how: How
 ) -> None:
-    """Tally each row of `got`, a per-channel output as float64, against its column of the table."""
+    _run(descriptors, space, jit.address(table), settings, tallies, share, how, None)
+
+
+@jit.entry
+def run_affine(
+    descriptors: Array,
+    space: Array,
+    table: Array,
+    settings: Array,
+    tallies: Array,
+    share: Share,
+    how: How,
+    affine: Affine,
+) -> None:
+    """Here the table has only the rows of `share`."""
+    start = jit.address(table) - 8 * f.COLUMNS * share[0]
+    _run(descriptors, space, start, settings, tallies, share, how, affine)
+
+
+@jit.entry
+def settle_averages(table: Array, settings: Array, samples: int) -> None:
+    for row in range(len(table)):
+        channel = jit.f64_at(jit.address(table) + 8 * f.COLUMNS * row)
+        f.settle_averages(channel, jit.f64_at(jit.address(settings)), samples)
+
+
+@jit.entry
+def judge_vectors(
+    got: Array, columns: Array, table: Array, settings_row: Array, tallies: Array, work: Array, first: int
+) -> None:
+    """Tally each row of `got`, a per-channel output as float64, against its column of the table.
+
+    Each row of `got` has a second, with what declared roundings may cost it. The table starts at `first`.
+    """
     settings, scratch = jit.f64_at(jit.address(settings_row)), jit.address(work)
     kept, bins = strips.kept(scratch, 0, Y), jit.i64_at(scratch + strips.BINS)
-    outputs, channels = got.shape
+    outputs, _, channels = got.shape
     for output in range(outputs):
         address = jit.address(tallies) + 8 * tally.FIELDS * output
         counts = jit.f64_at(address)
         for c in range(channels):
             at = jit.address(table) + 8 * (f.COLUMNS * c + columns[output])
-            reference = jit.f64_at(at), jit.f64_at(at + 8), jit.f64_at(at + 8 * f.SENSITIVITY)
-            value = jit.f64_at(jit.address(got) + 8 * (output * channels + c))
+            given = jit.address(got) + 8 * (2 * output * channels + c)
+            value, spare = jit.f64_at(given), jit.f64_at(given + 8 * channels)
+            reference = jit.f64_at(at), jit.f64_at(at + 8), jit.f64_at(at + 8 * f.SENSITIVITY), spare
             kept[tally.COPIES] = jit.f64_at(jit.address(table))[f.COLUMNS * c + f.COPIES]
-            tally.examine(counts, kept, settings, value, reference, (c, 0, 1))
+            tally.examine(counts, kept, settings, value, reference, (first + c, 0, 1))
             tally.sample(address, kept, value, reference, bins, 1)
             tally.close_channel(counts, kept, settings, jit.f64_at(at)[f.LEAST_SIZE])

@@ -1,16 +1,18 @@
 """The inner loops: one strip's sums, and the judging of one strip of an output."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bnaudit import jit
 from bnaudit.arrays import Array
 from bnaudit.jit import Pointer
+from bnaudit.measure.fused import affine as weights
 from bnaudit.measure.fused import double_double as dd
 from bnaudit.measure.fused import formulas as f
 from bnaudit.measure.fused import lanes, tally, tiles
+from bnaudit.measure.fused.affine import Affine
 from bnaudit.measure.fused.double_double import Pair
 from bnaudit.measure.fused.lanes import WIDTH, Lanes, larger, where
 from bnaudit.measure.fused.tiles import DESCRIPTOR, GROUP, PITCH, TILE, Reader, read
@@ -23,7 +25,8 @@ _STRIP, _ROW = 8 * WIDTH * PITCH, 8 * tiles.ALONE * PITCH
 _NONE = -1
 # The workspace, in bytes. Its coefficients have a row for each, so that a strip's channels are neighbours.
 _ZEROS = 0
-_KEPT = _ZEROS + 8 * WIDTH  # the tallies of each channel and output
+_SPARE = _ZEROS + 8 * WIDTH  # a fifth row to those of _WRITTEN, which for batch norm stays 0
+_KEPT = _SPARE + _ROW  # the tallies of each channel and output
 _COEFFICIENTS = _KEPT + 8 * GROUP * 3 * tally.PER_CHANNEL  # the mean*, and a form for each output
 BINS = _COEFFICIENTS + 8 * GROUP * (2 + 3 * _FORM)
 _GATE = BINS + 8 * PITCH  # 1 where the ReLU lets dy through, and otherwise 0
@@ -49,6 +52,7 @@ class Strip(NamedTuple):
     positions: int
     across: bool
     is_gated: bool  # dy is behind a ReLU
+    affine: Affine | None
 
 
 @jit.strict
@@ -181,13 +185,15 @@ def _deviation_sums(code: int, strip: Strip, precise: bool) -> tuple[f.Factors, 
             live = lanes.first(strip.positions % WIDTH)
             x, dy = where(live, x, zero), where(live, dy, zero)
             c = where(live, c[0], zero), where(live, c[1], zero)
+        g, size_dy = weights.weighted(strip.affine, step, dy)
         if precise:
-            squares, total = dd.add(squares, dd.multiply(c, c)), dd.add(total, (dy, zero))
-            along = dd.add(along, dd.multiply(c, (dy, zero)))
+            pair = weights.weighted_precisely(strip.affine, step, dy)
+            squares, total = dd.add(squares, dd.multiply(c, c)), dd.add(total, pair)
+            along = dd.add(along, dd.multiply(c, pair))
         else:
-            squares, total = (squares[0] + c[0] * c[0], zero), (total[0] + dy, zero)
-            along = along[0] + dy * c[0], zero
-        size_x, size_c, size_dy = abs(x), abs(c[0]), abs(dy)
+            squares, total = (squares[0] + c[0] * c[0], zero), (total[0] + g, zero)
+            along = along[0] + g * c[0], zero
+        size_x, size_c = abs(x), abs(c[0])
         abs_cx, abs_dy = abs_cx + size_c * size_x, abs_dy + size_dy
         abs_dy_x, abs_dy_c = abs_dy_x + size_dy * size_x, abs_dy_c + size_dy * size_c
         max_c, max_dy = larger(size_c, max_c), larger(size_dy, max_dy)
@@ -220,7 +226,7 @@ def set_gate(code: int, strip: Strip, settings: Pointer) -> None:
         x, z = read(xs, step, code), read(zs, step, code)
         exact, sensitivity = f.evaluate(form, mean[0], x, z)
         if code == jit.ANY_CODE and settings[f.PRECISE]:
-            exact = f.evaluate_precisely(form, mean, x, z)[0]
+            exact = f.evaluate_precisely(form, mean, x, (z, lanes.full(0.0)))[0]
         is_open = f.is_open(settings, exact, sensitivity, read(ys, step, code), read(witness, step, code))
         lanes.write(strip.work + _GATE + 8 * WIDTH * step, where(is_open, 1.0, 0.0))
 
@@ -233,6 +239,82 @@ def _write(strip: Strip, row: int, step: int, values: Lanes, channel: int) -> No
         lanes.write(strip.work + _WRITTEN + row * _ROW + 8 * WIDTH * step, values)
 
 
+@jit.pruned
+def _expected(
+    affine: Affine | None, strip: Strip, settings: Pointer, about: Any, step: int, x: Lanes, v: Lanes
+) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """The exact values, their low parts, their sensitivities, and what declared roundings may cost."""
+    code, output, form, mean, (spare_base, spare_by_c, spare_by_g) = about
+    zero, precise = lanes.full(0.0), code == jit.ANY_CODE and settings[f.PRECISE] != 0
+    low = zero
+    if affine is None:
+        exact, sensitivity = f.evaluate(form, mean[0], x, v)
+        if precise:
+            exact, low = f.evaluate_precisely(form, mean, x, (v, zero))
+        return exact, low, sensitivity, -zero  # which the compiler knows to add nothing
+    if output == Y:
+        xh, s_xh = f.evaluate(form, mean[0], x, zero)
+        exact, sensitivity, spare = weights.y_from(affine, settings, step, xh, s_xh)
+        if precise:
+            exact, low = weights.y_precisely(affine, step, f.evaluate_precisely(form, mean, x, (zero, zero)))
+        return exact, low, sensitivity, spare
+    if output == DZ:  # its place is taken by x + z, and that of z by the gradient of that sum
+        return x, zero, abs(x), zero
+    (g, size), passed_on = (
+        weights.weighted(affine, step, v),
+        read(_reader(strip, Z), step, code) if has(strip.tensors, Z) else zero,
+    )
+    exact, sensitivity = f.evaluate(form, mean[0], x, g)
+    exact, sensitivity = exact + passed_on, sensitivity + form[1][3] * (size - abs(g)) + abs(passed_on)
+    if precise:
+        own = f.evaluate_precisely(form, mean, x, weights.weighted_precisely(affine, step, v))
+        exact, low = dd.add(own, (passed_on, zero))
+    return exact, low, sensitivity, spare_base + spare_by_c * abs(x - mean[0]) + spare_by_g * size
+
+
+@jit.pruned
+def _write_spare(affine: Affine | None, work: int, step: int, spare: Lanes) -> None:
+    if affine is not None:
+        lanes.write(work + _SPARE + 8 * WIDTH * step, spare)
+
+
+@jit.for_each_format
+def _add_terms(code: int, strip: Strip, affine: Affine, settings: Pointer) -> None:
+    xs, dys, form, mean, zero = (
+        _reader(strip, X),
+        _reader(strip, DY),
+        _form(strip, Y),
+        _pair(strip, 0),
+        lanes.full(0.0),
+    )
+    precise, image = code == jit.ANY_CODE and settings[f.PRECISE] != 0, affine.image
+    block = affine.sums + weights.BLOCK_BYTES * (affine.start // (image if image > 1 else WIDTH))
+    left = image - affine.start % image  # values that have the parameter of this block
+    for step in range(_steps(strip)):
+        x, dy = read(xs, step, code), read(dys, step, code)
+        if _is_ragged(code, strip, step):
+            live = lanes.first(strip.positions % WIDTH)
+            x, dy = where(live, x, zero), where(live, dy, zero)
+        high, s_xh = f.evaluate(form, mean[0], x, zero)
+        xh = f.evaluate_precisely(form, mean, x, (zero, zero)) if precise else (high, zero)
+        while image > 1 and left < WIDTH:  # the parameter changes within these lanes
+            own = lanes.first(left)
+            weights.add_terms(block, settings, where(own, dy, zero), xh, s_xh, precise)
+            dy, block, left = where(own, zero, dy), block + weights.BLOCK_BYTES, left + image
+        weights.add_terms(block, settings, dy, xh, s_xh, precise)
+        left -= WIDTH
+        if image == 1 or not left:
+            block, left = block + weights.BLOCK_BYTES, image
+
+
+@jit.pruned
+def add_terms(code: int, strip: Strip, affine: Affine | None, settings: Pointer) -> None:
+    """Add the strip to the sums for the parameters' gradients, where those run across rows."""
+    if affine is not None:  # noqa: SIM102  (numba prunes only a test that stands alone)
+        if affine.sums:
+            _add_terms(code, strip, affine, settings)
+
+
 @jit.for_each_format
 def _screen(
     code: int, strip: Strip, output: int, settings: Pointer, counts: Pointer, written: int
@@ -242,28 +324,30 @@ def _screen(
     xs, vs, gots = _reader(strip, X), _reader(strip, Z if output == Y else DY), _reader(strip, output)
     is_gated, floor = strip.is_gated and output != Y, 0.0 if output == Y and settings[f.RELU] else -math.inf
     has_operand = has(strip.tensors, Z if output == Y else DY)
+    about = code, output, form, mean, weights.dx_spare(strip.affine, settings)
     zero, ordinary = lanes.full(0.0), lanes.first(WIDTH)
     largest = largest_exact = ill = squared_error = squared_exact = zero
     for step in range(_steps(strip)):
-        x, got, low = read(xs, step, code), read(gots, step, code), zero
+        x, got = read(xs, step, code), read(gots, step, code)
         v = read(vs, step, code) if has_operand else zero
         if is_gated:
             v = v * _gate(strip, step)
-        exact, sensitivity = f.evaluate(form, mean[0], x, v)
+        exact, low, sensitivity, spare = _expected(strip.affine, strip, settings, about, step, x, v)
         if code == jit.ANY_CODE and settings[f.PRECISE]:
-            exact, low = f.evaluate_precisely(form, mean, x, v)
             low = where(exact > floor, low, zero)
         exact = larger(exact, floor)
         if _is_ragged(code, strip, step):  # spare lanes become exact zeros, which count as ill-conditioned
             live = lanes.first(strip.positions % WIDTH)
             got, exact, low = where(live, got, zero), where(live, exact, zero), where(live, low, zero)
             sensitivity, ill = where(live, sensitivity, zero), where(live, ill, ill - 1.0)
+            spare = where(live, spare, zero)
         if written != _NONE:
             _write(strip, 0, step, got, written)
             _write(strip, 1, step, exact, written)
             _write(strip, 2, step, low, written)
             _write(strip, 3, step, sensitivity, written)
-        is_ordinary, is_ill, off = tally.screen(so_far, got, exact, low, sensitivity)
+            _write_spare(strip.affine, strip.work, step, spare)
+        is_ordinary, is_ill, off = tally.screen(so_far, got, exact, low, sensitivity, spare)
         ordinary, ill = ordinary & is_ordinary, where(is_ill, ill + 1.0, ill)
         largest, largest_exact = larger(off, largest), larger(abs(exact), largest_exact)
         squared_error, squared_exact = squared_error + off * off, squared_exact + exact * exact
@@ -283,7 +367,8 @@ def _of_channel(strip: Strip, screened: tally.Screened, lane: int) -> tally.Scre
 def _written(work: int, tile: int) -> tuple[Pointer, tally.Reference]:
     """The rows that `_screen` wrote, from one of their tiles on."""
     at = work + _WRITTEN + 8 * TILE * tile
-    return jit.f64_at(at), (jit.f64_at(at + _ROW), jit.f64_at(at + 2 * _ROW), jit.f64_at(at + 3 * _ROW))
+    exact, low, sensitivity = jit.f64_at(at + _ROW), jit.f64_at(at + 2 * _ROW), jit.f64_at(at + 3 * _ROW)
+    return jit.f64_at(at), (exact, low, sensitivity, jit.f64_at(work + _SPARE + 8 * TILE * tile))
 
 
 @jit.strict

@@ -31,7 +31,8 @@ CEILING = 1e140  # figures stop here, so that they and the sums of their squares
 _CHUNK = 16
 _TIE = 1 + 2.0**-40  # or rounding would make every repeat of a record look like a new one
 
-Reference = tuple[Pointer, Pointer, Pointer]  # rows of exact values, their low parts, and sensitivities
+# Rows of exact values, their low parts, their sensitivities, and what declared roundings may cost them.
+Reference = tuple[Pointer, Pointer, Pointer, Pointer]
 # The largest error and exact value, the count of ill-conditioned ones, and the squares of the first two.
 Screened = tuple[Lanes, Lanes, Lanes, Lanes, Lanes]
 Records = tuple[float, float, float, float, float, float, float]
@@ -51,15 +52,15 @@ def records(tally: Pointer, settings: Pointer) -> Records:
 
 @jit.contracted
 def screen(
-    so_far: Records, got: Lanes, exact: Lanes, low: Lanes, sensitivity: Lanes
+    so_far: Records, got: Lanes, exact: Lanes, low: Lanes, sensitivity: Lanes, spare: Lanes
 ) -> tuple[Mask, Mask, Lanes]:
     """Which elements set no record, which are ill-conditioned, and their errors. It never divides."""
     u, tiny, half_ulp, smallest_normal, ratio, relative, half_ulps = so_far
     size, off = abs(exact), _distance(got, exact, low)
     floored = larger(size, smallest_normal)
     rounding, unit = binade(floored) * half_ulp, u * sensitivity + tiny
-    most = smaller(rounding + ratio * unit, smaller(relative * floored, half_ulps * rounding))
-    return off <= most, size <= rounding + LIMIT * unit, off  # NaN and inf are never within `most`
+    most = smaller(rounding + spare + ratio * unit, smaller(relative * floored, half_ulps * rounding))
+    return off <= most, size <= rounding + spare + LIMIT * unit, off  # NaN and inf are never within `most`
 
 
 @jit.strict
@@ -92,7 +93,7 @@ def examine(
     where: tuple[int, int, int],
 ) -> None:
     """Tally a row one element at a time. `where` is (channel, first position, count)."""
-    exact, low, sensitivity = reference
+    exact, low, sensitivity, spare = reference
     channel, start, count = where
     u, tiny = settings[formulas.U], settings[formulas.TINY]
     half_ulp, smallest_normal = tally[UNIT_ROUNDOFF], tally[SMALLEST_NORMAL]
@@ -102,7 +103,7 @@ def examine(
     for i in range(count):
         size, off = abs(exact[i]), _distance(got[i], exact[i], low[i])
         floored, largest_exact = larger(size, smallest_normal), larger(size, largest_exact)
-        rounding, unit = binade(floored) * half_ulp, u * sensitivity[i] + tiny
+        rounding, unit = binade(floored) * half_ulp + spare[i], u * sensitivity[i] + tiny
         allowance = rounding + LIMIT * unit
         ill_conditioned += allowance >= size
         if off < math.inf:
@@ -156,7 +157,7 @@ def sample(
 ) -> None:
     """Add a row to the sampled figures of the tally at `address`. `bins` is a scratch row."""
     tally, histogram = jit.f64_at(address), jit.i64_at(address + 8 * HISTOGRAM)
-    exact, low, _ = reference
+    exact, low, _, _ = reference
     squares_abs = squares_rel = squares_ulp = signed = squares_rounding = squares_exact = 0.0
     for i in range(count):
         finite = abs(got[i]) < math.inf

@@ -33,14 +33,14 @@ Kernel = str | Callable[..., Any]
 
 
 def choose_paths(
-    patterns: object, kernels: Kernel | Sequence[Kernel] | None
+    patterns: object, kernels: Kernel | Sequence[Kernel] | None, op: str
 ) -> tuple[list[KernelPath], dict[str, str]]:
     """The paths to run, and the reasons for leaving others out."""
     given = [kernels] if isinstance(kernels, str) or callable(kernels) else list(kernels or ())
     own = [resolve(kernel) if isinstance(kernel, str) else path_of(kernel) for kernel in given]
     globs = listed(patterns)
     paths, skipped = list(own), {}
-    for path in matching(globs or ["*"]) if globs or not own else ():
+    for path in matching(globs or ["*"], op) if globs or not own else ():
         if path.device == "cuda" and not torch.cuda.is_available():  # not worth starting a worker to hear it
             skipped[path.name] = "torch sees no CUDA device"
         elif (path.on_request or path.compiles) and not globs:
@@ -49,7 +49,7 @@ def choose_paths(
             skipped[path.name] = "it needs a made-up residual to add, so it runs only if --path names it"
         else:
             paths.append(path)
-    return paths, skipped
+    return [path.for_op(op) for path in paths], skipped
 
 
 @contextmanager
@@ -70,7 +70,7 @@ class KernelJudge:
         threads: int,
     ) -> None:
         self._executor, self._paths, self._skipped, self._threads = executor, paths, skipped, threads
-        self._infos = {info.name: info for info in executor.describe(dtypes)}
+        self._infos = {info.name: info for info in executor.describe(dtypes, paths[0].op if paths else "")}
 
     def not_run(self, dtype: str) -> dict[str, str]:
         reasons = {
@@ -91,9 +91,8 @@ class KernelJudge:
         self, call: CapturedCall, fmt: Format, params: str, paths: Sequence[KernelPath]
     ) -> list[KernelError]:
         values = _rounded(call, fmt, params)
-        recipe = Recipe(
-            fmt.name, params, values.x.shape, training=call.training, eps=call.eps, momentum=call.momentum
-        )
+        options = {name: getattr(call, name) for name in ("op", "groups", "training", "eps", "momentum")}
+        recipe = Recipe(fmt.name, params, values.x.shape, **options)
         calls = [
             Call(path.name, recipe.but(strides=Strides.uniform(_STRIDES[layout])))
             for path in paths

@@ -17,6 +17,7 @@ from bnaudit.model.records import STALL_LIMIT, Layer
 from bnaudit.model.running.isolation import private_copy
 from bnaudit.model.tracing.boundary import by_formula
 from bnaudit.model.tracing.call import CapturedCall
+from bnaudit.outputs import RUNNING_STATISTICS
 
 _LARGEST_IS_WORST = (
     "n", "offset", "largest", "largest_std", "largest_running_var", "overflowing_inputs", "overflowing",
@@ -51,7 +52,8 @@ def _normalise(call: CapturedCall, x: Tensor, dtype: torch.dtype) -> Tensor:
     layer = private_copy(unhooked, dtype)
     with torch.no_grad():
         for name, tensor in held_vectors(layer).items():
-            tensor.copy_(call.vectors[name].view_as(tensor))
+            if name in RUNNING_STATISTICS:  # which the call may have changed since
+                tensor.copy_(call.vectors[name].view_as(tensor))
         try:
             y: Tensor = layer.forward(x)
         except RuntimeError:  # it cannot mix these formats, which the run from end to end reports
@@ -67,7 +69,10 @@ class ExactLayer:
         wide = call.x.double()
         self._y = by_formula(call, wide, torch.float64)
         self._size = float(torch.linalg.vector_norm(self._y))
-        mean, var = torch.batch_norm_update_stats(wide, None, None, 0.0)
+        if call.grouping.pools:
+            mean, var = torch.batch_norm_update_stats(wide, None, None, 0.0)
+        else:
+            var, mean = torch.var_mean(call.grouping.as_rows(wide), 1, correction=0)
         self._mean, self._var = mean.numpy(), var.numpy()
         self._vectors = {name: vector.double().numpy() for name, vector in call.vectors.items()}
         self._largest = float(torch.linalg.vector_norm(call.x, math.inf))
@@ -103,6 +108,11 @@ class ExactLayer:
             kept_error=self._error(_normalise(call, low, torch.float32)),
         )
 
+    @property
+    def _tracked(self) -> list[Array]:
+        """What the running statistics follow: for an instance norm, the average over its samples."""
+        return [each.reshape(-1, self._call.x.shape[1]).mean(0) for each in (self._mean, self._var)]
+
     def _error(self, y: Tensor) -> float:
         return relative(float(torch.linalg.vector_norm(y.double().sub_(self._y))), self._size)
 
@@ -111,8 +121,8 @@ class ExactLayer:
         stored, eps = list(self._vectors.values()), self._call.eps
         variances = [self._vectors["running_var"]] if "running_var" in self._vectors else []
         if variances and self._call.training:  # the running statistics are heading for the batch's
-            stored += [self._mean, self._var]
-            variances.append(self._var)
+            stored += self._tracked
+            variances.append(self._tracked[1])
         overflowing = int(np.isinf(round_to(stored, fmt)).any(axis=0).sum()) if stored else 0
         if not variances:
             return overflowing, 0, 0.0
@@ -127,10 +137,10 @@ class ExactLayer:
         An update of momentum * gap is lost when it is under half a ULP. A variance that is off by a share
         s moves a value one standard deviation from the mean by s / 2.
         """
-        momentum, spread = self._call.momentum, self._var + self._call.eps
-        if "running_var" not in self._vectors or momentum <= 0:
+        if "running_var" not in self._vectors or (momentum := self._call.momentum) <= 0:
             return np.zeros(1)
-        mean_gap, var_gap = (ulp(target, fmt) / (2 * momentum) for target in (self._mean, self._var))
+        spread = self._tracked[1] + self._call.eps
+        mean_gap, var_gap = (ulp(target, fmt) / (2 * momentum) for target in self._tracked)
         return np.asarray(np.maximum(_over(mean_gap, np.sqrt(spread)), _over(var_gap, 2 * spread)))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from bnaudit.formats import FORMATS
 from bnaudit.model.records import STALL_LIMIT, Advice, Layer, PolicyResult
 from bnaudit.model.request import AuditRequest
+from bnaudit.ops import OPS
 from bnaudit.wording import counted, joined, number
 
 # With no bound from the user, casting is harmful if it makes the output this much worse than keeping all.
@@ -156,7 +157,14 @@ def advise(
             text += _on_gradients(result, kept, dtype)
         elif best:
             text += _on_training(layers, result, dtype, request.train)
-        return Advice(verdict, result.kept, bounds.error, text, code if best else "", result)
+        return Advice(
+            verdict,
+            result.kept,
+            bounds.error,
+            OPS[request.op].in_its_words(text),
+            code if best else "",
+            result,
+        )
 
     if best is None:
         text = f"Keeping batch norm in fp32 is not enough: with every layer kept, {bounds.missed(kept)}."

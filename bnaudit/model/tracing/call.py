@@ -1,6 +1,6 @@
-"""One batch-norm call of a model, as the audit and the watch both record it."""
+"""One normalisation call of a model, as the audit and the watch both record it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from bnaudit.arrays import Array
 from bnaudit.case import Case
+from bnaudit.ops import BATCH_NORM, OPS, Grouping, grouping
+from bnaudit.outputs import GRADIENT_SUMS
 from bnaudit.paths.builtin.torch_cpu import TORCH_CPU
 from bnaudit.paths.torch_tensors import moved, to_numpy
 from bnaudit.recipe import DENSE_LAYOUTS
@@ -25,6 +27,8 @@ class CapturedCall:
     training: bool
     momentum: float
     eps: float
+    op: str = BATCH_NORM
+    groups: int = 0
     relu: bool = False
     dy: Tensor | None = None
     outputs: dict[str, Tensor] = field(default_factory=dict)  # what the model's own kernel gave
@@ -36,7 +40,16 @@ class CapturedCall:
 
     @property
     def n(self) -> int:
-        return self.x.numel() // self.x.shape[1]
+        return self.grouping.n
+
+    @property
+    def grouping(self) -> Grouping:
+        return grouping(self.op, tuple(self.x.shape), self.groups, self.training)
+
+    @property
+    def units(self) -> int:
+        """How many parts it has that can be judged alone: channels, groups of them, or rows."""
+        return self.grouping.view[OPS[self.op].axis == 1]
 
     @property
     def layout(self) -> str:
@@ -54,28 +67,48 @@ class CapturedCall:
             return f"{TORCH_CPU}.{'contiguous' if self.x.is_contiguous() else other}"
         return f"torch on {self.x.device.type}"
 
-    def in_channels(self, channels: Sequence[int]) -> "CapturedCall":
-        """A copy of a few channels, on the host."""
+    def part(self, units: Sequence[int]) -> "CapturedCall":
+        """A copy of a few units, on the host."""
         return replace(
             self,
-            x=channels_of(self.x, channels),
-            vectors={name: channels_of(vector, channels) for name, vector in self.vectors.items()},
-            outputs={name: channels_of(output, channels) for name, output in self.outputs.items()},
-            dy=None if self.dy is None else channels_of(self.dy, channels),
+            x=self.cut({"x": self.x}, units)["x"],
+            vectors=self.cut(self.vectors, units),
+            outputs=self.cut(self.outputs, units),
+            dy=None if self.dy is None else self.cut({"dy": self.dy}, units)["dy"],
+            groups=self.groups and len(units),
         )
+
+    def cut(self, tensors: Mapping[str, Tensor], units: Sequence[int]) -> dict[str, Tensor]:
+        """Only these leave the device. A parameter's gradient over the last axis needs every row."""
+        if OPS[self.op].axis == -1:
+            is_whole = len(units) == self.units
+            kept = {name: t.detach() for name, t in tensors.items() if is_whole or name not in GRADIENT_SUMS}
+            rows = {
+                name: t if t.ndim == 1 or is_whole else t.reshape(-1, self.n)[list(units)]
+                for name, t in kept.items()
+            }
+            return {name: moved(tensor, "cpu") for name, tensor in rows.items()}
+        members = self.grouping.view[2]
+
+        def few(tensor: Tensor, axis: int) -> Tensor:  # index_select would copy a channels-last tensor whole
+            return torch.cat([tensor.detach().narrow(axis, unit * members, members) for unit in units], axis)
+
+        return {name: moved(few(t, int(t.ndim > 1)), "cpu") for name, t in tensors.items()}
 
     def as_case(self, convert: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor) -> Case:
         """With contiguous arrays, each converted first."""
         tensors = {"x": self.x, **self.vectors, **({} if self.dy is None else {"dy": self.dy})}
         arrays = {name: dense_array(convert(name, tensor)) for name, tensor in tensors.items()}
-        options = {name: getattr(self, name) for name in ("training", "relu", "eps", "momentum")}
+        options = {
+            name: getattr(self, name) for name in ("op", "groups", "training", "relu", "eps", "momentum")
+        }
         return Case(**arrays, **options)  # type: ignore[arg-type]
 
 
-def channels_of(tensor: Tensor, channels: Sequence[int]) -> Tensor:
-    """Only these leave the device. index_select would first copy a channels-last tensor whole."""
-    axis = int(tensor.ndim > 1)
-    return moved(torch.stack([tensor.detach().select(axis, channel) for channel in channels], axis), "cpu")
+def in_rows(x: Tensor, axes: int) -> Tensor:
+    """With its last few axes as one, and one to four before that."""
+    x = x.flatten(-axes)
+    return x[None] if x.ndim == 1 else x.flatten(0, max(x.ndim - 5, 0))
 
 
 def dense_array(tensor: Tensor) -> Array:

@@ -1,9 +1,10 @@
-"""Intercepting every batch-norm call, beneath modules, autocast and autograd."""
+"""Intercepting every call of one op, beneath modules, autocast and autograd."""
 
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from bnaudit.case import VECTORS
-from bnaudit.model.casting import float_tensors, held_vectors, is_batch_norm
+from bnaudit.model.casting import float_tensors, held_vectors, is_batch_norm, is_layer_of
 from bnaudit.model.tracing.boundary import NoBatchNormError, at_boundary, understood, vectors_before
 from bnaudit.model.tracing.call import CapturedCall
 from bnaudit.model.tracing.dispatch import Interceptor, named_arguments, operator_name
 from bnaudit.model.tracing.gradients import on_backward
+from bnaudit.model.tracing.live import LiveCall, listening
 from bnaudit.model.tracing.modules import ROOT, ModuleTracer
+from bnaudit.ops import BATCH_NORM
 
 _FORWARD = {
     "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training",
@@ -40,9 +43,11 @@ def _identity(arguments: dict[str, Any]) -> tuple[object, ...]:
 class Capture(Interceptor):
     """Hands each call to `judge` as soon as it is whole: at once, or when its dy arrives."""
 
-    def __init__(self, tracer: ModuleTracer, judge: Callable[[CapturedCall], None]) -> None:
+    def __init__(self, tracer: ModuleTracer, judge: Callable[[CapturedCall], None], op: str) -> None:
         super().__init__()
         self._tracer, self._judge = tracer, judge
+        self._op, self._own_thread = op, threading.current_thread()
+        self.ops: Sequence[str] = [op] * (op != BATCH_NORM)  # whose operators it hears of, as a watch does
         self._counts: Counter[str] = Counter()
         self._waiting: list[tuple[tuple[object, ...], CapturedCall]] = []
         self._failure: BaseException | None = None
@@ -56,9 +61,9 @@ class Capture(Interceptor):
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Wrap the forward pass and any backward pass."""
-        with self._thread, ExitStack() as hooks:
+        with self._thread, ExitStack() as hooks, listening(self):
             for name, module in self._tracer.modules.items():
-                if is_batch_norm(module) and not isinstance(module, torch.jit.ScriptModule):
+                if is_layer_of(self._op, module) and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                     hooks.enter_context(
                         module.register_forward_hook(partial(self._leave, name), prepend=True)
@@ -75,9 +80,9 @@ class Capture(Interceptor):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         recomputing = torch._C._current_graph_task_id() != -1
-        if operator_name(func) in _BACKWARD:
+        if operator_name(func) in _BACKWARD and not self.ops:
             self._backward(named_arguments(func, args, kwargs))
-        if not is_forward(func) or self._tracer.in_other_norm or recomputing:
+        if self.ops or not is_forward(func) or self._tracer.in_other_norm or recomputing:
             return func(*args, **kwargs)
         arguments = named_arguments(func, args, kwargs)
         call = self._describe(arguments, operator_name(func))
@@ -101,18 +106,39 @@ class Capture(Interceptor):
             return
         try:
             x = inputs[0] if len(inputs) == 1 else None
-            call = self._thread.submit(understood, at_boundary(module, x, y, vectors)).result()
+            call = self._thread.submit(understood, at_boundary(self._op, module, x, y, vectors)).result()[0]
         except NoBatchNormError as error:
             self.unclear[name] = str(error)
             return
-        call = self._named(replace(call, outputs={}), held_vectors(module))
+        self._await_dy(self._named(replace(call, outputs={}), held_vectors(module)), y)
+
+    def heard(self, live: LiveCall) -> None:
+        if threading.current_thread() is self._own_thread and torch._C._current_graph_task_id() == -1:
+            self._await_dy(
+                self._named(
+                    replace(live.call, outputs={}),
+                    live.call.vectors | {n: t for n, t in live.call.outputs.items() if n != "y"},
+                ),
+                live.y,
+            )
+
+    def missed(self, module: nn.Module | None, reason: str) -> None:
+        """A layer that made no call is listed as not audited."""
+
+    def built(self, op: str, module: nn.Module) -> None:
+        """The copy is whole already."""
+
+    def quietly(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _await_dy(self, call: CapturedCall, y: Tensor) -> None:
         self.names.append(call.name)
         entry = (call,), call
         self._waiting.append(entry)
 
         def arrived(dy: Tensor, _: object) -> None:
             self._waiting.remove(entry)
-            self._hand_over(replace(call, dy=dy))
+            self._hand_over(replace(call, dy=dy.reshape(call.x.shape)))
 
         if y.requires_grad:
             on_backward(y, {}, arrived)

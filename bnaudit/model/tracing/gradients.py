@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
@@ -41,9 +42,15 @@ class _Collector:
         self._dy: Tensor | None = None
         self._sums: dict[str, Tensor] = {}
         self._is_done = False
+        self._pass: int | None = None
 
     def hear(self, slots: list[tuple[int, str]], dy_slot: int | None, sent: Any, received: Any) -> None:
-        if self._is_done:  # a second backward pass through one graph
+        if self._pass is None:
+            self._pass = torch._C._current_graph_task_id()
+            if len(self._owed) and self._owed.total() > len(slots):  # this pass may not want them all
+                torch.autograd.Variable._execution_engine.queue_callback(self._hand_over)
+        # In a later pass, as for a gradient penalty, more than dy flows through these nodes.
+        if self._is_done or self._pass != torch._C._current_graph_task_id():
             return
         if dy_slot is not None:
             self._dy = received[dy_slot]
@@ -53,21 +60,29 @@ class _Collector:
                 part = sent[slot].detach()
                 self._sums[name] = self._sums[name] + part if name in self._sums else part
         if self._owed.total() <= 0:
-            dy, sums = self._dy, self._sums
-            self._is_done, self._dy, self._sums = True, None, {}
-            if dy is not None:
-                self._arrived(dy.detach(), sums)
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        dy, whole = self._dy, {name: each for name, each in self._sums.items() if not self._owed[name]}
+        self._is_done, self._dy, self._sums = True, None, {}
+        if dy is not None:
+            self._arrived(dy.detach(), whole)
 
 
 def on_backward(y: Tensor, inputs: Mapping[str, Tensor], arrived: Arrived) -> None:
-    """Call `arrived` with dy and this call's own share of each gradient. `inputs` is keyed by those."""
-    first = y.grad_fn
+    """Call `arrived` with dy and this call's own share of each gradient, in any shape of the right size.
+
+    `inputs` is keyed by those gradients.
+    """
+    first, slot = y.grad_fn, y.output_nr
     if first is None:
         return
     is_operator = "BatchNormBackward" in first.name()
+    if first.name().startswith("ViewBackward"):  # which an in-place ReLU would take out of the graph
+        first, slot = first.next_functions[0]
     exits: dict[Any, list[tuple[int, str]]] = (
         {first: list(_OF_THE_OPERATOR)} if is_operator else {first: []} | _exits(first, inputs)
     )
     collector = _Collector(Counter(name for slots in exits.values() for _, name in slots), arrived)
     for node, slots in exits.items():
-        node.register_hook(partial(collector.hear, slots, y.output_nr if node is first else None))
+        node.register_hook(partial(collector.hear, slots, slot if node is first else None))

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from bnaudit.model.casting import is_batch_norm
+from bnaudit.model.casting import is_batch_norm, is_layer_of
 from bnaudit.model.records import Unaudited
 from bnaudit.model.tracing.dispatch import Interceptor, operator_name
 from bnaudit.model.tracing.modules import ROOT, ModuleTracer
+from bnaudit.ops import OPS
 
 _TELLTALES = {"rsqrt", "sqrt", "var", "var_mean", "std", "std_mean"}
 _NORM_NAME = re.compile(r"Norm(?!al)|Normali[sz]|BN\b|BN[123][dD]|Frozen")
@@ -33,25 +34,30 @@ class HandWritten(Interceptor):
 
 
 def unaudited(
-    tracer: ModuleTracer, hand_written: HandWritten, audited: Collection[str], unclear: Mapping[str, str]
+    tracer: ModuleTracer,
+    hand_written: HandWritten,
+    audited: Collection[str],
+    unclear: Mapping[str, str],
+    op: str,
 ) -> list[Unaudited]:
     """List what normalises but was not audited, after a run in which `audited` called batch norm."""
     found = []
     for name, module in tracer.modules.items():
         kind, is_leaf = tracer.kind_of(name), next(module.children(), None) is None
         ran = tracer.has_run(name)
-        if name in tracer.other_norms:
-            reason = f"{tracer.other_norms[name]}, not batch norm"
-        elif is_batch_norm(module) and name not in audited:
-            reason = (
-                unclear.get(name, "it never calls torch's operator")
-                if ran
-                else "a batch norm that the model never called"
-            )
-        elif name in hand_written.modules and not is_batch_norm(module):
+        other, is_own = (
+            tracer.other_norms.get(name, "batch norm" * is_batch_norm(module)),
+            is_layer_of(op, module),
+        )
+        if other and other != OPS[op].title:
+            reason = f"{other}, not {OPS[op].title}"
+        elif is_own and name not in audited:
+            never = OPS[op].in_its_words("a batch norm that the model never called")
+            reason = unclear.get(name, "it never calls torch's operator") if ran else never
+        elif name in hand_written.modules and not is_own:
             reason = f"calls {hand_written.modules[name]} itself, so it may be a hand-written normalisation"
         elif ran and is_leaf and name not in audited and _NORM_NAME.search(kind):
-            reason = "named like a normalisation, but calls no batch-norm operator"
+            reason = f"named like a normalisation, but does not call {op}"
         else:
             continue
         found.append(Unaudited(name or ROOT, kind, reason))

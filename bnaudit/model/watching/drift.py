@@ -40,7 +40,10 @@ class _Window:
         self.gap, self.unmoved = torch.zeros_like(self.now), torch.zeros_like(self.now)
 
     def take(self, call: CapturedCall) -> None:
-        var, mean = torch.var_mean(_wide(call.x[:, self.index]), (0, *range(2, call.x.ndim)))
+        axes = (*[0] * call.grouping.pools, *range(2, call.x.ndim))
+        var, mean = torch.var_mean(_wide(call.x[:, self.index]), axes)
+        if not call.grouping.pools:  # an instance norm tracks the average over its samples
+            var, mean = var.mean(0), mean.mean(0)
         before, self.now = _wide(_both(call.vectors, self.index)), _wide(_both(call.outputs, self.index))
         exact = (before - self.gap).lerp_(torch.stack([mean, var]), call.momentum)
         self.gap = (self.now - exact).nan_to_num_(0, 0, 0)  # a NaN is reported on its own

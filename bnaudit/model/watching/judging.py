@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bnaudit.errors import InputError
-from bnaudit.measure.scorer import Scorer
+from bnaudit.measure.row_scorer import scorer_for
 from bnaudit.model.layers.rounding import offsets
 from bnaudit.model.tracing.call import CapturedCall, dense_array
 from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS
@@ -39,9 +39,11 @@ def total(tensor: Tensor) -> Tensor:
 
 
 def rough_statistics(call: CapturedCall) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and variance, from the first samples of the batch."""
+    """Each unit's mean and variance, from the first samples of the batch."""
     if not call.training:
         return call.vectors["running_mean"].float(), call.vectors["running_var"].float()
+    if not call.grouping.pools:
+        return torch.var_mean(call.grouping.as_rows(call.x)[: call.units].float(), 1, correction=0)[::-1]
     x = call.x[: math.ceil(_ENOUGH_VALUES * len(call.x) / call.n)].float()
     axes = (0, *range(2, x.ndim))
     mean = x.mean(axes, keepdim=True)
@@ -72,18 +74,26 @@ def _without(call: CapturedCall, names: tuple[str, ...]) -> CapturedCall:
     return replace(call, vectors=vectors, outputs=outputs, dy=None if "dy" in names else call.dy)
 
 
+def has_gradients(call: CapturedCall) -> bool:
+    """Any to judge. In fp16 an overflow is left to loss scaling, and counts if it reaches the weights."""
+    gradients = [tensor for name, tensor in call.outputs.items() if name in BACKWARD]
+    if call.dy is None or not gradients:
+        return False
+    return all(map(is_finite, (call.dy, *gradients * (call.x.dtype == torch.float16))))
+
+
 def judge(call: CapturedCall) -> Judged | None:
     """None where there is no exact answer, as for an input that holds NaN."""
-    if call.dy is None or not is_finite(call.dy) or call.outputs.keys().isdisjoint(BACKWARD):
+    if not has_gradients(call):
         call = _without(call, ("dy", *BACKWARD))
     statistics = [call.vectors[name] for name in RUNNING_STATISTICS if name in call.vectors]
     if call.training and (call.boundary is not None or not all(map(is_finite, statistics))):
         call = _without(call, RUNNING_STATISTICS)  # a hand-written layer has its own rule for them
     try:
-        scorer = Scorer(call.as_case())
+        scorer = scorer_for(call.as_case())
+        errors = scorer.score({name: dense_array(t) for name, t in call.outputs.items()}, any_format=True)
     except InputError:
         return None
-    errors = scorer.score({name: dense_array(t) for name, t in call.outputs.items()}, any_format=True)
     exact = scorer.channel_statistics()
     offset = float(np.max(offsets(exact["mean"], exact["var"], call.eps)))
     return Judged(replace(call, boundary=None), errors, offset)

@@ -12,6 +12,7 @@ from bnaudit.model.watching.drift import ExactCopy
 from bnaudit.model.watching.judging import Judged, headrooms, rough_statistics
 from bnaudit.model.watching.naming import Site
 from bnaudit.model.watching.records import Moment, Sample, WatchedLayer
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import BACKWARD
 from bnaudit.results import worst_verdict
 from bnaudit.results.workloads import GRADES, Grading
@@ -20,6 +21,7 @@ from bnaudit.wording import counted
 MOST_SAMPLES = 128
 _ELEMENTS = 1 << 19  # in the channels of one sample, within the next two bounds
 _FEWEST_CHANNELS, _MOST_CHANNELS = 2, 16
+_WHOLE = 1 << 22  # elements, up to which all rows are taken, as the gradients of their parameters need
 
 
 @dataclass(eq=False)
@@ -44,7 +46,7 @@ class Stream:
     seconds: float = 0.0
     next_channel: int = 0
     waiting: Taken | None = None
-    formula: CapturedCall | None = None  # of a layer that is read at its boundary
+    reading: int | None = None  # of a layer that is read at its boundary
 
 
 def _merged(first: Sample, second: Sample) -> Sample:
@@ -70,12 +72,15 @@ def _facts(call: CapturedCall, kernel: str) -> dict[str, str]:
 class LayerWatch:
     name: str
     kind: str
+    op: str
     streams: dict[object, Stream] = field(default_factory=dict)
     exact_copy: ExactCopy = field(default_factory=ExactCopy)
     rests_until: int = 0  # the step from which its running statistics are followed again
     steps: dict[bool, int] = field(default_factory=lambda: {True: 0, False: 0})  # by whether in training
     _pass: int = -1
     _seen: int = 0
+    _units: int = 0
+    _n: int = 0
     _judged: int = 0
     _unjudged: int = 0
     _differentiated: bool = False
@@ -97,6 +102,7 @@ class LayerWatch:
         mode = "train" if call.training else "eval"
         if call.x.numel() > math.prod(self._shapes.get(mode, (0,))):
             self._shapes[mode] = tuple(call.x.shape)
+            self._units, self._n = max(self._units, call.units), max(self._n, call.n)
         self._seen += 1
         self._differentiated |= wants_gradients
         return Moment(self.steps[site.is_training] - 1, site.is_training)
@@ -110,9 +116,14 @@ class LayerWatch:
         channels: int | Sequence[int] | None,
     ) -> Taken:
         """Copy the channels that are named; or else the next few in turn, and the one furthest from 0."""
-        (mean, var), width = rough_statistics(call), call.x.shape[1]
+        (mean, var), width = rough_statistics(call), call.units
+        if channels is None and OPS[call.op].axis == -1 and call.x.numel() <= _WHOLE:
+            channels = range(width)
         if not isinstance(channels, Sequence):
-            count = channels or max(_FEWEST_CHANNELS, min(_MOST_CHANNELS, _ELEMENTS // call.n)) - 1
+            count = (
+                channels
+                or max(_FEWEST_CHANNELS, min(_MOST_CHANNELS, _ELEMENTS * width // call.x.numel())) - 1
+            )
             turn = [(stream.next_channel + k) % width for k in range(min(count, width))]
             stream.next_channel = turn[-1] + 1
             channels = sorted({*turn, int((mean.square() / (var + call.eps)).nan_to_num(0).argmax())})
@@ -120,13 +131,11 @@ class LayerWatch:
         self._headrooms |= {name: min(each, self._headrooms.get(name, each)) for name, each in room.items()}
         position = self.steps[True] - 1 if self.steps[True] else moment.step
         least, drift = min(room.values(), default=math.inf), self.exact_copy.read()
-        return Taken(
-            call.in_channels(channels), channels, moment, position, _facts(call, kernel), least, drift
-        )
+        return Taken(call.part(channels), channels, moment, position, _facts(call, kernel), least, drift)
 
     def record(self, taken: Taken, judged: Judged | None) -> Grading | None:
         if judged is None:
-            self._unjudged += 1
+            self._unjudged += not taken.overflowed
             return None
         grading = judged.grading
         errors = {name: None if e.fault else e.relative for name, e in judged.errors.items()}
@@ -169,12 +178,22 @@ class LayerWatch:
             self._span *= 2
 
     def _gaps(self) -> list[str]:
-        gaps = [f"{counted(self._unjudged, 'sampled call')} had NaN or inf in an input"] * bool(
-            self._unjudged
-        )
+        gaps = [f"{counted(self._unjudged, 'sampled call')} had no exact answer"] * bool(self._unjudged)
         if self._judged and self._differentiated and self._errors.keys().isdisjoint(BACKWARD):
-            gaps.append("no finite gradient reached a sampled call")
-        if self._judged and "train" in self._shapes and any(s.formula for s in self.streams.values()):
+            gaps.append("gradients were not judged: no sampled call had a backward pass with finite ones")
+        elif (
+            "dx" in self._errors
+            and "dweight" not in self._errors
+            and OPS[self.op].axis == -1
+            and self._units > len(self._channels)
+        ):
+            gaps.append("the parameters' gradients were not judged, since they need every row")
+        if (
+            self._judged
+            and "train" in self._shapes
+            and self.op == BATCH_NORM
+            and any(s.reading is not None for s in self.streams.values())
+        ):
             gaps.append("its running statistics were not judged, since it updates them itself")
         return gaps
 
@@ -195,15 +214,16 @@ class LayerWatch:
             grading.grade,
             dict(self._errors),
             self.kind,
+            self.op,
             **(taken.facts if taken else dict.fromkeys(("kernel", "dtype", "params", "layout"), "")),
             output=grading.output or "y",
             step=taken.moment.step if taken else 0,
             rounding=self._rounding,
             calls_seen=self._seen,
-            channels=max(shape[1] for shape in self._shapes.values()),
+            channels=self._units,
             channels_judged=len(self._channels),
             offset=max((sample.offset for sample in history), default=0.0),
-            n=max(math.prod(shape) // shape[1] for shape in self._shapes.values()),
+            n=self._n,
             headroom=self._headrooms.get(nearest, math.inf),
             nearest_overflow=nearest,
             shapes=dict(self._shapes),

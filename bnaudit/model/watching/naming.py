@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -11,7 +12,7 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from bnaudit.model.casting import float_tensors, is_batch_norm, unwrapped
+from bnaudit.model.casting import float_tensors, is_layer_of, unwrapped
 from bnaudit.model.tracing.live import wrap_class_of
 from bnaudit.model.tracing.modules import ROOT
 
@@ -55,13 +56,14 @@ def _stack() -> tuple[list[nn.Module], FrameType | None, str]:
 class Names:
     """With a `model`, only its layers have names. Without, each outermost module that runs is one."""
 
-    def __init__(self, model: nn.Module | None) -> None:
+    def __init__(self, model: nn.Module | None, ops: Sequence[str]) -> None:
+        self._ops = ops
         self._model = None if model is None else unwrapped(model)
         self._known: dict[int, _Known] = {}
         self._roots: dict[str, weakref.ref[nn.Module]] = {}  # by the prefix of their layers' names
         self._functional: dict[str, dict[object, str]] = {}
         self._passes = count()
-        self.expected: dict[str, str] = {}  # the class of each batch-norm layer
+        self.expected: dict[str, str] = {}  # the class of each layer that is to be watched
         if self._model is not None:
             self._learn(self._model)
 
@@ -79,11 +81,17 @@ class Names:
             self._known.setdefault(
                 id(module), _Known(weakref.ref(module), prefix + (name or ROOT), self._roots[prefix])
             )
-            if is_batch_norm(module) and len(self.expected) < MOST_LAYERS:
+            if (op := self._op_of(module)) and len(self.expected) < MOST_LAYERS:
                 self.expected[self._known[id(module)].name] = getattr(
                     module, "original_name", type(module).__name__
                 )
-                wrap_class_of(module)
+                wrap_class_of(op, module)
+
+    def _op_of(self, module: nn.Module) -> str:
+        return next((op for op in self._ops if is_layer_of(op, module)), "")
+
+    def knows(self, module: nn.Module) -> bool:
+        return self._find(module) is not None
 
     def _find(self, module: nn.Module) -> _Known | None:
         known = self._known.get(id(module))
@@ -106,7 +114,7 @@ class Names:
         if known is None:
             return None
         name, kind = known.name, type(module).__name__
-        if known.module() is not module or not is_batch_norm(module):
+        if known.module() is not module or not self._op_of(module):
             name, kind = self._of_function(known, kind, owned)
         number = frame.f_locals.setdefault(_PASS, next(self._passes)) if frame else next(self._passes)
         return Site(name, kind, known.root, number, training or outermost.training)

@@ -1,4 +1,4 @@
-"""Finding the first NaN or inf, on every call, and whether batch norm made it."""
+"""Finding the first NaN or inf, on every call, and whether a watched layer made it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -28,10 +28,10 @@ def _are_finite(tensors: Iterable[Tensor | None]) -> bool:
     return all(is_finite(t.detach()) for t in tensors if t is not None and t.layout == torch.strided)
 
 
-def _bad_channels(tensor: Tensor) -> list[int]:
-    rows = tensor.transpose(0, 1).flatten(1) if tensor.ndim > 1 else tensor[:, None]
-    channels: list[int] = (~rows.isfinite().all(1)).nonzero().flatten()[:_CHANNELS_EXAMINED].tolist()
-    return channels
+def _bad_units(call: CapturedCall, tensor: Tensor) -> list[int]:
+    rows = call.grouping.as_rows(tensor) if tensor.ndim > 1 else tensor[:, None]
+    bad = (~rows.isfinite().all(1)).nonzero().flatten()[:_CHANNELS_EXAMINED].tolist()
+    return sorted({row % call.units for row in bad})
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +66,13 @@ class NonFiniteWatch:
         checked = [*call.outputs.values(), *([] if call.training else [call.vectors["running_var"]])]
         self._check(checked, partial(self._in_forward, site, moment, call, examine), 2 * call.x.nbytes)
 
-    def backward(self, site: Site, moment: Moment, dy: Tensor, gradients: dict[str, Tensor]) -> None:
+    def backward(self, site: Site, moment: Moment, op: str, dy: Tensor, gradients: dict[str, Tensor]) -> None:
         if not is_read_at_once(dy):  # before an optimiser changes what the checks would read
             torch.autograd.Variable._execution_engine.queue_callback(self.read)
         self._check(
-            list(gradients.values()), partial(self._in_backward, site, moment, dy, gradients), 2 * dy.nbytes
+            list(gradients.values()),
+            partial(self._in_backward, site, moment, op, dy, gradients),
+            2 * dy.nbytes,
         )
 
     def _check(self, tensors: list[Tensor], trace: Callable[[], None], size: int) -> None:
@@ -103,17 +105,25 @@ class NonFiniteWatch:
             received = output
         if received:
             self._spoiled = moment
-            self._add(NonFinite(site.name, *moment, False, received))
+            self._add(NonFinite(site.name, *moment, False, received, op=call.op))
+        elif output and not call.training and (call.vectors["running_var"] < 0).any():
+            self._add(
+                NonFinite(
+                    site.name, *moment, True, output, detail=": a running variance is negative", op=call.op
+                )
+            )
         elif output:
-            detail = examine(_bad_channels(call.outputs[output]))
-            self._add(NonFinite(site.name, *moment, True, output, detail=detail))
+            detail = examine(_bad_units(call, call.outputs[output]))
+            self._add(NonFinite(site.name, *moment, True, output, detail=detail, op=call.op))
 
-    def _in_backward(self, site: Site, moment: Moment, dy: Tensor, gradients: dict[str, Tensor]) -> None:
+    def _in_backward(
+        self, site: Site, moment: Moment, op: str, dy: Tensor, gradients: dict[str, Tensor]
+    ) -> None:
         if moment == self._spoiled or not (output := _first_bad(gradients)):
             return
         self._spoiled, made = moment, is_finite(dy)
         self.skipped_steps += self._overflow is not None
-        event = NonFinite(site.name, *moment, made, output if made else "dy", backward=True)
+        event = NonFinite(site.name, *moment, made, output if made else "dy", backward=True, op=op)
         self._overflow = _Overflow(event, site, dy.dtype == torch.float16)
 
     def _follow_overflow(self, *, is_last: bool = False) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bnaudit.model.records import STALL_LIMIT
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.wording import counted, number
 
 
@@ -66,12 +67,13 @@ class NonFinite:
     tensor: str
     backward: bool = False
     detail: str = ""
+    op: str = BATCH_NORM
 
     def describe(self) -> str:
         where = f"at {Moment(self.step, self.training)}{', in the backward pass' * self.backward}"
         what = f"NaN or inf in {self.tensor}"
         event = f"made {what} from finite inputs" if self.made else f"received {what}, and did not make it,"
-        return f"batch norm {self.layer!r} {event} {where}{self.detail}"
+        return f"{OPS[self.op].title} {self.layer!r} {event} {where}{self.detail}"
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class WatchedLayer:
     grade: str  # as for a workload, and also for a drift or an overflow
     errors: dict[str, float | None]  # relative, by output. None where it had NaN or inf
     kind: str = field(repr=False)
+    op: str = field(repr=False)
     kernel: str = field(repr=False)  # this and the next five are of the worst call
     dtype: str = field(repr=False)
     params: str = field(repr=False)  # the format of its vectors
@@ -92,7 +95,7 @@ class WatchedLayer:
     step: int = field(repr=False)
     rounding: float | None = field(repr=False)  # the error of y from rounding alone
     calls_seen: int = field(repr=False)
-    channels: int = field(repr=False)
+    channels: int = field(repr=False)  # or for another op, its groups or its rows
     channels_judged: int = field(repr=False)
     offset: float = field(repr=False)
     n: int = field(repr=False)
@@ -111,4 +114,4 @@ class WatchedLayer:
     @property
     def coverage(self) -> str:
         calls = f"{self.calls:,} of {counted(self.calls_seen, 'call')}"
-        return f"{calls}, {self.channels_judged:,} of {counted(self.channels, 'channel')}"
+        return f"{calls}, {self.channels_judged:,} of {counted(self.channels, OPS[self.op].unit)}"

@@ -7,9 +7,11 @@ from typing import Any
 
 from bnaudit.model.records import Unaudited, standard_json
 from bnaudit.model.watching.records import NonFinite, WatchedLayer
+from bnaudit.ops import BATCH_NORM, OPS
+from bnaudit.outputs import FULL_SIZE
 from bnaudit.recipe import MODES
 from bnaudit.results.summary import grouped
-from bnaudit.results.workloads import GRADES
+from bnaudit.results.workloads import BROKEN_ABOVE, GRADES
 from bnaudit.store.watches import FORMAT
 from bnaudit.wording import abridged_list, counted, duration, number, printable, relative, times
 
@@ -45,9 +47,15 @@ class WatchResult:
     ended: str  # `finished`, `running`, or what stopped the run
     seconds: float
     own_seconds: float
+    ops: tuple[str, ...] = (BATCH_NORM,)
+    far_off: dict[str, str] = field(default_factory=dict)  # the layers that may be broken, with why
     rank: int | None = None
     command: str = ""
     environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def subject(self) -> str:
+        return OPS[self.ops[0]].title.replace(" ", "-") if len(self.ops) == 1 else "normalisation"
 
     @property
     def judged(self) -> list[WatchedLayer]:
@@ -64,19 +72,22 @@ class WatchResult:
                 lines.append(_describe_error(layer))
             if layer.drift and layer.drift.matters:
                 lines.append(f"in {layer.name!r}, {layer.drift.describe()} ({layer.params} statistics)")
-        return (*lines, *["no batch-norm call was judged"] * (not self.judged))
+        lines += [f"{name!r} cannot be vouched for: {why}" for name, why in self.far_off.items()]
+        return (*lines, *[f"no {self.subject} call was judged"] * (not self.judged))
 
     @property
     def headline(self) -> str:
         judged = self.judged
-        if not judged:
-            return "No batch-norm call was judged, so this run shows nothing."
-        at_fault = [layer.name for layer in judged if layer.grade != "accurate"]
-        at_fault = list(dict.fromkeys([*(e.layer for e in self.non_finite if e.made), *at_fault]))
-        layers = counted(len(judged), "batch-norm layer")
+        made = (event.layer for event in self.non_finite if event.made)
+        at_fault = list(
+            dict.fromkeys([*made, *(x.name for x in judged if x.grade != "accurate"), *self.far_off])
+        )
+        layers = counted(len({*(layer.name for layer in judged), *at_fault}), f"{self.subject} layer")
         if at_fault:
             verb, names = "is" if len(at_fault) == 1 else "are", abridged_list(list(map(repr, at_fault)))
             return f"{len(at_fault):,} of {layers} {verb} not accurate: {names}."
+        if not judged:
+            return f"No {self.subject} call was judged, so this run shows nothing."
         worst = max(judged, key=lambda layer: layer.error or 0)
         return (
             f"{layers}, accurate on every call that was judged. The largest relative error is "
@@ -92,6 +103,17 @@ class WatchResult:
                 f"Gradients overflowed in {counted(self.skipped_steps, 'step')} and never reached the "
                 "weights, as when loss scaling skips a step. That is no fault."
             )
+        for layer in (each for each in self.judged if each.grade == "accurate"):
+            if lost := {
+                n: error
+                for n, error in layer.errors.items()
+                if n in FULL_SIZE and (error or 0) > BROKEN_ABOVE
+            }:
+                name, error = next(iter(lost.items()))
+                lines.append(
+                    f"{name} of {layer.name!r} is off by {relative(error)}, through no fault of the "
+                    f"kernel's: it underflows {layer.dtype}, or cancels."
+                )
         near = sorted(
             (each for each in self.judged if each.headroom < _NEAR_OVERFLOW), key=lambda each: each.headroom
         )
@@ -106,7 +128,9 @@ class WatchResult:
     def gaps(self) -> list[str]:
         lines = [
             f"Not seen: {abridged_list([repr(entry.name) for entry in own])}: {reason}."
-            for reason, own in grouped(self.unseen, lambda entry: entry.reason).items()
+            for reason, own in grouped(
+                (e for e in self.unseen if e.name not in self.far_off), lambda entry: entry.reason
+            ).items()
         ]
         pairs = ((layer.name, gap) for layer in self.layers for gap in layer.gaps)
         for gap, own in grouped(pairs, lambda pair: pair[1]).items():
@@ -124,19 +148,18 @@ class WatchResult:
             if self.ended == "finished"
             else f" The run {'is still going' if self.ended == 'running' else f'ended with {self.ended}'}."
         )
-        return (
-            f"{' and '.join(steps) or 'No step'}: {calls:,} of {counted(seen, 'call')} judged, "
-            f"on a few channels each. Watching took {duration(self.own_seconds)} "
-            f"of {duration(self.seconds)}.{ending}"
-        )
+        judged = f"{calls:,} of {counted(seen, 'call')} judged, each in part"
+        counts = f"{' and '.join(steps)}, each a forward pass: {judged}. " * bool(steps)
+        return f"{counts}Watching took {duration(self.own_seconds)} of {duration(self.seconds)}.{ending}"
+
+    @property
+    def faults(self) -> list[str]:
+        """The failures as sentences, but for what the headline says."""
+        return [f"{line[0].upper()}{line[1:]}." for line in self.failures[: None if self.judged else -1]]
 
     def _lines(self) -> Iterator[str]:
         yield f"bnaudit watch{f', rank {self.rank}' * (self.rank is not None)}: {self.headline}"
-        for lines in (
-            [f"{line[0].upper()}{line[1:]}." for line in self.failures if self.judged],
-            self.remarks,
-            self.gaps,
-        ):
+        for lines in (self.faults, self.remarks, self.gaps):
             yield from (f"  {line}" for line in lines[:_SHOWN])
             yield from [f"  and {len(lines) - _SHOWN:,} more"] * (len(lines) > _SHOWN)
         yield f"  {self.scope}"
@@ -146,8 +169,8 @@ class WatchResult:
 
     def summary(self) -> dict[str, Any]:
         shapes = {
-            mode: list(dict.fromkeys(layer.shapes[mode] for layer in self.layers if mode in layer.shapes))
-            for mode in MODES
+            op: {mode: list(dict.fromkeys(x.shapes[mode] for x in own if mode in x.shapes)) for mode in MODES}
+            for op, own in grouped(self.layers, lambda layer: layer.op).items()
         }
         whole = {"passed": not self.failures, "failures": self.failures, **asdict(self), "shapes": shapes}
         return FORMAT.header() | {key: standard_json(value) for key, value in whole.items()}

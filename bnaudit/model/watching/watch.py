@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType, TracebackType
@@ -22,16 +23,22 @@ from bnaudit.model.tracing.live import listening
 from bnaudit.model.watching.records import WatchedLayer
 from bnaudit.model.watching.result import WatchResult
 from bnaudit.model.watching.watcher import Watcher, WorstCall, distributed_rank
+from bnaudit.ops import BATCH_NORM, parse_ops
 from bnaudit.outputs import RUNNING_STATISTICS
 from bnaudit.store.files import REPORT, write_atomically
 from bnaudit.store.watches import SUMMARY, WATCH_FOLDER, WORST_CALL, folder_of_rank, launched_rank
 from bnaudit.wording import one_line, printable
 
+_CHANNELS_LISTED = 64
 _SAVED_EVERY = 300.0  # seconds, so that a run that is killed outright leaves most of what it found
 
 
 def _whereabouts(worst: WorstCall) -> dict[str, Any]:
-    return {"layer": worst.layer, "step": worst.taken.moment.step, "channels": list(worst.taken.channels)}
+    return {
+        "layer": worst.layer,
+        "step": worst.taken.moment.step,
+        "channels": list(worst.taken.channels)[:_CHANNELS_LISTED],
+    }
 
 
 def _dump(worst: WorstCall) -> bytes:
@@ -41,6 +48,8 @@ def _dump(worst: WorstCall) -> bytes:
     tensors = {"x": call.x, **call.vectors, **({} if call.dy is None else {"dy": call.dy}), **outputs}
     settings = {name: getattr(call, name) for name in ("training", "momentum", "eps", "relu")}
     flat = {name: tensor.flatten(4) if tensor.ndim > 5 else tensor for name, tensor in tensors.items()}
+    if call.op != BATCH_NORM:
+        settings |= {"op": call.op, **({"num_groups": call.groups} if call.groups else {})}
     torch.save({**flat, **settings, "channel_axis": 1}, stream)
     return stream.getvalue()
 
@@ -53,6 +62,7 @@ class Watch:
         model: nn.Module | None,
         out: Path | None,
         *,
+        ops: Sequence[str] = (BATCH_NORM,),
         overwrite: bool = False,
         strict: bool = False,
         quiet: bool = False,
@@ -62,7 +72,7 @@ class Watch:
     ) -> None:
         self._model, self._out, self._overwrite, self._command = model, out, overwrite, command
         self._strict, self._quiet = strict, quiet
-        self._watcher = Watcher(every, channels, self._save_now_and_then)
+        self._watcher = Watcher(ops, every, channels, self._save_now_and_then)
         self._stack, self._process = ExitStack(), os.getpid()
         self._saved_at = self._ended_at = 0.0
         self._ended = ""
@@ -186,6 +196,8 @@ class Watch:
                 ended=self._ended or "running",
                 seconds=(self._ended_at or time.perf_counter()) - watcher.started,
                 own_seconds=watcher.seconds,
+                ops=tuple(watcher.ops),
+                far_off=dict(watcher.far_off),
                 rank=watcher.rank,
                 command=self._command,
                 environment=this_machine() | watcher.devices,
@@ -195,6 +207,7 @@ class Watch:
 def watch(
     model: nn.Module | None = None,
     *,
+    op: str | Sequence[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     strict: bool = False,
@@ -205,6 +218,7 @@ def watch(
     """Judge the batch-norm calls made inside `with bnaudit.watch(model) as watched:`, and change none.
 
     model: whose calls to judge; by default, those of every model.
+    op: those of "batch_norm", "layer_norm", "rms_norm", "group_norm" and "instance_norm" to judge, or "all".
     out: a folder for the JSON, the report and the worst call, which are written however the block ends.
     strict: raise AssertionError as the block ends, unless `watched.passed`. Nothing else is ever raised.
     quiet: print no summary on stderr.
@@ -217,6 +231,7 @@ def watch(
     return Watch(
         None if model is None else unwrapped(model),
         None if out is None else Path(out).expanduser().absolute(),  # the run may change folder
+        ops=parse_ops(op),
         overwrite=overwrite,
         strict=strict,
         quiet=quiet,

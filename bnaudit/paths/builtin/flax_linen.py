@@ -1,4 +1,4 @@
-"""Flax's BatchNorm under jax.jit, on the CPU."""
+"""Flax's normalisation layers under jax.jit, on the CPU."""
 
 import os
 from functools import lru_cache, partial
@@ -12,11 +12,11 @@ FLAX = Library("flax", {"flax": "flax", "jax": "jax", "jaxlib": "jaxlib"})
 
 
 @lru_cache(64)
-def jitted_flax(**options: Any) -> Any:
+def jitted_flax(kind: str, **options: Any) -> Any:
     import jax
     from flax import linen
 
-    layer = linen.BatchNorm(**options)
+    layer = getattr(linen, kind)(**options)
 
     def step(x: Any, parameters: Any, statistics: Any, dy: Any) -> dict[str, Any]:
         def forward(x: Any, parameters: Any) -> Any:
@@ -24,12 +24,11 @@ def jitted_flax(**options: Any) -> Any:
 
         y, backward, state = jax.vjp(forward, x, parameters, has_aux=True)
         outputs = {"y": y}
-        for name, statistic in state["batch_stats"].items():
+        for name, statistic in state.get("batch_stats", {}).items():
             outputs[f"running_{name}"] = statistic.astype(layer.param_dtype)
         if dy is not None:
             outputs["dx"], gradients = backward(dy)
-            if parameters:
-                outputs |= {"dweight": gradients["scale"], "dbias": gradients["bias"]}
+            outputs |= {{"scale": "dweight", "bias": "dbias"}[name]: g for name, g in gradients.items()}
         return outputs
 
     return jax.jit(step)
@@ -42,22 +41,31 @@ def prepare_flax(call: SimpleNamespace, fast_variance: bool) -> Prepared:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", call.dtype == "float64")
     affine = call.weight is not None
+    kind, own = {
+        "batch_norm": (
+            "BatchNorm",
+            {"use_running_average": not call.training, "momentum": 1 - call.momentum},
+        ),
+        "layer_norm": ("LayerNorm", {}),
+        "rms_norm": ("RMSNorm", {}),
+        "group_norm": ("GroupNorm", {"num_groups": call.groups}),
+        "instance_norm": ("InstanceNorm", {}),
+    }[call.op]
     step = jitted_flax(
-        use_running_average=not call.training,
-        momentum=1 - call.momentum,
+        kind,
         epsilon=call.eps,
         dtype=call.dtype,
         param_dtype=call.parameter_dtype,
         use_scale=affine,
-        use_bias=affine,
         use_fast_variance=fast_variance,
+        **own | ({} if call.op == "rms_norm" else {"use_bias": affine}),
     )
-    parameters = {"scale": call.weight, "bias": call.bias} if affine else {}
+    parameters = {name: v for name, v in (("scale", call.weight), ("bias", call.bias)) if v is not None}
     # Flax keeps its statistics wide, whatever param_dtype is.
     wide = "float64" if call.dtype == "float64" else "float32"
     statistics = {"mean": call.running_mean.astype(wide), "var": call.running_var.astype(wide)}
-    arguments = jax.device_put((call.x, parameters, statistics, call.dy))
-    implementation = f"flax.linen.BatchNorm(use_fast_variance={fast_variance}) under jax.jit"
+    arguments = jax.device_put((call.x, parameters, statistics if kind == "BatchNorm" else {}, call.dy))
+    implementation = f"flax.linen.{kind}(use_fast_variance={fast_variance}) under jax.jit"
     return lambda: jax.block_until_ready(step(*arguments)), implementation, threads
 
 
@@ -71,9 +79,10 @@ PATHS = tuple(
         helpers=(jitted_flax,),
         conventions=Conventions(biased_running_var=True, momentum_weights_old=True),
         compiles=True,
+        in_other_ops={},
     )
     for name, fast_variance, summary in (
-        ("flax.fast_variance", True, "Flax's BatchNorm with its defaults"),
-        ("flax.two_pass", False, "Flax's BatchNorm with use_fast_variance=False"),
+        ("flax.fast_variance", True, "Flax's layer with its defaults"),
+        ("flax.two_pass", False, "Flax's layer with use_fast_variance=False"),
     )
 )

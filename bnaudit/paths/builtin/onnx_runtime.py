@@ -1,4 +1,4 @@
-"""ONNX's BatchNormalization operator in ONNX Runtime, on the CPU. It has no gradients."""
+"""ONNX's normalisation operators in ONNX Runtime, on the CPU. They have no gradients."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -27,20 +27,32 @@ def onnx_model(call: SimpleNamespace, after_conv: bool) -> Any:
         "momentum": 1.0 - call.momentum,
         "training_mode": int(call.training),
     }
+    operator, opset, own = {
+        "batch_norm": ("BatchNormalization", 15, attributes),
+        "layer_norm": ("LayerNormalization", 17, {}),
+        "rms_norm": ("RMSNormalization", 23, {}),
+        "group_norm": ("GroupNormalization", 21, {"num_groups": call.groups}),
+        "instance_norm": ("InstanceNormalization", 15, {}),
+    }[call.op]
+    if call.op != "batch_norm":
+        constants = {"weight": weight} | ({} if call.op == "rms_norm" else {"bias": bias})
+        outputs, attributes = {"y": call.x}, {"epsilon": float(call.eps), **own}
     inputs = ["convolved" if after_conv else "x", *constants]
-    nodes = [helper.make_node("BatchNormalization", inputs, list(outputs), **attributes)]
+    nodes = [helper.make_node(operator, inputs, list(outputs), **attributes)]
     if after_conv:  # each channel times 1 is exact, so any error comes from folding the batch norm into it
         constants["identity"] = np.ones((ones.size, *[1] * (call.x.ndim - 1)), call.dtype)
         nodes.insert(0, helper.make_node("Conv", ["x", "identity"], ["convolved"], group=ones.size))
     graph = helper.make_graph(
         nodes,
-        "batch_norm",
+        call.op,
         [declare("x", call.x)],
         [declare(name, like) for name, like in outputs.items() if name == "y" or not call.only_y],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
     # onnx's own default IR version is often newer than ONNX Runtime reads.
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 15)], ir_version=8)
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8 if opset < 21 else 10
+    )
 
 
 def prepare_onnxruntime(call: SimpleNamespace, optimized: bool, after_conv: bool = False) -> Prepared:
@@ -83,11 +95,12 @@ PATHS = tuple(
         # On the CPU it has no bf16 batch norm and no fp64 convolution.
         dtypes=("fp32", "fp16") if name == "after_conv" else ("fp32", "fp16", "fp64"),
         backward=False,
+        in_other_ops=None if name == "after_conv" else {"params": ("cast",)},  # as those operators demand
         conventions=Conventions(biased_running_var=True, momentum_weights_old=True, fp32_scalars=True),
     )
     for name, summary in (
-        ("optimized", "ONNX Runtime's BatchNormalization with graph optimisation on, its default"),
-        ("unoptimized", "ONNX Runtime's BatchNormalization with graph optimisation off"),
+        ("optimized", "ONNX Runtime's operator with graph optimisation on, its default"),
+        ("unoptimized", "ONNX Runtime's operator with graph optimisation off"),
         ("after_conv", "ONNX Runtime's inference, with the batch norm folded into the convolution before it"),
     )
 )

@@ -11,27 +11,30 @@ from pathlib import Path
 from typing import Any
 
 from bnaudit.case import Case, Outputs
+from bnaudit.ops import BATCH_NORM
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
 
 
 @cache
-def compiled_for(threads: int) -> Any:
+def compiled_for(op: str, threads: int) -> Any:
     import torch
+
+    function = getattr(torch.nn.functional, op)
 
     def traced(*arguments: Any) -> Any:
         # Dynamo has several ways to fall back to eager in silence. Only compiled code returns True here.
-        return torch.nn.functional.batch_norm(*arguments), torch.compiler.is_compiling()
+        return function(*arguments), torch.compiler.is_compiling()
 
     # Naming the thread count keeps Inductor's disk cache from serving code that was built for another.
     options: dict[str, Any] = {"cpp.threads": threads, "compile_threads": 1}
     return torch.compile(traced, fullgraph=True, dynamic=False, options=options)
 
 
-def batch_norm(*arguments: Any) -> Any:
+def call_compiled(op: str, *arguments: Any) -> Any:
     import torch
 
-    compiled = compiled_for(torch.get_num_threads())
+    compiled = compiled_for(op, torch.get_num_threads())
     # Each shape, layout, eps and momentum is compiled anew, and by default dynamo gives up after 8.
     with torch._dynamo.config.patch(cache_size_limit=2**30, accumulated_cache_size_limit=2**30):
         y, was_compiled = compiled(*arguments)
@@ -46,7 +49,9 @@ def _run(case: Case, device: str = "cpu") -> Outputs:
     from bnaudit.paths.torch_bridge import run_callable
 
     language = f"C++ ({torch.backends.cpu.get_cpu_capability()})" if device == "cpu" else "Triton"
-    return run_callable(batch_norm, case, device=device, implementation=f"Inductor {language}")
+    return run_callable(
+        partial(call_compiled, case.op), case, device=device, implementation=f"Inductor {language}"
+    )
 
 
 def _why_no_compiler(dtype: str = "") -> str | None:
@@ -67,13 +72,11 @@ def _why_no_triton(dtype: str) -> str | None:
     return why_no_gpu_for(dtype) or missing or _why_no_compiler()
 
 
-_SCRIPT = "\n\n".join(
-    [
-        "from functools import cache\nfrom typing import Any\n",
-        inspect.getsource(compiled_for),
-        inspect.getsource(batch_norm),
-    ]
-)
+def _in_op(op: str) -> dict[str, Any]:
+    functions = inspect.getsource(compiled_for), inspect.getsource(call_compiled)
+    parts = "from functools import cache, partial\nfrom typing import Any\n", *functions
+    return {"script": "\n\n".join([*parts, f"{op} = partial(call_compiled, {op!r})\n"])}
+
 
 PATHS = (
     KernelPath(
@@ -83,7 +86,8 @@ PATHS = (
         why_unavailable=_why_no_compiler,
         compiles=True,
         on_request=True,
-        script=_SCRIPT,
+        in_other_op=_in_op,
+        **_in_op(BATCH_NORM),
     ),
     KernelPath(
         "torch.compile.cuda",
@@ -96,6 +100,7 @@ PATHS = (
         compiles=True,
         on_request=True,
         isolated=True,
-        script=_SCRIPT,
+        in_other_op=_in_op,
+        **_in_op(BATCH_NORM),
     ),
 )

@@ -1,10 +1,12 @@
 """PyTorch's CPU kernels."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
 from bnaudit.case import Case, Conventions, Outputs
 from bnaudit.formats import FORMATS
+from bnaudit.ops import BATCH_NORM
 from bnaudit.paths.base import KernelPath, Siblings
 
 TORCH_CPU, TORCH_CUDA = "torch.cpu", "torch.cuda"
@@ -34,12 +36,34 @@ def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, e
 """
 
 
+def in_other_op(op: str) -> dict[str, Any]:
+    line = f"from torch.nn.functional import {op}"
+    return {"script": line, "ordinary_script": line}
+
+
+def _run_other_op(case: Case, device: str) -> Outputs:
+    import torch
+
+    from bnaudit.paths.torch_bridge import run_callable
+
+    def call(x: Any, *arguments: Any, z: Any = None) -> Any:
+        return getattr(torch.nn.functional, case.op)(x if z is None else x + z, *arguments)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "Mismatch dtype"
+        )  # rms_norm's, on an fp32 weight: it is then slower
+        return run_callable(call, case, device=device, implementation=f"aten::{case.op}")
+
+
 def run_dispatched(case: Case, device: str = "cpu") -> Outputs:
     """torch.nn.functional.batch_norm, entered one call lower, where it tells what ran and was saved."""
     import torch
 
     from bnaudit.paths.torch_bridge import run_callable
 
+    if case.op != BATCH_NORM:
+        return _run_other_op(case, device)
     if case.training and case.n == 1:
         raise NotImplementedError("torch.nn.functional.batch_norm refuses one value per channel")
     ran = []
@@ -96,6 +120,7 @@ PATHS = (
         siblings=Siblings(channels_last="torch.cpu.channels_last"),
         script=SCRIPT,
         ordinary_script=ORDINARY_SCRIPT,
+        in_other_op=in_other_op,
         backend=TORCH_CPU,
     ),
     KernelPath(
@@ -105,6 +130,7 @@ PATHS = (
         layouts=("channels_last",),
         script=SCRIPT,
         ordinary_script=ORDINARY_SCRIPT,
+        in_other_op=in_other_op,
         backend=TORCH_CPU,
     ),
     KernelPath(
@@ -114,6 +140,7 @@ PATHS = (
         layouts=("strided",),
         script=SCRIPT,
         ordinary_script=ORDINARY_SCRIPT,
+        in_other_op=in_other_op,
         backend=TORCH_CPU,
     ),
     KernelPath(

@@ -11,6 +11,7 @@ from bnaudit.paths.builtin.torch_cpu import (
     ORDINARY_ADD_RELU_SCRIPT,
     ORDINARY_SCRIPT,
     TORCH_CUDA,
+    in_other_op,
     run_dispatched,
 )
 from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu
@@ -42,6 +43,12 @@ def run_native(case: Case, device: str) -> Outputs:
     return run_callable(batch_norm, case, device=device, implementation="aten::native_batch_norm")
 
 
+def _in_other_op(op: str) -> dict[str, Any]:
+    """Its layer and group norm take parameters only in the data's own dtype."""
+    mixes = op not in ("layer_norm", "group_norm")
+    return in_other_op(op) | ({} if mixes else {"params": ("cast",)})
+
+
 def _path(name: str, run: Callable[..., Outputs], summary: str, **declared: Any) -> KernelPath:
     return KernelPath(
         name,
@@ -64,6 +71,7 @@ PATHS = (
         "what PyTorch picks: cuDNN or its own",
         script=_DEFAULT_SCRIPT,
         ordinary_script=ORDINARY_SCRIPT,
+        in_other_op=_in_other_op,
         backend=TORCH_CUDA,
     ),
     _path(

@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bnaudit.case import Case, Conventions, Outputs
+from bnaudit.case import Case, Outputs
 from bnaudit.errors import InputError
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.cuda_device import device_versions
 from bnaudit.paths.importing import UserCode, absolute_source, code_of, file_digest, import_source
@@ -33,7 +34,20 @@ def path_of(
     own_name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     name = declared.name or default_name or own_name.strip("<>")
     code = code or code_of(getattr(bare, "func", bare))
+    declared = replace(declared, op=declared.op or _torchs_op(bare))
     return _as_declared(bare, declared, name, source or source_of(function), code)
+
+
+def _torchs_op(function: Any) -> str:
+    """The op of one of torch's own functions or layers, or of a subclass; or else empty."""
+    while isinstance(function, partial):
+        function = function.func
+    own = {
+        getattr(each, "__name__", "")
+        for each in getattr(function, "__mro__", [function])
+        if str(getattr(each, "__module__", "")).startswith("torch.nn")
+    }
+    return next((op.name for op in OPS.values() if own & {op.name, *op.modules}), "")
 
 
 def _as_declared(
@@ -42,6 +56,7 @@ def _as_declared(
     from bnaudit.paths.user.calling import Calling
 
     is_interpreted = interpreter.is_interpreted(source)
+    as_given, declared = declared, declared.in_op(declared.op or BATCH_NORM)
     declared = replace(declared, device="cpu") if is_interpreted else declared
     with code.running():
         calling = Calling(function, declared, source or name)
@@ -55,7 +70,9 @@ def _as_declared(
         return replace(outputs, notes=(_UNLABELLED,)) if interpreter.is_chosen() else outputs
 
     def redeclared(changes: Mapping[str, Any]) -> KernelPath:
-        return _as_declared(function, replace(declared, **changes), name, source, code)
+        if as_given.op and changes.get("op", as_given.op) != as_given.op:
+            raise InputError(f"{name} computes {as_given.op}, and not {changes['op']}")
+        return _as_declared(function, replace(as_given, **changes), name, source, code)
 
     def why_unavailable(dtype: str) -> str | None:
         if is_interpreted and dtype not in interpreter.DTYPES:
@@ -75,11 +92,10 @@ def _as_declared(
         most_elements=interpreter.MOST_ELEMENTS if is_interpreted else None,
         device=declared.device,
         accelerated=declared.device != "cpu",
-        fused=declared.fused_add_relu,
+        op=declared.op,
+        fused=declared.is_fused,
         backward=declared.differentiates,
-        conventions=Conventions(
-            declared.biased_running_var, declared.momentum == "old", declared.saves_variance
-        ),
+        conventions=calling.conventions,
         why_unavailable=why_unavailable,
         libraries=interpreter.versions if is_interpreted else partial(device_versions, declared.device),
         code=code,

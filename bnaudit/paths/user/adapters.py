@@ -1,4 +1,4 @@
-"""Each of these brings a kernel one step nearer to torch.nn.functional.batch_norm.
+"""Each of these brings a kernel one step nearer to its function in torch.nn.functional.
 
 A finding's script holds the source of those that it needs, so they use only torch and their own imports.
 They pass on whatever they do not understand, for bnaudit.paths.torch_bridge to name.
@@ -12,35 +12,32 @@ import torch
 Kernel = Callable[..., Any]
 
 
-def from_module(build: Kernel, keywords: Mapping[str, str], places: Sequence[str], axis: int) -> Kernel:
+def from_module(
+    build: Kernel, names: Sequence[str], keywords: Mapping[str, str], places: Mapping[str, str], axis: int
+) -> Kernel:
     from operator import attrgetter
 
-    def batch_norm(x: torch.Tensor, *arguments: Any, **fused: Any) -> Any:
-        *vectors, training, momentum, eps = arguments
-        has_statistics, has_weight = vectors[0] is not None, vectors[2] is not None
-        options = {
-            "eps": eps,
-            "momentum": momentum,
-            "affine": has_weight,
-            "track_running_stats": has_statistics,
-        }
-        given = {place: t for place, t in zip(places, vectors, strict=True) if t is not None}
-        layer = build(x.shape[axis], **{keyword: options[name] for name, keyword in keywords.items()})
+    def call(*arguments: Any, **fused: Any) -> Any:
+        known = dict(zip(names, arguments, strict=True))
+        x, given = known["x"], {place: known[n] for n, place in places.items() if known[n] is not None}
+        running = [places[n] for n in ("running_mean", "running_var") if places.get(n) in given]
+        known |= {"affine": known["weight"] is not None, "track_running_stats": bool(running)}
+        sizes = [known["num_groups"], x.shape[axis]] if "num_groups" in known else [x.shape[axis]]
+        layer = build(*sizes, **{keyword: known[name] for name, keyword in keywords.items()})
         layer = layer.to(x.device, next(iter(given.values()), x).dtype)
         for place, t in given.items():
             own = attrgetter(place)(layer).detach()
             own.copy_(t.detach().view_as(own))
         layer.load_state_dict(layer.state_dict())  # for whatever it derives from them on loading
-        leaves = {
-            k: given[k].to(p.dtype).contiguous().view_as(p) for k, p in layer.named_parameters() if k in given
-        }
-        layer.train(training)
-        y = torch.func.functional_call(layer, {k: leaves[k] for k in places[2:] if k in leaves}, (x,), fused)
-        for place in places[:2] if has_statistics else ():
+        learnt = {k: p for k, p in layer.named_parameters() if k in given and k not in running}
+        leaves = {k: given[k].to(p.dtype).contiguous().view_as(p) for k, p in learnt.items()}
+        layer.train(known.get("training", True))
+        y = torch.func.functional_call(layer, leaves, (x,), fused)
+        for place in running:
             given[place].copy_(attrgetter(place)(layer).detach().flatten())
         return y
 
-    return batch_norm
+    return call
 
 
 def on_numpy(kernel: Kernel) -> Kernel:
@@ -75,42 +72,56 @@ def on_numpy(kernel: Kernel) -> Kernel:
 
 
 def with_backward(
-    forward: Kernel, backward: Kernel, by_place: Sequence[str], by_name: Mapping[str, str]
+    forward: Kernel,
+    backward: Kernel,
+    names: Sequence[str],
+    returns: Mapping[int, Sequence[str]],
+    by_place: Sequence[str],
+    by_name: Mapping[str, str],
 ) -> Kernel:
-    names = ("x", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps", "z")
+    count, names = len(names), (*names, "z")
 
     class Pair(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *arguments: Any) -> Any:
             arguments = tuple(t.detach() if torch.is_tensor(t) else t for t in arguments)
-            returned = forward(*arguments[:8], **dict(zip(names[8:], arguments[8:], strict=False)))
+            returned = forward(
+                *arguments[:count], **dict(zip(names[count:], arguments[count:], strict=False))
+            )
             results = returned if isinstance(returned, tuple) else (returned,)
             ctx.known = dict(zip(names, arguments, strict=False))
-            ctx.known |= zip(("y", "save_mean", "save_invstd"), results, strict=False)
+            ctx.known |= zip(returns.get(len(results), ()), results, strict=False)
             return tuple(t.detach() if torch.is_tensor(t) else t for t in results)
 
         @staticmethod
-        def backward(ctx: Any, dy: torch.Tensor, *_: Any) -> Any:
-            get = (ctx.known | {"dy": dy}).get
+        def backward(ctx: Any, dy: torch.Tensor, *others: Any) -> Any:
+            get = (ctx.known | {"dy": dy, "dsum": others[0] if "x_plus_z" in ctx.known else None}).get
             gradients = backward(*map(get, by_place), **{key: get(name) for key, name in by_name.items()})
-            of = dict(zip(("x", "weight", "bias", "z"), gradients, strict=False))
+            of = dict(zip((n for n in ("x", "weight", "bias", "z") if n in names), gradients, strict=False))
             return tuple(
                 of.get(n) if wanted else None for n, wanted in zip(names, ctx.needs_input_grad, strict=False)
             )
 
-    def batch_norm(*arguments: Any, **fused: Any) -> Any:
+    def call(*arguments: Any, **fused: Any) -> Any:
         results = Pair.apply(*arguments, *fused.values())  # type: ignore[no-untyped-call]
         return results if len(results) > 1 else results[0]
 
-    return batch_norm
+    return call
 
 
 def channels_at_end(kernel: Kernel) -> Kernel:
     def moved(t: Any, *axes: int) -> Any:
         return t.movedim(*axes) if torch.is_tensor(t) and t.ndim > 1 else t
 
-    def batch_norm(x: torch.Tensor, *arguments: Any, **fused: Any) -> Any:
-        y = kernel(moved(x, 1, -1), *arguments, **{name: moved(t, 1, -1) for name, t in fused.items()})
-        return (moved(y[0], -1, 1), *y[1:]) if isinstance(y, tuple) and y else moved(y, -1, 1)
+    def is_like(t: Any, y: Any) -> bool:
+        return getattr(t, "shape", None) == getattr(y, "shape", None)
 
-    return batch_norm
+    def call(x: torch.Tensor, *arguments: Any, **fused: Any) -> Any:
+        y = kernel(moved(x, 1, -1), *arguments, **{name: moved(t, 1, -1) for name, t in fused.items()})
+        return (
+            tuple(moved(t, -1, 1) if is_like(t, y[0]) else t for t in y)
+            if isinstance(y, tuple)
+            else moved(y, -1, 1)
+        )
+
+    return call

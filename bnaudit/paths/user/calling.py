@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from bnaudit.case import Case, MisfitError, Outputs
+from bnaudit.case import Case, Conventions, MisfitError, Outputs
+from bnaudit.ops import OPS
 from bnaudit.paths.torch_bridge import run_callable
 from bnaudit.paths.user import adapters
 from bnaudit.paths.user.declaration import Declaration
@@ -14,8 +15,8 @@ from bnaudit.paths.user.signatures import backward_arguments, misfit_of
 from bnaudit.recipe import MODES, OPTIONAL_TENSORS
 
 
-def _checked(backward: Callable[..., Any], fused: bool) -> Callable[..., Any]:
-    owed = ("dx", "dweight", "dbias", *["dz"] * fused)
+def _checked(backward: Callable[..., Any], declared: Declaration) -> Callable[..., Any]:
+    owed = ("dx", "dweight", *["dbias"] * OPS[declared.op].centred, *["dz"] * declared.is_fused)
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         returned = backward(*arguments, **keywords)
@@ -33,11 +34,12 @@ class Calling:
 
     def __init__(self, function: Callable[..., Any], declared: Declaration, implementation: str) -> None:
         self._function, self._declared, self._implementation = function, declared, implementation
+        self._op = OPS[declared.op]
         self.layer: Layer | None = None
         self.misfit, self.expression, self._is_callable = "", "kernel", True
         try:
-            if declared.arrays == "torch" and not declared.backward and builds_modules(function):
-                self.layer = Layer.of(function)
+            if declared.arrays == "torch" and not declared.backward and builds_modules(function, self._op):
+                self.layer = Layer.of(function, self._op)
             else:
                 self.misfit = misfit_of(function, declared)
             self.expression = self._expression()
@@ -46,13 +48,20 @@ class Calling:
         self._batch_norm = self._adapted(function)
         # A time must not include the building of the layer, so a timed case keeps it for its next call.
         self._timed = self._adapted(lru_cache(1)(function)) if self.layer else self._batch_norm
-        self._ranks = RankProbe(self._batch_norm, declared.device, declared.fused_add_relu)
+        self._ranks = RankProbe(self._batch_norm, declared.device)
 
     @property
     def modes(self) -> tuple[str, ...]:
+        if not self._op.has_running:
+            return tuple(MODES)
         if not self._declared.track_running_stats:
             return ("train",)
         return self._declared.modes or (("eval",) if self.layer and self.layer.is_frozen else tuple(MODES))
+
+    @property
+    def conventions(self) -> Conventions:
+        lacks_bias = self.layer and self._op.centred and "bias" not in self.layer.places
+        return replace(self._declared, bias=self._declared.bias and not lacks_bias).conventions
 
     @property
     def requires(self) -> tuple[str, ...]:
@@ -64,16 +73,17 @@ class Calling:
         on_arrays = "on_numpy({})" if declared.arrays == "numpy" else "{}"
         text = on_arrays.format("kernel")
         if self.layer:
-            text = f"from_module(kernel, {self.layer.keywords}, {self.layer.places}, {declared.channel_axis})"
+            axis = min(declared.channel_axis, self._op.axis)
+            how = self._op.arguments, self.layer.keywords, self.layer.places, axis
+            text = f"from_module(kernel, {', '.join(map(str, how))})"
         if declared.backward:
             by_place, by_name = backward_arguments(declared.backward, declared)
-            text = f"with_backward({text}, {on_arrays.format('backward')}, {by_place}, {by_name})"
+            forms = f"{self._op.arguments}, {self._op.returns(declared.is_fused)}, {by_place}, {by_name}"
+            text = f"with_backward({text}, {on_arrays.format('backward')}, {forms})"
         return text if declared.channel_axis == 1 else f"channels_at_end({text})"
 
     def _adapted(self, function: Callable[..., Any]) -> Any:
-        backward = self._declared.backward and _checked(
-            self._declared.backward, self._declared.fused_add_relu
-        )
+        backward = self._declared.backward and _checked(self._declared.backward, self._declared)
         return eval(self.expression, {**vars(adapters), "kernel": function, "backward": backward})
 
     def run(self, case: Case) -> Outputs:
@@ -81,6 +91,7 @@ class Calling:
             raise MisfitError(self.misfit)
         declared = self._declared
         momentum = 1 - case.momentum if declared.momentum == "old" else case.momentum
+        case = self.conventions.as_received(case)
         if self.layer:
             why = self.layer.why_not(case, momentum) or ("" if declared.ranks else self._ranks.why_not(case))
             if why:

@@ -2,20 +2,24 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, overload
 
+from bnaudit.case import Conventions
 from bnaudit.errors import InputError, choose, listed, unknown
 from bnaudit.formats import FORMATS, parse_dtypes
+from bnaudit.ops import BATCH_NORM, OPS, parse_op
 from bnaudit.recipe import LAYOUTS, MODES, OPTIONAL_TENSORS, PARAMS, RANKS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_OF_OTHER_OPS = ("fused_add", "rounds_sum", "rounds_before_weight", "one_plus_weight")
 _ON_CLASS = "_bnaudit_declaration"
 
 
 @dataclass(frozen=True)
 class Declaration:
     name: str | None = None
+    op: str = ""  # or else that of the run
     device: str = "cpu"
     arrays: str = "torch"
     backward: Callable[..., Any] | None = None
@@ -32,6 +36,43 @@ class Declaration:
     biased_running_var: bool = False
     momentum: str = "new"
     saves_variance: bool = False
+    fused_add: bool = False
+    rounds_sum: bool = False
+    rounds_before_weight: bool = False
+    one_plus_weight: bool = False
+    bias: bool = True
+    overwrites: tuple[str, ...] = ()
+
+    @property
+    def is_fused(self) -> bool:
+        return self.fused_add_relu or self.fused_add
+
+    @property
+    def conventions(self) -> Conventions:
+        own = (
+            "biased_running_var",
+            "saves_variance",
+            "rounds_sum",
+            "rounds_before_weight",
+            "one_plus_weight",
+        )
+        return Conventions(
+            momentum_weights_old=self.momentum == "old",
+            no_bias=not self.bias,
+            **{name: getattr(self, name) for name in own},
+            **{f"overwrites_{name}": True for name in self.overwrites},
+        )
+
+    def in_op(self, op: str) -> "Declaration":
+        """Checked against the op, which may be known only once a run names it."""
+        theirs = [name for name in _OF_OTHER_OPS if getattr(self, name)]
+        if op == BATCH_NORM and theirs:
+            raise InputError(f"{theirs[0]} is not for batch norm; declare op= too")
+        if op != BATCH_NORM and self.fused_add_relu:
+            raise InputError(f"fused_add_relu is for batch norm; for {op}(x + z), declare fused_add=True")
+        if not OPS[op].has_running and (self.modes or "running_statistics" in self.requires):
+            raise InputError(f"{op} has no modes and no running statistics")
+        return replace(self, op=op, channel_axis=1 if OPS[op].axis == -1 else self.channel_axis)
 
     @property
     def differentiates(self) -> bool:
@@ -93,6 +134,8 @@ def _check(declared: Declaration) -> None:
         )
     if declared.backward and declared.forward_only:
         raise InputError("a kernel with backward= is not forward_only; leave out one of them")
+    if declared.rounds_sum and not declared.fused_add:
+        raise InputError("rounds_sum is for a kernel with fused_add=True")
     needs_them = "running_statistics" in declared.requires or "eval" in (declared.modes or ())
     if needs_them and not declared.track_running_stats:
         raise InputError(
@@ -116,6 +159,7 @@ def kernel(  # type: ignore[misc]
     /,
     *,
     name: str | None = None,
+    op: str | None = None,
     device: str = "cpu",
     arrays: str = "torch",
     backward: Callable[..., Any] | None = None,
@@ -132,10 +176,17 @@ def kernel(  # type: ignore[misc]
     biased_running_var: bool = False,
     momentum: str = "new",
     saves_variance: bool = False,
+    fused_add: bool = False,
+    rounds_sum: bool = False,
+    rounds_before_weight: bool = False,
+    one_plus_weight: bool = False,
+    bias: bool = True,
+    overwrites: str | Sequence[str] = (),
 ) -> Any:
     """Declare how a function, or a module's class, differs from PyTorch's batch norm on the CPU.
 
     name: report it as `kernel.NAME`, and not under the function's name.
+    op: "layer_norm", "rms_norm", "group_norm" or "instance_norm", if it computes that and has its signature.
     device: where its tensors must be, such as "cuda" (which is ROCm's name too), "mps" or "xpu".
     arrays: "numpy" to take and return NumPy arrays. It then has gradients only with `backward`.
     backward: a function that returns (dx, dweight, dbias). It takes dy and then the kernel's own arguments,
@@ -153,6 +204,14 @@ def kernel(  # type: ignore[misc]
     biased_running_var: its running variance divides by n, not by n - 1.
     momentum: "new" if its momentum weights the new statistic, as in PyTorch; "old" as in ONNX and Keras.
     saves_variance: it returns (y, mean, variance), and not (y, mean, invstd).
+    bias: False if it has a weight and no bias.
+    overwrites: those of "x", "z" and "dy" that it changes on purpose.
+
+    For the ops other than batch norm:
+    fused_add: it takes the keyword `z`, and returns norm(x + z), or that and x + z.
+    rounds_sum: it rounds x + z to the data's format before it normalises that.
+    rounds_before_weight: it rounds the normalised value to the data's format first, as Llama does.
+    one_plus_weight: it multiplies by 1 + weight, as Gemma does.
     """
     if function is not None and not callable(function):
         raise InputError(f"bnaudit.kernel decorates a function, not {function!r}; its options are keywords")
@@ -175,8 +234,15 @@ def kernel(  # type: ignore[misc]
         biased_running_var=biased_running_var,
         momentum=momentum,
         saves_variance=saves_variance,
+        op=parse_op(op),
+        fused_add=fused_add,
+        rounds_sum=rounds_sum,
+        rounds_before_weight=rounds_before_weight,
+        one_plus_weight=one_plus_weight,
+        bias=bias,
+        overwrites=choose("tensor", overwrites, ("x", "z", "dy")) if overwrites else (),
     )
-    _check(declaration)
+    _check(declaration.in_op(declaration.op) if declaration.op else declaration)
 
     def declare(target: Callable[..., Any]) -> Callable[..., Any]:
         if _is_being_defined(target):

@@ -1,4 +1,4 @@
-"""A class or factory with nn.BatchNorm2d's constructor, as a kernel. It imports torch."""
+"""A class or factory with the constructor of torch's own layer, as a kernel. It imports torch."""
 
 import inspect
 from collections.abc import Callable
@@ -13,13 +13,14 @@ import torch
 
 from bnaudit.aliases import recognise
 from bnaudit.case import Case, MisfitError
+from bnaudit.ops import OPS, Op
 from bnaudit.paths.torch_tensors import to_torch
-from bnaudit.paths.user.signatures import ARGUMENTS, binds, signature_of
+from bnaudit.paths.user.signatures import binds, signature_of
 from bnaudit.recipe import RANKS
 from bnaudit.wording import joined, one_line
 
 _OPTIONS = ("eps", "momentum", "affine", "track_running_stats")
-_VECTORS = ARGUMENTS[1:5]
+_PROBE_GROUPS = 2
 _USUAL = dict(zip(_OPTIONS, (1e-5, 0.1, True, True), strict=True))
 _COMPLAINTS = (ValueError, RuntimeError, AssertionError, IndexError)  # about a shape; any other is a slip
 _PROBE_SHAPE = (3, 8, 5, 6, 7)  # every size differs, so that a wrong broadcast fails or shows
@@ -43,36 +44,47 @@ def _mentions_a_module(function: Callable[..., Any]) -> bool:
     return any(map(_is_module_class, values))
 
 
-def builds_modules(function: Callable[..., Any]) -> bool:
+def _sizes(op: Op) -> tuple[int, ...]:
+    """The constructor's first arguments, for a probe."""
+    return (*[_PROBE_GROUPS] * (op.over == "group"), _PROBE_SHAPE[1])
+
+
+def builds_modules(function: Callable[..., Any], op: Op) -> bool:
     """A plain function is tried with a width, but never one that may be a kernel and nothing else."""
     if _is_module_class(function):
         return True
-    signature, options = signature_of(function), _usual_options(function)
-    if signature is None or isinstance(function, torch.nn.Module) or not binds(signature, 1, *options):
+    signature, options, sizes = signature_of(function), _usual_options(function, op), _sizes(op)
+    if (
+        signature is None
+        or isinstance(function, torch.nn.Module)
+        or not binds(signature, len(sizes), *options)
+    ):
         return False
-    if binds(signature, len(ARGUMENTS)) and not _mentions_a_module(function):
+    if binds(signature, len(op.arguments)) and not _mentions_a_module(function):
         return False
     for chosen in ({}, options):
         with suppress(Exception):
-            return isinstance(function(_PROBE_SHAPE[1], **chosen), torch.nn.Module)
+            return isinstance(function(*sizes, **chosen), torch.nn.Module)
     return False
 
 
-def _usual_options(build: Callable[..., Any]) -> dict[str, object]:
-    return {keyword: _USUAL[name] for name, keyword in _keywords(build).items()}
+def _usual_options(build: Callable[..., Any], op: Op) -> dict[str, object]:
+    return {keyword: _USUAL[name] for name, keyword in _keywords(build, op).items()}
 
 
-def _keywords(build: Callable[..., Any]) -> dict[str, str]:
-    """The constructor's keyword for each of nn.BatchNorm2d's options that it takes."""
+def _keywords(build: Callable[..., Any], op: Op) -> dict[str, str]:
+    """The constructor's keyword for each of the options of torch's own layer that it takes."""
     signature = signature_of(build)
     parameters = list(signature.parameters.values()) if signature else []
+    torchs = {name: name for name in _OPTIONS if op.has_running or name in ("eps", "affine")}
+    torchs["affine"] = "elementwise_affine" if op.axis == -1 else "affine"
+    own = {recognise(p.name) or p.name.removeprefix("elementwise_"): p.name for p in parameters[1:]}
     takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in parameters)
-    own = {recognise(p.name) or p.name: p.name for p in parameters[1:]}
-    return {name: own.get(name, name) for name in _OPTIONS if name in own or takes_any}
+    return {name: own.get(name, keyword) for name, keyword in torchs.items() if name in own or takes_any}
 
 
-def _places(layer: torch.nn.Module) -> tuple[str, ...]:
-    """Where the layer keeps each of the four vectors: as a parameter, a buffer or a plain attribute."""
+def _places(layer: torch.nn.Module, op: Op) -> dict[str, str]:
+    """Where the layer keeps each of its vectors: as a parameter, a buffer or a plain attribute."""
     attributes = (
         f"{prefix}.{name}".lstrip(".")
         for prefix, module in layer.named_modules()
@@ -82,17 +94,18 @@ def _places(layer: torch.nn.Module) -> tuple[str, ...]:
     held = [*dict(layer.named_parameters()), *dict(layer.named_buffers()), *attributes]
     bare = {"mean": "running_mean", "var": "running_var"}
     meanings = {place: bare.get(name := recognise(place) or "", name) for place in held}
-    found = {name: [place for place in held if meanings[place] == name] for name in _VECTORS}
+    found = {name: [place for place in held if meanings[place] == name] for name in op.vectors}
+    found = {name: places for name, places in found.items() if places or name != "bias"}
     if unclear := [name for name, places in found.items() if len(places) != 1]:
         raise MisfitError(
             f"the layer must hold exactly one {joined(unclear)}, and it holds {joined(held) or 'no tensor'}; "
-            "use nn.BatchNorm2d's names, or give a function like F.batch_norm"
+            f"use nn.{op.modules[-1]}'s names, give a function like F.{op.name}, or name another op"
         )
-    return tuple(places[0] for places in found.values())
+    return {name: places[0] for name, places in found.items()}
 
 
-def _built(build: Callable[..., Any]) -> torch.nn.Module:
-    signature, options = signature_of(build), _usual_options(build)
+def _built(build: Callable[..., Any], op: Op) -> torch.nn.Module:
+    signature, options = signature_of(build), _usual_options(build, op)
     first = next(iter(signature.parameters.values()), None) if signature else None
     if first and (first.kind is Parameter.KEYWORD_ONLY or recognise(first.name) in _OPTIONS):
         raise MisfitError(
@@ -100,15 +113,15 @@ def _built(build: Callable[..., Any]) -> torch.nn.Module:
             "give `lambda width, **options: ...`, or for a lazy layer the class that it becomes"
         )
     try:
-        layer: torch.nn.Module = build(_PROBE_SHAPE[1], **options)
+        layer: torch.nn.Module = build(*_sizes(op), **options)
     except Exception as error:
-        call = ", ".join([str(_PROBE_SHAPE[1]), *(f"{key}={value}" for key, value in options.items())])
+        call = ", ".join([*map(str, _sizes(op)), *(f"{key}={value}" for key, value in options.items())])
         raise MisfitError(
             f"building it with ({call}) raised {one_line(error)}; "
             "bind its other arguments with functools.partial, or give a function that builds it"
         ) from error
     if isinstance(layer, torch.jit.ScriptModule):
-        raise MisfitError("it builds a TorchScript module; give the class, or a function like F.batch_norm")
+        raise MisfitError(f"it builds a TorchScript module; give the class, or a function like F.{op.name}")
     return layer
 
 
@@ -117,29 +130,32 @@ class Layer:
     """What one instance shows of all."""
 
     keywords: dict[str, str]
-    places: tuple[str, ...]
+    places: dict[str, str]
+    requires: tuple[str, ...]
     constant: tuple[str, ...]  # those of weight and bias that are no parameters
     is_frozen: bool  # it has no training mode
     fixed: dict[str, float | None]  # the values of eps and momentum, where the constructor takes none
 
     @classmethod
-    def of(cls, build: Callable[..., Any]) -> "Layer":
+    def of(cls, build: Callable[..., Any], op: Op) -> "Layer":
         """Raises MisfitError."""
-        keywords, layer = _keywords(build), _built(build)
-        places, parameters = _places(layer), dict(layer.named_parameters())
-        constant = tuple(
-            name for name, at in zip(_VECTORS[2:], places[2:], strict=True) if at not in parameters
+        keywords, layer = _keywords(build, op), _built(build, op)
+        places, parameters = _places(layer, op), dict(layer.named_parameters())
+        constant = tuple(n for n in ("weight", "bias") if n in places and places[n] not in parameters)
+        attributes = (pair for module in layer.modules() for pair in vars(module).items())
+        own = {recognise(key.removeprefix("variance_")): value for key, value in attributes}
+        fixed = {
+            name: own.get(name, _USUAL[name])
+            for name in _OPTIONS[:2]
+            if name in op.arguments and name not in keywords
+        }
+        switches = {"parameters": "affine"} | (
+            {"running_statistics": "track_running_stats"} if op.has_running else {}
         )
-        own = {recognise(key): value for m in layer.modules() for key, value in vars(m).items()}
-        fixed = {name: own.get(name, _USUAL[name]) for name in _OPTIONS[:2] if name not in keywords}
+        requires = tuple(name for name, option in switches.items() if option not in keywords)
         layer.train()
         learns = "momentum" in own or any(parameter.requires_grad for parameter in parameters.values())
-        return cls(keywords, places, constant, not (layer.training and learns), fixed)
-
-    @property
-    def requires(self) -> tuple[str, ...]:
-        switches = {"parameters": "affine", "running_statistics": "track_running_stats"}
-        return tuple(name for name, option in switches.items() if option not in self.keywords)
+        return cls(keywords, places, requires, constant, not (layer.training and learns), fixed)
 
     def why_not(self, case: Case, momentum: float) -> str:
         """Why no instance can be built for the case; empty if one can."""
@@ -153,8 +169,8 @@ class Layer:
 class RankProbe:
     """Which ranks a layer takes. Some raise on the others, and some broadcast to another shape."""
 
-    def __init__(self, batch_norm: Callable[..., Any], device: str, is_fused: bool) -> None:
-        self._batch_norm, self._device, self._is_fused = batch_norm, device, is_fused
+    def __init__(self, kernel: Callable[..., Any], device: str) -> None:
+        self._kernel, self._device = kernel, device
         self._refusals: dict[object, str] = {}
 
     def why_not(self, case: Case) -> str:
@@ -168,16 +184,26 @@ class RankProbe:
         vector = next((t for t in (case.weight, case.running_mean) if t is not None), case.x)
         key = rank, case.x.dtype, vector.dtype, case.training, case.layout == "channels_last"
         if key not in self._refusals:
-            self._refusals[key] = self._try(rank, to_torch(case.x).dtype, to_torch(vector).dtype, *key[3:])
+            self._refusals[key] = self._try(case, rank, to_torch(vector).dtype)
         return self._refusals[key]
 
     @torch.no_grad()
-    def _try(self, rank: int, dtype: torch.dtype, of_vectors: torch.dtype, training: bool, last: bool) -> str:
-        x = torch.ones(_PROBE_SHAPE[:rank], dtype=dtype, device=self._device)
-        x = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
-        vectors = (x.new_ones(x.shape[1], dtype=of_vectors) for _ in _VECTORS)
+    def _try(self, case: Case, rank: int, of_vectors: torch.dtype) -> str:
+        op, x = (
+            OPS[case.op],
+            torch.ones(_PROBE_SHAPE[:rank], dtype=to_torch(case.x).dtype, device=self._device),
+        )
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1) if case.layout == "channels_last" else x
+        known = {name: x.new_ones(x.shape[op.axis], dtype=of_vectors) for name in op.vectors} | {"x": x}
+        options = _USUAL | {
+            "training": case.training,
+            "normalized_shape": x.shape[-1:],
+            "num_groups": _PROBE_GROUPS,
+        }
         try:
-            y = self._batch_norm(x, *vectors, training, 0.1, 1e-5, **({"z": x} if self._is_fused else {}))
+            y = self._kernel(
+                *map((options | known).get, op.arguments), **({} if case.z is None else {"z": x})
+            )
         except Exception as error:
             return one_line(error) if isinstance(error, _COMPLAINTS) else ""
         is_reshaped = torch.is_tensor(y) and y.shape != x.shape

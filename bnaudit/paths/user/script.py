@@ -36,7 +36,7 @@ def _import_lines(source: str, name: str) -> list[str]:
 
 
 def loading_script(source: str, name: str, declared: Declaration, expression: str) -> str:
-    """It defines `batch_norm`, with the source of whichever adapters `expression` calls."""
+    """It defines a function named as the op, with the source of whichever adapters `expression` calls."""
     lines = _import_lines(source.removesuffix(interpreter.SUFFIX), name)
     if interpreter.is_interpreted(source):
         lines[:0] = functions_in(_HERE / "interpreter.py")["interpret"], "interpret()"
@@ -48,4 +48,4 @@ def loading_script(source: str, name: str, declared: Declaration, expression: st
         expression = (
             "lambda *a, **k: kernel(*a[:6], 1 - a[6], a[7], **k)  # its momentum weights the old value"
         )
-    return "\n".join([*lines, f"batch_norm = {expression}", ""])
+    return "\n".join([*lines, f"{declared.op} = {expression}", ""])

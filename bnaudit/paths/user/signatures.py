@@ -7,11 +7,10 @@ from typing import Any
 
 from bnaudit.aliases import recognise
 from bnaudit.case import MisfitError
+from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.paths.user.declaration import Declaration
 
-ARGUMENTS = ("x", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
-_RESULTS = ("y", "save_mean", "save_invstd")
-_FOR_BACKWARD = ("dy", *ARGUMENTS, "z", *_RESULTS)
+_RESULTS = ("y", "x_plus_z", "save_mean", "save_invstd", "dsum")  # and the gradient of the second
 # A bare `mean` or `var` is the running one in PyTorch's order of arguments, and the batch's anywhere else.
 _AS_RUNNING = {"mean": "running_mean", "var": "running_var"}
 _AS_SAVED = {"mean": "save_mean", "var": "save_invstd", "save_var": "save_invstd"}
@@ -70,7 +69,8 @@ def backward_arguments(
     backward: Callable[..., Any], declared: Declaration
 ) -> tuple[tuple[str, ...], dict[str, str]]:
     """What to pass to a backward function: by place, and by its own keywords. Raises MisfitError."""
-    signature, in_order, z = signature_of(backward), ("dy", *ARGUMENTS), ("z",) * declared.fused_add_relu
+    signature, in_order = signature_of(backward), ("dy", *OPS[declared.op].arguments)
+    z = ("z",) * declared.is_fused
     if signature is None:
         return in_order, dict(zip(z, z, strict=True))
     meanings, parameters = _meanings(signature, _AS_SAVED), signature.parameters.values()
@@ -80,7 +80,7 @@ def backward_arguments(
         if is_ordered and not wants_results and binds(signature, len(in_order), *keywords):
             return in_order, dict(zip(keywords, keywords, strict=True))
     _check_saved(signature, declared)
-    wanted = {own: name for own, name in meanings.items() if name in _FOR_BACKWARD}
+    wanted = {own: name for own, name in meanings.items() if name in (*in_order, "z", *_RESULTS)}
     strange = [
         own for own in meanings.keys() - wanted.keys() if signature.parameters[own].default is Parameter.empty
     ]
@@ -100,30 +100,35 @@ def misfit_of(function: Callable[..., Any], declared: Declaration) -> str:
     name = getattr(function, "__name__", type(function).__name__)
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
         return f"it is an autograd.Function; give {name}.apply"
-    signature, fused = signature_of(function), ("z",) * declared.fused_add_relu
+    signature, fused = signature_of(function), ("z",) * declared.is_fused
+    op, order = OPS[declared.op], OPS[declared.op].arguments
+    option = "fused_add_relu" if declared.op == BATCH_NORM else "fused_add"
     if signature is None:
         return ""
-    if binds(signature, len(ARGUMENTS), *fused) and _is_in_order(signature, ARGUMENTS):
+    if binds(signature, len(order), *fused) and _is_in_order(signature, order):
         return ""
     if isinstance(function, torch.nn.Module):
         return (
             f"it is an instance of {name}, which has one width; give the class, or a function that builds one"
         )
-    if fused and binds(signature, len(ARGUMENTS)) and _is_in_order(signature, ARGUMENTS):
-        return "it takes no keyword z; add one, or leave out fused_add_relu"
-    if binds(signature, len(ARGUMENTS), "z") and _is_in_order(signature, ARGUMENTS):
-        return "it needs z; declare @bnaudit.kernel(fused_add_relu=True)"
-    called_with = ", ".join((*ARGUMENTS, *fused))
+    if fused and binds(signature, len(order)) and _is_in_order(signature, order):
+        return f"it takes no keyword z; add one, or leave out {option}"
+    if binds(signature, len(order), "z") and _is_in_order(signature, order):
+        return f"it needs z; declare @bnaudit.kernel({option}=True)"
+    called_with = ", ".join((*order, *fused))
     meanings = _meanings(signature, _AS_RUNNING)
+    named = tuple(meanings.values())
+    if others := [each for each in OPS.values() if each.arguments == named and each is not op]:
+        return f'it has the signature of {others[0].title}; declare @bnaudit.kernel(op="{others[0].name}")'
     needed = [own for own in meanings if signature.parameters[own].default is Parameter.empty]
     mend = "give it those parameters, in that order"
-    if needed and all(meanings[own] in (*ARGUMENTS, *fused) for own in needed):
-        passed = {own: meanings[own] for own in meanings if meanings[own] in (*ARGUMENTS, *fused)}
+    if needed and all(meanings[own] in (*order, *fused) for own in needed):
+        passed = {own: meanings[own] for own in meanings if meanings[own] in (*order, *fused)}
         call = f"{name}({', '.join(f'{own}={meaning}' for own, meaning in passed.items())})"
         mend = f"give `lambda {called_with}: {call}`"
-        if "running_mean" not in passed.values():
+        if op.has_running and "running_mean" not in passed.values():
             mend += ", and declare @bnaudit.kernel(track_running_stats=False)"
-        elif "training" not in passed.values():
+        elif op.has_running and "training" not in passed.values():
             mode = "train" if "momentum" in passed.values() else "eval"
             mend += f', and declare @bnaudit.kernel(modes="{mode}")'
     return f"it takes ({_spelled(signature)}), and is called with ({called_with}); {mend}"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from bnaudit.errors import InputError, NothingMeasuredError, choose, unknown
 from bnaudit.extras import require
 from bnaudit.formats import parse_dtypes
+from bnaudit.ops import BATCH_NORM
 from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import COUNTED_RANGES, PARAMS, RANGES
 from bnaudit.report import write_report
@@ -131,7 +132,9 @@ class Run:
         if measured.digest and digest(built.one_copy(measured.recipe.distinct_channels)) != measured.digest:
             raise InputError("the recipe does not give the tensors that were measured: their digests differ")
         tensors = tensors_of(built)
-        return tensors | {name: getattr(built, name) for name in ("training", "momentum", "eps", "relu")}
+        return (
+            tensors | built.options() | ({"relu": built.relu} if built.op == BATCH_NORM else {"op": built.op})
+        )
 
     def to_dataframe(self) -> Any:
         """A pandas row for each path, case and output. Its `measurement` indexes `self.measurements`."""

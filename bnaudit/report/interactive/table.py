@@ -22,7 +22,7 @@ _COUNTS = ("elements", "non_finite", "overflowed", "ill_conditioned")
 COLUMNS = (
     "measurement", "path", *_OF_RECIPE[:4], "output", "verdict", "bits_lost", "fault", *_OF_ERROR, *_COUNTS,
     "shape", "strides", *_OF_RECIPE[4:], *_OF_MEASUREMENT,
-    "storage", "frozen", "autograd", "relative",
+    "storage", "frozen", "autograd", "relative", "op", "groups", "terms",
 )  # fmt: skip
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -40,7 +40,7 @@ def rows(measurements: Sequence[Measurement]) -> Iterator[dict[str, Any]]:
             ),
             "frozen": " ".join(m.recipe.frozen),
             "autograd": m.recipe.autograd,
-            **{name: getattr(m.recipe, name) for name in _OF_RECIPE},
+            **{name: getattr(m.recipe, name) for name in (*_OF_RECIPE, "op", "groups", "terms")},
             **{name: getattr(m, name) for name in _OF_MEASUREMENT},
         }
         if m.fault or not m.outputs:

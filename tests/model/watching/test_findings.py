@@ -162,7 +162,7 @@ def test_a_stored_watch_is_swept_as_a_workload():
         path="torch.cpu.contiguous", dtype="fp32", preset="quick", shape=(2, 2), workload=stored
     )
     rows = {row["name"]: row for row in run.summary()["workloads"]}
-    assert rows["watched"]["layers"] == json.loads(stored.read_text())["shapes"]["train"]
+    assert rows["watched"]["layers"] == json.loads(stored.read_text())["shapes"]["batch_norm"]["train"]
     assert rows["watched"]["grade"] == rows["watched-eval"]["grade"] == "accurate"
 
 

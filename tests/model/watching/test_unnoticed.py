@@ -128,7 +128,7 @@ def test_only_the_models_own_calls_count_and_each_has_a_name():
         ("(model)", 3),
     ]
     assert watched.summary()["steps"] == {"train": 3, "eval": 0}
-    assert [entry["name"] for entry in watched.summary()["unseen"]] == ["idle"]
+    assert [entry["name"] for entry in watched.summary()["unseen"]] == ["idle", "(other models)"]
     assert [each.name for each in of_all.layers][:2] == ["0", "Functional:lent"]
 
 
@@ -169,7 +169,7 @@ def test_a_layer_that_computes_something_else_is_named_and_not_accused():
     model = network(partial(ByHand, after=nn.functional.silu))
     with watch(model) as watched:
         train(model, 1)
-    assert not watched.layers and "computes something else" in str(watched)
+    assert not watched.layers and "computes something else" in watched.failures[0]
 
 
 def test_a_subclass_of_tensor_and_inference_mode_are_seen():

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from bnaudit.arrays import decode, encode, per_channel
+from bnaudit.arrays import decode, encode
 from bnaudit.formats import BF16, FP16, FP32
 from bnaudit.paths.builtin.cudnn.library import PROTOTYPES, RETURNS
 

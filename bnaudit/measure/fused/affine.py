@@ -1,0 +1,127 @@
+"""What the loops need where a row's values have weights of their own, as in layer and group norm.
+
+The row itself is then a batch norm with a weight of 1, whose dy is weight * dy. For batch norm `affine` is
+None, and numba leaves all of this out of what it compiles.
+"""
+
+from typing import NamedTuple
+
+from bnaudit import jit
+from bnaudit.jit import Pointer
+from bnaudit.measure.fused import double_double as dd
+from bnaudit.measure.fused import formulas as f
+from bnaudit.measure.fused import lanes
+from bnaudit.measure.fused.double_double import Pair
+from bnaudit.measure.fused.lanes import WIDTH, Lanes, larger
+
+WEIGHT, BIAS, SIZE = range(3)  # rows of float64, each with a value for every position of every group
+# The sums for the parameters' gradients come in blocks, with lanes for each of these. Two are double-doubles.
+DWEIGHT, DBIAS, S_DWEIGHT, S_DBIAS, MAX_DY, SPARE, SUMS = 0, 2, 4, 5, 6, 7, 8
+BLOCK_BYTES = 8 * WIDTH * SUMS
+
+
+class Affine(NamedTuple):
+    parameters: int  # addresses
+    sums: int  # 0 if no parameter's gradient is judged
+    pitch: int  # bytes between the rows of parameters
+    groups: int
+    blocks: int  # of sums, in a group: one for each parameter; or if `image` is 1, a lane for each
+    image: int  # the neighbouring values that share a parameter
+    channel: int  # the address of the strip's row in the table
+    start: int  # its first position
+
+
+@jit.pruned
+def placed(affine: Affine | None, row: int, start: int, n: int, channel: int) -> Affine | None:
+    """For one strip."""
+    if affine is None:
+        return None
+    group = row % affine.groups
+    sums = affine.sums and affine.sums + BLOCK_BYTES * affine.blocks * group
+    at = affine.parameters + 8 * (group * n + start)
+    return Affine(at, sums, affine.pitch, affine.groups, affine.blocks, affine.image, channel, start)
+
+
+@jit.contracted
+def parameter(affine: Affine, which: int, step: int) -> Lanes:
+    return lanes.read_fp64(affine.parameters + which * affine.pitch + 8 * WIDTH * step)
+
+
+@jit.pruned
+def weighted(affine: Affine | None, step: int, dy: Lanes) -> tuple[Lanes, Lanes]:
+    """weight * dy, and its size."""
+    if affine is None:
+        return dy, abs(dy)
+    return dy * parameter(affine, WEIGHT, step), abs(dy) * parameter(affine, SIZE, step)
+
+
+@jit.pruned
+def weighted_precisely(affine: Affine | None, step: int, dy: Lanes) -> Pair:
+    zero = lanes.full(0.0)
+    if affine is None:
+        return dy, zero
+    return dd.multiply((dy, zero), (parameter(affine, WEIGHT, step), zero))
+
+
+@jit.contracted
+def half_ulp(settings: Pointer, value: Lanes) -> Lanes:
+    """The most that a declared rounding to the data's format costs; 0 where none is declared."""
+    return settings[f.DECLARED_ROUNDOFF] * (abs(value) + settings[f.DATA_SMALLEST_NORMAL])
+
+
+@jit.contracted
+def y_from(
+    affine: Affine, settings: Pointer, step: int, xh: Lanes, s_xh: Lanes
+) -> tuple[Lanes, Lanes, Lanes]:
+    """y, its sensitivity, and what the declared roundings may cost it."""
+    weight, bias = parameter(affine, WEIGHT, step), parameter(affine, BIAS, step)
+    spare = abs(weight) * half_ulp(settings, xh) + settings[f.HAS_BIAS] * half_ulp(settings, weight * xh)
+    return weight * xh + bias, parameter(affine, SIZE, step) * s_xh + abs(bias), spare
+
+
+@jit.strict
+def y_precisely(affine: Affine, step: int, xh: Pair) -> Pair:
+    zero = lanes.full(0.0)
+    product = dd.multiply(xh, (parameter(affine, WEIGHT, step), zero))
+    return dd.add(product, (parameter(affine, BIAS, step), zero))
+
+
+@jit.pruned
+def dx_spare(affine: Affine | None, settings: Pointer) -> tuple[float, float, float]:
+    """What rounding weight * dy may cost dx: a constant, and factors for |x - mean| and for that product."""
+    if affine is None:
+        return 0.0, 0.0, 0.0
+    channel, floor = jit.f64_at(affine.channel), settings[f.DATA_SMALLEST_NORMAL]
+    invstd = channel[f.INVSTD]
+    gain, along = invstd * settings[f.DECLARED_ROUNDOFF], invstd * channel[f.SUM_ABS_DY_C] / settings[f.N]
+    return gain * (channel[f.MEAN_ABS_DY] + 2 * floor), gain * invstd * (along + floor), gain
+
+
+@jit.contracted
+def _add(block: int, which: int, values: Lanes) -> None:
+    lanes.write(block + 8 * WIDTH * which, lanes.read_fp64(block + 8 * WIDTH * which) + values)
+
+
+@jit.strict
+def _add_precisely(block: int, which: int, values: Pair) -> None:
+    at = block + 8 * WIDTH * which
+    high, low = dd.add((lanes.read_fp64(at), lanes.read_fp64(at + 8 * WIDTH)), values)
+    lanes.write(at, high)
+    lanes.write(at + 8 * WIDTH, low)
+
+
+@jit.contracted
+def add_terms(block: int, settings: Pointer, dy: Lanes, xh: Pair, s_xh: Lanes, precise: bool) -> None:
+    size, zero = abs(dy), lanes.full(0.0)
+    if precise:
+        _add_precisely(block, DWEIGHT, dd.multiply(xh, (dy, zero)))
+        _add_precisely(block, DBIAS, (dy, zero))
+    else:
+        _add(block, DWEIGHT, dy * xh[0])
+        _add(block, DBIAS, dy)
+    _add(block, S_DWEIGHT, size * s_xh)
+    _add(block, S_DBIAS, size)
+    lanes.write(block + 8 * WIDTH * MAX_DY, larger(size, lanes.read_fp64(block + 8 * WIDTH * MAX_DY)))
+    if settings[f.DECLARED_ROUNDOFF]:
+        product = lanes.where(dy != 0.0, half_ulp(settings, dy * xh[0]), zero)
+        _add(block, SPARE, size * half_ulp(settings, xh[0]) + product)

@@ -1,0 +1,210 @@
+"""The scorer for the ops whose statistics are each sample's own. The loops are batch norm's."""
+
+import math
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bnaudit.arrays import Array, decode, encode, same_bits
+from bnaudit.case import Case, Conventions
+from bnaudit.measure.figures import blank_tallies, merged, output_error
+from bnaudit.measure.fused import affine, formulas, passes, strips, tiles
+from bnaudit.measure.fused import double_double as dd
+from bnaudit.measure.fused.lanes import WIDTH
+from bnaudit.measure.scorer import SAMPLE, Scorer, settings_of
+from bnaudit.outputs import BACKWARD, GRADIENT_SUMS, OUTPUT_NAMES, RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.results import OutputError
+
+# Rows are taken so many at a time: they are then still in the cache, and their table stays small.
+_BATCH_ELEMENTS, _BATCH_ROWS = 1 << 18, 2048
+_SLOTS = {"y": "y", "x_plus_z": "dz", "dx": "dx"}  # where the loops have each full-size output
+_STATISTICS = slice(formulas.MEAN, formulas.INVSTD)  # the mean and the variance, with their sensitivities
+
+
+def scorer_for(case: Case, conventions: Conventions | None = None, threads: int = 1) -> Scorer:
+    return (Scorer if case.grouping.pools else RowScorer)(case, conventions, threads)
+
+
+@dataclass(frozen=True)
+class _Share:
+    """What one thread found in its rows."""
+
+    tallies: Array  # of the full-size outputs
+    saved: list[dict[str, Array]]  # those of the saved statistics, for each batch of rows
+    sums: Array
+    statistics: list[Array]
+    largest_xh: float
+
+
+def _total(high: Array, low: Array) -> tuple[Array, Array]:
+    """Double-doubles, summed along their first axis."""
+    while len(high) > 1:
+        half, odd = divmod(len(high), 2)
+        pair = dd.add((high[:half], low[:half]), (high[half : 2 * half], low[half : 2 * half]))
+        high, low = (
+            np.concatenate([part, rest[len(rest) - odd :]])
+            for part, rest in zip(pair, (high, low), strict=True)
+        )
+    return high[0], low[0]
+
+
+class RowScorer(Scorer):
+    """It keeps no table, which for a million rows would not fit. Each call of `score` takes the sums anew."""
+
+    def __init__(self, case: Case, conventions: Conventions | None = None, threads: int = 1) -> None:
+        self._case, self._conventions, self._threads = case, conventions or Conventions(), threads
+        self._shape, self._grouping = case.x.shape, case.grouping
+        self._sample_every = case.x.size // SAMPLE | 1
+        self._settings = settings_of(case, self._conventions)
+        self._x = case.x
+        if case.z is not None:
+            self._x = decode(case.x) + decode(case.z)
+            self._x = encode(self._x, case.format) if self._conventions.rounds_sum else self._x
+        self._x = self._rows(self._x)
+        _, groups, _, image = self._grouping.view
+        weight = np.ones(case.channels) if case.weight is None else decode(case.weight)
+        bias = np.zeros(case.channels) if case.bias is None else decode(case.bias)
+        one = float(self._conventions.one_plus_weight and case.weight is not None)
+        vectors = np.array([one + weight, bias, one + np.abs(weight)])
+        self._check_sizes(np.abs(vectors).max(), case.running_mean, case.running_var, case.dsum)
+        self._largest_weights = vectors[affine.SIZE].reshape(groups, -1).max(1)
+        self._parameters = np.pad(vectors.repeat(image, 1), ((0, 0), (0, WIDTH)))
+
+    def _rows(self, tensor: Array) -> Array:
+        """As the (N, C, ...) tensor of a batch norm over one sample."""
+        return np.asarray(self._grouping.as_rows(tensor))[None]
+
+    def channel_statistics(self) -> dict[str, Array]:
+        rows = np.concatenate([part for share in self._shares({}, True) for part in share.statistics])
+        return {"mean": rows[:, 0], "var": rows[:, formulas.VAR - formulas.MEAN]}
+
+    def score(
+        self, outputs: Mapping[str, Array | None], *, any_format: bool = False
+    ) -> dict[str, OutputError]:
+        errors, arrays = self._usable(outputs, any_format)
+        dz = arrays.pop("dz", None)
+        shares = self._shares(arrays, not arrays.keys().isdisjoint(RUNNING_STATISTICS))
+        for row, name in enumerate(_SLOTS):
+            if name in arrays:
+                errors[name] = self._in_own_axes(merged([share.tallies[row] for share in shares]), name)
+        for name in arrays.keys() & SAVED_STATISTICS:
+            parts = [batch[name] for share in shares for batch in share.saved]
+            errors[name] = output_error(merged(parts), (self._grouping.rows,), name)
+        errors |= self._judge_parameters(shares, arrays)
+        if dz is not None:  # it has the value of dx, and usually its very bits
+            alone = {"dx": dz, **{name: arrays[name] for name in arrays.keys() & {"x_plus_z"}}}
+            is_same = "dx" in arrays and same_bits(dz, arrays["dx"])
+            errors["dz"] = (
+                errors["dx"]
+                if is_same
+                else self.score(alone, any_format=True).get("dx", OutputError("sound"))
+            )
+        left_out = BACKWARD if self._overflows_as_declared(shares) else ()
+        return {name: errors[name] for name in OUTPUT_NAMES if name in errors and name not in left_out}
+
+    def _overflows_as_declared(self, shares: list[_Share]) -> bool:
+        """Whether a product that is declared to be rounded to the data's format may be too large for it."""
+        if not self._conventions.rounds_before_weight or self._case.dy is None:
+            return False
+        factor = max(self._largest_weights.max(), *(share.largest_xh for share in shares))
+        return bool(np.abs(decode(self._case.dy)).max() * factor > self._case.format.largest)
+
+    def _in_own_axes(self, tally: Array, name: str) -> OutputError:
+        error = output_error(tally, self._x.shape, name)
+        flat = error.index[1] * self._grouping.n + error.index[2]
+        return replace(error, index=tuple(map(int, np.unravel_index(flat, self._shape))))
+
+    def _shares(self, arrays: Mapping[str, Array], keeps_statistics: bool) -> list[_Share]:
+        case, rows = self._case, self._grouping.rows
+        dy = case.dy if not arrays.keys().isdisjoint(BACKWARD) else None
+        given = {"dy": dy, "z": case.dsum if "x_plus_z" in arrays else None}
+        given |= {slot: arrays.get(name) for name, slot in _SLOTS.items()}
+        tensors = {"x": self._x, **{name: self._rows(t) for name, t in given.items() if t is not None}}
+        count = max(1, min(self._threads, rows, case.x.size // _BATCH_ELEMENTS))
+        spans = [range(rows * k // count, rows * (k + 1) // count) for k in range(count)]
+        if count == 1:
+            return [self._share(spans[0], tensors, arrays, keeps_statistics)]
+        with ThreadPoolExecutor(count) as pool:
+            return list(pool.map(lambda span: self._share(span, tensors, arrays, keeps_statistics), spans))
+
+    def _batches(self, span: range) -> Iterator[tuple[range, Array]]:
+        """Each few rows, with a blank table for them."""
+        step = max(1, min(_BATCH_ROWS, _BATCH_ELEMENTS // self._grouping.n))
+        for first in span[::step]:
+            own = range(first, min(first + step, span.stop))
+            table = np.zeros((len(own), formulas.COLUMNS))
+            table[:, formulas.WEIGHT] = table[:, formulas.COPIES] = 1.0
+            table[:, formulas.Y_SIZE] = self._largest_weights.take(
+                np.arange(own.start, own.stop) % len(self._largest_weights)
+            )
+            yield own, table
+
+    def _share(
+        self, span: range, tensors: Mapping[str, Array], arrays: Mapping[str, Array], keeps_statistics: bool
+    ) -> _Share:
+        _, groups, members, image = self._grouping.view
+        listed = list(map(tiles.describe, map(tensors.get, strips.TENSORS)))
+        group, code = tiles.group_size(listed, len(span), 1), tiles.shared_code(listed)
+        descriptors, space = np.array(listed, np.int64), strips.workspace(group)
+        tallies = blank_tallies(
+            tuple(tensors.get(slot, self._case.x).dtype for slot in _SLOTS.values())
+        ).copy()
+        blocks = members if image > 1 else math.ceil(members / WIDTH)
+        has_sums = not arrays.keys().isdisjoint(GRADIENT_SUMS)
+        # A row's last lanes may run on into the blocks that follow, and add zeros there.
+        sums = np.zeros(((groups * blocks + WIDTH) * has_sums, affine.SUMS, WIDTH))
+        addresses = self._parameters.ctypes.data, sums.ctypes.data * has_sums
+        weights = affine.Affine(*addresses, self._parameters.strides[0], groups, blocks, image, 0, 0)
+        saved, statistics, largest_xh = [], [], 0.0
+        for own, table in self._batches(span):
+            share = own.start, own.stop, group, False
+            for step in (passes.DEVIATIONS, passes.JUDGE):
+                how = code, step, self._sample_every
+                passes.run_affine(descriptors, space, table, self._settings, tallies, share, how, weights)
+                if step == passes.DEVIATIONS:
+                    self._check_table(table, own.start)
+            saved.append(
+                self._tally_vectors(
+                    table,
+                    {n: arrays[n][own.start : own.stop] for n in SAVED_STATISTICS if n in arrays},
+                    own.start,
+                )
+            )
+            statistics += [table[:, _STATISTICS].copy()] * keeps_statistics
+            largest_xh = max(largest_xh, (table[:, formulas.MAX_C] * table[:, formulas.INVSTD]).max())
+        return _Share(tallies, saved, sums[: groups * blocks], statistics, largest_xh)
+
+    def _judge_parameters(self, shares: list[_Share], arrays: Mapping[str, Array]) -> dict[str, OutputError]:
+        """The outputs that are sums over every sample."""
+        case, (samples, groups, members, image) = self._case, self._grouping.view
+        if not (judged := {n: arrays[n] for n in (*RUNNING_STATISTICS, *GRADIENT_SUMS) if n in arrays}):
+            return {}
+        table, spares = np.zeros((case.channels, formulas.COLUMNS)), {}
+        table[:, formulas.COPIES] = 1.0
+        if not judged.keys().isdisjoint(GRADIENT_SUMS):
+            sums = np.array([share.sums for share in shares])  # by thread, block, kind and lane
+            if image > 1:
+                sums = sums.transpose(2, 0, 3, 1).reshape(affine.SUMS, -1, case.channels)
+            else:
+                sums = sums.transpose(2, 0, 1, 3).reshape(affine.SUMS, len(shares), groups, -1)[..., :members]
+                sums = sums.reshape(affine.SUMS, len(shares), case.channels)
+            for column, at, size in (
+                (formulas.DWEIGHT, affine.DWEIGHT, affine.S_DWEIGHT),
+                (formulas.DBIAS, affine.DBIAS, affine.S_DBIAS),
+            ):
+                figures = *_total(sums[at], sums[at + 1]), sums[size].sum(0), sums[affine.MAX_DY].max(0)
+                table[:, column : column + 4] = np.transpose(figures)
+            spares["dweight"] = sums[affine.SPARE].sum(0)
+        if not judged.keys().isdisjoint(RUNNING_STATISTICS):
+            each = np.concatenate([part for share in shares for part in share.statistics]).reshape(
+                samples, groups, 2, 4
+            )
+            totals = *_total(each[..., 0], each[..., 1]), each[..., 2].sum(0), each[..., 3].sum(0)
+            table[:, _STATISTICS] = np.stack(totals, -1).reshape(groups, -1)
+            for name, column in zip(RUNNING_STATISTICS, (formulas.OLD_MEAN, formulas.OLD_VAR), strict=True):
+                table[:, column] = 0.0 if getattr(case, name) is None else decode(getattr(case, name))
+            passes.settle_averages(table, self._settings, samples)
+        tallies = self._tally_vectors(table, judged, 0, spares)
+        return {name: output_error(tally, (case.channels,), name) for name, tally in tallies.items()}
