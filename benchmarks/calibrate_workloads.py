@@ -1,10 +1,12 @@
-"""What the batch norms of a pretrained ResNet-50 see in a training step, beside the workloads' values.
+"""What a pretrained ResNet-50's and GPT-2's norms see in a training step, beside the workloads' values.
 
-    python benchmarks/calibrate_workloads.py
+    python benchmarks/calibrate_workloads.py [resnet50] [transformer]
 
-The table in docs/workloads.md comes from it. Needs the `hf` and `notebooks` extras.
+The tables in docs/workloads.md come from it. Needs the `hf` and `notebooks` extras.
 """
 
+import pydoc_data.topics
+import sys
 import tempfile
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import numpy as np
 import torch
 from model_photos import write_photos
 from PIL import Image
-from transformers import AutoModelForImageClassification
+from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
 import bnaudit
 from bnaudit.engine.request import SweepRequest
@@ -21,25 +23,29 @@ from bnaudit.recipe import DISTINCT_CHANNELS
 
 QUANTILES = (0.5, 0.9, 1.0)
 LOSS_SCALE = 1024
+GPT2 = "openai-community/gpt2"
 
 
 def facts(x, dy, weight, bias):
-    """Each figure, with one value for each channel."""
-    x, dy = (t.detach().double().transpose(0, 1).flatten(1) for t in (x, dy))
+    """Each figure, with one value for each channel of an image, or for each token."""
+    x, dy = (t.detach().double() for t in (x, dy))
+    x, dy = (t.transpose(0, 1).flatten(1) if t.ndim == 4 else t.flatten(0, 1) for t in (x, dy))
     std, mean = torch.std_mean(x, 1, keepdim=True)
     xh, spread = (x - mean) / std, dy.std(1)
     figures = {
         "offset of x": (mean / std).abs()[:, 0],
         "std of x": std[:, 0],
         "kurtosis of x": (xh**4).mean(1),
+        **({"largest feature, in stds": xh.abs().amax(1)} if len(x) != len(weight) else {}),
         "correlation of dy with x": ((dy * xh).mean(1) / spread).abs(),
         "offset of dy": (dy.mean(1) / spread).abs(),
         "std of dy": spread,
-        "size of the weight": weight.detach().double().abs(),
-        "size of the bias": bias.detach().double().abs(),
     }
     alive = (std[:, 0] > 1e-6) & (spread > 0)
-    return {name: values[alive].numpy() for name, values in figures.items()}
+    sizes = {
+        f"size of the {name}": t.detach().abs().numpy() for name, t in (("weight", weight), ("bias", bias))
+    }
+    return {name: values[alive].numpy() for name, values in figures.items()} | sizes
 
 
 def photos():
@@ -50,31 +56,42 @@ def photos():
     return torch.from_numpy(centred).permute(0, 3, 1, 2).float().contiguous()
 
 
-def of_resnet50():
-    model, images, layers = (
-        AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"),
-        photos(),
-        [],
-    )
-    with torch.no_grad():
-        labels = model(images).logits.argmax(1)
+def recorded(model, kind):
+    """A list that the backward pass fills with the facts of each layer of this kind."""
+    layers = []
 
     def watch(layer, inputs, y):
         y.register_hook(lambda dy: layers.append(facts(inputs[0], dy, layer.weight, layer.bias)))
         return y.clone()  # the model adds to it in place
 
-    for module in model.train().modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
+    for module in model.modules():
+        if isinstance(module, kind):
             module.register_forward_hook(watch)
+    return layers
+
+
+def of_resnet50():
+    model, images = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), photos()
+    with torch.no_grad():
+        labels = model(images).logits.argmax(1)
+    layers = recorded(model.train(), torch.nn.BatchNorm2d)
     (LOSS_SCALE * torch.nn.functional.cross_entropy(model(images).logits, labels)).backward()
     return layers
 
 
-def of_workload():
-    request = SweepRequest(workload="resnet50")
+def of_gpt2():
+    model, tokenizer = (kind.from_pretrained(GPT2) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    text = "\n".join(pydoc_data.topics.topics[name] for name in ("compound", "execmodel"))
+    tokens = tokenizer(" ".join(text.split()), return_tensors="pt").input_ids[0, :1024].reshape(4, 256)
+    layers = recorded(model, torch.nn.LayerNorm)
+    (LOSS_SCALE * model(tokens, labels=tokens).loss).backward()
+    return layers
+
+
+def of_workload(name, op, shape):
+    request = SweepRequest(workload=name, op=op)
     plan = request.with_workloads(request.plan(), is_inherited=False)
-    recipe = values_of(plan.workloads[0], (32, DISTINCT_CHANNELS, 56, 56), "fp32", "fp32", plan)
-    tensors = bnaudit.strategies.tensors(recipe)
+    tensors = bnaudit.strategies.tensors(values_of(plan.workloads[0], shape, "fp32", "fp32", plan))
     return facts(*(tensors[name] for name in ("x", "dy", "weight", "bias")))
 
 
@@ -82,10 +99,18 @@ def spread(values):
     return " / ".join(f"{value:.2g}" for value in np.quantile(values, QUANTILES))
 
 
-if __name__ == "__main__":
-    layers, ours = of_resnet50(), of_workload()
-    hardest = max(layers, key=lambda layer: layer["offset of x"].max())
-    print("| Median / 90% / largest | ResNet-50 | Its hardest layer | A workload |\n|---|---|---|---|")
+def compare(model, layers, hardest_by, ours):
+    hardest = max(layers, key=lambda layer: layer[hardest_by].max())
+    print(f"\n| Median / 90% / largest | {model} | Its hardest layer | A workload |\n|---|---|---|---|")
     for name, values in ours.items():
         whole = np.concatenate([layer[name] for layer in layers])
         print(f"| {name} | {spread(whole)} | {spread(hardest[name])} | {spread(values)} |")
+
+
+if __name__ == "__main__":
+    chosen = sys.argv[1:] or ("resnet50", "transformer")
+    if "resnet50" in chosen:
+        ours = of_workload("resnet50", "batch_norm", (32, DISTINCT_CHANNELS, 56, 56))
+        compare("ResNet-50", of_resnet50(), "offset of x", ours)
+    if "transformer" in chosen:
+        compare("GPT-2", of_gpt2(), "std of x", of_workload("transformer", "layer_norm", (4, 256, 768)))

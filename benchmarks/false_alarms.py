@@ -1,6 +1,8 @@
 """Sweep the sound algorithms of the tests on several seeds. Any alarm is false.
 
-python benchmarks/false_alarms.py [--preset quick] [SEED...]    # by default 1 to 5, since the tests have 0
+python benchmarks/false_alarms.py [--op OP] [--preset quick] [SEED...]
+
+The seeds are by default 1 to 5, since the tests have 0.
 """
 
 import argparse
@@ -13,19 +15,30 @@ from bnaudit.engine.sweeping import sweep
 from bnaudit.formats import FORMATS
 from bnaudit.recipe import COUNTED_RANGES
 
-ALGORITHMS = Path(__file__).parents[1] / "tests/support/algorithms.py"
+TESTS = Path(__file__).parents[1] / "tests"
+
+
+def choices_for(op, seed):
+    if op == "batch_norm":
+        file = TESTS / "support/algorithms.py"
+        return {"kernel": [f"{file}:{name}" for name in runpy.run_path(str(file))["SOUND"]]}
+    family = runpy.run_path(str(TESTS / "family/kernels.py"))
+    # These copy x into rows first, so its strides play no part. Odd seeds have only cast parameters.
+    declared = {"layouts": "contiguous"}
+    kernels = [family["kernel"](op, kind, **declared) for kind in family["SOUND"]]
+    return {"kernel": kernels, "op": op, "params": "cast" if seed % 2 else None}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", type=int, nargs="*", default=range(1, 6))
     parser.add_argument("--preset", default="quick")
+    parser.add_argument("--op", default="batch_norm")
     options = parser.parse_args()
-    kernels = [f"{ALGORITHMS}:{name}" for name in runpy.run_path(str(ALGORITHMS))["SOUND"]]
     alarms = 0
     for seed in options.seeds:
         choices = {"dtype": list(FORMATS), "range": COUNTED_RANGES, "preset": options.preset, "seed": seed}
-        results = sweep(SweepRequest(kernel=kernels, **choices)).results
+        results = sweep(SweepRequest(**choices, **choices_for(options.op, seed))).results
         for result in (result for result in results if result.verdict != "sound"):
             alarms += 1
             print(f"FALSE ALARM {result.target}: {result.verdict} on {result.total.worst.recipe}")

@@ -2,8 +2,8 @@
 
     python benchmarks/speed.py [PART...]
 
-The parts are check, resnet, linear, memory, threads, small and start; the default is all of them, which needs
-5 GB. Each time is the best of several, and rivals take turns. Exits 1 if a target is missed.
+The parts are check, other_ops, resnet, linear, memory, threads, small and start. All of them, the default,
+need 5 GB. Each time is the best of several, and rivals take turns. Exits 1 if a target is missed.
 """
 
 import ctypes
@@ -108,6 +108,53 @@ def check():
     for dtype in ("fp32", "fp16", "bf16", "fp64"):
         for layout in LAYOUTS:
             compare(dtype, layout)
+
+
+def other_ops():
+    title = "bnaudit.check on 4096 rows of 4096, forward and backward, one thread; ns an element"
+    heading(title, "op", "dtype", "by hand", "bnaudit.check", "times as fast", "target")
+    calls = {
+        "layer_norm": lambda x, **parameters: F.layer_norm(x, x.shape[-1:], **parameters),
+        "rms_norm": lambda x, weight: F.rms_norm(x, x.shape[-1:], weight, 1e-5),
+        "group_norm": lambda x, **parameters: F.group_norm(x, 32, **parameters),
+        "instance_norm": F.instance_norm,
+    }
+
+    def run(op, x, dy, **parameters):
+        leaves = {name: tensor.detach().requires_grad_() for name, tensor in {"x": x, **parameters}.items()}
+        y = calls[op](leaves["x"], **{name: leaves[name] for name in parameters})
+        gradients = torch.autograd.grad(y, list(leaves.values()), dy)
+        return {"y": y.detach(), **{f"d{name}": each for name, each in zip(leaves, gradients, strict=True)}}
+
+    def compare(op, dtype):
+        shape = {"group_norm": (128, 128, 32, 32), "instance_norm": (32, 128, 64, 64)}.get(op, (4096, 4096))
+        inputs = tensors_of(
+            expand(
+                Recipe(dtype, "cast" if op == "rms_norm" else "fp32").but(
+                    op=op, shape=shape, groups=32, running="absent"
+                )
+            )
+        )
+        # From wider arithmetic, since a kernel's faults would add the time of the hints.
+        outputs = run(op, **{name: tensor.double() for name, tensor in inputs.items()})
+        outputs = {
+            name: t.to(inputs[name.removeprefix("d").replace("y", "x")].dtype) for name, t in outputs.items()
+        }
+
+        def by_hand():
+            for name, right in run(op, **{name: tensor.double() for name, tensor in inputs.items()}).items():
+                torch.testing.assert_close(outputs[name].double(), right, rtol=0.1, atol=0.1)
+
+        groups = {"groups": 32} if op == "group_norm" else {}
+        usual, ours = best(
+            by_hand, lambda: bnaudit.check(**inputs, **outputs, op=op, **groups, threads=1), rounds=3
+        )
+        each = (f"{seconds * 1e9 / math.prod(shape):.1f}" for seconds in (usual, ours))
+        row(op, dtype, *each, f"{usual / ours:.1f}", against("at least 15", usual / ours >= 15))
+
+    for op in calls:
+        for dtype in ("fp32", "fp16"):
+            compare(op, dtype)
 
 
 def resnet():
@@ -229,7 +276,9 @@ def start():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (check, resnet, linear, memory, threads, small, start)}
+    parts = {
+        part.__name__: part for part in (check, other_ops, resnet, linear, memory, threads, small, start)
+    }
     if unknown := set(sys.argv[1:]) - parts.keys():
         sys.exit(f"unknown part {unknown.pop()!r}: choose from {', '.join(parts)}")
     torch.set_num_threads(1)

@@ -120,6 +120,7 @@ def _by_kind(groups: Sequence[stress.StressGroup]) -> tuple[Table, str]:
             counts = f" {r.total.failing:,}/{r.cases:,}{on_shared}"
             cells.setdefault(r.path, {})[column] = _verdict(r) + counts
     table = terminal.table("", *(group.kind.describe_kind() for group in groups))
+    table.columns[0].no_wrap = True
     for path, own in cells.items():
         table.add_row(text(path), *(own.get(column, "-") for column in range(len(groups))))
     return (

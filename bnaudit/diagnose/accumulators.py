@@ -212,6 +212,9 @@ def by_narrow_sums(lab: Lab, symptom: Symptom) -> Outcome:
     own, output = symptom.recipe, symptom.output
     n = _length(own, output)
     loss = _first_loss(lab, own, _sums_behind(output, own), _NARROW_GAP, 1) if n >= 8 else None
+    if not loss and n > _EXACT_IN_16_BITS and not own.grouping.pools:  # so many stall with no large term
+        short = lab.shorter(own, n // _EXACT_IN_16_BITS, output)
+        loss = _first_loss(lab, short, _sums_behind(output, own), _NARROW_GAP, 1)
     if not loss or not _is_gone_on(lab, symptom, 1, min(1, _EXACT_IN_16_BITS / n), 0):
         return RuledOut("sums in 16 bits")
     words = (

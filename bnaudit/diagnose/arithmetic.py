@@ -1,6 +1,7 @@
 """Proof by values that switch one rounding on or off: cancellation, long or narrow sums, and 1/sqrt."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -110,11 +111,14 @@ def by_cancellation(lab: Lab, symptom: Symptom) -> Outcome:
         return None
     if not _is_gone_once_centred(lab, symptom):
         return RuledOut("cancellation")
-    recipe = lab.widened(unshared(plain(own))).but(weights="initial", running="zero", seed=0)
-    for is_uneven in (False, True)[: 1 + (2 < own.n <= _BLOCK)]:
-        if moved := lab.once(("moved", recipe, is_uneven), lambda: _when_moved(lab, recipe, is_uneven)):  # noqa: B023
-            words = f"{moved}. With each channel's mean taken off, {symptom.output} is right here too."
-            return proved(by_cancellation, "one_pass_variance", words, stage="statistics")
+    probes = [lab.widened(unshared(plain(own))).but(weights="initial", running="zero", seed=0)]
+    if not own.grouping.pools:  # of very many short rows some cancel by luck, where a few exact ones do not
+        probes.append(lab.widened(lab.on_plain_shapes(probes[0])[0]))
+    for recipe in probes:
+        for is_uneven in (False, True)[: 1 + (2 < recipe.n <= _BLOCK)]:
+            if moved := lab.once(("moved", recipe, is_uneven), partial(_when_moved, lab, recipe, is_uneven)):
+                words = f"{moved}. With each channel's mean taken off, {symptom.output} is right here too."
+                return proved(by_cancellation, "one_pass_variance", words, stage="statistics")
     return RuledOut("cancellation")
 
 

@@ -15,7 +15,7 @@ from bnaudit.diagnose.ranges import is_gone_in_fp32
 from bnaudit.diagnose.symptom import REMOVED, Symptom
 from bnaudit.diagnose.variants import Variant, variants
 from bnaudit.formats import Format
-from bnaudit.outputs import BACKWARD, OUTPUTS, RUNNING_STATISTICS
+from bnaudit.outputs import BACKWARD, GRADIENT_SUMS, OUTPUTS, RUNNING_STATISTICS
 from bnaudit.recipe import Recipe
 from bnaudit.results import LIMIT
 from bnaudit.wording import counted
@@ -38,24 +38,28 @@ class _Observed:
 
     def __init__(self, trial: Trial, output: str, channels: int) -> None:
         self.trial, self.output = trial.around_worst(output, channels), output
-        self.inputs, self.got, self.exact = (
-            Inputs(self.trial),
-            self.trial.got(output),
-            self.trial.exact(output),
+        self.inputs, self._kept = Inputs(self.trial), slice(None)
+        if output in GRADIENT_SUMS and not trial.case.grouping.pools:  # a group may have thousands of them
+            worst = (trial.measurement.outputs[output].index or (0,))[0] % trial.case.grouping.view[2]
+            first = max(0, min(worst, self.trial.case.channels - channels))
+            self._kept = slice(first, first + channels)
+        self.got, self.exact = self.trial.got(output)[self._kept], self.trial.exact(output)[self._kept]
+        self._format, allowance = (
+            format_of(self.trial.arrays[output]),
+            self.trial.allowance(output)[self._kept],
         )
-        self._format, allowance = format_of(self.trial.arrays[output]), self.trial.allowance(output)
         self._slack = (allowance - ulp(self.exact, self._format) / 2) * (_SOUND_RATIO / LIMIT)
         self._is_wrong = ~(np.abs(self.got - self.exact) <= allowance)
         self._is_wrong &= self.got != round_to(self.exact, self._format)  # a rightful inf
 
     def fits_closely(self, steps: Steps) -> bool:
         """Whether these steps leave no more than a sound kernel's error."""
-        predicted = self.inputs.predict(steps, self.output)
+        predicted = self.inputs.predict(steps, self.output)[self._kept]
         return bool((np.abs(self.got - predicted) <= ulp(predicted, self._format) / 2 + self._slack).all())
 
     def bits(self, steps: Steps) -> float | None:
         """How much of the error these steps foretell. None if the output contradicts them."""
-        predicted, got = self.inputs.predict(steps, self.output), self.got
+        predicted, got = self.inputs.predict(steps, self.output)[self._kept], self.got
         # A formula need only account for nearly all of the error: its own element's, or the usual one.
         change = np.abs(predicted - self.exact)
         usual = self._slack * np.median((change / self._slack).mean(1)) if len(got) > 1 else 0

@@ -41,7 +41,9 @@ def by_fault(lab: Lab, symptom: Symptom) -> Outcome:
             "crash",
             f"The call ends with: {reason}",
             re.sub(r"[\d\W]+", " ", reason)[:40],
-            title=f"The call fails with {gist(reason, 80)}",
+            title=gist(reason, 80)
+            if reason.startswith("The ")
+            else f"The call fails with {gist(reason, 80)}",
         )
     if fault in ("changed_input", "second_call"):
         words = f"{message[0].upper()}{message[1:].splitlines()[0]}."

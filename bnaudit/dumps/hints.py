@@ -8,8 +8,9 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from bnaudit_reference import float64
 
-from bnaudit.arrays import Array, format_of, same_bits
+from bnaudit.arrays import Array, decode, format_of, same_bits
 from bnaudit.dumps.names import FULL_SIZE_KEYS
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import AssembledCall, assemble
@@ -23,6 +24,7 @@ from bnaudit.results import OutputError
 _USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6)
 _USUAL_MOMENTA = (0.1, 0.01, 0.001)
 UNMASKING = "give only the elements that count, as an (n, C) array"
+_LOOKS_ALIKE = 0.02  # a relative error, of a few roundings to bf16
 _NARROWER = ("fp32", "fp16", "bf16")
 
 
@@ -108,6 +110,20 @@ def _other_operators(
             yield f"{key} was not read; if the statistics leave out masked elements, {UNMASKING}"
 
 
+def _over_last_axis(arrays: Mapping[str, Array], settings: CallSettings) -> Iterator[str]:
+    """Tried loosely on one row, so that a batch norm's check never compiles the other ops' loops."""
+    x, y = (decode(arrays[name][(0,) * (arrays[name].ndim - 1)]) for name in ("x", "y"))
+    weight, bias = (
+        decode(arrays[name]).ravel() if name in arrays and arrays[name].size == x.size else None
+        for name in ("weight", "bias")
+    )
+    for op in (op for op in OPS.values() if op.axis == -1 and x.size > 2):
+        exact = float64.normalise(x, weight, bias, view=(1, 1, x.size, 1), centred=op.centred)["y"]
+        if np.linalg.norm(y - exact) < _LOOKS_ALIKE * np.linalg.norm(exact):
+            yield f"the first row of y looks like {op.name}; {settings.option('op', op.name)} judges that"
+            return
+
+
 def _spelled(change: Mapping[str, Any], settings: CallSettings) -> str:
     return " and ".join(settings.option(*item) for item in change.items())
 
@@ -143,6 +159,8 @@ def hints(
             and _is_sound("y", arrays, replace(settings, channel_axis=-1))
         ):
             yield f"y is sound with {settings.option('channel_axis', -1)}"
+        if errors["y"].verdict == "wrong":
+            yield from _over_last_axis(arrays, settings)
         channel = channel_of("y", errors["y"].index)
         kept_by = partial(_kept, shape=arrays["x"].shape, axis=call.channel_axis, channel=channel)
         yield from _other_operators(one_channel(channel), settings, kept_by, masks)

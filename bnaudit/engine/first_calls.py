@@ -164,6 +164,10 @@ def first_calls(executor: Executor, path: PathInfo, plan: Plan, points: Sequence
         (group, caller.mending_errors(group)) for group in groups[: 1 if plan.op == BATCH_NORM else None]
     )
     wrong, options = max(mended, key=lambda pair: len(pair[1]), default=([], ()))
+    if changed := next((m.message for m in failures if m.fault == "changed_input"), ""):
+        names = ",".join(name for name in ("x", "z", "dy") if name in changed.replace(",", " ").split())
+        mend = f"{path.name}: {changed}. If that is meant, declare {spelled((('overwrites', names),))}."
+        advice = mend if names else advice
     if not options:
         return FirstCalls(path, crashes, refusals, advice)
     outputs = joined(

@@ -123,7 +123,8 @@ def _executor(
     if request.jobs:
         paths = [path if isinstance(path, str) else path.source or path for path in paths]
     elif not in_workers:
-        paths, jobs = [path if is_interpreted(path) else registry.resolve(path) for path in paths], 1
+        paths = [p if is_interpreted(p) else registry.guarded(registry.resolve(p), plan.op) for p in paths]
+        jobs = 1
     return open_executor(paths, jobs=jobs, timeout=request.timeout)
 
 

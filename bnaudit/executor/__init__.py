@@ -28,7 +28,9 @@ def open_executor(
     A path given as text (a registered name, FILE.py:NAME or MODULE:NAME) runs in `jobs` workers, or on the
     cluster. One given as an object runs in this process, unless it is `isolated`.
     """
-    sources = [p if isinstance(p, str) else p.name for p in paths if isinstance(p, str) or p.isolated]
+    sources = [
+        p if isinstance(p, str) else p.source or p.name for p in paths if isinstance(p, str) or p.isolated
+    ]
     here = [p for p in paths if not isinstance(p, str) and not p.isolated]
     parts: list[Executor] = []
     if scheduler and here:

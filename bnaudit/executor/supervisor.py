@@ -64,7 +64,9 @@ class Supervisor(Executor):
     def _account(call: Call, stage: str) -> tuple[Target, str]:
         """Deaths on a special kind of case stop only that kind."""
         recipe, kind = call.recipe, _ALL
-        if recipe.range == "extreme" or stage == "diagnosis":
+        if recipe.frozen and recipe.range != "extreme":  # a missing gradient is a null pointer
+            kind = f"its other cases with no gradient for {recipe.frozen[0]}"
+        elif recipe.range == "extreme" or stage == "diagnosis":
             kind = "its other cases outside the verdict"
         elif recipe.storage.nonzero():  # a misaligned read kills a GPU's process
             kind = "its other cases at a storage offset"

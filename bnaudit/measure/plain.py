@@ -132,7 +132,8 @@ class PlainMeasure:
         self._spare = {name: spare[name].reshape(exact[name].shape) for name in spare.keys() & exact.keys()}
 
     def _rounding(self, name: str, fmt: Format) -> Array:
-        return np.asarray(ulp(self.exact[name], fmt) / 2 + self._spare.get(name, 0.0))
+        spare = self._spare.get(name, 0.0)
+        return np.asarray(ulp(abs(self.exact[name]) + spare, fmt) / 2 + spare)
 
     def _unit(self, name: str) -> Array:
         u, tiny = self._accumulator.unit_roundoff, self._accumulator.smallest_normal

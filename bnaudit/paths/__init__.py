@@ -13,7 +13,8 @@ from bnaudit.case import Case
 from bnaudit.errors import InputError, unknown
 from bnaudit.ops import BATCH_NORM
 from bnaudit.paths import builtin
-from bnaudit.paths.base import KernelPath, Siblings
+from bnaudit.paths.base import FATAL_IN_TORCH, KernelPath, Siblings
+from bnaudit.paths.builtin.torch_cpu import TORCH_CPU
 from bnaudit.paths.user import load_kernel, path_of
 
 
@@ -55,10 +56,15 @@ def siblings_of(name: str) -> Siblings:
     return built_in()[name].siblings if name in built_in() else Siblings()
 
 
+def guarded(path: KernelPath, op: str) -> KernelPath:
+    """Isolated, if PyTorch's own kernel for this op may take its process down."""
+    return replace(path, isolated=True) if path.backend == TORCH_CPU and op in FATAL_IN_TORCH else path
+
+
 def matching(patterns: Sequence[str], op: str = BATCH_NORM) -> list[KernelPath]:
     """The registered paths that the globs name. With no glob, those that a bare sweep runs."""
     op = op or BATCH_NORM
-    paths = {name: path for name, path in registered().items() if path.op == op or path.in_other_op}
+    paths = {n: guarded(path, op) for n, path in registered().items() if path.op == op or path.in_other_op}
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in paths):
             raise unknown("path" if op == BATCH_NORM else f"{op} path", pattern, paths)

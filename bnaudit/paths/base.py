@@ -17,6 +17,10 @@ def _always_available(dtype: str) -> str | None:
     return None
 
 
+# In torch 2.13 on the CPU it segfaults on a channels-last x that needs no gradient.
+FATAL_IN_TORCH = ("group_norm",)
+
+
 @dataclass(frozen=True)
 class Siblings:
     """The paths that differ from one by a single choice, so that the report can say what that costs."""

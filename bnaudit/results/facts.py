@@ -44,6 +44,7 @@ LAYOUT_FLAGS = {
     "x_contiguous": Flag("x is contiguous", "x is not contiguous"),
     "x_channels_last": Flag("x is channels-last"),
     "channels_innermost": Flag("x is channels-last or H·W = 1", "x is not channels-last, and H·W > 1"),
+    "x_like_channels_last": Flag("no axis of x has a smaller stride than C, as in channels-last"),
     "x_dense": Flag("x is contiguous or channels-last", "x is neither contiguous nor channels-last"),
     "dy_contiguous": Flag("dy is contiguous", "dy is not contiguous"),
     "dy_channels_last": Flag("dy is channels-last"),
@@ -144,6 +145,8 @@ def _of_memory(recipe: Recipe) -> Facts:
         "x_channels_last": x_last and not x_first,
         "channels_innermost": (x_last and not x_first)
         or (math.prod(shape[2:]) == 1 and OPS[recipe.op].axis == 1),
+        # Torch's group norm takes such an x as channels-last, dense or not.
+        "x_like_channels_last": recipe.groups > 0 and x_steps[1] == min(x_steps[1:]),
         "x_dense": x_first or x_last,
         "dy_contiguous": dy_first,
         "dy_channels_last": dy_last and not dy_first,

@@ -58,7 +58,7 @@ def _is_of_sums(variant: Variant) -> bool:
     return variant.steps.dbias_sum is not total or variant.steps.dweight_sum is not total
 
 
-def _of_other_op(op: str, grouping: Grouping, threads: int, data: Format) -> Iterator[Variant]:
+def _carried_over(op: str, grouping: Grouping, threads: int, data: Format) -> Iterator[Variant]:
     """Its rows are a batch norm's channels. The sums for dx run along them, and the parameters' across."""
     yield from logic.of_other_ops(OPS[op])
     for variant in _of_batch_norm((1, grouping.rows, grouping.n), threads, data):
@@ -74,6 +74,11 @@ def _of_other_op(op: str, grouping: Grouping, threads: int, data: Format) -> Ite
     for variant in filter(_is_of_sums, _of_batch_norm(across, threads, data)):
         if "each channel" not in variant.words and "each row" not in variant.words:
             yield replace(variant, words=f"{variant.words}, for the parameters")
+
+
+@lru_cache(maxsize=64)
+def _of_other_op(op: str, grouping: Grouping, threads: int, data: Format) -> list[Variant]:
+    return list(_carried_over(op, grouping, threads, data))
 
 
 @lru_cache(maxsize=256)

@@ -103,7 +103,9 @@ def examine(
     for i in range(count):
         size, off = abs(exact[i]), _distance(got[i], exact[i], low[i])
         floored, largest_exact = larger(size, smallest_normal), larger(size, largest_exact)
-        rounding, unit = binade(floored) * half_ulp + spare[i], u * sensitivity[i] + tiny
+        # A declared rounding may carry the value into the next binade, where storing it costs more.
+        rounding = binade(larger(size + spare[i], smallest_normal)) * half_ulp + spare[i]
+        unit = u * sensitivity[i] + tiny
         allowance = rounding + LIMIT * unit
         ill_conditioned += allowance >= size
         if off < math.inf:

@@ -10,7 +10,7 @@ from typing import Any
 from bnaudit.case import Case, Outputs
 from bnaudit.errors import InputError
 from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.paths.base import KernelPath
+from bnaudit.paths.base import FATAL_IN_TORCH, KernelPath
 from bnaudit.paths.cuda_device import device_versions
 from bnaudit.paths.importing import UserCode, absolute_source, code_of, file_digest, import_source
 from bnaudit.paths.user import interpreter
@@ -35,7 +35,8 @@ def path_of(
     name = declared.name or default_name or own_name.strip("<>")
     code = code or code_of(getattr(bare, "func", bare))
     declared = replace(declared, op=declared.op or _torchs_op(bare))
-    return _as_declared(bare, declared, name, source or source_of(function), code)
+    path = _as_declared(bare, declared, name, source or source_of(function), code)
+    return replace(path, isolated=bool(path.source) and _torchs_op(bare) in FATAL_IN_TORCH)
 
 
 def _torchs_op(function: Any) -> str:

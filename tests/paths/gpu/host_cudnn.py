@@ -21,6 +21,10 @@ _STATUS_NAME = ctypes.create_string_buffer(b"CUDNN_STATUS_OF_THE_DOUBLE")
 _HANDLE, _RELU = 0x7F00_0000_0001, 0x7F00_0000_0002  # past 32 bits, so that a truncated pointer shows
 
 
+def per_channel(vector, rank):
+    return vector.reshape(1, -1, *[1] * (rank - 2))
+
+
 class _StatusError(Exception):
     pass
 

@@ -1,0 +1,33 @@
+"""A cause is named for an op only where a seeded fault of that op is given it."""
+
+import pytest
+from family import kernels
+from family.kernels import FAULTY, OTHER_OPS
+
+import bnaudit
+from bnaudit.diagnose.causes import CAUSES, is_named
+
+SMALL = {"dtype": "fp16", "params": "fp32", "preset": "quick", "layout": "contiguous", "workload": "none"}
+# Rows, and the values in each.
+OWN_OPTIONS = {
+    "serial_summation": {"size": (4, 16384), "dtype": "fp32", "range": "typical"},
+    "faulty_merge": {"size": (4, 1024)},
+    "stride_handling": {"layout": "strided"},
+    "thread_dependence": {"threads": 1},
+}
+
+
+@pytest.mark.parametrize("op", OTHER_OPS)
+def test_every_cause_that_is_named_has_a_seeded_fault(op):
+    assert {cause for cause in CAUSES if is_named(cause, op)} - {"unknown"} <= {kind.cause for kind in FAULTY}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("op", "kind"), [(op, k) for op in OTHER_OPS for k in FAULTY if is_named(k.cause, op)]
+)
+def test_a_seeded_fault_gets_its_cause_and_no_other(op, kind):
+    options = SMALL | OWN_OPTIONS.get(kind.cause, {})
+    shape, groups = bnaudit.ops.shape_for(op, *options.pop("size", (8, 108)))
+    run = bnaudit.sweep(kernels.kernel(op, kind), **options, shape=shape, groups=groups or None)
+    assert {root.cause for root in run.root_causes} - {"unknown"} == {kind.cause}
