@@ -202,7 +202,7 @@ def by_length(lab: Lab, symptom: Symptom) -> Outcome:
         title = f"Long sums run through {how}"
     scope = ((Condition("channels_innermost", "=", int(is_innermost)),),) * bool(mechanism)
     stage = "backward_sums" if loss.output in BACKWARD else "statistics"
-    if not own.grouping.pools:  # the sums across rows are other code than those along them
+    if own.op != BATCH_NORM:  # the sums across rows are other code than those along them
         mechanism = stage
         title = "The parameters' gradients are summed in too few accumulators" * (loss.output in BACKWARD)
     return proved(by_length, "serial_summation", words, mechanism, stage=stage, title=title, scope=scope)

@@ -219,6 +219,7 @@ def is_named(cause: str, op: str) -> bool:
         "mode_handling": op != BATCH_NORM,
         "single_value": op != BATCH_NORM,
         "one_pass_variance": not OPS[op].centred,
+        "faulty_merge": not OPS[op].centred,
         "momentum_convention": not OPS[op].has_running,
     }
     return not untested.get(cause)

@@ -186,6 +186,8 @@ def standalone_script(lab: Lab, symptom: Symptom, title: str, workaround: str) -
         case = replace(case, dy=None)
     if case.dy is None or "x_plus_z" not in symptom.measurement.outputs:
         case = replace(case, dsum=None)
+    if not OPS[recipe.op].has_running:
+        workaround = workaround.replace(f", {', '.join(RUNNING_STATISTICS)}", "")
     is_torch, moves_momentum = path.script_arrays == "torch", "momentum" in workaround
     source = Source(path.device if is_torch else None, recipe.period)
     inputs = _input_lines(case, recipe, source, is_torch, workaround)

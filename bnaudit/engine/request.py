@@ -74,6 +74,8 @@ class SweepRequest:
             raise InputError(
                 f"the number of groups must be a whole number of at least 1, not {self.groups!r}"
             )
+        if self.groups and not self.op:
+            object.__setattr__(self, "op", "group_norm")
         if self.seed is not None and not isinstance(self.seed, int):
             raise InputError(f"the seed must be a whole number, not {self.seed!r}")
         if not 0 < self.timeout < math.inf:

@@ -71,7 +71,7 @@ def assert_accurate(
         threads=threads,
     )
     with open_executor(named(kernel, interpret, plan.op)) as executor:
-        plan = plan if op else replace(plan, op=executor.own_op())
+        plan = plan if "op" in plan.named else replace(plan, op=executor.own_op())
         points = grid(plan)
         tried = [
             first_calls(executor, path, plan, points) for path in executor.describe(plan.dtypes, plan.op)

@@ -120,6 +120,13 @@ class AbsoluteWeight(TwoPass):
         return super().normalise(x, mean, invstd, weight.abs(), bias)
 
 
+class TakesGradientAsContiguous(TwoPass):
+    cause = "stride_handling"
+
+    def gradient_rows(self, dy, x):
+        return self.rows(dy.movedim(1, -1) if dy.movedim(1, -1).is_contiguous() else dy)
+
+
 class ReadsFromStartOfStorage(TwoPass):
     cause = "storage_offset"
 
@@ -185,12 +192,12 @@ FAULTY = (
     logic.FixedMomentum,
     logic.DroppedTail,
     logic.BackwardLacksVarianceTerm,
-    logic.IgnoresStrideOfVectors,
     logic.OverwritesGradient,
     MergeLacksMeans,
     CountsPadding,
     SavesInStorageFormat,
     AbsoluteWeight,
+    TakesGradientAsContiguous,
     ReadsFromStartOfStorage,
     LosesAThreadsShare,
     SkipsSumsOfFrozenParameters,

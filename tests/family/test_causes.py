@@ -10,10 +10,10 @@ from bnaudit.diagnose.causes import CAUSES, is_named
 SMALL = {"dtype": "fp16", "params": "fp32", "preset": "quick", "layout": "contiguous", "workload": "none"}
 # Rows, and the values in each.
 OWN_OPTIONS = {
-    "serial_summation": {"size": (4, 16384), "dtype": "fp32", "range": "typical"},
+    "serial_summation": {"size": (2, 32768), "dtype": "fp32"},
     "faulty_merge": {"size": (4, 1024)},
-    "stride_handling": {"layout": "strided"},
-    "thread_dependence": {"threads": 1},
+    "stride_handling": {"layout": "contiguous,channels_last"},
+    "thread_dependence": {"size": (8, 4100)},
 }
 
 
