@@ -68,3 +68,20 @@ def test_the_c_kernel_is_sound_and_its_float_sums_are_named(tmp_path, monkeypatc
     )
     assert run.root_causes[0].cause == "serial_summation"
     assert script_status(tmp_path / "run", run.root_causes[0]) == 1
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
+def test_ligers_layer_and_rms_norm_are_sound_in_the_interpreter(op):
+    options = SMALL | {"shape": (3, 70), "dtype": "fp32", "layout": "contiguous", "interpret": True}
+    (result,) = bnaudit.sweep(f"{EXAMPLES}/liger.py:{op}", **options).results
+    assert (result.path, result.verdict) == (f"kernel.{op}.interpreted", "sound")
+    assert {"y", "dx", "dweight"} <= set(result.coverage.outputs)
+
+
+def test_the_cancellation_in_ligers_group_norm_is_named(tmp_path):
+    options = SMALL | {"shape": (1, 2, 32), "groups": 1, "dtype": "fp32", "layout": "contiguous"}
+    run = bnaudit.sweep(f"{EXAMPLES}/liger.py:group_norm", **options, interpret=True, out=tmp_path)
+    if run.results[0].verdict == "sound":
+        pytest.skip("this Liger does not have the fault")
+    (root,) = (root for root in run.root_causes if root.cause == "one_pass_variance")
+    assert script_status(tmp_path, root) == 1

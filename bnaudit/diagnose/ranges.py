@@ -63,17 +63,15 @@ def _rescalings(symptom: Symptom) -> Iterator[_Rescaling]:
 
 def _mends(lab: Lab, symptom: Symptom, step: _Rescaling) -> bool:
     # Scaled with x, eps cannot hide a wrong variance. Left alone, it shows whether the fault is in eps.
-    exact = step.of(symptom.recipe, lab.path.compiles)
     if max(step) > 0:  # drawn anew at a larger scale, subnormal values would gain digits and stop being 0
-        own = lab.values(symptom.recipe)
+        own, exact = lab.values(symptom.recipe), step.of(symptom.recipe, lab.path.compiles)
         scaled = {
             name: as_rows(getattr(own, name), own) * 2.0**power for name, power in step._asdict().items()
         }
         trial = lab.trial(exact, symptom.output, with_rows(lab.values(exact), **scaled))
         return bool(trial and symptom.is_gone_in(trial.measurement))
-    return symptom.is_gone_in(lab.measure(exact)) and (
-        not step.x or symptom.is_gone_in(lab.measure(step.of(symptom.recipe, True)))
-    )
+    # Another eps comes last, since it may cost a compilation.
+    return all(symptom.is_gone_in(lab.measure(step.of(symptom.recipe, keeps))) for keeps in (True, False))
 
 
 def by_rescaling(lab: Lab, symptom: Symptom) -> Outcome:

@@ -86,7 +86,8 @@ def at_boundary(op: str, module: nn.Module, x: object, y: object, vectors: dict[
 
 
 def _readings(call: CapturedCall) -> Iterator[CapturedCall]:
-    modes = dict.fromkeys((False, call.training and call.n > 1)) if call.op == BATCH_NORM else (True,)
+    # The layer's own mode comes first, since under a weight of 0 every reading fits.
+    modes = dict.fromkeys((call.training and call.n > 1, False)) if call.op == BATCH_NORM else (True,)
     weights = [call.vectors]
     if call.op != BATCH_NORM:  # as in Gemma
         weights.append(call.vectors | {"weight": 1 + call.vectors["weight"].double()})

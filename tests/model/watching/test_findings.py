@@ -174,3 +174,18 @@ def test_bad_options_are_refused_before_the_run(tmp_path):
         watch(every=0)
     with pytest.raises(ValueError, match=r"must be a torch\.nn\.Module"):
         watch("model")
+
+
+def test_a_negative_running_variance_is_named():
+    model = network().eval()
+    model.bn1.running_var[1] = -1
+    with watch(model) as watched:
+        model(torch.randn(4, 3, 8, 8))
+    assert "'bn1' made NaN" in watched.failures[0] and "variance is negative" in watched.failures[0]
+
+
+def test_a_gradient_that_underflows_is_told_though_the_kernel_is_accurate():
+    model, x = nn.Sequential(nn.BatchNorm1d(4)), torch.randn(64, 4).half().mul(8).requires_grad_()
+    with watch(model) as watched:
+        model(x).backward(2.0**-22 * torch.randn_like(x))
+    assert watched.passed and "underflows fp16" in str(watched)
