@@ -42,6 +42,7 @@ class Op:
         if self.over == "batch":
             return text
         text = re.sub(r"\b[Bb]atch[ -]norm\b", lambda m: self.heading if m[0][0] == "B" else self.title, text)
+        text = re.sub(r"\bBN(?= kept)", self.title, text)
         text = re.sub(r"\b([Aa]) (?=RMS|instance)", r"\1n ", text)
         return re.sub(r"\bchannel(?!s[-_]last|s are innermost)", self.unit, text)
 

@@ -1,4 +1,4 @@
-"""Liger's Triton kernels for layer, RMS and group norm. They are audited as modules.
+"""Liger's Triton kernels for layer, RMS and group norm. Their modules need only a declaration.
 
 On a GPU:     bnaudit sweep --kernel examples/liger.py:group_norm --preset quick
 Without one:  add --interpret
@@ -16,8 +16,4 @@ declare = partial(bnaudit.kernel, device="cuda", params="cast", requires="parame
 
 layer_norm = declare(LigerLayerNorm, name="layer_norm", op="layer_norm")
 rms_norm = declare(LigerRMSNorm, name="rms_norm", op="rms_norm", rounds_before_weight=True, overwrites="dy")
-
-
-@declare(op="group_norm")
-def group_norm(num_groups, num_channels, eps):
-    return LigerGroupNorm(num_channels, num_groups, eps)
+group_norm = declare(LigerGroupNorm, name="group_norm", op="group_norm")

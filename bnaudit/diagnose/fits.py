@@ -10,7 +10,7 @@ import numpy as np
 from bnaudit.arrays import format_of, round_to, ulp
 from bnaudit.diagnose.causes import CAUSES, Outcome, Proof, RuledOut
 from bnaudit.diagnose.formula import Inputs, Steps, total
-from bnaudit.diagnose.lab import CHEAP, Lab, Trial
+from bnaudit.diagnose.lab import CHEAP, Lab, Trial, with_row_count
 from bnaudit.diagnose.ranges import is_gone_in_fp32
 from bnaudit.diagnose.symptom import REMOVED, Symptom
 from bnaudit.diagnose.variants import Variant, variants
@@ -98,6 +98,10 @@ class _Comparison:
     def bits(self, variant: Variant) -> float:
         """0 unless the variant fits."""
         if variant.needs_negative_weight and self._worst.inputs.weight.min() >= 0:
+            return 0
+        # Any backward pass that is true to a wrong forward pass looks as though it worked from y.
+        y = self._trial.measurement.outputs["y"]
+        if variant.steps.xh_from_y and y.verdict == "wrong":
             return 0
         for index, background in enumerate(self._backgrounds):
             steps = background | variant.steps if index else variant.steps
@@ -227,6 +231,8 @@ def _telling(lab: Lab, own: Recipe) -> Iterator[Recipe]:
         yield from (
             own.but(shape=(batch, channels + step * (own.groups or 1))) for step in (1, 3, 6, channels + 1)
         )
+    if not own.grouping.pools and own.elements <= 4 * CHEAP:  # far from any edge that the example is near
+        yield with_row_count(own, 3 * own.rows // 2 + 6)
     if own.elements <= 4 * CHEAP:
         last = own.shape[-1] if image else batch
         for size in (last + 1, last + 3, last + 6, 2 * last + 1, 3 * last + 4):

@@ -16,12 +16,15 @@ from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import AssembledCall, assemble
 from bnaudit.errors import InputError
 from bnaudit.formats import FORMATS
+from bnaudit.measure.plain import is_rounded_before_weight
 from bnaudit.measure.row_scorer import scorer_for
 from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS, channel_of
 from bnaudit.results import OutputError
 
 _USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6)
+_EPS_OF_RMS_NORM = 2.0**-23  # torch's default
+_MOST_GROUPS = 64
 _USUAL_MOMENTA = (0.1, 0.01, 0.001)
 UNMASKING = "give only the elements that count, as an (n, C) array"
 _LOOKS_ALIKE = 0.02  # a relative error, of a few roundings to bf16
@@ -30,15 +33,20 @@ _NARROWER = ("fp32", "fp16", "bf16")
 
 def _alternatives(name: str, call: AssembledCall, settings: CallSettings) -> Iterator[dict[str, Any]]:
     case = call.case
+    if is_rounded_before_weight(case, settings.conventions, call.outputs["y"]):
+        yield {"rounds_before_weight": True}
     if name == "y":
         if case.op != BATCH_NORM:
-            names = "one_plus_weight", "rounds_before_weight", *["rounds_sum"] * (case.z is not None)
+            names = "one_plus_weight", *["rounds_sum"] * (case.z is not None)
             yield from ({name: not getattr(settings, name)} for name in names)
             yield from (
                 {"op": op.name}
                 for op in OPS.values()
                 if op.axis == -1 == OPS[case.op].axis and op.name != case.op
             )
+            divisors = (g for g in range(1, _MOST_GROUPS + 1) if case.groups and not case.channels % g)
+            yield from ({"num_groups": count} for count in divisors if count != case.groups)
+            yield from [{"eps": _EPS_OF_RMS_NORM}] * (settings.eps is None and not OPS[case.op].centred)
         yield from ({"training": not case.training}, {"relu": not case.relu})
         yield from ({"dtype": dtype} for dtype in _NARROWER if FORMATS[dtype].itemsize < case.format.itemsize)
         yield from ({"eps": eps} for eps in _USUAL_EPS if settings.eps is None and eps != case.eps)

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bnaudit.aliases import recognise
 from bnaudit.arrays import Array, format_of, same_bits
 from bnaudit.case import DRAWN
@@ -138,11 +140,14 @@ def _with_stored(
     return settings
 
 
-def _in_own_axes(error: OutputError, channel_axis: int) -> OutputError:
+def _in_own_axes(error: OutputError, call: AssembledCall, shape: tuple[int, ...]) -> OutputError:
     if len(error.index) < 2:
         return error
+    if OPS[call.case.op].axis == -1:
+        flat = np.ravel_multi_index(error.index, call.case.x.shape)
+        return replace(error, index=tuple(map(int, np.unravel_index(flat, shape))))
     index = [error.index[0], *error.index[2:]]
-    index.insert(channel_axis, error.index[1])
+    index.insert(call.channel_axis, error.index[1])
     return replace(error, index=tuple(index))
 
 
@@ -232,10 +237,7 @@ def _judge(
         passed=not any(map(strictness.rejects, errors.values())),
         limit=strictness.limit,
         max_ulp=strictness.max_ulp,
-        outputs={
-            name: _in_own_axes(error, 1 if OPS[case.op].axis == -1 else call.channel_axis)
-            for name, error in errors.items()
-        },
+        outputs={name: _in_own_axes(error, call, arrays["x"].shape) for name, error in errors.items()},
         call={
             "dtype": case.format.name,
             "shape": arrays["x"].shape,

@@ -67,7 +67,7 @@ class CallSettings:
 
     @property
     def own_op(self) -> str:
-        return self.op or BATCH_NORM
+        return self.op or ("group_norm" if self.num_groups else BATCH_NORM)
 
     @property
     def weight_of_new_statistic(self) -> float:

@@ -203,6 +203,10 @@ def assemble(arrays: Mapping[str, Array], settings: CallSettings) -> AssembledCa
     """Make a case and its outputs of `arrays`, which has x and y at least, under our names."""
     _check_presence(set(arrays), settings)
     is_last = OPS[settings.own_op].axis == -1
+    if is_last and settings.channel_axis not in (None, -1, arrays["x"].ndim - 1):
+        raise InputError(
+            f"{settings.own_op} is judged along the last axis; move axis {settings.channel_axis} there"
+        )
     arrays = _along_last_axis(arrays, settings) if is_last else arrays
     shape = arrays["x"].shape
     if not 2 <= len(shape) <= 5 or 0 in shape:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from bnaudit.case import NO_GRADIENT
+from bnaudit.case import NO_GRADIENT, Conventions
 from bnaudit.executor import Call, Executor, Job, Observation
 from bnaudit.inputs.grid import GridPoint, plain_shape
 from bnaudit.ops import BATCH_NORM, OPS
@@ -111,9 +111,30 @@ class _Caller:
         is_gross = any(map(_has_no_usable_y, failures))
         conventions = () if is_gross and self._plan.op == BATCH_NORM else _subsets(self._conventions)
         for options in filter(None, (self.other_axis * is_gross, *conventions)):
-            if (measured := self.under(options, failures)) and not any(m.exceeds() for m in measured):
+            measured = self.under(options, failures)
+            if (
+                measured
+                and not any(m.exceeds() for m in measured)
+                and self._has_bits_of(options, failures[0])
+            ):
                 return options
         return ()
+
+    def _has_bits_of(self, options: Options, failure: Measurement) -> bool:
+        """A rounding is advised only if the kernel does round so, since declaring it widens the allowance."""
+        if "rounds_before_weight" not in dict(options):
+            return True
+        from bnaudit.inputs.expansion import expand_values, with_residual
+        from bnaudit.measure.plain import is_rounded_before_weight
+
+        recipe = failure.recipe.but(weights="normal")
+        job = Job((Call(self._path.name, recipe),), self._plan.threads, "diagnosis", keep_outputs=True)
+        y = next((seen.arrays.get("y") for seen in self._executor.observe(job)), None)
+        declared = {name: True for name, _ in options if hasattr(Conventions, name)}
+        conventions = Conventions(**{**self._path.conventions, **declared})
+        case = expand_values(recipe)
+        case = conventions.as_received(with_residual(case, recipe) if self._path.fused else case)
+        return y is not None and is_rounded_before_weight(case, conventions, y)
 
 
 def _misfit(caller: _Caller, seen: Sequence[Observation]) -> str:

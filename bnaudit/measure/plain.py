@@ -16,6 +16,9 @@ from bnaudit.formats import Format
 from bnaudit.ops import OPS
 from bnaudit.results import LIMIT
 
+_ENOUGH = 1 << 14  # elements
+_SAME_BITS = 0.995  # of them; fp32 statistics put the rest on the other side of a rounding boundary
+
 
 def reference_arguments(case: Case, conventions: Conventions) -> dict[str, Any]:
     """The case as either reference takes it."""
@@ -40,6 +43,25 @@ def by_reference(
     function = reference.batch_norm if case.grouping.pools else reference.normalise
     answers: dict[str, Array] = function(**reference_arguments(case, conventions) | more)
     return answers
+
+
+def is_rounded_before_weight(case: Case, conventions: Conventions, y: Array) -> bool:
+    """Whether y has the very bits of that convention. Many a slight fault would only fit its allowance."""
+    samples, groups, members, image = case.grouping.view
+    if case.weight is None or case.grouping.pools or case.format.itemsize > 2:
+        return False
+    view = min(samples, -(-_ENOUGH // (case.x.size // samples))), groups, members, image
+    few = {name: t.reshape(samples, -1)[: view[0]] for name, t in case.tensors().items() if t.ndim > 1}
+    x = decode(few["x"]) + (decode(few["z"]) if "z" in few else 0)
+    x = round_to(x, case.format) if conventions.rounds_sum else x
+    xh = float64.normalise(x, view=view, centred=OPS[case.op].centred, eps=case.eps)["y"].reshape(view)
+    weight, bias = (
+        0 if t is None else decode(t).reshape(groups, members, 1) for t in (case.weight, case.bias)
+    )
+    product = round_to(xh, case.format) * (weight + conventions.one_plus_weight)
+    got = round_to(decode(y.reshape(samples, -1)[: view[0]]), case.format).reshape(view)
+    forms = (round_to(each + bias, case.format) for each in (product, round_to(product, case.format)))
+    return any((got == form).mean() >= _SAME_BITS for form in forms)
 
 
 class PlainMeasure:

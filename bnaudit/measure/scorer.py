@@ -126,6 +126,8 @@ class Scorer:
         model = getattr(self._case, OUTPUTS[name].input, None)
         if array.shape != self._case.shape_of(name):
             return "shape"
+        # Some keep the residual stream in fp32.
+        any_format |= name == "x_plus_z" and array.dtype == self._case.format.accumulator.storage
         if not is_float(array) or not (any_format or model is None or array.dtype == model.dtype):
             return "dtype"
         if name in RUNNING_STATISTICS and not self._case.training and model is not None:

@@ -159,6 +159,8 @@ def _chosen(model: nn.Module, layers: str | Iterable[str] | None) -> tuple[list[
 def _layers_in(name: str, module: nn.Module) -> list[nn.Module]:
     if inside := [child for child in module.modules() if is_batch_norm(child)]:
         return inside
+    if any(is_layer_of(op, module) for op in OPS):
+        return [module]
     raise InputError(
         f"{name!r} is a {type(module).__name__} with no batch norm in it; "
         "for a functional call, name its parameters and buffers"

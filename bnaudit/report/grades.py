@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from bnaudit.ops import BATCH_NORM
 from bnaudit.outputs import BACKWARD
 from bnaudit.report.stress import ordinary_failures
 from bnaudit.results import Measurement, RunData, Target
@@ -73,7 +74,8 @@ class GradeRow:
         """How its work differs from the others'."""
         lacking = self.lacks_gradients
         passes = "forward only" + ("" if self.is_forward_only else f" on {joined(lacking)}")
-        return "; ".join([*["with add and ReLU"] * self.fused, *[passes] * bool(lacking)])
+        has_relu = all(m.recipe.op == BATCH_NORM for m in self.measurements)
+        return "; ".join([*[f"with add{' and ReLU' * has_relu}"] * self.fused, *[passes] * bool(lacking)])
 
     def workloads(self, grade: str) -> list[str]:
         return [name for name, cell in self.cells.items() if cell.grade == grade]

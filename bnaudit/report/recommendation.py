@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from bnaudit.ops import BATCH_NORM
 from bnaudit.report.choices import Cost
 from bnaudit.report.grades import GradeRow, figure
 from bnaudit.results import RootCause, RunData, Target
@@ -102,7 +103,8 @@ def recommendation(
         for root in bugs[:1]
     )
     if best.fused:
-        why.append("It computes relu(BN(x) + z), so it serves only such layers.")
+        formula = "relu(BN(x) + z)" if run.plan.op == BATCH_NORM else "norm(x + z)"
+        why.append(f"It computes {formula}, so it serves only such layers.")
     if peers := _peers(best, rows):
         why.append(f"Accurate on the same workloads: {abridged_list(peers)}.")
     caveat = f", but for {abridged_list([root.id for root in bugs])}" if bugs else ""

@@ -84,6 +84,7 @@ FLAGS = {
     "strided_running": Flag("the running statistics are not contiguous"),
     "strided_vectors": Flag("the parameters or the running statistics are not contiguous"),
     "size_one_axis": Flag("x has an axis of size 1"),
+    "power_of_two": Flag("", "n is not a power of two"),
     "square": Flag("", "H ≠ W"),
     "x_offset": Flag("x starts inside its storage"),
     "dy_offset": Flag("dy starts inside its storage"),
@@ -193,6 +194,7 @@ def facts_of(recipe: Recipe, threads: int) -> Facts:
         "rank": len(shape),
         "size_one_axis": 1 in shape,
         "square": len(shape) < 4 or OPS[recipe.op].axis == -1 or shape[-1] == shape[-2],
+        "power_of_two": recipe.op == BATCH_NORM or recipe.n.bit_count() == 1,  # no batch norm has needed it
         "threads": threads,
         "training": recipe.training,
         "half": is_half,

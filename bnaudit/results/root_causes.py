@@ -14,7 +14,7 @@ from bnaudit.wording import counted, number, relative
 KINDS = {"logic": "logic bug", "precision": "precision trade-off"}
 STAGE_NAMES = {
     "call": "the call itself",
-    "statistics": "the batch statistics",
+    "statistics": "the statistics",
     "normalisation": "the normalisation",
     "running_update": "the running update",
     "backward_sums": "the backward sums",

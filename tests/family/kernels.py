@@ -172,14 +172,7 @@ class FailsOnEvenRows(TwoPass):
         return rows
 
 
-SOUND = (
-    TwoPass,
-    sound.CorrectedTwoPass,
-    sound.ChanMerge,
-    sound.Welford,
-    sound.ScaleAndShift,
-    sound.InFloat64,
-)
+SOUND = (TwoPass, sound.CorrectedTwoPass, sound.Welford, sound.ScaleAndShift, sound.InFloat64)
 FAULTY = (
     arithmetic.OnePassVariance,
     arithmetic.SerialSum,

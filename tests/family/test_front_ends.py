@@ -52,6 +52,11 @@ def test_check_finds_a_fault_in_the_users_own_axes():
     assert result and result.outputs.keys() == {"y", "save_mean", "save_invstd"}
     y[1, 3, 7] += 0.01
     assert bnaudit.check(x=x, y=y, op="LayerNorm").outputs["y"].index == (1, 3, 7)
+    y = functional.layer_norm(x, (5, 24))
+    y[1, 3, 7] += 0.01
+    assert bnaudit.check(x=x, y=y, op="layer_norm", normalized_shape=(5, 24)).outputs["y"].index == (1, 3, 7)
+    with pytest.raises(ValueError, match="last axis"):
+        bnaudit.check(x=x, y=y, op="layer_norm", channel_axis=1)
 
 
 @pytest.mark.parametrize(
@@ -60,12 +65,19 @@ def test_check_finds_a_fault_in_the_users_own_axes():
         (lambda x, w: functional.layer_norm(x, (8,), w), {}, "layer_norm"),
         (lambda x, w: functional.rms_norm(x, (8,), w, 1e-5), {"op": "layer_norm"}, "rms_norm"),
         (lambda x, w: functional.rms_norm(x, (8,), 1 + w, 1e-5), {"op": "rms_norm"}, "one.plus.weight"),
+        (lambda x, w: functional.rms_norm(x, (8,), w, 1e-3), {"op": "rms_norm"}, "eps=0.001"),
+        (lambda x, w: functional.group_norm(x, 2, w), {"num_groups": 4}, "num_groups=2"),
     ],
 )
 def test_check_hints_at_the_op_or_convention_that_fits(compute, told, hint):
     x, weight = 1 + torch.randn(6, 8, generator=torch.manual_seed(0)), torch.linspace(0.5, 2, 8)
     result = bnaudit.check(x=x, weight=weight, y=compute(x, weight), **told)
     assert not result and re.search(hint, " ".join(result.hints))
+
+
+def test_check_hints_at_the_eps_that_torchs_rms_norm_takes_by_default():
+    x = torch.randn(6, 8, generator=torch.manual_seed(0)) / 64
+    assert "eps=1.19" in bnaudit.check(x=x, y=functional.rms_norm(x, (8,)), op="rms_norm").hints[0]
 
 
 def test_check_needs_the_number_of_groups(bnaudit_command):
@@ -164,3 +176,22 @@ def test_the_model_audit_judges_the_op_that_it_is_asked_for(op, name):
     audit = bnaudit.audit_model(model, batch, op=op, train=True, steps=1, paths="torch.cpu.contiguous")
     for mode in audit.summary()["results"]:
         assert [layer["name"] for layer in mode["layers"]] == [name]
+
+
+class LlamaRMSNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.variance_epsilon = nn.Parameter(torch.rand(width) + 0.5), 1e-6
+
+    def forward(self, x):
+        return self.weight * functional.normalize(x.float(), dim=-1).mul(x.shape[-1] ** 0.5).to(x.dtype)
+
+
+def test_a_hand_written_rms_norm_is_watched_by_its_convention_and_can_be_kept():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 64), LlamaRMSNorm(64), nn.Linear(64, 3)), 9 * torch.randn(32, 8)
+    audit = bnaudit.audit_model(model, x, op="rms_norm", dtype="bf16")
+    assert audit.results[0].policy("bn_fp32").error < 0.02 and "BN" not in str(audit)
+    with bnaudit.watch(model.bfloat16(), op="rms_norm") as watched:
+        model(x.bfloat16()).square().sum().backward()
+    assert watched.passed and "rounds before the weight" in str(watched)

@@ -68,6 +68,47 @@ def test_a_declared_rounding_may_carry_a_value_past_a_power_of_two():
     bnaudit.assert_accurate(kernel, **FP16 | {"dtype": "bf16", "shape": (40000, 2), "range": "typical"})
 
 
+def test_a_slight_fault_is_not_taken_for_that_rounding():
+    kernel = kernels.kernel("layer_norm", kernels.logic.NormalisesUnbiased)
+    options = FP16 | {"dtype": "bf16", "shape": (16, 768)}
+    with pytest.raises(AssertionError) as failure:
+        bnaudit.assert_accurate(kernel, **options)
+    x, weight = torch.randn(16, 768).bfloat16(), torch.randn(768).bfloat16()
+    result = bnaudit.check(x=x, weight=weight, y=kernel(x, None, weight, None, 1e-5), op="layer_norm")
+    assert not result and "rounds_before_weight" not in f"{failure.value} {result.hints}"
+
+
+def test_a_wrong_forward_pass_is_not_taken_for_a_degraded_saved_value():
+    def interleaved(x, num_groups, weight, bias, eps):
+        order = torch.arange(x.shape[1]).view(-1, num_groups).T.flatten()
+        xh = functional.group_norm(x.double()[:, order].contiguous(), num_groups, eps=eps)[:, order.argsort()]
+        return (xh if weight is None else (xh.movedim(1, -1) * weight + bias).movedim(-1, 1)).to(x.dtype)
+
+    run = bnaudit.sweep(interleaved, dtype="fp32", groups=3, **SMALL | {"shape": (3, 12, 5, 5)})
+    assert {root.cause for root in run.root_causes} == {"unknown"}
+
+
+def test_a_row_that_is_padded_to_a_power_of_two_is_said_to_be():
+    kernel = kernels.kernel("layer_norm", kernels.CountsPadding)
+    (root,) = bnaudit.sweep(kernel, dtype="fp32", **SMALL | {"shape": (20, 96)}).root_causes
+    assert "power of two" in root.title and root.when == "only when n is not a power of two"
+
+
+def test_a_sum_may_be_returned_in_fp32():
+    def kernel(x, *arguments, z):
+        total = x.float() + z.float()
+        return add_then_norm(total, *arguments, z=torch.zeros(()))[0].to(x.dtype), total
+
+    bnaudit.assert_accurate(bnaudit.kernel(kernel, op="rms_norm", fused_add=True), **FP16)
+
+
+def test_a_group_norm_may_take_its_channels_first():
+    def build(num_channels, num_groups, eps):
+        return nn.GroupNorm(num_groups, num_channels, eps)
+
+    bnaudit.assert_accurate(build, "fp32", groups=2, range="narrow", **SMALL)
+
+
 def test_a_declared_convention_does_not_hide_a_wrong_eps():
     def kernel(x, shape, weight, eps):
         return llama(x, shape, weight, 2 * eps)

@@ -115,7 +115,7 @@ def command(
             f": {counted(audit.data.samples, 'sample')}, {audit.data.description}",
         )
         for result in audit.results:
-            _print_result(result)
+            _print_result(result, audit.request.op)
     _print_caveats(audit, stderr=as_json)
     audit.save(folder, overwrite=overwrite)
     terminal.say(f"Report: {folder / REPORT}", stderr=as_json)
@@ -133,9 +133,10 @@ def _print_list(lines: list[str], *, stderr: bool = False) -> None:
         terminal.say(f"  {line}", stderr=stderr)
 
 
-def _print_result(result: "Assessment") -> None:
+def _print_result(result: "Assessment", op: str) -> None:
     from bnaudit.cli import terminal
     from bnaudit.model.layers.kernel_totals import kernel_columns
+    from bnaudit.ops import OPS
     from bnaudit.wording import counted, number, percent
 
     terminal.say()
@@ -158,9 +159,12 @@ def _print_result(result: "Assessment") -> None:
     figures = {name: column for name, column in figures.items() if column}
     table = terminal.table("against float64", *figures, right_from=1)
     for policy, *row in zip(ran, *figures.values(), strict=True):
-        table.add_row(terminal.text(policy.title + f" ({policy.detail})" * bool(policy.detail)), *row)
+        title = OPS[op].in_its_words(policy.title)
+        table.add_row(terminal.text(title + f" ({policy.detail})" * bool(policy.detail)), *row)
     terminal.console().print(table)
-    _print_list([f"{p.title} did not run: {p.failure}" for p in result.policies if p.failure])
+    _print_list(
+        [f"{OPS[op].in_its_words(p.title)} did not run: {p.failure}" for p in result.policies if p.failure]
+    )
 
     columns = kernel_columns(result.layers)
     visible = [c for c in columns if c.worst.is_visible]

@@ -73,7 +73,8 @@ def _carried_over(op: str, grouping: Grouping, threads: int, data: Format) -> It
     across = grouping.view[0], grouping.width, grouping.view[3]
     for variant in filter(_is_of_sums, _of_batch_norm(across, threads, data)):
         if "each channel" not in variant.words and "each row" not in variant.words:
-            yield replace(variant, words=f"{variant.words}, for the parameters")
+            words = variant.words.replace("sample", "row") if OPS[op].axis == -1 else variant.words
+            yield replace(variant, words=f"{words}, for the parameters")
 
 
 @lru_cache(maxsize=64)

@@ -33,6 +33,8 @@ def _runs(shape: Shape) -> list[_Run]:
 
 def _padded_counts(shape: Shape) -> Iterator[tuple[str, int]]:
     n = math.prod(shape) // shape[1]
+    if n & (n - 1):  # as in a Triton kernel that takes a whole row in one block
+        yield "each channel padded to a power of two", 1 << n.bit_length()
     for name, length in _runs(shape):
         for block in (block for block in _BLOCKS if length % block and block < 64 * length):
             padded = -(-length // block) * block * (n // length)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.model.casting import is_batch_norm
+from bnaudit.model.casting import is_layer_of
 from bnaudit.model.data import images
 from bnaudit.model.data.batches import Batch, as_batch, each_batch, random_batches
 from bnaudit.model.data.sample_files import file_batches, inputs_and_labels
@@ -18,6 +18,7 @@ from bnaudit.model.loading import LoadedModel
 from bnaudit.model.request import AuditRequest
 from bnaudit.model.running.isolation import OriginalGuard, private_copy, set_mode
 from bnaudit.model.running.runner import ModelError, Runner, class_scores
+from bnaudit.ops import OPS
 from bnaudit.wording import counted
 
 DEFAULT_SHAPE = (3, 224, 224)
@@ -58,7 +59,7 @@ def check_exists(data: object) -> None:
 def open_data(data: Any, loaded: LoadedModel, request: AuditRequest) -> DataSource:
     size = request.batch_size
     if data is None:
-        shape, samples = request.input_shape or _working_shape(loaded), request.samples or size
+        shape, samples = request.input_shape or _working_shape(loaded, request.op), request.samples or size
         batches = random_batches(shape, size, samples, request.seed)
         description = f"random normal input of shape {shape}"
         return DataSource(
@@ -99,7 +100,7 @@ def _guessed_shape(model: nn.Module) -> tuple[int, ...]:
     return DEFAULT_SHAPE
 
 
-def _working_shape(loaded: LoadedModel) -> tuple[int, ...]:
+def _working_shape(loaded: LoadedModel, op: str) -> tuple[int, ...]:
     """A shape of random input that the model takes, when the user named none."""
     if loaded.preprocess is not None:
         return tuple(images.prepared(loaded.preprocess, images.blank(DEFAULT_SHAPE[1:]), "an image").shape)
@@ -108,10 +109,10 @@ def _working_shape(loaded: LoadedModel) -> tuple[int, ...]:
         _probe(loaded, next(random_batches(shape, 2, 2, seed=0)))
     except ModelError as error:
         failure = f"fails on random input of shape {shape}; give --data or --input-shape ({error})"
-        if any(map(is_batch_norm, loaded.model.modules())):
+        if any(is_layer_of(op, module) for module in loaded.model.modules()):
             raise InputError(f"the model {failure}") from error.__cause__
         raise NothingMeasuredError(
-            "the model has no batch-norm module to audit. "
+            f"the model has no {OPS[op].title.replace(' ', '-')} module to audit. "
             f"Functional calls could not be looked for, since it {failure}"
         ) from error.__cause__
     return shape

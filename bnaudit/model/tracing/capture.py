@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bnaudit.case import VECTORS
-from bnaudit.model.casting import float_tensors, held_vectors, is_batch_norm, is_layer_of
+from bnaudit.model.casting import float_tensors, held_vectors, is_layer_of
 from bnaudit.model.tracing.boundary import NoBatchNormError, at_boundary, understood, vectors_before
 from bnaudit.model.tracing.call import CapturedCall
 from bnaudit.model.tracing.dispatch import Interceptor, named_arguments, operator_name
@@ -190,6 +190,6 @@ class Capture(Interceptor):
         own = [prefix + key for key in float_tensors(module, recurse=False)]
         # A vector that is computed on the way is fp32 only if what it is computed from is.
         tensors = list(dict.fromkeys([*sources.values(), *(own if derived else ())]))
-        if name and tensors and is_batch_norm(module) and set(tensors) >= set(own):
+        if name and tensors and is_layer_of(self._op, module) and set(tensors) >= set(own):
             return (name, *(tensor for tensor in tensors if tensor not in own))
         return tuple(tensors)

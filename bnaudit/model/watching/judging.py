@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bnaudit.case import Conventions
 from bnaudit.errors import InputError
+from bnaudit.measure.plain import is_rounded_before_weight
 from bnaudit.measure.row_scorer import scorer_for
 from bnaudit.model.layers.rounding import offsets
 from bnaudit.model.tracing.call import CapturedCall, dense_array
@@ -23,6 +25,7 @@ class Judged:
     call: CapturedCall  # on the host, and only the channels and tensors that were judged
     errors: dict[str, OutputError]
     offset: float
+    rounds_before_weight: bool
 
     @property
     def grading(self) -> Grading:
@@ -90,10 +93,12 @@ def judge(call: CapturedCall) -> Judged | None:
     if call.training and (call.boundary is not None or not all(map(is_finite, statistics))):
         call = _without(call, RUNNING_STATISTICS)  # a hand-written layer has its own rule for them
     try:
-        scorer = scorer_for(call.as_case())
-        errors = scorer.score({name: dense_array(t) for name, t in call.outputs.items()}, any_format=True)
+        case, outputs = call.as_case(), {name: dense_array(t) for name, t in call.outputs.items()}
+        rounds = call.boundary is not None and is_rounded_before_weight(case, Conventions(), outputs["y"])
+        scorer = scorer_for(case, Conventions(rounds_before_weight=rounds))
+        errors = scorer.score(outputs, any_format=True)
     except InputError:
         return None
     exact = scorer.channel_statistics()
     offset = float(np.max(offsets(exact["mean"], exact["var"], call.eps)))
-    return Judged(replace(call, boundary=None), errors, offset)
+    return Judged(replace(call, boundary=None), errors, offset, rounds)

@@ -84,6 +84,7 @@ class LayerWatch:
     _judged: int = 0
     _unjudged: int = 0
     _differentiated: bool = False
+    _rounds_first: bool = False
     _shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     _channels: set[int] = field(default_factory=set)
     _verdict: str = "unsupported"
@@ -146,6 +147,7 @@ class LayerWatch:
             before = self._errors.get(name, 0.0)
             self._errors[name] = None if before is None or error is None else max(before, error)
         self._judged += 1
+        self._rounds_first |= judged.rounds_before_weight
         self._channels.update(taken.channels)
         self._verdict = worst_verdict([self._verdict, *(error.verdict for error in judged.errors.values())])
         self._rounding = max(self._rounding or 0.0, judged.errors["y"].rounding)
@@ -195,7 +197,7 @@ class LayerWatch:
             and any(s.reading is not None for s in self.streams.values())
         ):
             gaps.append("its running statistics were not judged, since it updates them itself")
-        return gaps
+        return gaps + ["it rounds before the weight, as Llama does, and is judged so"] * self._rounds_first
 
     def result(self) -> WatchedLayer:
         grading, taken = self._worst or (Grading("not_run"), None)

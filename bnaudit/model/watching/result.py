@@ -29,9 +29,10 @@ def _describe_error(layer: WatchedLayer) -> str:
     how = f"{layer.kernel}, {layer.dtype}" + f" with {layer.params} parameters" * (
         layer.params != layer.dtype
     )
+    how += f", |mean|/std up to {number(layer.offset)}" * OPS[layer.op].centred
     return (
         f"{layer.name!r} is {layer.grade}: {error} in {layer.output} at step {layer.step:,}{beside} "
-        f"({how}, |mean|/std up to {number(layer.offset)}, n = {layer.n:,})"
+        f"({how}, n = {layer.n:,})"
     )
 
 
@@ -87,7 +88,7 @@ class WatchResult:
             verb, names = "is" if len(at_fault) == 1 else "are", abridged_list(list(map(repr, at_fault)))
             return f"{len(at_fault):,} of {layers} {verb} not accurate: {names}."
         if not judged:
-            return f"No {self.subject} call was judged, so this run shows nothing."
+            return f"No {self.subject} call was judged, so this run shows nothing. For other norms, use --op."
         worst = max(judged, key=lambda layer: layer.error or 0)
         return (
             f"{layers}, accurate on every call that was judged. The largest relative error is "

@@ -23,7 +23,7 @@ from bnaudit.model.tracing.live import listening
 from bnaudit.model.watching.records import WatchedLayer
 from bnaudit.model.watching.result import WatchResult
 from bnaudit.model.watching.watcher import Watcher, WorstCall, distributed_rank
-from bnaudit.ops import BATCH_NORM, parse_ops
+from bnaudit.ops import BATCH_NORM, OPS, parse_ops
 from bnaudit.outputs import RUNNING_STATISTICS
 from bnaudit.store.files import REPORT, write_atomically
 from bnaudit.store.watches import SUMMARY, WATCH_FOLDER, WORST_CALL, folder_of_rank, launched_rank
@@ -50,7 +50,7 @@ def _dump(worst: WorstCall) -> bytes:
     flat = {name: tensor.flatten(4) if tensor.ndim > 5 else tensor for name, tensor in tensors.items()}
     if call.op != BATCH_NORM:
         settings |= {"op": call.op, **({"num_groups": call.groups} if call.groups else {})}
-    torch.save({**flat, **settings, "channel_axis": 1}, stream)
+    torch.save({**flat, **settings, "channel_axis": OPS[call.op].axis}, stream)
     return stream.getvalue()
 
 

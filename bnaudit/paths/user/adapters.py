@@ -13,7 +13,12 @@ Kernel = Callable[..., Any]
 
 
 def from_module(
-    build: Kernel, names: Sequence[str], keywords: Mapping[str, str], places: Mapping[str, str], axis: int
+    build: Kernel,
+    names: Sequence[str],
+    keywords: Mapping[str, str],
+    places: Mapping[str, str],
+    axis: int,
+    order: int = 1,
 ) -> Kernel:
     from operator import attrgetter
 
@@ -23,7 +28,7 @@ def from_module(
         running = [places[n] for n in ("running_mean", "running_var") if places.get(n) in given]
         known |= {"affine": known["weight"] is not None, "track_running_stats": bool(running)}
         sizes = [known["num_groups"], x.shape[axis]] if "num_groups" in known else [x.shape[axis]]
-        layer = build(*sizes, **{keyword: known[name] for name, keyword in keywords.items()})
+        layer = build(*sizes[::order], **{keyword: known[name] for name, keyword in keywords.items()})
         layer = layer.to(x.device, next(iter(given.values()), x).dtype)
         for place, t in given.items():
             own = attrgetter(place)(layer).detach()

@@ -10,7 +10,7 @@ from bnaudit.ops import OPS
 from bnaudit.paths.torch_bridge import run_callable
 from bnaudit.paths.user import adapters
 from bnaudit.paths.user.declaration import Declaration
-from bnaudit.paths.user.modules import Layer, RankProbe, builds_modules
+from bnaudit.paths.user.modules import Layer, RankProbe, builds_modules, order_of_sizes
 from bnaudit.paths.user.signatures import backward_arguments, misfit_of
 from bnaudit.recipe import MODES, OPTIONAL_TENSORS
 
@@ -74,7 +74,8 @@ class Calling:
         text = on_arrays.format("kernel")
         if self.layer:
             axis = min(declared.channel_axis, self._op.axis)
-            how = self._op.arguments, self.layer.keywords, self.layer.places, axis
+            order = order_of_sizes(self._function, self._op)
+            how = self._op.arguments, self.layer.keywords, self.layer.places, axis, *[order] * (order < 0)
             text = f"from_module(kernel, {', '.join(map(str, how))})"
         if declared.backward:
             by_place, by_name = backward_arguments(declared.backward, declared)

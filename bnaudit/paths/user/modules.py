@@ -44,16 +44,23 @@ def _mentions_a_module(function: Callable[..., Any]) -> bool:
     return any(map(_is_module_class, values))
 
 
-def _sizes(op: Op) -> tuple[int, ...]:
+def order_of_sizes(build: Callable[..., Any], op: Op) -> int:
+    """-1 for a group norm whose constructor takes the channels before the groups."""
+    signature = signature_of(build)
+    names = list(signature.parameters)[1:2] if signature and op.over == "group" else []
+    return -1 if any("group" in name for name in names) else 1
+
+
+def _sizes(build: Callable[..., Any], op: Op) -> tuple[int, ...]:
     """The constructor's first arguments, for a probe."""
-    return (*[_PROBE_GROUPS] * (op.over == "group"), _PROBE_SHAPE[1])
+    return (*[_PROBE_GROUPS] * (op.over == "group"), _PROBE_SHAPE[1])[:: order_of_sizes(build, op)]
 
 
 def builds_modules(function: Callable[..., Any], op: Op) -> bool:
     """A plain function is tried with a width, but never one that may be a kernel and nothing else."""
     if _is_module_class(function):
         return True
-    signature, options, sizes = signature_of(function), _usual_options(function, op), _sizes(op)
+    signature, options, sizes = signature_of(function), _usual_options(function, op), _sizes(function, op)
     if (
         signature is None
         or isinstance(function, torch.nn.Module)
@@ -113,9 +120,11 @@ def _built(build: Callable[..., Any], op: Op) -> torch.nn.Module:
             "give `lambda width, **options: ...`, or for a lazy layer the class that it becomes"
         )
     try:
-        layer: torch.nn.Module = build(*_sizes(op), **options)
+        layer: torch.nn.Module = build(*_sizes(build, op), **options)
     except Exception as error:
-        call = ", ".join([*map(str, _sizes(op)), *(f"{key}={value}" for key, value in options.items())])
+        call = ", ".join(
+            [*map(str, _sizes(build, op)), *(f"{key}={value}" for key, value in options.items())]
+        )
         raise MisfitError(
             f"building it with ({call}) raised {one_line(error)}; "
             "bind its other arguments with functools.partial, or give a function that builds it"
