@@ -145,7 +145,7 @@ def other_ops():
             for name, right in run(op, **{name: tensor.double() for name, tensor in inputs.items()}).items():
                 torch.testing.assert_close(outputs[name].double(), right, rtol=0.1, atol=0.1)
 
-        groups = {"groups": 32} if op == "group_norm" else {}
+        groups = {"num_groups": 32} if op == "group_norm" else {}
         usual, ours = best(
             by_hand, lambda: bnaudit.check(**inputs, **outputs, op=op, **groups, threads=1), rounds=3
         )

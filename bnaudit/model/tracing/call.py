@@ -90,7 +90,11 @@ class CapturedCall:
             return {name: moved(tensor, "cpu") for name, tensor in rows.items()}
         members = self.grouping.view[2]
 
-        def few(tensor: Tensor, axis: int) -> Tensor:  # index_select would copy a channels-last tensor whole
+        index = torch.tensor([unit * members + k for unit in units for k in range(members)], device="cpu")
+
+        def few(tensor: Tensor, axis: int) -> Tensor:
+            if tensor.is_cpu and tensor.is_contiguous():  # index_select would copy any other whole
+                return tensor.detach().index_select(axis, index)
             return torch.cat([tensor.detach().narrow(axis, unit * members, members) for unit in units], axis)
 
         return {name: moved(few(t, int(t.ndim > 1)), "cpu") for name, t in tensors.items()}

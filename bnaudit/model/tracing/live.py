@@ -98,7 +98,7 @@ def _described(
     return CapturedCall(
         op=op,
         x=x,
-        vectors={name: vector.detach().flatten() for name, vector in vectors.items()},
+        vectors={name: t.detach() if t.ndim == 1 else t.detach().flatten() for name, t in vectors.items()},
         groups=named.get("num_groups", 0),
         training=bool(named.get("training", named.get("use_input_stats", True))),
         momentum=float(named.get("momentum", 0.1)),

@@ -33,7 +33,7 @@ class Judged:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    return bool(total(tensor).isfinite()) or bool(tensor.isfinite().all())
+    return math.isfinite(total(tensor).item()) or bool(tensor.isfinite().all())
 
 
 def total(tensor: Tensor) -> Tensor:

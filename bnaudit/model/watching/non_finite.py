@@ -1,5 +1,6 @@
 """Finding the first NaN or inf, on every call, and whether a watched layer made it."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -79,9 +80,13 @@ class NonFiniteWatch:
         if self.is_done or not tensors:
             return
         totals = [total(tensor) for tensor in tensors]
+        if is_read_at_once(tensors[0]):  # in Python, since each further operator costs more than a small sum
+            if not all(math.isfinite(each.item()) for each in totals):
+                trace()
+            return
         self._checks.append((sum(totals[1:], totals[0]), trace))
         self._bytes += size
-        if is_read_at_once(tensors[0]) or self._bytes > _MOST_BYTES or len(self._checks) >= _MOST_CHECKS:
+        if self._bytes > _MOST_BYTES or len(self._checks) >= _MOST_CHECKS:
             self.read()
 
     def read(self) -> None:

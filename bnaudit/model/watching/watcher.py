@@ -33,7 +33,7 @@ from bnaudit.paths.cuda_device import device_versions
 from bnaudit.results.workloads import Grading
 from bnaudit.wording import counted, one_line
 
-TIME_SHARE, FREE_SECONDS = 0.015, 0.5  # that sampling may take of a run
+TIME_SHARE, FREE_SECONDS = 0.01, 0.5  # that sampling may take of a run
 LEAST_GAP = 4  # steps between two samples of a layer
 _FOLLOWED_AT_ONCE = 4  # layers with fp32 statistics, which hardly ever stall
 _MOST_TROUBLES = 5
