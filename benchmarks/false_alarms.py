@@ -1,11 +1,12 @@
 """Sweep the sound algorithms of the tests on several seeds. Any alarm is false.
 
-python benchmarks/false_alarms.py [--op OP] [--preset quick] [SEED...]
+python benchmarks/false_alarms.py [--op OP [--most-elements N]] [--preset quick] [SEED...]
 
 The seeds are by default 1 to 5, since the tests have 0.
 """
 
 import argparse
+import math
 import runpy
 import sys
 from pathlib import Path
@@ -18,14 +19,23 @@ from bnaudit.recipe import COUNTED_RANGES
 TESTS = Path(__file__).parents[1] / "tests"
 
 
-def choices_for(op, seed):
+def choices_for(op, seed, most_elements):
     if op == "batch_norm":
         file = TESTS / "support/algorithms.py"
         return {"kernel": [f"{file}:{name}" for name in runpy.run_path(str(file))["SOUND"]]}
     family = runpy.run_path(str(TESTS / "family/kernels.py"))
     # These copy x into rows first, so its strides play no part. Odd seeds have only cast parameters.
-    declared = {"layouts": "contiguous"}
-    kernels = [family["kernel"](op, kind, **declared) for kind in family["SOUND"]]
+
+    class Declining(family["TwoPass"]):
+        def run(self, x, *arguments, **keywords):
+            if x.numel() > most_elements:
+                raise NotImplementedError("too large")
+            return super().run(x, *arguments, **keywords)
+
+    kernels = [
+        family["kernel"](op, Declining, kind, name=kind.__name__, layouts="contiguous")
+        for kind in family["SOUND"]
+    ]
     return {"kernel": kernels, "op": op, "params": "cast" if seed % 2 else None}
 
 
@@ -34,11 +44,14 @@ def main() -> int:
     parser.add_argument("seeds", type=int, nargs="*", default=range(1, 6))
     parser.add_argument("--preset", default="quick")
     parser.add_argument("--op", default="batch_norm")
+    parser.add_argument("--most-elements", type=float, default=math.inf, help="of a case of another op")
     options = parser.parse_args()
     alarms = 0
     for seed in options.seeds:
         choices = {"dtype": list(FORMATS), "range": COUNTED_RANGES, "preset": options.preset, "seed": seed}
-        results = sweep(SweepRequest(**choices, **choices_for(options.op, seed))).results
+        results = sweep(
+            SweepRequest(**choices, **choices_for(options.op, seed, options.most_elements))
+        ).results
         for result in (result for result in results if result.verdict != "sound"):
             alarms += 1
             print(f"FALSE ALARM {result.target}: {result.verdict} on {result.total.worst.recipe}")

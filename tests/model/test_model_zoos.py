@@ -78,3 +78,10 @@ def test_timms_fused_activation_and_torchvisions_frozen_layer():
     assert audit.result().policy("folded").error < 2e-3
     with pytest.raises(NothingMeasuredError, match="FrozenBatchNorm2d"):
         bnaudit.audit_model(FrozenBatchNorm2d(3), x, **QUICK)
+
+
+def test_detr_gets_advice_on_its_frozen_layers(folder):
+    """Its backbone is timm's."""
+    result = bnaudit.audit_model("hf:facebook/detr-resnet-50", str(folder), samples=1, **QUICK).result()
+    assert [layer.kernel for layer in result.layers] == ["its own code"] * 53
+    assert result.advice.checked.error < 0.05 and result.advice.text

@@ -86,13 +86,6 @@ def test_a_transformer_has_nothing_to_audit(tmp_path):
         bnaudit.audit_model(f"hf:{tmp_path}", samples=1)
 
 
-def test_detr_gets_advice_on_its_frozen_layers(photos):
-    options = {"samples": 1, "batch_size": 1, "path": "torch.cpu.contiguous"}
-    result = bnaudit.audit_model("hf:facebook/detr-resnet-50", str(photos), **options).result()
-    assert [layer.kernel for layer in result.layers] == ["its own code"] * 53
-    assert result.advice.checked.error < 0.05 and result.advice.text
-
-
 def test_a_watch_names_the_first_layer_in_channels_last_alone():
     from sklearn.datasets import load_digits
 

@@ -30,7 +30,7 @@ def command(
     every: Annotated[
         int | None,
         Option(
-            metavar="N", min=1, help="Judge each layer every N steps.  [default: as 1.5% of the time allows]"
+            metavar="N", min=1, help="Judge each layer every N steps.  [default: as 1% of the time allows]"
         ),
     ] = None,
     channels: Annotated[
