@@ -1,39 +1,16 @@
-# torch.cpu.strided: Long sums run through too few accumulators. Input: fp32 normal x of shape (1024, 1, 1),
-# n = 1,024, |mean|/std about 262,144, scale 2^-11, one value in each channel, strides: running stepped.
-# Exits 1 while the fault is there.
-import sys
-import numpy
-import torch
+# torch.cpu.channels_last: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
+import sys, torch
+from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps):
-    # The kernel behind torch.nn.functional.batch_norm. It also returns the saved statistics.
-    return torch.native_batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps)
-
-shape = (1024, 1, 1)
-def filled(rows):  # one row for each channel, repeated to fill the shape
-    return numpy.stack([numpy.resize(numpy.float64(row), (shape[0], *shape[2:])) for row in rows], 1)
-def strided(dense, strides, offset):
-    last = offset + sum((size - 1) * step for size, step in zip(dense.shape, strides))
-    memory = dense.new_full((last + 1,), 77.0)
-    memory[torch.arange(last + 1).as_strided(dense.shape, strides, offset)] = dense
-    return memory.as_strided(dense.shape, strides, offset)
-
-x = torch.tensor(filled([[108.98121]]), dtype=torch.float32)
-weight = torch.tensor([1.0], dtype=torch.float32)
-bias = torch.tensor([0.0], dtype=torch.float32)
-running_mean = torch.tensor([0.0], dtype=torch.float32)
-running_mean = strided(running_mean, (2,), 0)  # stepped
-running_var = torch.tensor([0.0], dtype=torch.float32)
-running_var = strided(running_var, (2,), 0)  # stepped
-
-def outputs():
-    y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-    named = dict(zip(("y", "save_mean", "save_invstd"), y if isinstance(y, tuple) else (y,)))
-    return dict(named, running_mean=running_mean, running_var=running_var)
-
-got = float(outputs()["y"][0, 0, 0].item())
-expected = 0.0
-allowance = 0.131  # the most that a sound kernel is off
-print(f"y[0, 0, 0]: got {got}, expected {expected} +- {allowance}")
-sys.exit(0 if abs(got - expected) <= allowance else 1)
+x = torch.tensor([[4.258], [-3.959]], dtype=torch.float16).view(1, 2, 1, 1).repeat(8, 1, 49, 51)
+weight, bias = torch.ones(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
+running_mean, running_var = torch.zeros(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
+x = x.clone(memory_format=torch.channels_last)
+dy = z = None
+if "--workaround" in sys.argv:
+    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
+got, expected = running_var[1].item(), 0.0
+print(f"running_var[1]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 2.98e-08 else 1)  # what rounding explains

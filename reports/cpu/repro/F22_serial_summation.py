@@ -1,38 +1,15 @@
-# torch.cpu.strided: Long sums run through too few accumulators. Input: bf16 relu x of shape (256, 1, 112,
-# 112), n = 3,211,264, repeating every 2, strides: x stepped / dy stepped / z stepped. Exits 1 while the
-# fault is there.
-import sys
-import numpy
-import torch
+# torch.cpu.strided: Long sums run through a fixed number of lanes. Exits 1 while the fault is there.
+import sys, torch
+from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps):
-    # The kernel behind torch.nn.functional.batch_norm. It also returns the saved statistics.
-    return torch.native_batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps)
-
-shape = (256, 1, 112, 112)
-def filled(rows):  # one row for each channel, repeated to fill the shape
-    return numpy.stack([numpy.resize(numpy.float64(row), (shape[0], *shape[2:])) for row in rows], 1)
-def strided(dense, strides, offset):
-    last = offset + sum((size - 1) * step for size, step in zip(dense.shape, strides))
-    memory = dense.new_full((last + 1,), 77.0)
-    memory[torch.arange(last + 1).as_strided(dense.shape, strides, offset)] = dense
-    return memory.as_strided(dense.shape, strides, offset)
-
-x = torch.tensor(filled([[2.1875, 0.574]]), dtype=torch.bfloat16)
-x = strided(x, (25088, 25088, 224, 2), 0)  # stepped
-weight = torch.tensor([1.0], dtype=torch.float32)
-bias = torch.tensor([0.0], dtype=torch.float32)
-running_mean = torch.tensor([0.0], dtype=torch.float32)
-running_var = torch.tensor([0.0], dtype=torch.float32)
-
-def outputs():
-    y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-    named = dict(zip(("y", "save_mean", "save_invstd"), y if isinstance(y, tuple) else (y,)))
-    return dict(named, running_mean=running_mean, running_var=running_var)
-
-got = float(outputs()["running_var"][0].item())
-expected = 0.06506693005213214
-allowance = 5.53e-07  # the most that a sound kernel is off
-print(f"running_var[0]: got {got}, expected {expected} +- {allowance}")
-sys.exit(0 if abs(got - expected) <= allowance else 1)
+x = torch.tensor([[0.17, 0.0]], dtype=torch.bfloat16).repeat(1, 8321)[:, :16641].reshape(1, 9, 43, 43).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+weight, bias = torch.ones(1), torch.zeros(1)
+running_mean, running_var = torch.zeros(1), torch.zeros(1)
+x = x.permute(0, 1, 3, 2).clone(memory_format=torch.contiguous_format).permute(0, 1, 3, 2)
+if "--workaround" in sys.argv:
+    x = x.contiguous()
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
+got, expected = running_var[0].item(), 0.0007218794670538231
+print(f"running_var[0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 4.16e-09 else 1)  # what rounding explains

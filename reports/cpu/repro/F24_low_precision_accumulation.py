@@ -1,35 +1,18 @@
-# torch.cpu.add_relu: A sum or its terms are held in too narrow a format. Input: bf16 relu x of shape (43,
-# 1, 16, 109), n = 74,992, bf16 parameters, offset dy. Exits 1 while the fault is there.
-import sys
-import numpy
-import torch
+# torch.cpu.strided: It rounds the sum of dy to 16 bits. Exits 1 while the fault is there.
+import sys, torch
+from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-def batch_norm(*arguments, z):
-    return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
-
-shape = (43, 1, 16, 109)
-def filled(rows):  # one row for each channel, repeated to fill the shape
-    return numpy.stack([numpy.resize(numpy.float64(row), (shape[0], *shape[2:])) for row in rows], 1)
-
-x = torch.tensor(filled(numpy.load(__file__.removesuffix(".py") + ".npz")["x"]), dtype=torch.bfloat16)
-weight = torch.tensor([1.0], dtype=torch.bfloat16)
-bias = torch.tensor([0.0], dtype=torch.bfloat16)
-running_mean = torch.tensor([0.0], dtype=torch.bfloat16)
-running_var = torch.tensor([0.0], dtype=torch.bfloat16)
-dy = torch.tensor(filled(numpy.load(__file__.removesuffix(".py") + ".npz")["dy"]), dtype=torch.bfloat16)
-z = torch.tensor(filled(numpy.load(__file__.removesuffix(".py") + ".npz")["z"]), dtype=torch.bfloat16)
-
-leaves = [t.requires_grad_() for t in (x, weight, bias, z,)]
-def outputs():
-    y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05, z=z)
-    named = dict(zip(("y", "save_mean", "save_invstd"), y if isinstance(y, tuple) else (y,)))
-    gradients = torch.autograd.grad(named["y"], leaves, dy, materialize_grads=True)
-    named.update(zip(('dx', 'dweight', 'dbias', 'dz'), gradients))
-    return dict(named, running_mean=running_mean, running_var=running_var)
-
-got = float(outputs()["dx"][1, 0, 8, 54].item())
-expected = -3.6300651306350877
-allowance = 0.00784  # the most that a sound kernel is off
-print(f"dx[1, 0, 8, 54]: got {got}, expected {expected} +- {allowance}")
-sys.exit(0 if abs(got - expected) <= allowance else 1)
+x = torch.tensor([[[[-0.236, -0.805, 1.49], [-0.237, -0.51, 1.164]]]], dtype=torch.bfloat16)
+dy = torch.tensor([[[[-2.0, 0.9375, 0.85], [-1.37, -0.543, -0.46875]]]], dtype=torch.bfloat16)
+weight, bias = torch.ones(1), torch.zeros(1)
+running_mean, running_var = torch.zeros(1), torch.zeros(1)
+x = x.new_full((1, 2, 3, 4), 77)[:, 1:, 1:, 1:].copy_(x)
+if "--workaround" in sys.argv:
+    x, dy = (t if t is None else t.contiguous() for t in (x, dy))
+x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
+y.backward(dy)
+got, expected = bias.grad[0].item(), -2.58984375
+print(f"dbias[0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 1.19e-05 else 1)  # what rounding explains

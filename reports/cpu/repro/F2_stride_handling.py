@@ -1,41 +1,21 @@
-# torch.cpu.strided: A tensor is read in the wrong memory order. Input: bf16 normal x of shape (1, 2, 2, 1,
-# 2), n = 4, strides: dy unsqueezed. Exits 1 while the fault is there.
-import sys
-import numpy
-import torch
+# torch.cpu.strided: It reads the running statistics as though they were contiguous. Exits 1 while the fault is there.
+import sys, torch
+from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps):
-    # The kernel behind torch.nn.functional.batch_norm. It also returns the saved statistics.
-    return torch.native_batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps)
-
-shape = (1, 2, 2, 1, 2)
-def filled(rows):  # one row for each channel, repeated to fill the shape
-    return numpy.stack([numpy.resize(numpy.float64(row), (shape[0], *shape[2:])) for row in rows], 1)
-def strided(dense, strides, offset):
-    last = offset + sum((size - 1) * step for size, step in zip(dense.shape, strides))
-    memory = dense.new_full((last + 1,), 77.0)
-    memory[torch.arange(last + 1).as_strided(dense.shape, strides, offset)] = dense
-    return memory.as_strided(dense.shape, strides, offset)
-
-x = torch.tensor(filled([[-0.236, -0.805, 1.49, -0.237], [-0.194, -2.42, 0.1235, -0.486]]), dtype=torch.bfloat16)
-weight = torch.tensor([1.0, 1.0], dtype=torch.float32)
-bias = torch.tensor([0.0, 0.0], dtype=torch.float32)
-running_mean = torch.tensor([0.0, 0.0], dtype=torch.float32)
-running_var = torch.tensor([0.0, 0.0], dtype=torch.float32)
-dy = torch.tensor(filled([[-2.0, 0.9375, 0.85, -1.37], [0.141, 0.832, -2.25, -0.273]]), dtype=torch.bfloat16)
-dy = strided(dy, (2, 1, 4, 4, 2), 0)  # unsqueezed
-
-leaves = [t.requires_grad_() for t in (x, weight, bias,)]
-def outputs():
-    y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-    named = dict(zip(("y", "save_mean", "save_invstd"), y if isinstance(y, tuple) else (y,)))
-    gradients = torch.autograd.grad(named["y"], leaves, dy, materialize_grads=True)
-    named.update(zip(('dx', 'dweight', 'dbias'), gradients))
-    return dict(named, running_mean=running_mean, running_var=running_var)
-
-got = float(outputs()["dx"][0, 0, 1, 0, 1].item())
-expected = -0.9694335183606921
-allowance = 0.00197  # the most that a sound kernel is off
-print(f"dx[0, 0, 1, 0, 1]: got {got}, expected {expected} +- {allowance}")
-sys.exit(0 if abs(got - expected) <= allowance else 1)
+x = torch.tensor([[[[-0.23667738], [-0.80293036], [1.4929026]], [[-0.19418214], [-2.420438], [0.123503305]]]])
+dy = torch.tensor([[[[-2.0003107], [0.9383776], [0.85206187]], [[0.1403788], [0.83064735], [-2.2450588]]]])
+weight, bias = torch.tensor([0.84651005, 0.7719048]), torch.tensor([0.02986454, 0.30343494])
+running_mean, running_var = torch.tensor([-0.06417615, -0.026761852]), torch.tensor([1.0042162, 0.80505663])
+x = x.clone(memory_format=torch.channels_last)
+running_mean = running_mean.new_full((4,), 77)[..., ::2].copy_(running_mean)
+running_var = running_var.new_full((4,), 77)[..., ::2].copy_(running_var)
+dy = dy.clone(memory_format=torch.channels_last)
+if "--workaround" in sys.argv:
+    running_mean, running_var = (t if t is None else t.contiguous() for t in (running_mean, running_var))
+x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
+y = batch_norm(x, running_mean, running_var, weight, bias, False, 0.1, 1e-05)
+y.backward(dy)
+got, expected = x.grad[0, 1, 0, 0].item(), 0.1207673058843634
+print(f"dx[0, 1, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 3.49e-07 else 1)  # what rounding explains

@@ -1,29 +1,15 @@
-# torch.cpu.contiguous: A statistic is rounded to too few digits before it is used. Input: bf16 normal x of
-# shape (1, 1, 1, 2), n = 2, |mean|/std about 16, no running statistics, absent weights. Exits 1 while the
-# fault is there.
-import sys
-import numpy
-import torch
+# torch.cpu.channels_last: It rounds the mean to 16 bits. Exits 1 while the fault is there.
+import sys, torch
+from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps):
-    # The kernel behind torch.nn.functional.batch_norm. It also returns the saved statistics.
-    return torch.native_batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps)
-
-shape = (1, 1, 1, 2)
-def filled(rows):  # one row for each channel, repeated to fill the shape
-    return numpy.stack([numpy.resize(numpy.float64(row), (shape[0], *shape[2:])) for row in rows], 1)
-
-x = torch.tensor(filled([[13.375, 12.8]]), dtype=torch.bfloat16)
+x = torch.tensor([[[[436.0, 436.0, 438.0]]]], dtype=torch.bfloat16)
+x = x.clone(memory_format=torch.channels_last)
 weight = bias = running_mean = running_var = None
-
-def outputs():
-    y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-    named = dict(zip(("y", "save_mean", "save_invstd"), y if isinstance(y, tuple) else (y,)))
-    return dict(named, running_mean=running_mean, running_var=running_var)
-
-got = float(outputs()["y"][0, 0, 0, 1].item())
-expected = -0.9999367961160581
-allowance = 0.00222  # the most that a sound kernel is off
-print(f"y[0, 0, 0, 1]: got {got}, expected {expected} +- {allowance}")
-sys.exit(0 if abs(got - expected) <= allowance else 1)
+if "--workaround" in sys.argv:
+    weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))
+    if weight is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
+got, expected = y[0, 0, 0, 0].item(), -0.707102803744483
+print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.00431 else 1)  # what rounding explains

@@ -1,35 +1,16 @@
-# torch.cpu.strided: A statistic is rounded to too few digits before it is used. Input: bf16 normal x of
-# shape (1, 1, 1, 3), n = 3, |mean|/std about 512, strides: x stepped / dy stepped / z stepped, no running
-# statistics, absent weights. Exits 1 while the fault is there.
-import sys
-import numpy
-import torch
+# torch.cpu.add_relu: It rounds the mean to 16 bits. Exits 1 while the fault is there.
+import sys, torch
+def batch_norm(*arguments, z):
+    return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
 
 torch.set_num_threads(1)
-def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps):
-    # The kernel behind torch.nn.functional.batch_norm. It also returns the saved statistics.
-    return torch.native_batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps)
-
-shape = (1, 1, 1, 3)
-def filled(rows):  # one row for each channel, repeated to fill the shape
-    return numpy.stack([numpy.resize(numpy.float64(row), (shape[0], *shape[2:])) for row in rows], 1)
-def strided(dense, strides, offset):
-    last = offset + sum((size - 1) * step for size, step in zip(dense.shape, strides))
-    memory = dense.new_full((last + 1,), 77.0)
-    memory[torch.arange(last + 1).as_strided(dense.shape, strides, offset)] = dense
-    return memory.as_strided(dense.shape, strides, offset)
-
-x = torch.tensor(filled([[436.0, 436.0, 438.0]]), dtype=torch.bfloat16)
-x = strided(x, (6, 6, 6, 2), 0)  # stepped
+x = torch.tensor([[[[436.0, 436.0, 438.0]]]], dtype=torch.bfloat16)
+z = torch.tensor([[[[1.266, -0.0287, 0.766]]]], dtype=torch.bfloat16)
 weight = bias = running_mean = running_var = None
-
-def outputs():
-    y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-    named = dict(zip(("y", "save_mean", "save_invstd"), y if isinstance(y, tuple) else (y,)))
-    return dict(named, running_mean=running_mean, running_var=running_var)
-
-got = float(outputs()["y"][0, 0, 0, 0].item())
-expected = -0.7071028037444831
-allowance = 0.00431  # the most that a sound kernel is off
-print(f"y[0, 0, 0, 0]: got {got}, expected {expected} +- {allowance}")
-sys.exit(0 if abs(got - expected) <= allowance else 1)
+if "--workaround" in sys.argv:
+    weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))
+    if weight is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05, z=z)
+got, expected = y[0, 0, 0, 0].item(), 0.558522196255517
+print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.00432 else 1)  # what rounding explains

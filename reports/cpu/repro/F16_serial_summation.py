@@ -1,0 +1,12 @@
+# torch.cpu.contiguous: Long sums run through a fixed number of lanes. Exits 1 while the fault is there.
+import sys, numpy, torch
+from torch.nn.functional import batch_norm
+
+torch.set_num_threads(1)
+x = torch.tensor(numpy.load(__file__.removesuffix(".py") + ".npz")["x"], dtype=torch.float16)
+weight, bias = torch.ones(2), torch.zeros(2)
+running_mean, running_var = torch.zeros(2), torch.zeros(2)
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
+got, expected = y[24, 1, 25, 5].item(), -0.6701721665339434
+print(f"y[24, 1, 25, 5]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.000249 else 1)  # what rounding explains

@@ -1,0 +1,14 @@
+# torch.cpu.add_relu: Long sums run through a fixed number of lanes. Exits 1 while the fault is there.
+import sys, torch
+def batch_norm(*arguments, z):
+    return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
+
+torch.set_num_threads(1)
+x = torch.tensor([[0.0, 0.0, 1.49, 0.0, 0.0, 1.164, 0.934, 0.152]], dtype=torch.bfloat16).repeat(1, 2081)[:, :16641].reshape(1, 9, 43, 43).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+z = torch.tensor([[1.266, 0.0, 0.766, 0.0, 0.171, 0.189, 0.668, 0.0]], dtype=torch.bfloat16).repeat(1, 2081)[:, :16641].reshape(1, 9, 43, 43).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+weight, bias = torch.ones(1), torch.zeros(1)
+running_mean, running_var = torch.zeros(1), torch.zeros(1)
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05, z=z)
+got, expected = running_var[0].item(), 0.03407600285463783
+print(f"running_var[0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 2.01e-07 else 1)  # what rounding explains

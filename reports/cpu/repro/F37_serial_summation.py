@@ -1,0 +1,16 @@
+# torch.cpu.strided: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
+import sys, numpy, torch
+from torch.nn.functional import batch_norm
+
+torch.set_num_threads(1)
+x = torch.tensor(numpy.load(__file__.removesuffix(".py") + ".npz")["x"], dtype=torch.bfloat16)
+weight, bias = torch.ones(2), torch.zeros(2)
+running_mean, running_var = torch.zeros(2), torch.zeros(2)
+x = x.clone(memory_format=torch.channels_last)
+dy = z = None
+if "--workaround" in sys.argv:
+    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
+got, expected = running_var[0].item(), 0.03505388910936614
+print(f"running_var[0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 2.06e-07 else 1)  # what rounding explains

@@ -1,0 +1,15 @@
+# torch.cpu.channels_last: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
+import sys, torch
+from torch.nn.functional import batch_norm
+
+torch.set_num_threads(1)
+x = torch.tensor([[435.92484, 435.92374]]).repeat(1, 2048)[:, :4096].reshape(1, 4096).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+weight, bias = torch.ones(1), torch.zeros(1)
+running_mean, running_var = torch.zeros(1), torch.zeros(1)
+dy = z = None
+if "--workaround" in sys.argv:
+    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
+got, expected = y[1, 0].item(), -0.17114613594592212
+print(f"y[1, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.54 else 1)  # what rounding explains
