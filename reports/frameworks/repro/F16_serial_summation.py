@@ -1,10 +1,5 @@
-# onnxruntime.unoptimized: Long sums run through too few accumulators. Input: fp32 uniform x of shape (511,
-# 16, 1), n = 511, |mean|/std about 2,097,152, scale 2^-5, channels up to 2^14 apart, one value in each
-# channel. Exits 1 while the fault is there.
-import sys
-import numpy
-
-THREADS = 1
+# onnxruntime.unoptimized: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
+import sys, numpy
 import os
 import time
 from functools import lru_cache, partial
@@ -14,6 +9,7 @@ from typing import Any
 import numpy as np
 
 Prepared = tuple  # what computes the outputs, its name, and the threads that it has
+RUNNING_STATISTICS = ('running_mean', 'running_var')
 
 
 def onnx_model(call: SimpleNamespace, after_conv: bool) -> Any:
@@ -31,20 +27,32 @@ def onnx_model(call: SimpleNamespace, after_conv: bool) -> Any:
         "momentum": 1.0 - call.momentum,
         "training_mode": int(call.training),
     }
+    operator, opset, own = {
+        "batch_norm": ("BatchNormalization", 15, attributes),
+        "layer_norm": ("LayerNormalization", 17, {}),
+        "rms_norm": ("RMSNormalization", 23, {}),
+        "group_norm": ("GroupNormalization", 21, {"num_groups": call.groups}),
+        "instance_norm": ("InstanceNormalization", 15, {}),
+    }[call.op]
+    if call.op != "batch_norm":
+        constants = {"weight": weight} | ({} if call.op == "rms_norm" else {"bias": bias})
+        outputs, attributes = {"y": call.x}, {"epsilon": float(call.eps), **own}
     inputs = ["convolved" if after_conv else "x", *constants]
-    nodes = [helper.make_node("BatchNormalization", inputs, list(outputs), **attributes)]
+    nodes = [helper.make_node(operator, inputs, list(outputs), **attributes)]
     if after_conv:  # each channel times 1 is exact, so any error comes from folding the batch norm into it
         constants["identity"] = np.ones((ones.size, *[1] * (call.x.ndim - 1)), call.dtype)
         nodes.insert(0, helper.make_node("Conv", ["x", "identity"], ["convolved"], group=ones.size))
     graph = helper.make_graph(
         nodes,
-        "batch_norm",
+        call.op,
         [declare("x", call.x)],
-        [declare(name, like) for name, like in outputs.items()],
+        [declare(name, like) for name, like in outputs.items() if name == "y" or not call.only_y],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
     # onnx's own default IR version is often newer than ONNX Runtime reads.
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 15)], ir_version=8)
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8 if opset < 21 else 10
+    )
 
 
 def prepare_onnxruntime(call: SimpleNamespace, optimized: bool, after_conv: bool = False) -> Prepared:
@@ -85,9 +93,11 @@ def call_library(
     for name in ("x", "dy", "z"):
         if (tensor := getattr(call, name)) is not None:
             setattr(call, name, np.ascontiguousarray(np.moveaxis(tensor, 1, channel_axis), call.dtype))
-    if call.weight is not None:
-        call.weight, call.bias = (np.asarray(v, call.parameter_dtype) for v in (call.weight, call.bias))
-    tracked, ones = call.running_mean is not None, np.ones(call.x.shape[channel_axis])
+    call.weight, call.bias = (
+        v if v is None else np.asarray(v, call.parameter_dtype) for v in (call.weight, call.bias)
+    )
+    axis = -1 if call.op in ("layer_norm", "rms_norm") else channel_axis
+    tracked, ones = call.running_mean is not None, np.ones(call.x.shape[axis])
     if call.weight is None and not tracked:
         call.parameter_dtype = call.dtype
     # Every one of these libraries requires running statistics.
@@ -97,7 +107,7 @@ def call_library(
     start = time.perf_counter()
     computed = compute()
     seconds = time.perf_counter() - start
-    wanted = [name for name in computed if tracked or not name.startswith("running")]
+    wanted = [name for name in computed if tracked or name not in RUNNING_STATISTICS]
     outputs = {name: np.asarray(computed[name]).copy() for name in wanted}  # the library may reuse its memory
     outputs = {name: np.moveaxis(t, channel_axis, 1) if t.ndim > 1 else t for name, t in outputs.items()}
     return outputs, implementation, threads, seconds
@@ -105,24 +115,20 @@ def call_library(
 
 def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, eps, dtype, parameter_dtype):
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
+    call.only_y = globals().get("ONLY_Y", False)
+    call.op, call.groups = globals().get("OP", ("batch_norm", 0))
     return call_library(partial(prepare_onnxruntime, optimized=False, after_conv=False), call, channel_axis=1)[0]
 
-shape = (511, 16, 1)
-def filled(rows):  # one row for each channel, repeated to fill the shape
-    return numpy.stack([numpy.resize(numpy.float64(row), (shape[0], *shape[2:])) for row in rows], 1)
-
-x = filled([[18649.556640625], [-1.153928518295288], [2.114112377166748], [-243.68675231933594], [4222.90185546875], [-138.52813720703125], [1.7795974016189575], [-18747.6484375], [4.341256141662598], [-8010.3095703125], [15714.294921875], [-18920.154296875], [8913.8193359375], [-8.839662551879883], [279.9053039550781], [-17.78244972229004]])
-weight = numpy.float64([1.1690222024917603, 0.965552806854248, 0.7547397613525391, 0.738261878490448, 0.8678082227706909, 0.865290105342865, 1.0009983777999878, 0.8082584738731384, 0.7444719672203064, 0.5730763077735901, 0.7805992364883423, 0.8028052449226379, 0.5829151272773743, 0.9630894660949707, 1.1983129978179932, 0.8708389401435852])
-bias = numpy.float64([0.1896582841873169, 0.6380751729011536, -0.692965567111969, -0.11851491779088974, 0.2848306894302368, -0.22565163671970367, 0.5193889737129211, 0.24790626764297485, 0.21137984097003937, 0.59090656042099, -0.45843857526779175, -0.07968499511480331, -0.5864675045013428, 0.46388331055641174, -0.47877001762390137, 0.31753477454185486])
-running_mean = numpy.float64([0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0])
-running_var = numpy.float64([0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0])
+THREADS, ONLY_Y = 1, False
+x = numpy.tile(numpy.float64([[446387.25]]), 1024)[:, :1024].reshape(1, 1024).swapaxes(0, 1).copy()
+x[0, 0] = 447387.59375
+weight, bias = numpy.ones(1), numpy.zeros(1)
+running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
 dy = z = None
-
-def outputs():
-    return run(x, weight, bias, running_mean, running_var, dy, z, *(True, 0.1, 1e-05, 'float32', 'float32'))
-
-got = float(outputs()["y"][0, 15, 0].item())
-expected = 0.31753477454185486
-allowance = 0.0187  # the most that a sound kernel is off
-print(f"y[0, 15, 0]: got {got}, expected {expected} +- {allowance}")
-sys.exit(0 if abs(got - expected) <= allowance else 1)
+dtype, parameter_dtype = 'float32', 'float32'
+if "--workaround" in sys.argv:
+    dtype = parameter_dtype = "float64"
+outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
+got, expected = outputs["y"][0, 0].item(), 31.98437101963153
+print(f"y[0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.121 else 1)  # what rounding explains

@@ -1,9 +1,5 @@
-# paddle.nhwc: One value per channel gives a wrong answer. Input: fp32 normal x of shape (1, 1, 1, 1), n =
-# 1, channels-last. Exits 1 while the fault is there.
-import sys
-import numpy
-
-THREADS = 1
+# paddle.nhwc: One value per channel gives a wrong answer. Exits 1 while the fault is there.
+import sys, numpy
 import os
 import time
 from functools import lru_cache, partial
@@ -13,6 +9,7 @@ from typing import Any
 import numpy as np
 
 Prepared = tuple  # what computes the outputs, its name, and the threads that it has
+RUNNING_STATISTICS = ('running_mean', 'running_var')
 
 
 def import_paddle() -> Any:
@@ -58,8 +55,15 @@ def prepare_paddle(call: SimpleNamespace, data_format: str) -> Prepared:
 
     def compute() -> dict[str, Any]:
         y = paddle.nn.functional.batch_norm(
-            *(tensors["x"], *running.values(), tensors.get("weight"), tensors.get("bias")),
-            *(call.training, 1.0 - call.momentum, call.eps, data_format),
+            tensors["x"],
+            running["running_mean"],
+            running["running_var"],
+            tensors.get("weight"),
+            tensors.get("bias"),
+            training=call.training,
+            momentum=1.0 - call.momentum,
+            epsilon=call.eps,
+            data_format=data_format,
         )
         return with_gradients(paddle, {"y": y, **running}, tensors)
 
@@ -75,9 +79,11 @@ def call_library(
     for name in ("x", "dy", "z"):
         if (tensor := getattr(call, name)) is not None:
             setattr(call, name, np.ascontiguousarray(np.moveaxis(tensor, 1, channel_axis), call.dtype))
-    if call.weight is not None:
-        call.weight, call.bias = (np.asarray(v, call.parameter_dtype) for v in (call.weight, call.bias))
-    tracked, ones = call.running_mean is not None, np.ones(call.x.shape[channel_axis])
+    call.weight, call.bias = (
+        v if v is None else np.asarray(v, call.parameter_dtype) for v in (call.weight, call.bias)
+    )
+    axis = -1 if call.op in ("layer_norm", "rms_norm") else channel_axis
+    tracked, ones = call.running_mean is not None, np.ones(call.x.shape[axis])
     if call.weight is None and not tracked:
         call.parameter_dtype = call.dtype
     # Every one of these libraries requires running statistics.
@@ -87,7 +93,7 @@ def call_library(
     start = time.perf_counter()
     computed = compute()
     seconds = time.perf_counter() - start
-    wanted = [name for name in computed if tracked or not name.startswith("running")]
+    wanted = [name for name in computed if tracked or name not in RUNNING_STATISTICS]
     outputs = {name: np.asarray(computed[name]).copy() for name in wanted}  # the library may reuse its memory
     outputs = {name: np.moveaxis(t, channel_axis, 1) if t.ndim > 1 else t for name, t in outputs.items()}
     return outputs, implementation, threads, seconds
@@ -95,24 +101,17 @@ def call_library(
 
 def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, eps, dtype, parameter_dtype):
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
+    call.only_y = globals().get("ONLY_Y", False)
+    call.op, call.groups = globals().get("OP", ("batch_norm", 0))
     return call_library(partial(prepare_paddle, data_format='NHWC'), call, channel_axis=-1)[0]
 
-shape = (1, 1, 1, 1)
-def filled(rows):  # one row for each channel, repeated to fill the shape
-    return numpy.stack([numpy.resize(numpy.float64(row), (shape[0], *shape[2:])) for row in rows], 1)
-
-x = filled([[-0.2366773784160614]])
-weight = numpy.float64([1.0])
-bias = numpy.float64([0.0])
-running_mean = numpy.float64([0.0])
-running_var = numpy.float64([0.0])
+THREADS, ONLY_Y = 1, False
+x = numpy.float64([[[[-0.2366773784160614]]]])
+weight, bias = numpy.ones(1), numpy.zeros(1)
+running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
 dy = z = None
-
-def outputs():
-    return run(x, weight, bias, running_mean, running_var, dy, z, *(True, 0.1, 1e-05, 'float32', 'float32'))
-
-got = float(outputs()["y"][0, 0, 0, 0].item())
-expected = 0.0
-allowance = 0.000286  # the most that a sound kernel is off
-print(f"y[0, 0, 0, 0]: got {got}, expected {expected} +- {allowance}")
-sys.exit(0 if abs(got - expected) <= allowance else 1)
+dtype, parameter_dtype = 'float32', 'float32'
+outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
+got, expected = outputs["y"][0, 0, 0, 0].item(), 0.0
+print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.000286 else 1)  # what rounding explains

@@ -1,9 +1,5 @@
-# flax.fast_variance: The variance is a difference of large sums, which cancel. Input: fp32 normal x of
-# shape (2, 4, 1, 1), n = 2, |mean|/std about 256, channels-last. Exits 1 while the fault is there.
-import sys
-import numpy
-
-THREADS = 1
+# flax.fast_variance: Cancellation: the variance is a difference of large sums. Exits 1 while the fault is there.
+import sys, numpy
 import os
 import time
 from functools import lru_cache, partial
@@ -13,14 +9,15 @@ from typing import Any
 import numpy as np
 
 Prepared = tuple  # what computes the outputs, its name, and the threads that it has
+RUNNING_STATISTICS = ('running_mean', 'running_var')
 
 
 @lru_cache(64)
-def jitted_flax(**options: Any) -> Any:
+def jitted_flax(kind: str, **options: Any) -> Any:
     import jax
     from flax import linen
 
-    layer = linen.BatchNorm(**options)
+    layer = getattr(linen, kind)(**options)
 
     def step(x: Any, parameters: Any, statistics: Any, dy: Any) -> dict[str, Any]:
         def forward(x: Any, parameters: Any) -> Any:
@@ -28,12 +25,11 @@ def jitted_flax(**options: Any) -> Any:
 
         y, backward, state = jax.vjp(forward, x, parameters, has_aux=True)
         outputs = {"y": y}
-        for name, statistic in state["batch_stats"].items():
+        for name, statistic in state.get("batch_stats", {}).items():
             outputs[f"running_{name}"] = statistic.astype(layer.param_dtype)
         if dy is not None:
             outputs["dx"], gradients = backward(dy)
-            if parameters:
-                outputs |= {"dweight": gradients["scale"], "dbias": gradients["bias"]}
+            outputs |= {{"scale": "dweight", "bias": "dbias"}[name]: g for name, g in gradients.items()}
         return outputs
 
     return jax.jit(step)
@@ -46,22 +42,31 @@ def prepare_flax(call: SimpleNamespace, fast_variance: bool) -> Prepared:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", call.dtype == "float64")
     affine = call.weight is not None
+    kind, own = {
+        "batch_norm": (
+            "BatchNorm",
+            {"use_running_average": not call.training, "momentum": 1 - call.momentum},
+        ),
+        "layer_norm": ("LayerNorm", {}),
+        "rms_norm": ("RMSNorm", {}),
+        "group_norm": ("GroupNorm", {"num_groups": call.groups}),
+        "instance_norm": ("InstanceNorm", {}),
+    }[call.op]
     step = jitted_flax(
-        use_running_average=not call.training,
-        momentum=1 - call.momentum,
+        kind,
         epsilon=call.eps,
         dtype=call.dtype,
         param_dtype=call.parameter_dtype,
         use_scale=affine,
-        use_bias=affine,
         use_fast_variance=fast_variance,
+        **own | ({} if call.op == "rms_norm" else {"use_bias": affine}),
     )
-    parameters = {"scale": call.weight, "bias": call.bias} if affine else {}
+    parameters = {name: v for name, v in (("scale", call.weight), ("bias", call.bias)) if v is not None}
     # Flax keeps its statistics wide, whatever param_dtype is.
     wide = "float64" if call.dtype == "float64" else "float32"
     statistics = {"mean": call.running_mean.astype(wide), "var": call.running_var.astype(wide)}
-    arguments = jax.device_put((call.x, parameters, statistics, call.dy))
-    implementation = f"flax.linen.BatchNorm(use_fast_variance={fast_variance}) under jax.jit"
+    arguments = jax.device_put((call.x, parameters, statistics if kind == "BatchNorm" else {}, call.dy))
+    implementation = f"flax.linen.{kind}(use_fast_variance={fast_variance}) under jax.jit"
     return lambda: jax.block_until_ready(step(*arguments)), implementation, threads
 
 
@@ -74,9 +79,11 @@ def call_library(
     for name in ("x", "dy", "z"):
         if (tensor := getattr(call, name)) is not None:
             setattr(call, name, np.ascontiguousarray(np.moveaxis(tensor, 1, channel_axis), call.dtype))
-    if call.weight is not None:
-        call.weight, call.bias = (np.asarray(v, call.parameter_dtype) for v in (call.weight, call.bias))
-    tracked, ones = call.running_mean is not None, np.ones(call.x.shape[channel_axis])
+    call.weight, call.bias = (
+        v if v is None else np.asarray(v, call.parameter_dtype) for v in (call.weight, call.bias)
+    )
+    axis = -1 if call.op in ("layer_norm", "rms_norm") else channel_axis
+    tracked, ones = call.running_mean is not None, np.ones(call.x.shape[axis])
     if call.weight is None and not tracked:
         call.parameter_dtype = call.dtype
     # Every one of these libraries requires running statistics.
@@ -86,7 +93,7 @@ def call_library(
     start = time.perf_counter()
     computed = compute()
     seconds = time.perf_counter() - start
-    wanted = [name for name in computed if tracked or not name.startswith("running")]
+    wanted = [name for name in computed if tracked or name not in RUNNING_STATISTICS]
     outputs = {name: np.asarray(computed[name]).copy() for name in wanted}  # the library may reuse its memory
     outputs = {name: np.moveaxis(t, channel_axis, 1) if t.ndim > 1 else t for name, t in outputs.items()}
     return outputs, implementation, threads, seconds
@@ -94,24 +101,19 @@ def call_library(
 
 def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, eps, dtype, parameter_dtype):
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
+    call.only_y = globals().get("ONLY_Y", False)
+    call.op, call.groups = globals().get("OP", ("batch_norm", 0))
     return call_library(partial(prepare_flax, fast_variance=True), call, channel_axis=-1)[0]
 
-shape = (2, 4, 1, 1)
-def filled(rows):  # one row for each channel, repeated to fill the shape
-    return numpy.stack([numpy.resize(numpy.float64(row), (shape[0], *shape[2:])) for row in rows], 1)
-
-x = filled([[217.72596740722656, 217.1597137451172], [-202.86849975585938, -205.09475708007812], [244.58238220214844, 243.94992065429688], [-210.31729125976562, -212.57569885253906]])
-weight = numpy.float64([1.0, 1.0, 1.0, 1.0])
-bias = numpy.float64([0.0, 0.0, 0.0, 0.0])
-running_mean = numpy.float64([0.0, 0.0, 0.0, 0.0])
-running_var = numpy.float64([0.0, 0.0, 0.0, 0.0])
+THREADS, ONLY_Y = 1, False
+x = numpy.float64([[[[217.72596740722656]], [[-202.86849975585938]], [[244.58238220214844]], [[-210.31729125976562]]], [[[217.1597137451172]], [[-205.09475708007812]], [[243.94992065429688]], [[-212.57569885253906]]]])
+weight, bias = numpy.ones(4), numpy.zeros(4)
+running_mean, running_var = numpy.zeros(4), numpy.zeros(4)
 dy = z = None
-
-def outputs():
-    return run(x, weight, bias, running_mean, running_var, dy, z, *(True, 0.1, 1e-05, 'float32', 'float32'))
-
-got = float(outputs()["y"][1, 0, 0, 0].item())
-expected = -0.999937631210201
-allowance = 0.0044  # the most that a sound kernel is off
-print(f"y[1, 0, 0, 0]: got {got}, expected {expected} +- {allowance}")
-sys.exit(0 if abs(got - expected) <= allowance else 1)
+dtype, parameter_dtype = 'float32', 'float32'
+if "--workaround" in sys.argv:
+    dtype = parameter_dtype = "float64"
+outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
+got, expected = outputs["y"][1, 0, 0, 0].item(), -0.999937631210201
+print(f"y[1, 0, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.0044 else 1)  # what rounding explains
