@@ -20,6 +20,7 @@ from bnaudit.wording import capped
 
 _HEADROOM = 6  # powers of two below 1, at which even a sum of a million squares fits fp16
 _OUTLIER_BITS = 10
+_GRADUAL = 32  # times: twice what a quarter of x takes off an error that goes with its square
 _FRESH_INPUTS = 3  # one must fail; an overflow at the very edge needs luck
 _ROOMY = 64  # values in a channel: enough that a fit of two or three numbers cannot hide anything
 _FEW_ROUNDINGS = 8  # ULPs at the output's size: half of one for each step of dx, and their cancelling
@@ -74,6 +75,17 @@ def _mends(lab: Lab, symptom: Symptom, step: _Rescaling) -> bool:
     return all(symptom.is_gone_in(lab.measure(step.of(symptom.recipe, keeps))) for keeps in (True, False))
 
 
+def _fades(lab: Lab, symptom: Symptom, step: _Rescaling) -> bool:
+    """Whether the error shrinks with x, as when x leaks into an output. An overflow ends all at once."""
+    last = symptom
+    for power in range(-2, step.x - 2, -2):
+        seen = symptom.seen_in(lab.measure(_Rescaling(power, step.dy).of(symptom.recipe, lab.path.compiles)))
+        if not seen or not seen.is_gross:
+            return bool(seen and seen.share * _GRADUAL > last.share > seen.share * 2)
+        last = seen
+    return False
+
+
 def by_rescaling(lab: Lab, symptom: Symptom) -> Outcome:
     """A power of two changes no rounding, so an error that it removes is one of range."""
     own = symptom.recipe
@@ -86,6 +98,8 @@ def by_rescaling(lab: Lab, symptom: Symptom) -> Outcome:
     stage, is_overflow = first_stage(lab, symptom), min(step) < 0
     if is_overflow and not symptom.is_gross:
         return None  # scaled down, a slight error may just sink beneath the output's last digit
+    if step.x < 0 and not symptom.is_non_finite and _fades(lab, symptom, step):
+        return None
     if not is_overflow and step.x and not symptom.is_non_finite and stage != "statistics":
         return None  # a small x also magnifies any fault in the use of eps
     what = "The sum behind the mean" if symptom.output in MEANS else _WHAT[stage]

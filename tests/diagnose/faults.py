@@ -140,6 +140,13 @@ class FastPathDropsEps(TwoPass):
         return super().inverse_std(var, eps * (2 if self.shape[1] % 8 == 0 and n >= 4096 else 1), n)
 
 
+class BiasSharesRunningMean(TwoPass):
+    """As when an optimiser merges two buffers of zeros."""
+
+    def normalise(self, x, mean, invstd, weight, bias):
+        return super().normalise(x, mean, invstd, weight, bias + 0.1 * mean * self.training)
+
+
 def bends_y(*arguments):
     y = SOUND(*arguments)
     return y + (y.detach() * 7).sin() / 2 if y.ndim == 4 else y

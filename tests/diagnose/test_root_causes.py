@@ -74,6 +74,11 @@ def test_a_defect_is_one_root_cause(kernel, options, cause, kind, stage, when):
     assert all(root.applies_to(m) for m in run.measurements if m.exceeds() and m.recipe.range != "extreme")
 
 
+def test_an_error_that_fades_as_x_shrinks_is_no_overflow():
+    run = bnaudit.sweep(faults.BiasSharesRunningMean(), **SMALL | {"dtype": "fp32"})
+    assert {root.cause for root in run.root_causes} == {"unknown"}
+
+
 def test_a_count_that_overflows_fp16_is_a_count_and_not_a_sum_or_a_convention():
     run = bnaudit.sweep(faults.BesselInFp16(), **SMALL | {"shape": (65536, 2), "range": "typical"})
     assert any(m.outputs["running_var"].non_finite for m in run.measurements)
