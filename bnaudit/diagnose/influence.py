@@ -37,12 +37,18 @@ def leak(lab: Lab, symptom: Symptom) -> str:
         return ""
     channel = channel_of(output, base.measurement.outputs[output].index)
     before, size = base.got(output)[channel], np.abs(base.around_worst(output, 1).exact(output)).max()
+
+    def moves(case: Case) -> bool:
+        trial = lab.trial(recipe, output, case)
+        return bool(
+            trial and np.nanmax(np.abs(trial.got(output)[channel] - before), initial=0) > _ABSENT * size
+        )
+
     for name in base.case.tensors():
         if name in ("weight", "bias") and recipe.strides.parameters in SHARING_STRIDES:
             continue  # their channels are one value
-        trial = lab.trial(recipe, output, _scaled_but_for(base.case, name, channel))
-        if trial and np.nanmax(np.abs(trial.got(output)[channel] - before), initial=0) > _ABSENT * size:
-            return name
+        if moves(_scaled_but_for(base.case, name, channel)):
+            return "" if moves(base.case) else name  # it may move with earlier calls alone
     return ""
 
 

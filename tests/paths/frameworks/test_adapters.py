@@ -89,7 +89,9 @@ def test_fp64_is_sound_only_under_the_declared_conventions(path):
 def test_the_script_gives_the_paths_own_bits(path, dtype, params):
     recipe = recipe_for(path, dtype, params, **{} if params == "fp32" else {"weights": "absent"})
     case, namespace = expand_values(recipe), {}
-    given = dict.fromkeys(INPUTS) | {name: decode(t) for name, t in case.tensors().items()}
+    given = dict.fromkeys(name for name in INPUTS if name != "dsum") | {
+        name: decode(t) for name, t in case.tensors().items()
+    }
     before = {name: t.copy() for name, t in given.items() if t is not None}
     exec(path.script, namespace)
     dtypes = recipe.format.long_name, recipe.parameter_format.long_name

@@ -28,6 +28,8 @@ def sweep(*options):
     from bnaudit.inputs.workloads import NETWORKS
 
     for name, network in NETWORKS.items():
+        if "batch_norm" not in network.ops:
+            continue
         fields = ("layers", "quick", "default", "deep_adds")
         NETWORKS[name] = replace(
             network, **{f: tuple(map(layers.shrunk, getattr(network, f))) for f in fields}
