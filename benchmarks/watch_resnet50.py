@@ -83,7 +83,7 @@ def main() -> int:
     parser.add_argument("--out", metavar="DIR")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
-        print("torch sees no CUDA device")
+        print("Nothing watched: torch sees no NVIDIA GPU")
         return NO_DEVICE
     torch.backends.cudnn.deterministic = True
     train(options, 2, False)  # to warm up

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import bnaudit
-from bnaudit.errors import InputError, NothingMeasuredError
+from bnaudit.errors import InputError
 from bnaudit.model.loading import load_model
 
 pytestmark = pytest.mark.cuda_build
@@ -73,11 +73,10 @@ def test_timms_fused_activation_and_torchvisions_frozen_layer():
     x = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0))
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), BatchNormAct2d(3), FrozenBatchNormAct2d(3))
     audit = bnaudit.audit_model(model, x, policies="folded", **QUICK)
-    assert [layer.kind for layer in audit.result().layers] == ["BatchNormAct2d"]
-    assert [entry.kind for entry in audit.unaudited] == ["FrozenBatchNormAct2d"]
-    assert audit.result().policy("folded").error < 2e-3
-    with pytest.raises(NothingMeasuredError, match="FrozenBatchNorm2d"):
-        bnaudit.audit_model(FrozenBatchNorm2d(3), x, **QUICK)
+    assert [layer.kind for layer in audit.result().layers] == ["BatchNormAct2d", "FrozenBatchNormAct2d"]
+    assert not audit.unaudited and audit.result().policy("folded").error < 2e-3
+    (frozen,) = bnaudit.audit_model(FrozenBatchNorm2d(3), x, **QUICK).result().layers
+    assert (frozen.kind, frozen.kernel) == ("FrozenBatchNorm2d", "its own code")
 
 
 def test_detr_gets_advice_on_its_frozen_layers(folder):

@@ -1,4 +1,4 @@
-# paddle.nchw: One value per channel gives a wrong answer. Exits 1 while the fault is there.
+# paddle.nhwc: One value per channel gives a wrong answer. Exits 1 while the fault is there.
 import sys, numpy
 import os
 import time
@@ -103,7 +103,7 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_paddle, data_format='NCHW'), call, channel_axis=1)[0]
+    return call_library(partial(prepare_paddle, data_format='NHWC'), call, channel_axis=-1)[0]
 
 THREADS, ONLY_Y = 1, False
 x = numpy.float64([[[[-0.2366773784160614]]]])

@@ -1,4 +1,4 @@
-# onnxruntime.unoptimized: Long sums run through a fixed number of lanes. Exits 1 while the fault is there.
+# onnxruntime.optimized: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
 import sys, numpy
 import os
 import time
@@ -117,17 +117,18 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_onnxruntime, optimized=False, after_conv=False), call, channel_axis=1)[0]
+    return call_library(partial(prepare_onnxruntime, optimized=True, after_conv=False), call, channel_axis=1)[0]
 
 THREADS, ONLY_Y = 1, False
-x = numpy.tile(numpy.float64([[14.090495109558105], [-15.482961654663086]]), 6464)[:, :6464].reshape(2, 1, 64, 101).swapaxes(0, 1).copy()
-weight, bias = numpy.ones(2), numpy.zeros(2)
-running_mean, running_var = numpy.zeros(2), numpy.zeros(2)
+x = numpy.tile(numpy.float64([[446387.25]]), 1024)[:, :1024].reshape(1, 1024).swapaxes(0, 1).copy()
+x[0, 0] = 447387.59375
+weight, bias = numpy.ones(1), numpy.zeros(1)
+running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
 dy = z = None
 dtype, parameter_dtype = 'float32', 'float32'
 if "--workaround" in sys.argv:
     dtype = parameter_dtype = "float64"
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][0, 1, 0, 0].item(), 0.0
-print(f"y[0, 1, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.0187 else 1)  # what rounding explains
+got, expected = outputs["y"][0, 0].item(), 31.98437101963153
+print(f"y[0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.121 else 1)  # what rounding explains

@@ -1,4 +1,4 @@
-# onnxruntime.optimized: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
+# onnxruntime.unoptimized: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
 import sys, numpy
 import os
 import time
@@ -117,7 +117,7 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_onnxruntime, optimized=True, after_conv=False), call, channel_axis=1)[0]
+    return call_library(partial(prepare_onnxruntime, optimized=False, after_conv=False), call, channel_axis=1)[0]
 
 THREADS, ONLY_Y = 1, False
 x = numpy.tile(numpy.float64([[446387.25]]), 1024)[:, :1024].reshape(1, 1024).swapaxes(0, 1).copy()

@@ -1,13 +1,4 @@
-# Batch norm, paddle.nchw: Long sums run through a fixed number of lanes
-
-## Conditions
-
-Of the inputs tried, it happens only in training, when n ≥ 512, and n ≥ 65,536 or H ≠ W, and x.numel() ≥ 2,048. Seen in 3 failing cases of paddle.nchw fp32.
-
-## To reproduce
-
-```python
-# paddle.nchw: Long sums run through a fixed number of lanes. Exits 1 while the fault is there.
+# paddle.nchw: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
 import sys, numpy
 import os
 import time
@@ -115,43 +106,14 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     return call_library(partial(prepare_paddle, data_format='NCHW'), call, channel_axis=1)[0]
 
 THREADS, ONLY_Y = 1, False
-x = numpy.tile(numpy.float64([[27.35213851928711], [-30.055160522460938]]), 9797)[:, :9797].reshape(2, 1, 97, 101).swapaxes(0, 1).copy()
-weight, bias = numpy.ones(2), numpy.zeros(2)
-running_mean, running_var = numpy.zeros(2), numpy.zeros(2)
+x = numpy.tile(numpy.float64([[892774.75]]), 512)[:, :512].reshape(1, 512).swapaxes(0, 1).copy()
+weight, bias = numpy.ones(1), numpy.zeros(1)
+running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
 dy = z = None
 dtype, parameter_dtype = 'float32', 'float32'
 if "--workaround" in sys.argv:
     dtype = parameter_dtype = "float64"
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][0, 1, 0, 0].item(), 0.0
-print(f"y[0, 1, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.0363 else 1)  # what rounding explains
-```
-
-## Got and expected
-
-```
-y[0, 1, 0, 0]: got -0.0791015625, expected 0.0
-```
-
-## Cause
-
-A precision trade-off, which starts in the statistics. After one large term, the sum for the mean loses 309 of its 4,947 terms, and not when that term comes last. Here y is right once the values are integers that add up exactly, and also with 16 terms.
-
-Suggested fix: Sum in blocks and merge the blocks as a tree, or accumulate in a wider format.
-
-## Way round
-
-Widen x and the parameters to fp64, and round the results back. It mends the 3 failing inputs tried; the error goes from 100% to 0, in 4 times the time. The script applies it when run with `--workaround`.
-
-## Versions
-
-- cpu: AMD EPYC
-- instructions: AVX512
-- cores: 2
-- system: Linux x86\_64
-- python: 3.11.7
-- torch: 2.13.0+cpu
-- numpy: 2.4.6
-- bnaudit: 0.1.0
-- paddle: 3.3.1
+got, expected = outputs["running_var"][0].item(), 0.0
+print(f"running_var[0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.29 else 1)  # what rounding explains

@@ -1,13 +1,4 @@
-# Batch norm, paddle.nhwc: Long sums run through too few accumulators
-
-## Conditions
-
-Of the inputs tried, it happens only when n ≥ 128. Seen in 141 failing cases of paddle.nhwc fp32.
-
-## To reproduce
-
-```python
-# paddle.nhwc: Long sums run through too few accumulators. Exits 1 while the fault is there.
+# paddle.nchw: One value per channel gives a wrong answer. Exits 1 while the fault is there.
 import sys, numpy
 import os
 import time
@@ -112,47 +103,15 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_paddle, data_format='NHWC'), call, channel_axis=-1)[0]
+    return call_library(partial(prepare_paddle, data_format='NCHW'), call, channel_axis=1)[0]
 
 THREADS, ONLY_Y = 1, False
-x = numpy.tile(numpy.float64([[446387.25]]), 1024)[:, :1024].reshape(1, 1024).swapaxes(0, 1).copy()
-x[0, 0] = 447387.59375
+x = numpy.float64([[[[-0.2366773784160614]]]])
 weight, bias = numpy.ones(1), numpy.zeros(1)
 running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
 dy = z = None
 dtype, parameter_dtype = 'float32', 'float32'
-if "--workaround" in sys.argv:
-    dtype = parameter_dtype = "float64"
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][0, 0].item(), 31.98437101963153
-print(f"y[0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.121 else 1)  # what rounding explains
-```
-
-## Got and expected
-
-```
-y[0, 0]: got 31.615234375, expected 31.98437101963153
-```
-
-## Cause
-
-A precision trade-off, which starts in the statistics. After one large term, the sum for the mean loses 1,022 of its 1,024 terms, and not when that term comes last. Here y is right once the values are integers that add up exactly, and also with 8 terms. PyTorch's own kernel fails this case too, in the same way.
-
-Suggested fix: Sum in blocks and merge the blocks as a tree, or accumulate in a wider format.
-
-## Way round
-
-Widen x and the parameters to fp64, and round the results back. It mends the 8 failing inputs tried; the error goes from 12% to 5.2e-9, in 3.3 times the time. The script applies it when run with `--workaround`.
-
-## Versions
-
-- cpu: AMD EPYC
-- instructions: AVX512
-- cores: 2
-- system: Linux x86\_64
-- python: 3.11.7
-- torch: 2.13.0+cpu
-- numpy: 2.4.6
-- bnaudit: 0.1.0
-- paddle: 3.3.1
+got, expected = outputs["y"][0, 0, 0, 0].item(), 0.0
+print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.000286 else 1)  # what rounding explains
