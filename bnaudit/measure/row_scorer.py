@@ -63,14 +63,14 @@ class RowScorer(Scorer):
             self._x = decode(case.x) + decode(case.z)
             self._x = encode(self._x, case.format) if self._conventions.rounds_sum else self._x
         self._x = self._rows(self._x)
-        _, groups, _, image = self._grouping.view
+        groups = self._grouping.view[1]
         weight = np.ones(case.channels) if case.weight is None else decode(case.weight)
         bias = np.zeros(case.channels) if case.bias is None else decode(case.bias)
         one = float(self._conventions.one_plus_weight and case.weight is not None)
         vectors = np.array([one + weight, bias, one + np.abs(weight)])
         self._check_sizes(np.abs(vectors).max(), case.running_mean, case.running_var, case.dsum)
         self._largest_weights = vectors[affine.SIZE].reshape(groups, -1).max(1)
-        self._parameters = np.pad(vectors.repeat(image, 1), ((0, 0), (0, WIDTH)))
+        self._parameters = np.pad(vectors, ((0, 0), (0, WIDTH)))
 
     def _rows(self, tensor: Array) -> Array:
         """As the (N, C, ...) tensor of a batch norm over one sample."""
@@ -155,7 +155,8 @@ class RowScorer(Scorer):
         has_sums = not arrays.keys().isdisjoint(GRADIENT_SUMS)
         # A row's last lanes may run on into the blocks that follow, and add zeros there.
         sums = np.zeros(((groups * blocks + WIDTH) * has_sums, affine.SUMS, WIDTH))
-        addresses = self._parameters.ctypes.data, sums.ctypes.data * has_sums
+        spread = np.zeros((len(self._parameters), affine.STRIP))
+        addresses = self._parameters.ctypes.data, spread.ctypes.data, sums.ctypes.data * has_sums
         weights = affine.Affine(*addresses, self._parameters.strides[0], groups, blocks, image, 0, 0)
         saved, statistics, largest_xh = [], [], 0.0
         for own, table in self._batches(span):

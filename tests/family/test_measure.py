@@ -31,6 +31,7 @@ SHAPES = [
     (70, 6, 8),
     (2, 6, 2, 3, 4),
     (9, 24, 1),
+    (2, 6, 19, 37),
 ]
 
 
@@ -103,6 +104,16 @@ def test_the_fused_scorer_agrees_with_the_plain_one(op, seed, monkeypatch):
 def test_it_agrees_with_mpmath_in_fp64_too(op, seed):
     case = expand(drawn(op, seed, ["fp64"] if seed % 3 else ["fp32"], SHAPES[:4]), fused=not seed)
     assert spot_check_case(case).worst_share < 1e-3
+
+
+@pytest.mark.parametrize("op", ["group_norm", "instance_norm"])
+@pytest.mark.parametrize("image", [2, 15, 16, 17, 255, 700, 1024, 1025, 2500])
+def test_each_value_gets_its_own_channels_parameters(op, image):
+    case = expand(Recipe().but(op=op, shape=(2, 6, image), groups=2))
+    exact_answers = PlainMeasure(case, Conventions()).exact
+    errors = scorer_for(case).score({name: right.astype(np.float32) for name, right in exact_answers.items()})
+    assert errors.keys() >= {"y", "dx", "dweight", "dbias"}
+    assert max(error.ratio for error in errors.values()) <= 1
 
 
 @each_op

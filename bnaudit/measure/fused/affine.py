@@ -13,8 +13,10 @@ from bnaudit.measure.fused import formulas as f
 from bnaudit.measure.fused import lanes
 from bnaudit.measure.fused.double_double import Pair
 from bnaudit.measure.fused.lanes import WIDTH, Lanes, larger
+from bnaudit.measure.fused.tiles import ALONE, TILE
 
-WEIGHT, BIAS, SIZE = range(3)  # rows of float64, each with a value for every position of every group
+WEIGHT, BIAS, SIZE = range(3)  # rows of float64, each with a value for every parameter, and spare lanes
+STRIP = ALONE * TILE + WIDTH  # the length of those rows once they are spread over a strip's positions
 # The sums for the parameters' gradients come in blocks, with lanes for each of these. Two are double-doubles.
 DWEIGHT, DBIAS, S_DWEIGHT, S_DBIAS, MAX_DY, SPARE, SUMS = 0, 2, 4, 5, 6, 7, 8
 BLOCK_BYTES = 8 * WIDTH * SUMS
@@ -22,6 +24,7 @@ BLOCK_BYTES = 8 * WIDTH * SUMS
 
 class Affine(NamedTuple):
     parameters: int  # addresses
+    spread: int  # room for three rows of STRIP
     sums: int  # 0 if no parameter's gradient is judged
     pitch: int  # bytes between the rows of parameters
     groups: int
@@ -31,15 +34,33 @@ class Affine(NamedTuple):
     start: int  # its first position
 
 
+@jit.strict
+def _spread(source: int, target: int, image: int, start: int, count: int) -> None:
+    """Repeat each parameter over its image, for `count` positions from `start`."""
+    member, at, end = start // image, 0, image - start % image
+    while at < count:
+        value = lanes.full(jit.f64_at(source)[member])
+        while at < min(end, count):  # the next parameter overwrites what runs over
+            lanes.write(target + 8 * at, value)
+            at += WIDTH
+        member, at, end = member + 1, end, end + image
+
+
 @jit.pruned
-def placed(affine: Affine | None, row: int, start: int, n: int, channel: int) -> Affine | None:
-    """For one strip."""
+def placed(affine: Affine | None, row: int, start: int, count: int, n: int, channel: int) -> Affine | None:
+    """For one strip, with parameters for its first `count` positions."""
     if affine is None:
         return None
-    group = row % affine.groups
+    group, image = row % affine.groups, affine.image
     sums = affine.sums and affine.sums + BLOCK_BYTES * affine.blocks * group
-    at = affine.parameters + 8 * (group * n + start)
-    return Affine(at, sums, affine.pitch, affine.groups, affine.blocks, affine.image, channel, start)
+    if image == 1:
+        at, pitch = affine.parameters + 8 * (group * n + start), affine.pitch
+    else:
+        at, pitch = affine.spread, 8 * STRIP
+        for which in range(SIZE + 1):
+            source = affine.parameters + which * affine.pitch + 8 * group * affine.blocks
+            _spread(source, at + which * pitch, image, start, count)
+    return Affine(at, affine.spread, sums, pitch, affine.groups, affine.blocks, image, channel, start)
 
 
 @jit.contracted

@@ -115,7 +115,7 @@ def _run(
                         sampled |= int(serial == int((serial + 0.5) / every) * every) << bit
                         serial += tiles_in_channel if across else 1
                     channel_at = table + 8 * f.COLUMNS * (first + row)
-                    weights = placed(affine, first + row, start, n, channel_at)
+                    weights = placed(affine, first + row, start, count * (step != VALUES), n, channel_at)
                     strip = Strip(tensors, work, row, count, across, is_gated, weights)
                     _take(code, strip, step, channel_at, settings, tallies, (first + row, start, sampled))
                 start += count
