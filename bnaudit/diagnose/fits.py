@@ -30,6 +30,7 @@ _BITS_NEEDED, _BITS_OF_A_CHANNEL = 16, 4
 _FRESH_INPUTS = 6  # at most
 _LONGEST = 1 << 18  # values in a channel: beyond that, trying every formula takes many seconds
 FAR = 64  # |mean|/std at which a rounded mean outweighs any other rounding
+_OF_THE_COUNT = ("wrong_count", "dropped_elements")
 _ROUND = 0.02  # a fitted factor this near a round one is that
 
 
@@ -299,6 +300,25 @@ def _narrowed(lab: Lab, symptom: Symptom, rivals: Sequence[str]) -> Sequence[str
     return rivals
 
 
+def _holding_at_another_count(lab: Lab, symptom: Symptom, rivals: list[Variant]) -> list[Variant]:
+    """On one shape, a wrong count or a cut may give the error of quite another fault, by coincidence."""
+    own = symptom.recipe
+    if not own.grouping.pools or not any(v.cause in _OF_THE_COUNT for v in rivals):
+        return rivals
+    shape = list(own.shape)
+    axis = max((0, *range(2, len(shape))), key=shape.__getitem__)
+    shape[axis] += shape[axis] // 2 + 1
+    longer = own.but(shape=tuple(shape))
+    if not lab.is_quick(longer) or not (other := _compared(lab, symptom, longer)):
+        return rivals
+    same = other.fitting(other.named(v.words for v in rivals))
+    if holding := [v for v in rivals if v.words in same]:
+        return holding
+    keys = {v.key for v in rivals}
+    kin = other.fitting(v for v in (*other.variants, *_fitted(other.observed)) if v.key in keys)
+    return [v for v in rivals if v.cause not in _OF_THE_COUNT or any(v.key == k.key for k, _ in kin.values())]
+
+
 def _eligible(lab: Lab, symptom: Symptom, every: list[Variant]) -> list[Variant]:
     """Those worth trying.
 
@@ -330,12 +350,10 @@ def by_formula(lab: Lab, symptom: Symptom) -> Outcome:
             inputs += bool(fitting)
             bits |= {words: bits[words] + more for words, (_, more) in fitting.items()}
     rivals = _narrowed(lab, symptom, [words for words in bits if bits[words] >= _BITS_NEEDED])
-    if not rivals:
+    left = _holding_at_another_count(lab, symptom, [candidates[words][0] for words in rivals])
+    if not left:
         return RuledOut(f"{len({variant.words for variant in first.variants}):,} faulty formulas")
-    variant = max(
-        (candidates[words][0] for words in rivals),
-        key=lambda v: (first.outputs_matched(v), first.observed.fits_closely(v.steps)),
-    )
+    variant = max(left, key=lambda v: (first.outputs_matched(v), first.observed.fits_closely(v.steps)))
     fresh_inputs = counted(inputs, "fresh input")
     return _proof(
         variant, symptom, f"A batch norm that {variant.words} predicted {symptom.output} on {fresh_inputs}."

@@ -12,7 +12,7 @@ from bnaudit.diagnose.pattern import wrong_tail
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import CLEAR, Symptom
 from bnaudit.outputs import BACKWARD, FULL_SIZE, MEANS, channel_of
-from bnaudit.recipe import SHARING_STRIDES, Recipe
+from bnaudit.recipe import DENSE_LAYOUTS, SHARING_STRIDES, Recipe, Strides
 
 # A response, as a share of the right one. Between these two it is neither absent nor there.
 _ABSENT, _PRESENT = 0.05, 0.6
@@ -135,10 +135,13 @@ class _Spikes:
 def by_spikes(lab: Lab, symptom: Symptom) -> Outcome:
     """A large value moves the output from one place of a channel, and not from another."""
     recipe, output = symptom.recipe, symptom.output
-    is_shared = recipe.strides.of("dy" if output in BACKWARD else "x") in SHARING_STRIDES
+    strides = recipe.strides.of("dy" if output in BACKWARD else "x")
+    is_shared = strides in SHARING_STRIDES
     has_sums = recipe.training or output in ("dbias", "dweight")
     if is_shared or not has_sums or not (recipe.has_outlier or symptom.seen_in(lab.measure(plain(recipe)))):
         return None
+    if strides not in DENSE_LAYOUTS and symptom.is_gone_in(lab.measure(recipe.but(strides=Strides()))):
+        return None  # a value is missed too where the wrong stride steps over it
     first = _Spikes(lab, symptom, _SEEDS[0])
     responses = {name: first.response(place) for name, place in first.places.items()}
     absent = next((name for name, share in responses.items() if share < _ABSENT), None)

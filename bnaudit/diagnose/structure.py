@@ -12,7 +12,7 @@ from bnaudit.diagnose.influence import leak
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.pattern import scatter
 from bnaudit.diagnose.simplify import plain
-from bnaudit.diagnose.symptom import REMOVED, Symptom, capped_ratio
+from bnaudit.diagnose.symptom import CLEAR, REMOVED, Symptom, capped_ratio
 from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS
 from bnaudit.recipe import DENSE_LAYOUTS, PLAIN_CALL, SHARING_STRIDES, Recipe, Strides
 from bnaudit.results.measurement import FAULTS
@@ -172,7 +172,24 @@ def _misreading(lab: Lab, symptom: Symptom) -> str:
             or scatter(worst, full_size, symptom.share / REMOVED) > _MISPLACED
         ):
             return f"{full_size} is built from the wrong elements"
-    return ""
+    return next((f"it reads memory outside {n}" for n in ("x", "dy") if _reads_gaps(lab, symptom, n)), "")
+
+
+def _reads_gaps(lab: Lab, symptom: Symptom, name: str) -> bool:
+    """No arithmetic on a tensor of zeros is far off, so an error that is left comes from between them."""
+    recipe, output = symptom.recipe, symptom.output
+    if recipe.strides.of(name) in DENSE_LAYOUTS:
+        return False
+    values = lab.values(recipe)
+    zeros = values.with_tensors({name: np.zeros_like(getattr(values, name))})
+
+    def shown(strides: Strides) -> Symptom | None:
+        trial = lab.trial(recipe.but(strides=strides), output, zeros)
+        return symptom.seen_in(trial.measurement) if trial else None
+
+    seen = shown(recipe.strides)
+    is_far_off = seen and not seen.is_non_finite and seen.capped_ratio > CLEAR
+    return bool(is_far_off) and not shown(replace(recipe.strides, **{name: "contiguous"}))
 
 
 def _mending_layout(lab: Lab, symptom: Symptom) -> str:

@@ -147,6 +147,36 @@ class BiasSharesRunningMean(TwoPass):
         return super().normalise(x, mean, invstd, weight, bias + 0.1 * mean * self.training)
 
 
+def _with_statistics_of(source, x, running_mean, running_var, weight, bias, training, momentum, eps):
+    """A float64 batch norm in autograd, whose statistics come from `source`: a row for each channel."""
+    if not training:
+        return SOUND(x, running_mean, running_var, weight, bias, training, momentum, eps)
+    each, n = (-1, *[1] * (x.ndim - 2)), x.numel() // x.shape[1]
+    wide = x.double()
+    var, mean = torch.var_mean(source(wide), 1, correction=0)
+    if running_mean is not None:
+        for running, batch in ((running_mean, mean), (running_var, var * n / max(n - 1, 1))):
+            running.copy_(running.double().lerp(batch.detach(), momentum))
+    y = (wide - mean.view(each)) * (var.view(each) + eps).rsqrt()
+    return (y if weight is None else y * weight.view(each) + bias.view(each)).to(x.dtype)
+
+
+def _rows(x):
+    return x.transpose(0, 1).reshape(x.shape[1], -1)
+
+
+def statistics_of_one_launch(x, *arguments):
+    """Just past 2**17 values, its dx looks as though 1/n were held in fp16."""
+    return _with_statistics_of(lambda wide: _rows(wide)[:, : 1 << 17], x, *arguments)
+
+
+def statistics_ignore_row_stride(x, *arguments):
+    read = x.detach()
+    if x.ndim == 4 and x.stride(3) == 1 and x.stride(2) > x.shape[3]:
+        read = read.as_strided(x.shape, (*x.stride()[:2], x.shape[3], 1))
+    return _with_statistics_of(lambda wide: _rows(read + (wide - wide.detach())), x, *arguments)
+
+
 def bends_y(*arguments):
     y = SOUND(*arguments)
     return y + (y.detach() * 7).sin() / 2 if y.ndim == 4 else y

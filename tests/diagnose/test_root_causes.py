@@ -74,6 +74,19 @@ def test_a_defect_is_one_root_cause(kernel, options, cause, kind, stage, when):
     assert all(root.applies_to(m) for m in run.measurements if m.exceeds() and m.recipe.range != "extreme")
 
 
+def test_values_that_a_wrong_stride_steps_over_are_not_called_dropped():
+    run = bnaudit.sweep(faults.statistics_ignore_row_stride, **SMALL | {"layout": "strided"})
+    assert [(root.cause, root.stage) for root in run.root_causes] == [("stride_handling", "statistics")]
+
+
+@pytest.mark.slow
+def test_a_count_or_a_cut_that_fits_one_shape_by_coincidence_is_not_named():
+    run = bnaudit.sweep(faults.statistics_of_one_launch, **SMALL | {"shape": (2, 2, 65541)})
+    assert [root.title for root in run.root_causes if root.cause != "unknown"] == [
+        "It takes its statistics without all past the first 131,072 values of each channel"
+    ]
+
+
 def test_an_error_that_fades_as_x_shrinks_is_no_overflow():
     run = bnaudit.sweep(faults.BiasSharesRunningMean(), **SMALL | {"dtype": "fp32"})
     assert {root.cause for root in run.root_causes} == {"unknown"}

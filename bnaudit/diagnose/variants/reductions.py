@@ -16,6 +16,7 @@ from bnaudit.formats import Format
 from bnaudit.inputs.shapes import Shape
 
 _BLOCKS = tuple(1 << exponent for exponent in range(1, 17))
+_LAUNCHES = (*_BLOCKS, 1 << 17)  # up to half the longest channel that formulas are tried on
 _PARTS = (2, 3, 4, 8, 16, 32)
 
 
@@ -116,7 +117,8 @@ def _dropped(shape: Shape) -> Iterator[Variant]:
                 length,
                 length // block * block,
             )
-            cuts[f"all past the first {block:,} values of each {name}"] = length, block
+        for limit in (limit for limit in _LAUNCHES if limit < length):
+            cuts[f"all past the first {limit:,} values of each {name}"] = length, limit
     for block in (block for block in (*_BLOCKS, 65535) if block < shape[0]):
         cuts[f"what follows the last whole {block:,} samples"] = n, shape[0] // block * block * image
         cuts[f"all past the first {block:,} samples"] = n, block * image
