@@ -25,6 +25,7 @@ _SHORTEST_CHAIN = 24  # terms. A tree over any n loses fewer, and so few cannot 
 _LONG_ENOUGH = 4096  # values, for a first probe: even 128 lanes then have a chain to show
 _LARGE = 2.0**14  # near the top of fp16, which leaves the most room beneath it
 _NARROW_GAP = 12  # bits below the large term: lost in fp16 and bf16, and kept in fp32
+_KEPT_BITS = 3  # terms so many bits above those that an accumulator absorbs are added exactly
 _EXACT_IN_16_BITS = 128  # terms of ±1
 _BEYOND_LUCK = 8  # channels
 _SUM_NAMES = {
@@ -190,6 +191,9 @@ def by_length(lab: Lab, symptom: Symptom) -> Outcome:
         return RuledOut("rounding in long sums")
     if _loss(lab, _probe(probed), loss.output, _NARROW_GAP, _SHORTEST_CHAIN):
         return None  # the accumulator is narrow, which matters more than its length
+    kept = _loss(lab, _probe(probed), loss.output, gap - _KEPT_BITS, _SHORTEST_CHAIN)
+    if kept and kept.terms > loss.terms / 2:
+        return None  # so are the partial sums, if they lose terms that the accumulator keeps
     words = (
         f"After one large term, {loss}, and not when that term comes last. Here {output} is right once "
         f"the values are integers that add up exactly, and also with {_length(short, output)} terms."

@@ -24,9 +24,9 @@ def _scaled_but_for(case: Case, name: str, channel: int) -> Case:
     """The case with all other channels of one tensor changed."""
     tensor = getattr(case, name)
     others = (np.arange(case.channels) != channel).reshape(-1, *[1] * max(tensor.ndim - 2, 0))
-    return case.with_tensors(
-        {name: encode(np.where(others, 3 * decode(tensor) + 1, decode(tensor)), format_of(tensor))}
-    )
+    values = decode(tensor)
+    moved = values + 2 * np.abs(values) + 1  # each by 1 or more, since a single bias may be all that leaks
+    return case.with_tensors({name: encode(np.where(others, moved, values), format_of(tensor))})
 
 
 def leak(lab: Lab, symptom: Symptom) -> str:
@@ -59,20 +59,23 @@ def _fresh(lab: Lab, symptom: Symptom) -> list[Symptom]:
     return [s for s in seen if s] if all(seen) else []
 
 
+def shows_in_few_channels(lab: Lab, symptom: Symptom) -> bool:
+    """A slip in the index of a block takes more channels than the block has. A wrong order does not."""
+    return bool(symptom.seen_in(lab.measure(with_row_count(symptom.recipe, _FEWER_THAN_A_BLOCK))))
+
+
 def by_other_channels(lab: Lab, symptom: Symptom) -> Outcome:
     fresh = _fresh(lab, symptom)
     if not fresh or symptom.recipe.channels == 1:
         return None
     if all(sources := [leak(lab, seen) for seen in fresh]):
         words = f"On two fresh inputs, {symptom.output} in one channel moves with {sources[0]} in the others."
-        # A slip in the index of a block takes more channels than the block has. A wrong order does not.
-        few = with_row_count(fresh[0].recipe, _FEWER_THAN_A_BLOCK)
-        if sources[0] in ("x", "dy") and symptom.seen_in(lab.measure(few)):
+        if sources[0] in ("x", "dy") and shows_in_few_channels(lab, fresh[0]):
             return proved(
                 by_other_channels, "stride_handling", words, "channels", title=CAUSES["channel_mixup"].title
             )
         return proved(by_other_channels, "channel_mixup", words)
-    return RuledOut("a mix-up of channels")
+    return None if any(sources) else RuledOut("a mix-up of channels")
 
 
 def by_unwritten_tail(lab: Lab, symptom: Symptom) -> Outcome:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bnaudit.arrays import same_bits
 from bnaudit.diagnose.causes import Outcome, Proof, RuledOut, proved
-from bnaudit.diagnose.influence import leak
+from bnaudit.diagnose.influence import leak, shows_in_few_channels
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.pattern import scatter
 from bnaudit.diagnose.simplify import plain
@@ -104,7 +104,11 @@ def by_history(lab: Lab, symptom: Symptom) -> Outcome:
 
 
 def _is_mended(symptom: Symptom, lab: Lab, changed: Recipe) -> bool:
-    after = lab.measure(changed)
+    if changed.strides.sharing == symptom.recipe.strides.sharing:
+        after = lab.measure(changed)
+    else:  # a stride of 0 also makes values equal, and the failure may need just that
+        trial = lab.trial(changed, symptom.output, lab.values(symptom.recipe))
+        after = trial.measurement if trial else None
     # Another order of summation moves a ratio a little, and may move it across the limit.
     left = capped_ratio(after.outputs.get(symptom.output)) if after else 0
     return symptom.is_gone_in(after) and left <= symptom.capped_ratio / REMOVED
@@ -162,10 +166,12 @@ def by_lost_update(lab: Lab, symptom: Symptom) -> Outcome:
 def _misreading(lab: Lab, symptom: Symptom) -> str:
     """The sign that the wrong elements are read, and not just that this layout has other code."""
     full_size = "dx" if symptom.output in BACKWARD else "y"
-    if source := leak(lab, symptom):
-        return f"one channel moves with {source} in the others"
     trial = lab.trial(symptom.recipe, full_size)
-    if trial and trial.measurement.outputs[full_size].verdict == "wrong":
+    is_wrong = trial and trial.measurement.outputs[full_size].verdict == "wrong"
+    # Another channel's weight or bias is a slip in the channel's index, whatever the layout.
+    if (source := leak(lab, symptom)) in ("x", "dy") and (is_wrong or shows_in_few_channels(lab, symptom)):
+        return f"one channel moves with {source} in the others"
+    if trial and is_wrong:
         worst = trial.around_worst(full_size, 1)
         if (
             not np.isfinite(worst.got(full_size)).all()

@@ -126,6 +126,16 @@ class SerialInStorageFormat(TwoPass):
         return tuple(torch.from_numpy(rows.cumsum(1)[:, -1:]).float() for rows in terms)
 
 
+class FewPartialSumsInFp16(TwoPass):
+    """Its dbias alone, from two or three blocks."""
+
+    def gradient_sums(self, dy, xh):
+        dbias, dweight = super().gradient_sums(dy, xh)
+        if dy.shape[1] > 512:
+            dbias = sum(self.total(part).half() for part in dy.chunk(-(-dy.shape[1] // 512), 1)).float()
+        return dbias, dweight
+
+
 class ParametersOfFirstBlock(TwoPass):
     def normalise(self, x, mean, invstd, weight, bias):
         return super().normalise(x, mean, invstd, weight[torch.arange(len(x)) % 64], bias)
@@ -175,6 +185,18 @@ def statistics_ignore_row_stride(x, *arguments):
     if x.ndim == 4 and x.stride(3) == 1 and x.stride(2) > x.shape[3]:
         read = read.as_strided(x.shape, (*x.stride()[:2], x.shape[3], 1))
     return _with_statistics_of(lambda wide: _rows(read + (wide - wide.detach())), x, *arguments)
+
+
+def statistics_of_first_samples(x, *arguments):
+    """Its dx is far off where all samples are equal, as they are under a stride of 0."""
+    return _with_statistics_of(lambda wide: _rows(wide[:1024]), x, *arguments)
+
+
+def channels_last_tail_takes_first_biases(x, running_mean, running_var, weight, bias, *arguments):
+    if bias is not None and x.ndim == 4 and x.stride(1) == 1:
+        body = len(bias) // 8 * 8
+        bias = torch.cat([bias[:body], bias[: len(bias) - body]])
+    return SOUND(x, running_mean, running_var, weight, bias, *arguments)
 
 
 def bends_y(*arguments):

@@ -8,8 +8,14 @@ from markdown_it import MarkdownIt
 
 import bnaudit
 from bnaudit import cli
-from bnaudit.recipe import Recipe
-from bnaudit.results import Measurement
+from bnaudit.diagnose.causes import RuledOut
+from bnaudit.diagnose.lab import Lab
+from bnaudit.diagnose.structure import by_strides
+from bnaudit.diagnose.symptom import Symptom
+from bnaudit.executor import open_executor
+from bnaudit.paths.user import path_of
+from bnaudit.recipe import Recipe, Strides
+from bnaudit.results import Measurement, Plan
 from bnaudit.results.contract import contracts
 from bnaudit.selftest import catalogue
 
@@ -85,6 +91,26 @@ def test_a_count_or_a_cut_that_fits_one_shape_by_coincidence_is_not_named():
     assert [root.title for root in run.root_causes if root.cause != "unknown"] == [
         "It takes its statistics without all past the first 131,072 values of each channel"
     ]
+
+
+def test_another_channels_bias_in_one_layout_is_a_mix_up_and_not_a_stride():
+    options = {"shape": (2, 11, 3, 5), "layout": "channels_last"}
+    run = bnaudit.sweep(faults.channels_last_tail_takes_first_biases, **SMALL | options)
+    assert {root.cause for root in run.root_causes} == {"channel_mixup"}
+
+
+def test_a_few_partial_sums_in_16_bits_are_no_long_chain():
+    run = bnaudit.sweep(faults.FewPartialSumsInFp16(), **SMALL | {"shape": (3, 4, 12, 16)})
+    assert {root.stage for root in run.root_causes} == {"backward_sums"}
+    assert "serial_summation" not in {root.cause for root in run.root_causes}
+
+
+def test_a_failure_that_needs_equal_values_is_not_blamed_on_a_stride_of_0():
+    executor = open_executor([path_of(faults.statistics_of_first_samples)])
+    lab = Lab(executor, executor.describe(["fp16"]), Plan(("fp16",), preset="quick"))
+    shared = lab.measure(Recipe("fp16", shape=(1025, 2), strides=Strides(x="expanded", dy="expanded")))
+    assert shared.outputs["dx"].exceeds()
+    assert isinstance(by_strides(lab, Symptom(shared, "dx")), RuledOut)
 
 
 def test_an_error_that_fades_as_x_shrinks_is_no_overflow():
