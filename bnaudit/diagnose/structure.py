@@ -189,13 +189,12 @@ def _reads_gaps(lab: Lab, symptom: Symptom, name: str) -> bool:
     values = lab.values(recipe)
     zeros = values.with_tensors({name: np.zeros_like(getattr(values, name))})
 
-    def shown(strides: Strides) -> Symptom | None:
-        trial = lab.trial(recipe.but(strides=strides), output, zeros)
-        return symptom.seen_in(trial.measurement) if trial else None
-
-    seen = shown(recipe.strides)
-    is_far_off = seen and not seen.is_non_finite and seen.capped_ratio > CLEAR
-    return bool(is_far_off) and not shown(replace(recipe.strides, **{name: "contiguous"}))
+    own = lab.trial(recipe, output, zeros)
+    seen = own and symptom.seen_in(own.measurement)
+    if not (seen and not seen.is_non_finite and seen.capped_ratio > CLEAR):
+        return False
+    dense = lab.trial(recipe.but(strides=replace(recipe.strides, **{name: "contiguous"})), output, zeros)
+    return dense is not None and not symptom.seen_in(dense.measurement)
 
 
 def _mending_layout(lab: Lab, symptom: Symptom) -> str:

@@ -187,6 +187,12 @@ def statistics_ignore_row_stride(x, *arguments):
     return _with_statistics_of(lambda wide: _rows(read + (wide - wide.detach())), x, *arguments)
 
 
+def ignores_row_stride_and_declines_contiguous(x, *arguments):
+    if x.is_contiguous():
+        raise NotImplementedError("contiguous x")
+    return statistics_ignore_row_stride(x, *arguments)
+
+
 def statistics_of_first_samples(x, *arguments):
     """Its dx is far off where all samples are equal, as they are under a stride of 0."""
     return _with_statistics_of(lambda wide: _rows(wide[:1024]), x, *arguments)

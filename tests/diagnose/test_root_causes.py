@@ -10,7 +10,7 @@ import bnaudit
 from bnaudit import cli
 from bnaudit.diagnose.causes import RuledOut
 from bnaudit.diagnose.lab import Lab
-from bnaudit.diagnose.structure import by_strides
+from bnaudit.diagnose.structure import _reads_gaps, by_strides
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.executor import open_executor
 from bnaudit.paths.user import path_of
@@ -105,9 +105,24 @@ def test_a_few_partial_sums_in_16_bits_are_no_long_chain():
     assert "serial_summation" not in {root.cause for root in run.root_causes}
 
 
+def lab_of(kernel):
+    executor = open_executor([path_of(kernel)])
+    return Lab(executor, executor.describe(["fp16"]), Plan(("fp16",), preset="quick"))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_proved"),
+    [(faults.statistics_ignore_row_stride, True), (faults.ignores_row_stride_and_declines_contiguous, False)],
+)
+def test_a_read_outside_a_tensor_needs_a_dense_control_that_ran(kernel, is_proved):
+    lab = lab_of(kernel)
+    sliced = lab.measure(Recipe("fp16", shape=(3, 4, 5, 7), strides=Strides(x="cropped")))
+    assert sliced.outputs["y"].exceeds()
+    assert _reads_gaps(lab, Symptom(sliced, "y"), "x") == is_proved
+
+
 def test_a_failure_that_needs_equal_values_is_not_blamed_on_a_stride_of_0():
-    executor = open_executor([path_of(faults.statistics_of_first_samples)])
-    lab = Lab(executor, executor.describe(["fp16"]), Plan(("fp16",), preset="quick"))
+    lab = lab_of(faults.statistics_of_first_samples)
     shared = lab.measure(Recipe("fp16", shape=(1025, 2), strides=Strides(x="expanded", dy="expanded")))
     assert shared.outputs["dx"].exceeds()
     assert isinstance(by_strides(lab, Symptom(shared, "dx")), RuledOut)
