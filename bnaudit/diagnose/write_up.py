@@ -106,6 +106,17 @@ def _fails_alike_on_torch(lab: Lab, example: Symptom) -> bool:
     return all(alike)  # where no fresh input fails
 
 
+def _is_torchs(lab: Lab, defect: Defect, example: Symptom) -> bool:
+    """Stray memory can swamp a sum anew on each call, while the same defect repeats in y or dx."""
+    if _fails_alike_on_torch(lab, example):
+        return True
+    if example.fault or example.output in FULL_SIZE or defect.is_unknown:
+        return False
+    m = example.measurement
+    others = (Symptom(m, name) for name in FULL_SIZE if name in m.outputs and m.outputs[name].exceeds())
+    return any(_fails_alike_on_torch(lab, other) and defect.proof_in(lab, other) for other in others)
+
+
 class WriteUp:
     def __init__(self, labs: Mapping[str, Lab], filed: Filed) -> None:
         self._labs, self._filed = labs, filed
@@ -290,7 +301,7 @@ class WriteUp:
             "",
             None,
         )
-        is_torchs = _fails_alike_on_torch(lab, lead.example)
+        is_torchs = _is_torchs(lab, defect, lead.example)
         examples = tuple(self._example(own, change, SAME_AS_TORCH * is_torchs) for own in shown)
         paths = tuple(dict.fromkeys(own.example.measurement.path for own in shown))
         also = list(dict.fromkeys(_title(d.proof) for d in members if d is not defect and not d.is_unknown))
