@@ -1,13 +1,18 @@
-"""Running a user's script in this process, as `python SCRIPT` would."""
+"""Running a user's script in this process, as `python SCRIPT` would, to the end of its last exit handler."""
 
+import atexit
+import builtins
+import io
 import os
+import pkgutil
 import runpy
 import signal
 import sys
-import traceback
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
+from importlib import import_module
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -45,16 +50,31 @@ def once_imported(name: str, then: Callable[[], object]) -> Iterator[None]:
 
 
 def run_script(script: str, arguments: Sequence[str], *, as_module: bool) -> None:
-    before = sys.argv, list(sys.path)
+    """Make it `__main__` for good, since its threads and exit handlers may pickle its classes."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    file = os.path.join(os.getcwd(), script)
     sys.argv = [script, *arguments]
-    sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(script))
-    try:
-        if as_module:
-            runpy.run_module(script, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(script, run_name="__main__")
-    finally:
-        sys.argv, sys.path[:] = before
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(file))
+    if as_module:
+        runpy._run_module_as_main(script)  # type: ignore[attr-defined]
+    elif pkgutil.get_importer(file):  # a folder or a zip file
+        sys.path[0] = file
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+    else:
+        vars(main).update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
+        content = main.__loader__.get_data(file)  # type: ignore[union-attr]
+        code = pkgutil.read_code(io.BytesIO(content)) or compile(content, file, "exec", dont_inherit=True)
+        exec(code, vars(main))
+
+
+def finish_script() -> None:
+    """Wait for its threads and run its exit handlers, as the interpreter would only after we had returned."""
+    for module in ("concurrent.futures.thread", "concurrent.futures.process"):
+        import_module(module)  # our own libraries may yet need these, which cannot be loaded after this
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
 
 
 def report_ending(error: BaseException) -> int:
@@ -66,5 +86,5 @@ def report_ending(error: BaseException) -> int:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("bnaudit.cli", "runpy")):
         frames = frames.tb_next
-    traceback.print_exception(type(error), error, frames)
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
     return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1

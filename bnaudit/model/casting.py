@@ -1,24 +1,17 @@
 """Casting a model while some of its batch-norm layers stay in fp32."""
 
-import re
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
-from functools import cache
 from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
-from bnaudit.aliases import recognise
-from bnaudit.case import VECTORS
 from bnaudit.errors import InputError
 from bnaudit.formats import Format, parse_format
-from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.outputs import RUNNING_STATISTICS
+from bnaudit.model.norm_layers import is_batch_norm, possible_ops
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,43 +40,6 @@ def float_tensors(module: nn.Module, *, recurse: bool = True) -> dict[str, Tenso
         module.named_buffers(recurse=recurse, remove_duplicate=False),
     )
     return {name: tensor for name, tensor in named if tensor.is_floating_point()}
-
-
-@cache
-def _role(name: str) -> str | None:
-    return recognise(name)
-
-
-def held_vectors(module: nn.Module) -> dict[str, Tensor]:
-    """Its own weight, bias and running statistics, under any of their usual names."""
-    own = {**module._parameters, **module._buffers}
-    return {role: t for name, t in own.items() if t is not None and (role := _role(name)) in VECTORS}
-
-
-def is_batch_norm(module: nn.Module, adding: str = "") -> bool:
-    """Whether it is one of torch's, or keeps running statistics as hand-written and frozen ones do.
-
-    `adding` names a buffer that it is about to get.
-    """
-    if isinstance(module, _BatchNorm | _InstanceNorm):
-        return isinstance(module, _BatchNorm)
-    roles = {_role(name) for name in (*float_tensors(module, recurse=False), adding)}
-    return roles >= set(RUNNING_STATISTICS)
-
-
-def is_layer_of(op: str, module: nn.Module, adding: str = "") -> bool:
-    """Whether it is one of torch's layers for the op, or looks like a hand-written one."""
-    if op == BATCH_NORM:
-        return is_batch_norm(module, adding)
-    if isinstance(module, tuple(getattr(nn, name) for name in OPS[op].modules)):
-        return True
-    kind = getattr(module, "original_name", type(module).__name__)
-    named = (
-        "rms_norm"
-        if re.search("(?i)rms_?norm|t5layernorm", kind)
-        else "layer_norm" * bool(re.search("(?i)layer_?norm", kind))
-    )
-    return named == op and "weight" in (*held_vectors(module), _role(adding))
 
 
 def keep_batchnorm_fp32(model: Model, dtype: object, layers: str | Iterable[str] | None = None) -> Model:
@@ -159,7 +115,7 @@ def _chosen(model: nn.Module, layers: str | Iterable[str] | None) -> tuple[list[
 def _layers_in(name: str, module: nn.Module) -> list[nn.Module]:
     if inside := [child for child in module.modules() if is_batch_norm(child)]:
         return inside
-    if any(is_layer_of(op, module) for op in OPS):
+    if possible_ops(module):
         return [module]
     raise InputError(
         f"{name!r} is a {type(module).__name__} with no batch norm in it; "

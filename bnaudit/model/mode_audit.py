@@ -9,11 +9,11 @@ from torch import nn
 
 from bnaudit.errors import InputError, NothingMeasuredError
 from bnaudit.formats import FORMATS
-from bnaudit.model.casting import is_batch_norm
 from bnaudit.model.data.batches import Batch
 from bnaudit.model.layers.kernels import KernelJudge
 from bnaudit.model.layers.rounding import ExactLayer, worse_of
 from bnaudit.model.nested import tensors_in
+from bnaudit.model.norm_layers import is_batch_norm
 from bnaudit.model.policies import advice
 from bnaudit.model.policies.builder import Policies
 from bnaudit.model.policies.comparison import PolicyRun, ReferenceStep, TrackedStatistics, correct

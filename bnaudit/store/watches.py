@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bnaudit.errors import InputError
-from bnaudit.store.files import REPORT, FileKind, FolderKind
+from bnaudit.store.files import PAGE, REPORT, FileKind, FolderKind, writing
 from bnaudit.store.versioned import StoredFormat
 
 FORMAT = StoredFormat("bnaudit-watch", "watch", {"version": 1})
@@ -26,6 +26,27 @@ def launched_rank() -> int | None:
 
 def folder_of_rank(out: Path, rank: int | None) -> Path:
     return out if rank is None else out / f"rank-{rank}"
+
+
+def claim_folder(out: Path, rank: int | None, *, overwrite: bool) -> None:
+    """Refuse this rank's folder, or remove the earlier watch, whose pass must not outlive a run that dies.
+
+    The first rank also removes those that a run with another number of ranks left.
+    """
+    own = folder_of_rank(out, rank)
+    WATCH_FOLDER.check(own, overwrite=overwrite)
+    if not overwrite:
+        return
+    size = os.environ.get("WORLD_SIZE", "")
+    taken = {folder_of_rank(out, each) for each in range(int(size))} if rank == 0 and size.isdecimal() else ()
+    others = [] if rank else [folder for folder in (out, *out.glob("rank-*")) if folder not in taken]
+    for folder in (own, *others):
+        if (folder / SUMMARY).is_file() and not WATCH_FOLDER.kind.is_foreign(folder / SUMMARY):
+            with writing(folder):
+                if not PAGE.is_foreign(folder / REPORT):
+                    (folder / REPORT).unlink(missing_ok=True)
+                for name in (WORST_CALL, SUMMARY):
+                    (folder / name).unlink(missing_ok=True)
 
 
 def watched_shapes(place: Path, op: str) -> dict[str, tuple[tuple[int, ...], ...]]:

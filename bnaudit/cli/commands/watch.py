@@ -1,6 +1,8 @@
+import json
+import os
 import shlex
 import sys
-from contextlib import ExitStack, nullcontext, redirect_stdout
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,49 +38,59 @@ def command(
     channels: Annotated[
         int | None, Option(metavar="N", min=1, help="Channels to take from a call.  [default: 2 to 16]")
     ] = None,
-    strict: Annotated[bool, Option("--strict", help="Exit 1 unless every layer is accurate.")] = False,
+    strict: Annotated[
+        bool, Option("--strict", help="Exit 1 unless all that ran was judged, and is accurate.")
+    ] = False,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Run your training script, and judge the batch-norm calls that it makes. Options go before SCRIPT."""
-    from bnaudit.cli.script import once_imported, report_ending, run_script
+    from bnaudit.cli.script import finish_script, once_imported, report_ending, run_script
+    from bnaudit.model.watching.abrupt_exit import before_abrupt_exit
     from bnaudit.ops import parse_ops
-    from bnaudit.store.watches import WATCH_FOLDER, folder_of_rank, launched_rank
+    from bnaudit.store.watches import claim_folder, launched_rank
 
     ops = parse_ops(op)
-    if not as_module and not Path(script).is_file():
-        hint = "; give the script itself, without python" * script.startswith("python")
+    if not as_module and not Path(script).is_file() and not (Path(script) / "__main__.py").is_file():
+        hint = "; give the script itself, without python" if script.startswith("python") else ""
         raise InputError(f"there is no file {script}{hint}")
     folder = (out.expanduser() if out else options.new_folder("watch-")).absolute()
-    WATCH_FOLDER.check(folder_of_rank(folder, launched_rank()), overwrite=overwrite)
+    claim_folder(folder, launched_rank(), overwrite=overwrite)
     started: list[Watch] = []
-    status = 0
-    with ExitStack() as stack:
+    stdout, process = sys.stdout, os.getpid()
 
-        def start() -> None:
-            from bnaudit.model.watching.watch import Watch
+    def start() -> None:
+        from bnaudit.model.watching.watch import Watch
 
-            line = shlex.join(["bnaudit", *context.obj])
-            watch = Watch(
-                None, folder, ops=ops, overwrite=overwrite, every=every, channels=channels, command=line
-            )
-            started.append(stack.enter_context(watch))
+        line = shlex.join(["bnaudit", *context.obj])
+        watch = Watch(
+            None, folder, ops=ops, overwrite=overwrite, every=every, channels=channels, command=line
+        )
+        started.append(watch.__enter__())
 
-        ending: BaseException | None = None
+    def conclude(status: int) -> int:
+        """Once the watch has ended: from the script's status to the command's."""
+        if as_json and started:
+            print(json.dumps(started[0].summary(), indent=2, allow_nan=False), file=stdout, flush=True)
+        if status:
+            return status
+        if not any(layer.calls for watched in started for layer in watched.layers):
+            return EXIT_NOTHING_MEASURED
+        return EXIT_GATE_FAILED if strict and not started[0].passed else 0
+
+    status, ending = 0, None
+    if as_json:
+        sys.stdout = sys.stderr  # for good, since the script's objects may still print as they are freed
+    with before_abrupt_exit(conclude), once_imported("torch", start):
         try:
-            with once_imported("torch", start), redirect_stdout(sys.stderr) if as_json else nullcontext():
-                run_script(script, arguments or [], as_module=as_module)
+            run_script(script, arguments or [], as_module=as_module)
         except BaseException as error:
             status, ending = report_ending(error), error
-        if not started:
-            start()
-        stack.__exit__(type(ending) if ending else None, ending, None)
-    (watched,) = started
-    if as_json:
-        from bnaudit.cli.terminal import print_json
-
-        print_json(watched.summary())
-    if not status and not any(layer.calls for layer in watched.layers):
-        status = EXIT_NOTHING_MEASURED
-    raise typer.Exit(status or EXIT_GATE_FAILED * (strict and not watched.passed))
+        try:
+            finish_script()
+        except KeyboardInterrupt as error:  # while it waited for a thread
+            status, ending = report_ending(error), error
+        import_module("torch")  # which starts the watch, if the script has not
+        started[0].__exit__(None, ending, None)
+    raise typer.Exit(conclude(status) if os.getpid() == process else status)

@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.model.casting import is_layer_of
 from bnaudit.model.data import images
 from bnaudit.model.data.batches import Batch, as_batch, each_batch, random_batches
 from bnaudit.model.data.sample_files import file_batches, inputs_and_labels
 from bnaudit.model.loading import LoadedModel
+from bnaudit.model.norm_layers import possible_ops
 from bnaudit.model.request import AuditRequest
 from bnaudit.model.running.isolation import OriginalGuard, private_copy, set_mode
 from bnaudit.model.running.runner import ModelError, Runner, class_scores
@@ -109,7 +109,7 @@ def _working_shape(loaded: LoadedModel, op: str) -> tuple[int, ...]:
         _probe(loaded, next(random_batches(shape, 2, 2, seed=0)))
     except ModelError as error:
         failure = f"fails on random input of shape {shape}; give --data or --input-shape ({error})"
-        if any(is_layer_of(op, module) for module in loaded.model.modules()):
+        if any(op in possible_ops(module) for module in loaded.model.modules()):
             raise InputError(f"the model {failure}") from error.__cause__
         raise NothingMeasuredError(
             f"the model has no {OPS[op].title.replace(' ', '-')} module to audit. "

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from bnaudit.arrays import Array, round_to, ulp
 from bnaudit.formats import Format
-from bnaudit.model.casting import held_vectors, torch_dtype
+from bnaudit.model.casting import torch_dtype
 from bnaudit.model.layers.kernel_totals import worse_kernels
+from bnaudit.model.norm_layers import held_vectors
 from bnaudit.model.records import STALL_LIMIT, Layer
 from bnaudit.model.running.isolation import private_copy
 from bnaudit.model.tracing.boundary import by_formula
@@ -33,10 +34,6 @@ def relative(difference: float, size: float) -> float:
     return difference / size if size and math.isfinite(difference) else math.inf
 
 
-def offsets(mean: Array, var: Array, eps: float) -> Array:
-    return _over(abs(mean), np.sqrt(var + eps))
-
-
 def shifts(got: Tensor, exact: Tensor, eps: float) -> Tensor:
     """How far running statistics move a normalised value of 0 or 1. Each has two rows, mean and variance."""
     spread = (exact[1] + eps).sqrt()
@@ -55,10 +52,10 @@ def _normalise(call: CapturedCall, x: Tensor, dtype: torch.dtype) -> Tensor:
             if name in RUNNING_STATISTICS:  # which the call may have changed since
                 tensor.copy_(call.vectors[name].view_as(tensor))
         try:
-            y: Tensor = layer.forward(x)
+            y: Tensor = layer.forward(x.movedim(-1, 1) if call.is_over_channels else x)
         except RuntimeError:  # it cannot mix these formats, which the run from end to end reports
             return by_formula(call, x, dtype)
-    return y.to(x.dtype)
+    return call.like_x(y).to(x.dtype)
 
 
 class ExactLayer:
@@ -92,7 +89,7 @@ class ExactLayer:
             layout=call.layout,
             kernel=call.kernel,
             n=call.n,
-            offset=float(offsets(self._mean, self._var, call.eps).max()),
+            offset=float(_over(abs(self._mean), np.sqrt(self._var + call.eps)).max()),
             largest=self._largest,
             smallest_std=math.sqrt(self._var.min()),
             largest_std=math.sqrt(self._var.max()),

@@ -33,6 +33,7 @@ class CapturedCall:
     dy: Tensor | None = None
     outputs: dict[str, Tensor] = field(default_factory=dict)  # what the model's own kernel gave
     boundary: nn.Module | None = None  # the layer, where it computes this itself and calls no operator
+    is_over_channels: bool = False  # that layer normalises its axis 1, which is the last axis here
     name: str = ""
     kind: str = ""
     keep: tuple[str, ...] = ()  # what keep_batchnorm_fp32 must be given to keep it
@@ -66,6 +67,12 @@ class CapturedCall:
             other = "channels_last" if self.x.movedim(1, -1).is_contiguous() else "strided"
             return f"{TORCH_CPU}.{'contiguous' if self.x.is_contiguous() else other}"
         return f"torch on {self.x.device.type}"
+
+    def like_x(self, gradient: Tensor) -> Tensor:
+        """A full-size gradient as autograd hands it over, with the axes of x."""
+        if self.is_over_channels:
+            return gradient.reshape(self.x.movedim(-1, 1).shape).movedim(1, -1)
+        return gradient.reshape(self.x.shape)
 
     def part(self, units: Sequence[int]) -> "CapturedCall":
         """A copy of a few units, on the host."""

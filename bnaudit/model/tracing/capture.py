@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from bnaudit.case import VECTORS
-from bnaudit.model.casting import float_tensors, held_vectors, is_layer_of
-from bnaudit.model.tracing.boundary import NoBatchNormError, at_boundary, understood, vectors_before
+from bnaudit.model.casting import float_tensors
+from bnaudit.model.norm_layers import held_vectors, possible_ops
+from bnaudit.model.tracing.boundary import UnreadableLayerError, at_boundary, vectors_now
 from bnaudit.model.tracing.call import CapturedCall
 from bnaudit.model.tracing.dispatch import Interceptor, named_arguments, operator_name
 from bnaudit.model.tracing.gradients import on_backward
-from bnaudit.model.tracing.live import LiveCall, listening
+from bnaudit.model.tracing.live import Listener, LiveCall, listening
 from bnaudit.model.tracing.modules import ROOT, ModuleTracer
-from bnaudit.ops import BATCH_NORM
+from bnaudit.ops import BATCH_NORM, OPS
 
 _FORWARD = {
     "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training",
@@ -40,7 +41,7 @@ def _identity(arguments: dict[str, Any]) -> tuple[object, ...]:
     return arguments["input"].shape, *(None if vector is None else vector.data_ptr() for vector in vectors)
 
 
-class Capture(Interceptor):
+class Capture(Interceptor, Listener):
     """Hands each call to `judge` as soon as it is whole: at once, or when its dy arrives."""
 
     def __init__(self, tracer: ModuleTracer, judge: Callable[[CapturedCall], None], op: str) -> None:
@@ -63,7 +64,7 @@ class Capture(Interceptor):
         """Wrap the forward pass and any backward pass."""
         with self._thread, ExitStack() as hooks, listening(self):
             for name, module in self._tracer.modules.items():
-                if is_layer_of(self._op, module) and not isinstance(module, torch.jit.ScriptModule):
+                if self._op in possible_ops(module) and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                     hooks.enter_context(
                         module.register_forward_hook(partial(self._leave, name), prepend=True)
@@ -97,7 +98,7 @@ class Capture(Interceptor):
         return result
 
     def _enter(self, name: str, module: nn.Module, inputs: Any) -> None:
-        self._entered[name] = len(self.names), vectors_before(module)
+        self._entered[name] = len(self.names), vectors_now(module)
 
     def _leave(self, name: str, module: nn.Module, inputs: Any, y: Any) -> None:
         """A layer that called no operator is judged at its boundary."""
@@ -105,31 +106,22 @@ class Capture(Interceptor):
         if len(self.names) > calls or torch._C._current_graph_task_id() != -1:
             return
         try:
-            x = inputs[0] if len(inputs) == 1 else None
-            call = self._thread.submit(understood, at_boundary(self._op, module, x, y, vectors)).result()[0]
-        except NoBatchNormError as error:
+            given = [each for each in inputs if isinstance(each, Tensor)]
+            boundary = at_boundary(module, given, y, vectors)
+            call = boundary.as_call(self._thread.submit(boundary.formula, [self._op]).result())
+        except UnreadableLayerError as error:
             self.unclear[name] = str(error)
             return
-        self._await_dy(self._named(replace(call, outputs={}), held_vectors(module)), y)
+        if call.op == self._op:
+            self._await_dy(self._named(replace(call, outputs={}), held_vectors(module)), y)
+        else:
+            self._tracer.other_norms[name] = OPS[call.op].title
 
     def heard(self, live: LiveCall) -> None:
-        if threading.current_thread() is self._own_thread and torch._C._current_graph_task_id() == -1:
-            self._await_dy(
-                self._named(
-                    replace(live.call, outputs={}),
-                    live.call.vectors | {n: t for n, t in live.call.outputs.items() if n != "y"},
-                ),
-                live.y,
-            )
-
-    def missed(self, module: nn.Module | None, reason: str) -> None:
-        """A layer that made no call is listed as not audited."""
-
-    def built(self, op: str, module: nn.Module) -> None:
-        """The copy is whole already."""
-
-    def quietly(self) -> AbstractContextManager[None]:
-        return nullcontext()
+        call, is_own = live.call, threading.current_thread() is self._own_thread
+        if isinstance(call, CapturedCall) and is_own and torch._C._current_graph_task_id() == -1:
+            updated = {name: tensor for name, tensor in call.outputs.items() if name != "y"}
+            self._await_dy(self._named(replace(call, outputs={}), call.vectors | updated), live.y)
 
     def _await_dy(self, call: CapturedCall, y: Tensor) -> None:
         self.names.append(call.name)
@@ -138,7 +130,7 @@ class Capture(Interceptor):
 
         def arrived(dy: Tensor, _: object) -> None:
             self._waiting.remove(entry)
-            self._hand_over(replace(call, dy=dy.reshape(call.x.shape)))
+            self._hand_over(replace(call, dy=call.like_x(dy)))
 
         if y.requires_grad:
             on_backward(y, {}, arrived)
@@ -190,6 +182,6 @@ class Capture(Interceptor):
         own = [prefix + key for key in float_tensors(module, recurse=False)]
         # A vector that is computed on the way is fp32 only if what it is computed from is.
         tensors = list(dict.fromkeys([*sources.values(), *(own if derived else ())]))
-        if name and tensors and is_layer_of(self._op, module) and set(tensors) >= set(own):
+        if name and tensors and self._op in possible_ops(module) and set(tensors) >= set(own):
             return (name, *(tensor for tensor in tensors if tensor not in own))
         return tuple(tensors)

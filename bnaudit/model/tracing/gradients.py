@@ -37,14 +37,21 @@ def _exits(first: Any, inputs: Mapping[str, Tensor]) -> dict[Any, list[tuple[int
 class _Collector:
     """It holds no node, which would make a cycle that Python cannot free."""
 
-    def __init__(self, owed: Counter[str], arrived: Arrived) -> None:
-        self._owed, self._arrived = owed, arrived
+    def __init__(self, owed: Counter[str], arrived: Arrived, copies: bool) -> None:
+        self._owed, self._arrived, self._copies = owed, arrived, copies
         self._dy: Tensor | None = None
         self._sums: dict[str, Tensor] = {}
         self._is_done = False
         self._pass: int | None = None
 
-    def hear(self, slots: list[tuple[int, str]], dy_slot: int | None, sent: Any, received: Any) -> None:
+    def _kept(self, gradient: Tensor) -> Tensor:
+        return gradient.detach().clone() if self._copies else gradient.detach()
+
+    def hear_dy(self, slot: int, received: Any) -> None:
+        if self._pass is None and received[slot] is not None:
+            self._dy = self._kept(received[slot])
+
+    def hear(self, slots: list[tuple[int, str]], sent: Any, received: Any) -> None:
         if self._pass is None:
             self._pass = torch._C._current_graph_task_id()
             if len(self._owed) and self._owed.total() > len(slots):  # this pass may not want them all
@@ -52,12 +59,10 @@ class _Collector:
         # In a later pass, as for a gradient penalty, more than dy flows through these nodes.
         if self._is_done or self._pass != torch._C._current_graph_task_id():
             return
-        if dy_slot is not None:
-            self._dy = received[dy_slot]
         for slot, name in slots:
             self._owed[name] -= 1
             if sent[slot] is not None:
-                part = sent[slot].detach()
+                part = self._kept(sent[slot])
                 self._sums[name] = self._sums[name] + part if name in self._sums else part
         if self._owed.total() <= 0:
             self._hand_over()
@@ -66,15 +71,16 @@ class _Collector:
         dy, whole = self._dy, {name: each for name, each in self._sums.items() if not self._owed[name]}
         self._is_done, self._dy, self._sums = True, None, {}
         if dy is not None:
-            self._arrived(dy.detach(), whole)
+            self._arrived(dy, whole)
 
 
-def on_backward(y: Tensor, inputs: Mapping[str, Tensor], arrived: Arrived) -> None:
+def on_backward(y: Tensor, inputs: Mapping[str, Tensor], arrived: Arrived, *, copies: bool = False) -> None:
     """Call `arrived` with dy and this call's own share of each gradient, in any shape of the right size.
 
-    `inputs` is keyed by those gradients.
+    `inputs` is keyed by those gradients. `copies` is for a backward pass that may overwrite them meanwhile.
     """
-    first, slot = y.grad_fn, y.output_nr
+    first: Any = y.grad_fn
+    slot = y.output_nr
     if first is None:
         return
     is_operator = "BatchNormBackward" in first.name()
@@ -83,6 +89,7 @@ def on_backward(y: Tensor, inputs: Mapping[str, Tensor], arrived: Arrived) -> No
     exits: dict[Any, list[tuple[int, str]]] = (
         {first: list(_OF_THE_OPERATOR)} if is_operator else {first: []} | _exits(first, inputs)
     )
-    collector = _Collector(Counter(name for slots in exits.values() for _, name in slots), arrived)
+    collector = _Collector(Counter(name for slots in exits.values() for _, name in slots), arrived, copies)
+    first.register_prehook(partial(collector.hear_dy, slot))
     for node, slots in exits.items():
-        node.register_hook(partial(collector.hear, slots, slot if node is first else None))
+        node.register_hook(partial(collector.hear, slots))

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from bnaudit.model.casting import float_tensors
 from bnaudit.model.nested import address
+from bnaudit.model.norm_layers import class_name
 from bnaudit.model.policies.operators import plain_name
 
 ROOT = "(model)"  # shown for the module whose name is empty
@@ -48,8 +49,7 @@ class ModuleTracer(TorchFunctionMode):
         return name in self._ran or isinstance(self.modules[name], torch.jit.ScriptModule)
 
     def kind_of(self, name: str) -> str:
-        module = self.modules[name]
-        return str(getattr(module, "original_name", type(module).__name__))
+        return class_name(self.modules[name])
 
     @contextmanager
     def following(self) -> Iterator[None]:

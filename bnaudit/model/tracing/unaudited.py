@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bnaudit.model.casting import is_batch_norm, is_layer_of
+from bnaudit.model.norm_layers import is_batch_norm, possible_ops
 from bnaudit.model.records import Unaudited
 from bnaudit.model.tracing.dispatch import Interceptor, operator_name
 from bnaudit.model.tracing.modules import ROOT, ModuleTracer
@@ -45,15 +45,14 @@ def unaudited(
     for name, module in tracer.modules.items():
         kind, is_leaf = tracer.kind_of(name), next(module.children(), None) is None
         ran = tracer.has_run(name)
-        other, is_own = (
-            tracer.other_norms.get(name, "batch norm" * is_batch_norm(module)),
-            is_layer_of(op, module),
-        )
+        other = tracer.other_norms.get(name, "batch norm" if is_batch_norm(module) else "")
+        is_own = op in possible_ops(module)
         if other and other != OPS[op].title:
             reason = f"{other}, not {OPS[op].title}"
         elif is_own and name not in audited:
-            never = OPS[op].in_its_words("a batch norm that the model never called")
-            reason = unclear.get(name, "it never calls torch's operator") if ran else never
+            reason = (
+                unclear.get(name, "it never calls torch's operator") if ran else "the model never called it"
+            )
         elif name in hand_written.modules and not is_own:
             reason = f"calls {hand_written.modules[name]} itself, so it may be a hand-written normalisation"
         elif ran and is_leaf and name not in audited and _NORM_NAME.search(kind):

@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from bnaudit.case import Conventions
 from bnaudit.errors import InputError
+from bnaudit.formats import parse_format
 from bnaudit.measure.plain import is_rounded_before_weight
 from bnaudit.measure.row_scorer import scorer_for
-from bnaudit.model.layers.rounding import offsets
 from bnaudit.model.tracing.call import CapturedCall, dense_array
+from bnaudit.ops import OPS
 from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS
 from bnaudit.results import OutputError
 from bnaudit.results.workloads import Grading, graded_outputs
@@ -30,6 +30,12 @@ class Judged:
     @property
     def grading(self) -> Grading:
         return graded_outputs(self.errors)
+
+    @property
+    def ill_conditioned(self) -> list[str]:
+        """The outputs that this call's input cannot tell from garbage."""
+        fmt = parse_format(self.call.x.dtype)
+        return [name for name, error in self.errors.items() if error.is_inconclusive(fmt)]
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -86,7 +92,19 @@ def has_gradients(call: CapturedCall) -> bool:
 
 
 def judge(call: CapturedCall) -> Judged | None:
-    """None where there is no exact answer, as for an input that holds NaN."""
+    """None where there is no exact answer, as for an input that holds NaN.
+
+    On centred rows a layer norm and an RMS norm have the same y, so there the gradients tell which it is.
+    """
+    judged = _judge_as_given(call)
+    is_either = call.boundary is not None and OPS[call.op].axis == -1 and "bias" not in call.vectors
+    if judged and is_either and judged.grading.grade != "accurate":
+        other = _judge_as_given(replace(call, op="rms_norm" if OPS[call.op].centred else "layer_norm"))
+        return other if other and other.grading.grade == "accurate" else judged
+    return judged
+
+
+def _judge_as_given(call: CapturedCall) -> Judged | None:
     if not has_gradients(call):
         call = _without(call, ("dy", *BACKWARD))
     statistics = [call.vectors[name] for name in RUNNING_STATISTICS if name in call.vectors]
@@ -99,6 +117,4 @@ def judge(call: CapturedCall) -> Judged | None:
         errors = scorer.score(outputs, any_format=True)
     except InputError:
         return None
-    exact = scorer.channel_statistics()
-    offset = float(np.max(offsets(exact["mean"], exact["var"], call.eps)))
-    return Judged(replace(call, boundary=None), errors, offset, rounds)
+    return Judged(replace(call, boundary=None), errors, scorer.largest_offset(), rounds)

@@ -1,12 +1,13 @@
 """One layer's totals over a run. None of them grows with the steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from bnaudit.formats import parse_format
+from bnaudit.model.tracing.boundary import Formula
 from bnaudit.model.tracing.call import CapturedCall
 from bnaudit.model.watching.drift import ExactCopy
 from bnaudit.model.watching.judging import Judged, headrooms, rough_statistics
@@ -15,13 +16,15 @@ from bnaudit.model.watching.records import Moment, Sample, WatchedLayer
 from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import BACKWARD
 from bnaudit.results import worst_verdict
+from bnaudit.results.measurement import why_inconclusive
 from bnaudit.results.workloads import GRADES, Grading
-from bnaudit.wording import counted
+from bnaudit.wording import counted, joined
 
 MOST_SAMPLES = 128
 _ELEMENTS = 1 << 19  # in the channels of one sample, within the next two bounds
 _FEWEST_CHANNELS, _MOST_CHANNELS = 2, 16
-_WHOLE = 1 << 22  # elements, up to which all rows are taken, as the gradients of their parameters need
+WHOLE = 1 << 22  # elements, up to which all rows are taken, as the gradients of their parameters need
+_MOST_RETRIES = 32  # of a stream's gradients. Loss scaling starts at 2^16, and halves at each overflow
 
 
 @dataclass(eq=False)
@@ -34,7 +37,8 @@ class Taken:
     position: int  # the training step that it falls in
     facts: dict[str, str]
     headroom: float
-    drift: float
+    stream: "Stream"
+    drift: float = 0.0
     overflowed: bool = False  # its outputs hold NaN or inf, rightly or not
 
 
@@ -46,7 +50,23 @@ class Stream:
     seconds: float = 0.0
     next_channel: int = 0
     waiting: Taken | None = None
-    reading: int | None = None  # of a layer that is read at its boundary
+    formula: Formula | None = None  # of a layer that is read at its boundary
+    owed: set[str] = field(default_factory=set)  # the outputs that it has given
+    judged: set[str] = field(default_factory=set)
+    retries: int = 0
+
+    @property
+    def unjudged(self) -> list[str]:
+        return [name for name in ("y", *BACKWARD) if name in self.owed - self.judged]
+
+    @property
+    def can_retry(self) -> bool:
+        return self.retries < _MOST_RETRIES
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether its next call is to be sampled whatever that costs, since an output was never judged."""
+        return self.can_retry and not self.owed <= self.judged
 
 
 def _merged(first: Sample, second: Sample) -> Sample:
@@ -77,15 +97,18 @@ class LayerWatch:
     exact_copy: ExactCopy = field(default_factory=ExactCopy)
     rests_until: int = 0  # the step from which its running statistics are followed again
     steps: dict[bool, int] = field(default_factory=lambda: {True: 0, False: 0})  # by whether in training
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the largest, in `train` and `eval`
+    has_heard_gradients: bool = False
+    has_own_backward: bool = False  # an autograd.Function gives them, where they cannot be heard
+    has_odd_statistics: bool = False  # it keeps them itself, and they are no moving averages
+    _ill_conditioned: str = ""  # where an input first was
     _pass: int = -1
     _seen: int = 0
     _units: int = 0
     _n: int = 0
     _judged: int = 0
     _unjudged: int = 0
-    _differentiated: bool = False
     _rounds_first: bool = False
-    _shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     _channels: set[int] = field(default_factory=set)
     _verdict: str = "unsupported"
     _errors: dict[str, float | None] = field(default_factory=dict)
@@ -95,17 +118,16 @@ class LayerWatch:
     _history: list[Sample] = field(default_factory=list)
     _span: int = 1  # steps in each sample of the history
 
-    def count(self, site: Site, call: CapturedCall, *, is_new_step: bool, wants_gradients: bool) -> Moment:
+    def count(self, site: Site, call: CapturedCall, *, is_new_step: bool) -> Moment:
         """Take note of a call. Checkpointing makes one again, in the same step."""
         if (is_new_step and site.number != self._pass) or not self.steps[site.is_training]:
             self._pass = site.number
             self.steps[site.is_training] += 1
         mode = "train" if call.training else "eval"
-        if call.x.numel() > math.prod(self._shapes.get(mode, (0,))):
-            self._shapes[mode] = tuple(call.x.shape)
+        if call.x.numel() > math.prod(self.shapes.get(mode, (0,))):
+            self.shapes[mode] = tuple(call.x.shape)
             self._units, self._n = max(self._units, call.units), max(self._n, call.n)
         self._seen += 1
-        self._differentiated |= wants_gradients
         return Moment(self.steps[site.is_training] - 1, site.is_training)
 
     def take(
@@ -118,7 +140,7 @@ class LayerWatch:
     ) -> Taken:
         """Copy the channels that are named; or else the next few in turn, and the one furthest from 0."""
         (mean, var), width = rough_statistics(call), call.units
-        if channels is None and OPS[call.op].axis == -1 and call.x.numel() <= _WHOLE:
+        if channels is None and OPS[call.op].axis == -1 and call.x.numel() <= WHOLE:
             channels = range(width)
         if not isinstance(channels, Sequence):
             count = (
@@ -130,11 +152,12 @@ class LayerWatch:
             channels = sorted({*turn, int((mean.square() / (var + call.eps)).nan_to_num(0).argmax())})
         room = headrooms(call, var)
         self._headrooms |= {name: min(each, self._headrooms.get(name, each)) for name, each in room.items()}
-        position = self.steps[True] - 1 if self.steps[True] else moment.step
-        least, drift = min(room.values(), default=math.inf), self.exact_copy.read()
-        return Taken(call.part(channels), channels, moment, position, _facts(call, kernel), least, drift)
+        position = self.steps[True] - 1 if self.steps[True] and not moment.training else moment.step
+        facts, least = _facts(call, kernel), min(room.values(), default=math.inf)
+        return Taken(call.part(channels), channels, moment, position, facts, least, stream)
 
     def record(self, taken: Taken, judged: Judged | None) -> Grading | None:
+        taken.stream.owed.add("y")
         if judged is None:
             self._unjudged += not taken.overflowed
             return None
@@ -147,6 +170,11 @@ class LayerWatch:
             before = self._errors.get(name, 0.0)
             self._errors[name] = None if before is None or error is None else max(before, error)
         self._judged += 1
+        self.op = judged.call.op
+        taken.stream.judged.update(errors)
+        if judged.ill_conditioned and not self._ill_conditioned:
+            why = why_inconclusive(judged.ill_conditioned, judged.offset, judged.call.n)
+            self._ill_conditioned = f"at {taken.moment}, {why}"
         self._rounds_first |= judged.rounds_before_weight
         self._channels.update(taken.channels)
         self._verdict = worst_verdict([self._verdict, *(error.verdict for error in judged.errors.values())])
@@ -179,25 +207,26 @@ class LayerWatch:
                 return
             self._span *= 2
 
-    def _gaps(self) -> list[str]:
-        gaps = [f"{counted(self._unjudged, 'sampled call')} had no exact answer"] * bool(self._unjudged)
-        if self._judged and self._differentiated and self._errors.keys().isdisjoint(BACKWARD):
-            gaps.append("gradients were not judged: no sampled call had a backward pass with finite ones")
-        elif (
-            "dx" in self._errors
-            and "dweight" not in self._errors
-            and OPS[self.op].axis == -1
-            and self._units > len(self._channels)
-        ):
-            gaps.append("the parameters' gradients were not judged, since they need every row")
-        if (
-            self._judged
-            and "train" in self._shapes
-            and self.op == BATCH_NORM
-            and any(s.reading is not None for s in self.streams.values())
-        ):
-            gaps.append("its running statistics were not judged, since it updates them itself")
-        return gaps + ["it rounds before the weight, as Llama does, and is judged so"] * self._rounds_first
+    def _gaps(self) -> Iterator[str]:
+        if self._unjudged:
+            yield f"{counted(self._unjudged, 'sampled call')} had no exact answer"
+        if self.op == BATCH_NORM and "train" in self.shapes and any(s.formula for s in self.streams.values()):
+            yield "its running statistics were judged only to 1%, since it updates them by its own rule"
+        if self._rounds_first:
+            yield "it rounds before the weight, as Llama does, and is judged so"
+
+    def _doubts(self) -> Iterator[str]:
+        unjudged = dict.fromkeys(name for stream in self.streams.values() for name in stream.unjudged)
+        if "y" in unjudged:
+            yield "its input held NaN or inf on every sampled call of one kind, so there was no exact answer"
+        elif unjudged:
+            yield f"{joined(list(unjudged))} could not be judged on any sampled call; watch more steps"
+        if self.has_own_backward and not self.has_heard_gradients:
+            yield "its gradients come from an autograd.Function of its own, where they cannot be seen"
+        if self.has_odd_statistics:
+            yield "its running statistics are not moving averages of the batch's, by its momentum"
+        if self._ill_conditioned:
+            yield self._ill_conditioned
 
     def result(self) -> WatchedLayer:
         grading, taken = self._worst or (Grading("not_run"), None)
@@ -228,8 +257,9 @@ class LayerWatch:
             n=self._n,
             headroom=self._headrooms.get(nearest, math.inf),
             nearest_overflow=nearest,
-            shapes=dict(self._shapes),
+            shapes=dict(self.shapes),
             drift=drift,
             gaps=tuple(self._gaps()),
+            doubts=tuple(self._doubts()),
             history=tuple(history),
         )

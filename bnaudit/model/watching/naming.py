@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -12,14 +12,13 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from bnaudit.model.casting import float_tensors, is_layer_of, unwrapped
-from bnaudit.model.tracing.live import wrap_class_of
+from bnaudit.model.casting import float_tensors, unwrapped
+from bnaudit.model.norm_layers import possible_ops
 from bnaudit.model.tracing.modules import ROOT
 
 _METHODS = ("_call_impl", "forward")
 _PASS = "<bnaudit pass>"  # among the locals of the outermost module's frame, so that it ends with the pass
 _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
-MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +28,7 @@ class Site:
     root: "weakref.ref[nn.Module] | None"  # the model that it is part of
     number: int  # of the pass
     is_training: bool  # the pass is, though the layer may be frozen
+    is_replica: bool = False  # DataParallel's copy of a layer, which goes by another name
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,16 +54,18 @@ def _stack() -> tuple[list[nn.Module], FrameType | None, str]:
 
 
 class Names:
-    """With a `model`, only its layers have names. Without, each outermost module that runs is one."""
+    """With a `model`, only its layers have names. Without, each outermost module that runs is one.
 
-    def __init__(self, model: nn.Module | None, ops: Sequence[str]) -> None:
-        self._ops = ops
+    `on_layer` hears of each module that may be a normalisation, as it gets its name.
+    """
+
+    def __init__(self, model: nn.Module | None, on_layer: Callable[[nn.Module, str], None]) -> None:
+        self._on_layer = on_layer
         self._model = None if model is None else unwrapped(model)
         self._known: dict[int, _Known] = {}
         self._roots: dict[str, weakref.ref[nn.Module]] = {}  # by the prefix of their layers' names
         self._functional: dict[str, dict[object, str]] = {}
         self._passes = count()
-        self.expected: dict[str, str] = {}  # the class of each layer that is to be watched
         if self._model is not None:
             self._learn(self._model)
 
@@ -81,17 +83,8 @@ class Names:
             self._known.setdefault(
                 id(module), _Known(weakref.ref(module), prefix + (name or ROOT), self._roots[prefix])
             )
-            if (op := self._op_of(module)) and len(self.expected) < MOST_LAYERS:
-                self.expected[self._known[id(module)].name] = getattr(
-                    module, "original_name", type(module).__name__
-                )
-                wrap_class_of(op, module)
-
-    def _op_of(self, module: nn.Module) -> str:
-        return next((op for op in self._ops if is_layer_of(op, module)), "")
-
-    def knows(self, module: nn.Module) -> bool:
-        return self._find(module) is not None
+            if possible_ops(module):
+                self._on_layer(module, self._known[id(module)].name)
 
     def _find(self, module: nn.Module) -> _Known | None:
         known = self._known.get(id(module))
@@ -114,10 +107,11 @@ class Names:
         if known is None:
             return None
         name, kind = known.name, type(module).__name__
-        if known.module() is not module or not self._op_of(module):
+        if known.module() is not module or not possible_ops(module):
             name, kind = self._of_function(known, kind, owned)
         number = frame.f_locals.setdefault(_PASS, next(self._passes)) if frame else next(self._passes)
-        return Site(name, kind, known.root, number, training or outermost.training)
+        is_replica = getattr(module, "_is_replica", False)
+        return Site(name, kind, known.root, number, training or outermost.training, is_replica)
 
     def _of_function(self, known: _Known, kind: str, owned: Tensor | None) -> tuple[str, str]:
         """A call goes by the layer whose vectors it has, or else by its module and its place among those."""

@@ -3,30 +3,36 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from bnaudit.model.tracing.call import CapturedCall
+from bnaudit.model.tracing.tensors import readable_parts
 from bnaudit.model.watching.judging import is_finite, total
 from bnaudit.model.watching.naming import Site
 from bnaudit.model.watching.records import Moment, NonFinite
 from bnaudit.outputs import RUNNING_STATISTICS
 
-# Reading a device's answer waits for its queue. So checks are read together, while they hold this little.
+# Reading a device's answer waits for its queue. So checks are read together, on copies of this much.
 _MOST_BYTES, _MOST_CHECKS = 1 << 28, 256
 _CHANNELS_EXAMINED = 4
 
-Examine = Callable[[list[int]], str]  # judges these channels, and says whose fault they are
+Tensors = dict[str, Tensor]
+Examine = Callable[[CapturedCall, list[int]], str]  # judges these channels, and says whose fault they are
 
 
-def _first_bad(tensors: dict[str, Tensor]) -> str:
+def _first_bad(tensors: Tensors) -> str:
     return next((name for name, tensor in tensors.items() if not is_finite(tensor)), "")
 
 
 def _are_finite(tensors: Iterable[Tensor | None]) -> bool:
-    return all(is_finite(t.detach()) for t in tensors if t is not None and t.layout == torch.strided)
+    parts = (part for tensor in tensors for part in readable_parts(tensor))
+    return all(is_finite(part.detach()) for part in parts if part.itemsize > 1)  # fp8 has no sum
+
+
+def _copied(tensors: Tensors) -> Tensors:
+    return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def _bad_units(call: CapturedCall, tensor: Tensor) -> list[int]:
@@ -64,30 +70,35 @@ class NonFiniteWatch:
             self.read()
             if self._overflow and moment != self._spoiled:
                 self._follow_overflow()
+        if self._defers(call.x):
+            call = replace(
+                call, x=call.x.clone(), vectors=_copied(call.vectors), outputs=_copied(call.outputs)
+            )
         checked = [*call.outputs.values(), *([] if call.training else [call.vectors["running_var"]])]
-        self._check(checked, partial(self._in_forward, site, moment, call, examine), 2 * call.x.nbytes)
+        self._check(call.x, checked, lambda: self._in_forward(site, moment, call, examine))
 
-    def backward(self, site: Site, moment: Moment, op: str, dy: Tensor, gradients: dict[str, Tensor]) -> None:
-        if not is_read_at_once(dy):  # before an optimiser changes what the checks would read
-            torch.autograd.Variable._execution_engine.queue_callback(self.read)
-        self._check(
-            list(gradients.values()),
-            partial(self._in_backward, site, moment, op, dy, gradients),
-            2 * dy.nbytes,
-        )
+    def backward(self, site: Site, moment: Moment, op: str, dy: Tensor, gradients: Tensors) -> None:
+        if self._defers(dy):
+            dy, gradients = dy.clone(), _copied(gradients)
+        self._check(dy, list(gradients.values()), lambda: self._in_backward(site, moment, op, dy, gradients))
 
-    def _check(self, tensors: list[Tensor], trace: Callable[[], None], size: int) -> None:
+    def _defers(self, given: Tensor) -> bool:
+        """Whether this call's check waits. It then needs copies, which the run cannot change or free."""
+        fits = self._bytes + 2 * given.nbytes <= _MOST_BYTES and len(self._checks) < _MOST_CHECKS
+        return fits and not self.is_done and not is_read_at_once(given)
+
+    def _check(self, given: Tensor, tensors: list[Tensor], trace: Callable[[], None]) -> None:
         if self.is_done or not tensors:
             return
         totals = [total(tensor) for tensor in tensors]
-        if is_read_at_once(tensors[0]):  # in Python, since each further operator costs more than a small sum
-            if not all(math.isfinite(each.item()) for each in totals):
-                trace()
+        if self._defers(given):
+            self._checks.append((sum(totals[1:], totals[0]), trace))
+            self._bytes += 2 * given.nbytes
             return
-        self._checks.append((sum(totals[1:], totals[0]), trace))
-        self._bytes += size
-        if self._bytes > _MOST_BYTES or len(self._checks) >= _MOST_CHECKS:
-            self.read()
+        self.read()
+        # In Python, since each further operator costs more than a small sum.
+        if not self.is_done and not all(math.isfinite(each.item()) for each in totals):
+            trace()
 
     def read(self) -> None:
         checks, self._checks, self._bytes = self._checks, [], 0
@@ -118,12 +129,10 @@ class NonFiniteWatch:
                 )
             )
         elif output:
-            detail = examine(_bad_units(call, call.outputs[output]))
+            detail = examine(call, _bad_units(call, call.outputs[output]))
             self._add(NonFinite(site.name, *moment, True, output, detail=detail, op=call.op))
 
-    def _in_backward(
-        self, site: Site, moment: Moment, op: str, dy: Tensor, gradients: dict[str, Tensor]
-    ) -> None:
+    def _in_backward(self, site: Site, moment: Moment, op: str, dy: Tensor, gradients: Tensors) -> None:
         if moment == self._spoiled or not (output := _first_bad(gradients)):
             return
         self._spoiled, made = moment, is_finite(dy)

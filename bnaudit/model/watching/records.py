@@ -77,6 +77,16 @@ class NonFinite:
 
 
 @dataclass(frozen=True)
+class Unseen:
+    """A layer, or some calls, that were not judged."""
+
+    name: str
+    kind: str
+    reason: str
+    ran: bool  # or may have, as a watched op, so that the run cannot pass
+
+
+@dataclass(frozen=True)
 class WatchedLayer:
     """One layer over the run. Each figure is the worst of the calls and channels that were judged."""
 
@@ -103,7 +113,8 @@ class WatchedLayer:
     nearest_overflow: str = field(repr=False)  # the tensor that has that headroom
     shapes: dict[str, tuple[int, ...]] = field(repr=False)  # the largest, in `train` and in `eval`
     drift: Drift | None = field(repr=False)
-    gaps: tuple[str, ...] = field(repr=False)  # what was not judged of it
+    gaps: tuple[str, ...] = field(repr=False)  # the limits of its grade
+    doubts: tuple[str, ...] = field(repr=False)  # why it cannot pass, whatever its grade
     history: tuple[Sample, ...] = field(repr=False)
 
     @property

@@ -1,12 +1,12 @@
 """A watch's findings at one time, as text and as JSON."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from bnaudit.model.records import Unaudited, standard_json
-from bnaudit.model.watching.records import NonFinite, WatchedLayer
+from bnaudit.model.records import standard_json
+from bnaudit.model.watching.records import NonFinite, Unseen, WatchedLayer
 from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.outputs import FULL_SIZE
 from bnaudit.recipe import MODES
@@ -21,6 +21,12 @@ _NEAR_OVERFLOW = 8  # a headroom under this is worth a line
 
 def _harm(layer: WatchedLayer) -> tuple[int, float]:
     return GRADES.index(layer.grade), math.inf if layer.error is None else layer.error
+
+
+def _by_reason(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """From names with their reasons to each reason with a list of its names."""
+    groups = grouped(pairs, lambda pair: pair[1])
+    return [(abridged_list([repr(name) for name, _ in own]), reason) for reason, own in groups.items()]
 
 
 def _describe_error(layer: WatchedLayer) -> str:
@@ -39,7 +45,7 @@ def _describe_error(layer: WatchedLayer) -> str:
 @dataclass(frozen=True, repr=False)
 class WatchResult:
     layers: tuple[WatchedLayer, ...]
-    unseen: tuple[Unaudited, ...]
+    unseen: tuple[Unseen, ...]
     non_finite: tuple[NonFinite, ...]
     skipped_steps: int
     steps: dict[str, int]  # passes of the model, in `train` and in `eval`
@@ -49,7 +55,7 @@ class WatchResult:
     seconds: float
     own_seconds: float
     ops: tuple[str, ...] = (BATCH_NORM,)
-    far_off: dict[str, str] = field(default_factory=dict)  # the layers that may be broken, with why
+    is_cut_off: bool = False  # by a signal; or this was saved in case it would be
     rank: int | None = None
     command: str = ""
     environment: dict[str, str] = field(default_factory=dict)
@@ -64,7 +70,7 @@ class WatchResult:
         return sorted((layer for layer in self.layers if layer.calls), key=_harm, reverse=True)
 
     @property
-    def failures(self) -> tuple[str, ...]:
+    def faults(self) -> list[str]:
         made = [event for event in self.non_finite if event.made]
         lines = [event.describe() for event in made]
         for layer in self.judged:
@@ -73,22 +79,43 @@ class WatchResult:
                 lines.append(_describe_error(layer))
             if layer.drift and layer.drift.matters:
                 lines.append(f"in {layer.name!r}, {layer.drift.describe()} ({layer.params} statistics)")
-        lines += [f"{name!r} cannot be vouched for: {why}" for name, why in self.far_off.items()]
-        return (*lines, *[f"no {self.subject} call was judged"] * (not self.judged))
+        return lines
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why the run cannot pass, even if no fault was found."""
+        unseen = ((entry.name, entry.reason) for entry in self.unseen if entry.ran)
+        of_layers = ((layer.name, doubt) for layer in self.layers for doubt in layer.doubts)
+        lines = [f"{names} cannot be vouched for: {why}" for names, why in _by_reason([*unseen, *of_layers])]
+        lines += [f"bnaudit itself failed on some calls, and left them out: {each}" for each in self.troubles]
+        if self.is_cut_off:
+            how = "is still going, or was killed" if self.ended == "running" else f"was ended by {self.ended}"
+            lines.append(f"the run {how}, so this covers only its start")
+        return lines
+
+    @property
+    def failures(self) -> tuple[str, ...]:
+        nothing = [] if self.judged else [f"no {self.subject} call was judged"]
+        return (*self.faults, *self.doubts, *nothing)
+
+    @property
+    def outcome(self) -> str:
+        return "fail" if self.faults else "inconclusive" if self.failures else "pass"
 
     @property
     def headline(self) -> str:
         judged = self.judged
         made = (event.layer for event in self.non_finite if event.made)
-        at_fault = list(
-            dict.fromkeys([*made, *(x.name for x in judged if x.grade != "accurate"), *self.far_off])
-        )
+        at_fault = list(dict.fromkeys([*made, *(each.name for each in judged if each.grade != "accurate")]))
         layers = counted(len({*(layer.name for layer in judged), *at_fault}), f"{self.subject} layer")
         if at_fault:
             verb, names = "is" if len(at_fault) == 1 else "are", abridged_list(list(map(repr, at_fault)))
             return f"{len(at_fault):,} of {layers} {verb} not accurate: {names}."
         if not judged:
-            return f"No {self.subject} call was judged, so this run shows nothing. For other norms, use --op."
+            hint = "" if self.doubts or len(self.ops) == len(OPS) else " For other norms, use --op."
+            return f"No {self.subject} call was judged, so this run shows nothing.{hint}"
+        if self.doubts:
+            return f"Inconclusive. No fault was found in {layers}, but not all that ran could be judged."
         worst = max(judged, key=lambda layer: layer.error or 0)
         return (
             f"{layers}, accurate on every call that was judged. The largest relative error is "
@@ -127,40 +154,34 @@ class WatchResult:
 
     @property
     def gaps(self) -> list[str]:
-        lines = [
-            f"Not seen: {abridged_list([repr(entry.name) for entry in own])}: {reason}."
-            for reason, own in grouped(
-                (e for e in self.unseen if e.name not in self.far_off), lambda entry: entry.reason
-            ).items()
-        ]
-        pairs = ((layer.name, gap) for layer in self.layers for gap in layer.gaps)
-        for gap, own in grouped(pairs, lambda pair: pair[1]).items():
-            lines.append(f"In {abridged_list([repr(name) for name, _ in own])}, {gap}.")
-        return lines + [
-            f"bnaudit itself failed on some calls, and left them out: {each}" for each in self.troubles
+        unseen = _by_reason((entry.name, entry.reason) for entry in self.unseen if not entry.ran)
+        of_layers = _by_reason((layer.name, gap) for layer in self.layers for gap in layer.gaps)
+        return [
+            *(f"Not seen: {names}: {reason}." for names, reason in unseen),
+            *(f"In {names}, {gap}." for names, gap in of_layers),
         ]
 
     @property
     def scope(self) -> str:
         steps = [counted(count, f"{MODES[mode]} step") for mode, count in self.steps.items() if count]
         calls, seen = (sum(getattr(layer, name) for layer in self.layers) for name in ("calls", "calls_seen"))
-        ending = (
-            ""
-            if self.ended == "finished"
-            else f" The run {'is still going' if self.ended == 'running' else f'ended with {self.ended}'}."
-        )
+        ending = f" The run ended with {self.ended}."
+        if self.ended == "finished" or self.is_cut_off:
+            ending = ""
+        elif self.ended == "running":
+            ending = " The run is still going."
         judged = f"{calls:,} of {counted(seen, 'call')} judged, each in part"
         counts = f"{' and '.join(steps)}, each a forward pass: {judged}. " * bool(steps)
         return f"{counts}Watching took {duration(self.own_seconds)} of {duration(self.seconds)}.{ending}"
 
     @property
-    def faults(self) -> list[str]:
-        """The failures as sentences, but for what the headline says."""
-        return [f"{line[0].upper()}{line[1:]}." for line in self.failures[: None if self.judged else -1]]
+    def reasons(self) -> list[str]:
+        """The faults and doubts as sentences."""
+        return [f"{line[0].upper()}{line[1:]}." for line in (*self.faults, *self.doubts)]
 
     def _lines(self) -> Iterator[str]:
         yield f"bnaudit watch{f', rank {self.rank}' * (self.rank is not None)}: {self.headline}"
-        for lines in (self.faults, self.remarks, self.gaps):
+        for lines in (self.reasons, self.remarks, self.gaps):
             yield from (f"  {line}" for line in lines[:_SHOWN])
             yield from [f"  and {len(lines) - _SHOWN:,} more"] * (len(lines) > _SHOWN)
         yield f"  {self.scope}"
@@ -173,5 +194,6 @@ class WatchResult:
             op: {mode: list(dict.fromkeys(x.shapes[mode] for x in own if mode in x.shapes)) for mode in MODES}
             for op, own in grouped(self.layers, lambda layer: layer.op).items()
         }
-        whole = {"passed": not self.failures, "failures": self.failures, **asdict(self), "shapes": shapes}
+        verdict = {"outcome": self.outcome, "passed": not self.failures, "failures": self.failures}
+        whole = {**verdict, **asdict(self), "shapes": shapes}
         return FORMAT.header() | {key: standard_json(value) for key, value in whole.items()}

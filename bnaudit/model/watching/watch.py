@@ -5,32 +5,40 @@ import json
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any
 
 import torch
 from torch import nn
 
-from bnaudit.errors import InputError
+from bnaudit.errors import EXIT_GATE_FAILED, InputError
 from bnaudit.executor.environment import this_machine
 from bnaudit.model.casting import unwrapped
 from bnaudit.model.tracing.live import listening
+from bnaudit.model.watching.abrupt_exit import before_abrupt_exit
 from bnaudit.model.watching.records import WatchedLayer
 from bnaudit.model.watching.result import WatchResult
 from bnaudit.model.watching.watcher import Watcher, WorstCall, distributed_rank
 from bnaudit.ops import BATCH_NORM, OPS, parse_ops
 from bnaudit.outputs import RUNNING_STATISTICS
 from bnaudit.store.files import REPORT, write_atomically
-from bnaudit.store.watches import SUMMARY, WATCH_FOLDER, WORST_CALL, folder_of_rank, launched_rank
+from bnaudit.store.watches import (
+    SUMMARY,
+    WATCH_FOLDER,
+    WORST_CALL,
+    claim_folder,
+    folder_of_rank,
+    launched_rank,
+)
 from bnaudit.wording import one_line, printable
 
 _CHANNELS_LISTED = 64
-_SAVED_EVERY = 300.0  # seconds, so that a run that is killed outright leaves most of what it found
+_SAVING_SHARE, _FREE_SECONDS = 0.002, 0.2  # of a run, for saving in case it is killed outright
 
 
 def _whereabouts(worst: WorstCall) -> dict[str, Any]:
@@ -43,13 +51,15 @@ def _whereabouts(worst: WorstCall) -> dict[str, Any]:
 
 def _dump(worst: WorstCall) -> bytes:
     """The call as `bnaudit check` reads it."""
-    call, stream = worst.call, io.BytesIO()
+    call, stream = worst.judged.call, io.BytesIO()
     outputs = {f"new_{n}" if n in RUNNING_STATISTICS else n: tensor for n, tensor in call.outputs.items()}
     tensors = {"x": call.x, **call.vectors, **({} if call.dy is None else {"dy": call.dy}), **outputs}
     settings = {name: getattr(call, name) for name in ("training", "momentum", "eps", "relu")}
     flat = {name: tensor.flatten(4) if tensor.ndim > 5 else tensor for name, tensor in tensors.items()}
     if call.op != BATCH_NORM:
         settings |= {"op": call.op, **({"num_groups": call.groups} if call.groups else {})}
+    if worst.judged.rounds_before_weight:
+        settings["rounds_before_weight"] = True
     torch.save({**flat, **settings, "channel_axis": OPS[call.op].axis}, stream)
     return stream.getvalue()
 
@@ -72,10 +82,12 @@ class Watch:
     ) -> None:
         self._model, self._out, self._overwrite, self._command = model, out, overwrite, command
         self._strict, self._quiet = strict, quiet
-        self._watcher = Watcher(ops, every, channels, self._save_now_and_then)
-        self._stack, self._process = ExitStack(), os.getpid()
-        self._saved_at = self._ended_at = 0.0
-        self._ended = ""
+        self._watcher = Watcher(ops, every, channels, self._save_so_far)
+        self._listening, self._stack, self._process = ExitStack(), ExitStack(), os.getpid()
+        self._saving_seconds = self._ended_at = 0.0
+        self._ended, self._is_cut_off = "", False
+        self._saved_worst: tuple[Path, WorstCall | None] | None = None
+        self._machine: dict[str, str] = {}
         self._folders_taken: set[Path] = set()
 
     @property
@@ -85,7 +97,7 @@ class Watch:
 
     @property
     def failures(self) -> tuple[str, ...]:
-        """A line for each layer that is not accurate, or for a run in which no call was judged."""
+        """A line for each layer that is not accurate, and for whatever ran without being judged."""
         return self._result().failures
 
     @property
@@ -100,7 +112,7 @@ class Watch:
         """Write `watch.json`, `worst_call.pt` and `index.html` into `folder`."""
         place = Path(folder).expanduser()
         WATCH_FOLDER.check(place, overwrite=overwrite)
-        self._write(place, with_page=True)
+        self._write(self._result(), place, with_page=True)
 
     def __repr__(self) -> str:
         return repr(self._result())
@@ -111,68 +123,74 @@ class Watch:
         self._watcher.rank = launched_rank() if distributed_rank() is None else distributed_rank()
         if self._out:
             self._folder()
-        self._ended, self._saved_at = "running", time.perf_counter()
-        self._stack.enter_context(listening(self._watcher))
+        self._ended, self._machine = "running", this_machine()
+        self._listening.enter_context(listening(self._watcher))
         self._watcher.start(self._model)
-        is_main = threading.current_thread() is threading.main_thread()
-        if self._out and is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._on_termination)
-            self._stack.callback(self._give_back_signal)
+        if self._out or self._strict:
+            self._stack.enter_context(before_abrupt_exit(self._end_abruptly))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
-        self._end("finished" if is_clean or error is None else one_line(error).removesuffix(": "))
-        if self._strict and is_clean and (failures := self.failures):
+        with self._stack:
+            self._end("finished" if is_clean or error is None else one_line(error).removesuffix(": "))
+        if self._strict and is_clean and os.getpid() == self._process and (failures := self.failures):
             raise AssertionError(printable("\n".join(failures)))
 
-    def _give_back_signal(self) -> None:
-        if signal.getsignal(signal.SIGTERM) == self._on_termination:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def _on_termination(self, number: int, frame: FrameType | None) -> None:
-        if signal.getsignal(number) == self._on_termination:  # and not called on by the user's own handler
-            self._end("SIGTERM")
-            signal.raise_signal(number)
+    def _end_abruptly(self, status: int) -> int:
+        self._is_cut_off = status < 0
+        if self._is_cut_off:
+            self._end(signal.Signals(-status).name)
+        else:
+            self._end(f"os._exit({status})" if status else "finished")
+        return EXIT_GATE_FAILED if self._strict and not status and self.failures else status
 
     def _end(self, how: str) -> None:
-        self._stack.close()
+        self._listening.close()
         if os.getpid() != self._process:
             return
         self._watcher.finish()
         self._ended, self._ended_at, lines = how, time.perf_counter(), []
         try:
             if self._out:
-                self._write(folder := self._folder(), with_page=True)
+                self._write(self._result(), folder := self._folder(), with_page=True)
                 lines.append(f"Report: {folder / REPORT}")
-                lines += [f"The worst call: bnaudit check {folder / WORST_CALL}"] * bool(self._watcher.worst)
+                if self._watcher.worst:
+                    lines.append(f"The worst call: bnaudit check {folder / WORST_CALL}")
         except Exception as error:  # which must not hide the run's own
-            print(printable(f"bnaudit watch could not write its results: {error}"), file=sys.stderr)
+            lines.append(f"bnaudit watch could not write its results: {error}")
+            self._quiet = False
         if not self._quiet:
-            print(self, *map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+            with suppress(OSError, ValueError):  # the terminal has gone, or the script has closed the stream
+                print(self, *map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
     def _folder(self) -> Path:
         assert self._out
         folder = folder_of_rank(self._out, self._watcher.rank)
         if folder not in self._folders_taken:
-            WATCH_FOLDER.check(folder, overwrite=self._overwrite)
+            claim_folder(self._out, self._watcher.rank, overwrite=self._overwrite)
             self._folders_taken.add(folder)
         return folder
 
-    def _save_now_and_then(self) -> None:
-        if self._out and time.perf_counter() - self._saved_at > _SAVED_EVERY:
-            self._saved_at = time.perf_counter()
-            self._write(self._folder(), with_page=False)
+    def _save_so_far(self, is_urgent: bool) -> None:
+        started = time.perf_counter()
+        allowed = _FREE_SECONDS + _SAVING_SHARE * (started - self._watcher.started)
+        if self._out and (is_urgent or self._saving_seconds <= allowed):
+            with suppress(InputError):  # if it lasts, it is reported at the end
+                self._write(replace(self._result(), is_cut_off=True), self._folder(), with_page=False)
+            self._saving_seconds += time.perf_counter() - started
 
-    def _write(self, folder: Path, *, with_page: bool) -> None:
-        result, worst = self._result(), self._watcher.worst
+    def _write(self, result: WatchResult, folder: Path, *, with_page: bool) -> None:
+        worst = self._watcher.worst
         write_atomically(
             folder / SUMMARY, json.dumps(result.summary(), separators=(",", ":"), allow_nan=False) + "\n"
         )
-        for stale in (WORST_CALL, REPORT):
-            (folder / stale).unlink(missing_ok=True)
-        if worst:
+        (folder / REPORT).unlink(missing_ok=True)
+        if not worst:
+            (folder / WORST_CALL).unlink(missing_ok=True)
+        elif with_page or self._saved_worst != (folder, worst):
             write_atomically(folder / WORST_CALL, _dump(worst))
+        self._saved_worst = folder, worst
         if with_page:
             from bnaudit.model.report.watch_page import write_watch_report
 
@@ -180,12 +198,15 @@ class Watch:
 
     def _result(self) -> WatchResult:
         watcher = self._watcher
+        if self._ended == "running":
+            with watcher.quietly():
+                watcher.non_finite.read()
         with watcher.unnoticed():
             layers = list(watcher.layers.values())
             steps = {"train": True, "eval": False}
             return WatchResult(
                 layers=tuple(layer.result() for layer in layers),
-                unseen=tuple(watcher.unseen()),
+                unseen=tuple(watcher.coverage.unseen(watcher.layers)),
                 non_finite=tuple(watcher.non_finite.events),
                 skipped_steps=watcher.non_finite.skipped_steps,
                 steps={
@@ -197,10 +218,10 @@ class Watch:
                 seconds=(self._ended_at or time.perf_counter()) - watcher.started,
                 own_seconds=watcher.seconds,
                 ops=tuple(watcher.ops),
-                far_off=dict(watcher.far_off),
+                is_cut_off=self._is_cut_off,
                 rank=watcher.rank,
                 command=self._command,
-                environment=this_machine() | watcher.devices,
+                environment=self._machine | watcher.devices,
             )
 
 
@@ -222,7 +243,7 @@ def watch(
     out: a folder for the JSON, the report and the worst call, which are written however the block ends.
     strict: raise AssertionError as the block ends, unless `watched.passed`. Nothing else is ever raised.
     quiet: print no summary on stderr.
-    every: judge each layer once in so many steps. By default, as often as 1.5% of the time allows.
+    every: judge each layer once in so many steps. By default, as often as 1% of the time allows.
     channels: how many to take in turn from a call. The one furthest from zero is added.
     """
     for name, count in (("every", every), ("channels", channels)):

@@ -1,9 +1,7 @@
 """Deciding which calls to judge, and judging them, without the run's noticing."""
 
-import os
 import threading
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,28 +15,29 @@ from torch import Tensor, nn
 from bnaudit.machine import keeping_subnormals
 from bnaudit.measure.scorer import warm_up
 from bnaudit.model.casting import HALVES
-from bnaudit.model.records import Unaudited
-from bnaudit.model.tracing.boundary import FarOffError, NoBatchNormError, reading, understood
+from bnaudit.model.tracing.boundary import Boundary, FarOffError, UnreadableLayerError, has_moving_averages
 from bnaudit.model.tracing.call import CapturedCall
 from bnaudit.model.tracing.gradients import on_backward
-from bnaudit.model.tracing.live import COMPILED, LiveCall, wrap_class_of
-from bnaudit.model.watching.judging import has_gradients, is_finite, judge
+from bnaudit.model.tracing.live import Listener, LiveCall
+from bnaudit.model.tracing.tensors import is_readable
+from bnaudit.model.watching.coverage import MOST_LAYERS, Coverage
+from bnaudit.model.watching.judging import Judged, is_finite, judge
 from bnaudit.model.watching.layer import LayerWatch, Stream, Taken
-from bnaudit.model.watching.naming import MOST_LAYERS, Names
+from bnaudit.model.watching.naming import Names, Site
 from bnaudit.model.watching.non_finite import NonFiniteWatch
 from bnaudit.model.watching.records import Moment
 from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.outputs import RUNNING_STATISTICS
+from bnaudit.outputs import GRADIENT_SUMS, RUNNING_STATISTICS
 from bnaudit.paths.cuda_device import device_versions
 from bnaudit.results.workloads import Grading
-from bnaudit.wording import counted, one_line
+from bnaudit.wording import one_line
 
 TIME_SHARE, FREE_SECONDS = 0.01, 0.5  # that sampling may take of a run
 LEAST_GAP = 4  # steps between two samples of a layer
 _FOLLOWED_AT_ONCE = 4  # layers with fp32 statistics, which hardly ever stall
+_MOST_WAITING = 1 << 27  # elements, in the samples that are kept whole until their gradients come
 _MOST_TROUBLES = 5
-_NEVER = "no call of it was seen: it never ran, or only in TorchScript, compiled code or another process"
-_SHARED = "its statistics may be those of every rank"
+_MOST_URGENT = 8  # inaccurate layers, each of which is saved at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,14 +45,12 @@ class WorstCall:
     grading: Grading
     layer: str
     taken: Taken
-    call: CapturedCall
+    judged: Judged
 
 
-def _kernel_of(live: LiveCall) -> str:
-    node = "" if live.y.grad_fn is None else live.y.grad_fn.name()
-    return (
-        "cuDNN" if node.startswith("Cudnn") else "MIOpen" if node.startswith("Miopen") else live.call.kernel
-    )
+def _kernel_of(call: CapturedCall, y: Tensor) -> str:
+    node = "" if y.grad_fn is None else y.grad_fn.name()
+    return "cuDNN" if node.startswith("Cudnn") else "MIOpen" if node.startswith("Miopen") else call.kernel
 
 
 def distributed_rank() -> int | None:
@@ -62,24 +59,23 @@ def distributed_rank() -> int | None:
     return group.get_rank() if is_one_of_several else None
 
 
-class Watcher:
-    """A listener to bnaudit.model.tracing.live. `now_and_then` is called between calls."""
+class Watcher(Listener):
+    """`on_news` is called whenever more is known, with whether it is a new fault."""
 
     def __init__(
-        self, ops: Sequence[str], every: int | None, channels: int | None, now_and_then: Callable[[], None]
+        self, ops: Sequence[str], every: int | None, channels: int | None, on_news: Callable[[bool], None]
     ) -> None:
-        self._every, self._channels, self._now_and_then = every, channels, now_and_then
-        self._lock, self._process = threading.RLock(), os.getpid()
-        self._names = Names(None, ops)
-        self._unseen: dict[str, Unaudited] = {}
-        self._streams = self._built = self._outside = 0
-        self._unnamed = weakref.WeakSet[
-            nn.Module
-        ]()  # the layers that were built, and are in no model that ran
+        self._every, self._channels, self._on_news = every, channels, on_news
+        self._lock = threading.RLock()
+        self.coverage = Coverage(ops)
+        self._names = Names(None, self._named)
+        self._streams = self._samples = 0
+        self._inaccurate: set[str] = set()
+        self._told = 0, 0  # samples and faults
+        self._waiting_at = Moment(0), 0  # and the elements of that step's whole samples
         self._has_model = False
         self._far_off_steps = Counter[str]()
         self.ops = ops
-        self.far_off: dict[str, str] = {}  # the layers that may be broken, with why
         self._is_open = True
         self.started, self.seconds = time.perf_counter(), 0.0  # and how long was ours
         self.layers: dict[str, LayerWatch] = {}
@@ -92,8 +88,10 @@ class Watcher:
     def start(self, model: nn.Module | None) -> None:
         self.started = time.perf_counter()
         with self.quietly():
-            self._names = Names(model, self.ops)
+            self._names = Names(model, self._named)
             self._has_model = model is not None
+            if model is None:
+                self.coverage.follow_existing()
             warm_up()  # or the first layer's share of the time would go on loading the scorer
 
     @contextmanager
@@ -115,75 +113,82 @@ class Watcher:
             finally:
                 self.seconds += time.perf_counter() - started
 
-    def built(self, op: str, module: nn.Module) -> None:
-        if module not in self._unnamed and not self._names.knows(module) and not self._has_model:
-            self._built += 1
-            self._unnamed.add(module)
-        wrap_class_of(op, module)
+    def _named(self, module: nn.Module, name: str) -> None:
+        self.coverage.follow(module, name=name)
 
-    def _note_named(self) -> None:
-        for module in [module for module in self._unnamed if self._names.knows(module)]:
-            self._built -= 1
-            self._unnamed.discard(module)
+    def built(self, module: nn.Module, vector: Tensor) -> None:
+        if not self._has_model:
+            self.coverage.follow(module, vector=vector)
 
-    def missed(self, module: nn.Module | None, reason: str) -> None:
-        site = self._names.site(module)
-        self._note_named()
-        if site and module is not None and len(self._unseen) < MOST_LAYERS:
-            self._unseen[site.name] = Unaudited(site.name, site.kind, reason)
-        elif site:
-            self._unseen[COMPILED] = Unaudited("(compiled code)", "", COMPILED)
+    def hidden(self, op: str, is_training: bool) -> None:
+        self.coverage.hidden.add((op, is_training))
+
+    def compiling(self) -> None:
+        self.coverage.has_compiled = True
+
+    def missed(self, module: nn.Module, reason: str) -> None:
+        if self._names.site(module):
+            self.coverage.note_missed(module, reason)
+
+    def _site(self, live: LiveCall) -> Site | None:
+        if isinstance(live.call, Boundary):
+            module = live.call.module
+            return None if self.coverage.computes_other_op(module) else self._names.site(module)
+        site = self._names.site(None, live.owned, live.call.training and OPS[live.call.op].has_running)
+        self.coverage.calls_outside += site is None
+        return site
 
     def heard(self, live: LiveCall) -> None:
-        call = live.call
-        if os.getpid() != self._process or not call.x.numel():  # a forked worker has nobody to tell
+        x = live.call.x
+        if not x.numel() or not (site := self._site(live)):
             return
-        if not (
-            site := self._names.site(
-                call.boundary,
-                live.owned,
-                call.training and call.boundary is None and OPS[call.op].has_running,
-            )
-        ):
-            self._outside += 1
-            return
-        if site.name not in self.layers:
-            self._note_named()
         if site.name not in self.layers and len(self.layers) >= MOST_LAYERS:
-            self._unseen[""] = Unaudited("(further layers)", "", f"a run may have {MOST_LAYERS:,} layers")
+            self.coverage.has_too_many = True
             return
-        layer = self.layers.get(site.name) or LayerWatch(site.name, site.kind, call.op)
+        self.coverage.has_replicas |= site.is_replica
+        is_boundary = isinstance(live.call, Boundary)
         is_repeat = torch._C._current_graph_task_id() != -1
-        kind = call.training, live.y.requires_grad, is_repeat, call.x.dtype, call.x.stride(1) == 1
-        stream = layer.streams.get(kind) or Stream()
-        try:
-            call = call if call.boundary is None else self._settled(call, stream)
-        except NoBatchNormError as error:
-            self._unseen[site.name] = Unaudited(site.name, site.kind, str(error))
-            if isinstance(error, FarOffError) and is_finite(call.x):
-                self.far_off[site.name] = str(error)
-                moment = Moment(self._far_off_steps[site.name], site.is_training)
-                self._far_off_steps[site.name] += 1
-                self.non_finite.forward(site, moment, call, lambda units: "")
+        training = live.call.module.training if isinstance(live.call, Boundary) else live.call.training
+        kind = (
+            is_boundary,
+            training,
+            live.y.requires_grad,
+            is_repeat,
+            x.dtype,
+            x.stride()[1:2] == (1,),
+            x.ndim,
+        )
+        known = self.layers.get(site.name)
+        stream = (known and known.streams.get(kind)) or Stream()
+        call = self._settled(live.call, site, stream) if isinstance(live.call, Boundary) else live.call
+        if call is None:
             return
+        layer = self.layers[site.name] = known or LayerWatch(site.name, site.kind, call.op)
         self._streams += kind not in layer.streams
-        self.layers[site.name], layer.streams[kind] = layer, stream
-        moment = layer.count(site, call, is_new_step=not is_repeat, wants_gradients=live.y.requires_grad)
+        layer.streams[kind] = stream
+        moment = layer.count(site, call, is_new_step=not is_repeat)
+        if live.has_own_backward:
+            wanted = [name for name, tensor in live.inputs.items() if tensor.requires_grad]
+            layer.has_own_backward |= "dx" in wanted or (bool(wanted) and site.is_training)
         self._follow_statistics(layer, call, moment)
-        kernel, taken = _kernel_of(live), None
-        if self._is_due(stream, moment):
+        kernel, taken = _kernel_of(call, live.y), None
+        if sample := self._due_sample(live, call, stream, moment):
             with self._charging(stream):
                 self._judge(layer, stream.waiting)
-                if call.boundary is not None:
-                    call, stream.reading = understood(live.call, stream.reading)
+                if isinstance(live.call, Boundary):
+                    call = self._read_again(live.call, layer, stream)
+                channels = range(call.units) if sample == "whole" else self._channels
+                stream.retries += stream.is_behind
                 stream.due = moment.step + (self._every or LEAST_GAP)
-                taken = stream.waiting = layer.take(call, kernel, moment, stream, self._channels)
+                taken = stream.waiting = layer.take(call, kernel, moment, stream, channels)
+                taken.drift = layer.exact_copy.read()
+                self._samples += 1
                 if not live.y.requires_grad:
                     self._judge(layer, taken)
             self.rank = distributed_rank() if self.rank is None else self.rank
             if not call.x.is_cpu and not self.devices:
                 self.devices = device_versions(str(call.x.device))
-        self.non_finite.forward(site, moment, call, partial(self._examine, layer, call, kernel, moment))
+        self.non_finite.forward(site, moment, call, partial(self._examine, layer, kernel, moment))
 
         # With no values, so that the graph does not hold them.
         blank = replace(
@@ -191,23 +196,58 @@ class Watcher:
         )
 
         def arrived(dy: Tensor, gradients: dict[str, Tensor]) -> None:
+            is_plain = all(map(is_readable, (dy, *gradients.values())))
             with self.quietly():
-                if self._is_open:
+                if self._is_open and is_plain:
+                    layer.has_heard_gradients = True
+                    stream.owed.update(gradients or ["dx"])
                     self.non_finite.backward(site, moment, blank.op, dy, gradients)
                     self._add_gradients(layer, stream, taken, blank, {"dy": dy, **gradients})
+                    self._tell_news()
 
         with torch.enable_grad():  # to find a leaf's node
-            on_backward(live.y, live.inputs, arrived)
-        self._now_and_then()
+            on_backward(live.y, live.inputs, arrived, copies=is_boundary and taken is not None)
+        self._tell_news()
 
-    def _settled(self, call: CapturedCall, stream: Stream) -> CapturedCall:
-        """A layer at its boundary, by the formula that its first call of this kind showed."""
-        if stream.reading is None:
-            found, number = understood(call)
-            if found.training and found.op == BATCH_NORM and distributed_rank() is not None:
-                raise NoBatchNormError(_SHARED)
-            stream.reading = number
-        return reading(call, stream.reading)
+    def _settled(self, boundary: Boundary, site: Site, stream: Stream) -> CapturedCall | None:
+        """A layer's call, by the formula of its first of this kind. None if it is not to be judged."""
+        if stream.formula is not None:
+            return boundary.as_call(stream.formula)
+        is_shared = distributed_rank() is not None and boundary.module.training
+        try:
+            if is_shared and isinstance(boundary.module, nn.SyncBatchNorm):
+                raise UnreadableLayerError("its statistics are those of every rank")
+            formula = boundary.formula(self.ops)
+        except UnreadableLayerError as error:
+            if is_finite(boundary.x):
+                self.coverage.note_missed(boundary.module, str(error))
+            if isinstance(error, FarOffError) and error.nearest.op in self.ops:
+                moment = Moment(self._far_off_steps[site.name], site.is_training)
+                self._far_off_steps[site.name] += 1
+                self.non_finite.forward(site, moment, error.nearest, lambda call, units: "")
+            return None
+        if formula.op not in self.ops:
+            self.coverage.note_other_op(boundary.module, formula.op)
+            return None
+        if is_shared and formula.training and formula.op == BATCH_NORM:
+            self.coverage.note_missed(boundary.module, "its statistics may be those of every rank")
+            return None
+        stream.formula = formula
+        return boundary.as_call(formula)
+
+    def _read_again(self, boundary: Boundary, layer: LayerWatch, stream: Stream) -> CapturedCall:
+        stream.formula = boundary.formula(self.ops, stream.formula)
+        call = boundary.as_call(stream.formula)
+        statistics = [call.vectors[name] for name in RUNNING_STATISTICS if name in call.vectors]
+        if call.training and statistics and all(map(is_finite, (call.x, *statistics))):
+            layer.has_odd_statistics |= not has_moving_averages(call)
+        return call
+
+    def _tell_news(self) -> None:
+        faults = min(len(self._inaccurate), _MOST_URGENT) + len(self.non_finite.events)
+        before, self._told = self._told, (self._samples, faults)
+        if before != self._told:
+            self._on_news(before[1] != faults)
 
     def _follow_statistics(self, layer: LayerWatch, call: CapturedCall, moment: Moment) -> None:
         if not call.outputs.keys() >= set(RUNNING_STATISTICS) or call.n < 2 or not call.momentum:
@@ -221,9 +261,27 @@ class Watcher:
         copy.take(call, moment.step)
         layer.rests_until = layer.rests_until if copy.is_following else moment.step + 1
 
-    def _is_due(self, stream: Stream, moment: Moment) -> bool:
+    def _due_sample(self, live: LiveCall, call: CapturedCall, stream: Stream, moment: Moment) -> str:
+        """How much of this call to judge: `part`, `whole`, or nothing.
+
+        The gradients of a layer or RMS norm's parameters need every row, so even a large call is taken whole
+        until they are judged, a few layers at a step.
+        """
+        if stream.waiting and stream.waiting.call and stream.waiting.moment == moment:
+            return ""  # the layer runs twice in a step, and the first call's gradients are yet to come
+        is_first = stream.waiting is None
+        expected = [name for name, tensor in live.inputs.items() if tensor.requires_grad and is_first]
+        lacks_sums = not set(GRADIENT_SUMS).isdisjoint([*expected, *stream.unjudged])
+        if OPS[call.op].axis == -1 and live.y.requires_grad and lacks_sums and stream.can_retry:
+            if self._waiting_at[0] != moment:
+                self._waiting_at = moment, 0
+            if self._waiting_at[1] > _MOST_WAITING:
+                return "part" if is_first else ""
+            self._waiting_at = moment, self._waiting_at[1] + call.x.numel()
+            return "whole"
         allowed = FREE_SECONDS + TIME_SHARE * (time.perf_counter() - self.started)
-        return moment.step >= stream.due and (bool(self._every) or stream.seconds <= allowed / self._streams)
+        can_afford = bool(self._every) or stream.seconds <= allowed / self._streams
+        return "part" if stream.is_behind or (moment.step >= stream.due and can_afford) else ""
 
     @contextmanager
     def _charging(self, stream: Stream) -> Iterator[None]:
@@ -242,13 +300,9 @@ class Watcher:
         if taken is None or taken.call is None:
             return
         with self._charging(stream):
-            shaped = {n: g.reshape(whole.x.shape if n in ("dy", "dx") else -1) for n, g in gradients.items()}
+            shaped = {n: whole.like_x(g) if n in ("dy", "dx") else g.flatten() for n, g in gradients.items()}
             few = whole.cut(shaped, taken.channels)
             taken.call = replace(taken.call, dy=few.pop("dy"), outputs=taken.call.outputs | few)
-            if few and not has_gradients(
-                taken.call
-            ):  # as when loss scaling starts, so they are still to be judged
-                stream.due = 0
             self._judge(layer, taken)
 
     def _judge(self, layer: LayerWatch, taken: Taken | None) -> Grading | None:
@@ -258,12 +312,15 @@ class Watcher:
         with keeping_subnormals(), np.errstate(all="ignore"):
             judged = judge(call)
         grading = layer.record(taken, judged)
+        self._samples += 1
+        if grading and grading.grade != "accurate":
+            self._inaccurate.add(layer.name)
         if judged and grading and (self.worst is None or grading.rank > self.worst.grading.rank):
-            self.worst = WorstCall(grading, layer.name, taken, judged.call)
+            self.worst = WorstCall(grading, layer.name, taken, judged)
         return grading
 
     def _examine(
-        self, layer: LayerWatch, call: CapturedCall, kernel: str, moment: Moment, channels: list[int]
+        self, layer: LayerWatch, kernel: str, moment: Moment, call: CapturedCall, channels: list[int]
     ) -> str:
         taken = layer.take(call, kernel, moment, Stream(), channels)
         taken.overflowed = True
@@ -282,18 +339,4 @@ class Watcher:
                 with self.quietly():
                     self._judge(layer, stream.waiting)
         self._is_open = False
-
-    def unseen(self) -> list[Unaudited]:
-        named = dict(self._unseen)
-        for name, kind in self._names.expected.items():
-            if name not in self.layers:
-                reason = _SHARED if "SyncBatchNorm" in kind else COMPILED if COMPILED in named else _NEVER
-                named.setdefault(name, Unaudited(name, kind, reason))
-        if self._built:
-            reason = f"the script built {self._built:,} more, which never ran, or only in TorchScript"
-            named["built"] = Unaudited("(other layers)", "", reason)
-        if self._outside:
-            named["outside"] = Unaudited(
-                "(other models)", "", f"{counted(self._outside, 'call')} came from outside the watched model"
-            )
-        return list(named.values())
+        self.coverage.close()

@@ -21,6 +21,29 @@ def either_way(request, monkeypatch):
     monkeypatch.setattr(non_finite, "is_read_at_once", lambda tensor: request.param == "at once")
 
 
+@pytest.mark.parametrize("after", [nn.ReLU6(inplace=True), lambda y: y.add_(1), torch.Tensor.zero_])
+@pytest.mark.parametrize("weight", [1, 6e4])
+def test_an_accelerators_route_gives_the_cpus_answers_whatever_is_done_in_place(after, weight, monkeypatch):
+    def summary(is_at_once):
+        monkeypatch.setattr(non_finite, "is_read_at_once", lambda tensor: is_at_once)
+        torch.manual_seed(0)
+        layer = nn.BatchNorm1d(5)
+        with watch(layer, every=100) as watched, torch.no_grad():
+            for step in range(3):
+                layer.weight[2] = weight if step == 1 else 1
+                x = torch.randn(64, 5).half()
+                after(layer(x))
+                x.zero_()
+        return {key: value for key, value in watched.summary().items() if "seconds" not in key}
+
+    on_the_cpu = summary(True)
+    assert summary(False) == on_the_cpu
+    assert (on_the_cpu["outcome"], on_the_cpu["layers"][0]["verdict"]) == (
+        "pass" if weight == 1 else "fail",
+        "sound",
+    )
+
+
 def test_the_error_is_that_of_a_direct_calculation_and_check_agrees(tmp_path, bnaudit_command):
     model = nn.Sequential(ByHand(4))
     x = torch.randn(8, 4, 5, 5, generator=torch.Generator().manual_seed(0)) + 200

@@ -172,6 +172,35 @@ def test_a_layer_that_computes_something_else_is_named_and_not_accused():
     assert not watched.layers and "computes something else" in watched.failures[0]
 
 
+def test_torch_fx_traces_with_a_hand_written_layer_as_a_leaf():
+    class Tracer(torch.fx.Tracer):
+        def is_leaf_module(self, module, name):
+            return isinstance(module, ByHand) or super().is_leaf_module(module, name)
+
+    model = network(ByHand)
+    unwatched = str(Tracer().trace(model))
+    with watch(model) as watched:
+        assert str(Tracer().trace(model)) == unwatched
+        train(model, 1)
+    assert watched.passed
+
+
+def test_a_subclass_that_knows_only_its_own_functions_hears_of_no_other():
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            heard.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    model, x = nn.Sequential(nn.BatchNorm2d(3), ByHand(3)), torch.randn(4, 3, 2, 2).as_subclass(Logged)
+    heard = []
+    model(x)
+    unwatched, heard = heard, []
+    with watch(model):
+        model(x)
+    assert heard == unwatched
+
+
 def test_a_subclass_of_tensor_and_inference_mode_are_seen():
     class Tagged(torch.Tensor):
         pass

@@ -1,0 +1,30 @@
+"""Which of a running program's tensors may be read with its subclasses and modes turned off."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+def is_readable(tensor: object) -> bool:
+    """Whether it holds its values in plain memory, and no tracer would record our operators on it."""
+    if not isinstance(tensor, Tensor) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    with torch._C.DisableTorchFunction():
+        return (
+            tensor.layout == torch.strided
+            and not (tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor))
+            and not (torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+            and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+            and torch._C._has_storage(tensor)
+            and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)  # FSDP frees what is sharded
+        )
+
+
+def readable_parts(tensor: object) -> Iterator[Tensor]:
+    """The tensor itself, or those that a subclass wraps, such as the local shard of a DTensor."""
+    if isinstance(tensor, Tensor) and is_readable(tensor):
+        yield tensor
+    elif hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from readable_parts(getattr(tensor, name))
