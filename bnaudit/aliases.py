@@ -11,6 +11,16 @@ _X, _Y, _Z = (
 )
 DIFFERENTIATED = (_X, _Y, _Z, _WEIGHT, _BIAS)  # the spellings of each tensor that has a gradient
 SPELLINGS = {"mean": ("mean",), "var": ("var", "variance")}
+_SETTINGS = ("momentum", "relu", "channel_axis", "dtype", "op", "num_groups", "normalized_shape")
+CONVENTIONS = (
+    "biased_running_var",
+    "momentum_weights_old",
+    "saves_variance",
+    "rounds_before_weight",
+    "one_plus_weight",
+    "rounds_sum",
+)
+SETTINGS = ("eps", "training", *_SETTINGS, *CONVENTIONS)
 
 
 def _gradient_of(names: Iterable[str]) -> list[str]:
@@ -54,10 +64,7 @@ ALIASES: dict[str, Iterable[str]] = {
     "training": ("training", "train", "istraining", "istrain", "trainingmode", "useinputstats"),
     "x_plus_z": ("xplusz", "residualout", "newresidual"),
     "dsum": ("dsum", "gradsum", "dresidualout", "gradresidualout"),
-    **{
-        name: (name.replace("_", ""),)
-        for name in ("momentum", "relu", "channel_axis", "dtype", "op", "num_groups", "normalized_shape")
-    },
+    **{name: (name.replace("_", ""),) for name in (*_SETTINGS, *CONVENTIONS)},
 }
 BY_ALIAS = {alias: name for name, aliases in ALIASES.items() for alias in aliases}
 

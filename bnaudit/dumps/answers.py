@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from bnaudit import __version__
+from bnaudit.aliases import SETTINGS
 from bnaudit.arrays import Array, decode
 from bnaudit.case import Case
 from bnaudit.diagnose.filing import Diagnosis, Example, filed
@@ -63,7 +64,7 @@ def _read(place: Path, case: Case, settings: CallSettings, choices: Mapping[str,
     with reading.open_dump(place) as entries:
         present = {name: key for name, key in choices.items() if not key or key in entries}
         every = names.settle_statistics(names.candidates(entries, present), settings.is_training)
-        found = {name: keys for name, keys in every.items() if name not in names.SETTINGS}
+        found = {name: keys for name, keys in every.items() if name not in SETTINGS}
         values = reading.load(entries, (key for keys in found.values() for key in keys), place)
         found = names.with_values(found, values)
         unread = Unread.of(place, entries, every, choices)

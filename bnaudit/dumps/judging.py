@@ -1,16 +1,20 @@
 """Judging the tensors of one call: `bnaudit.check`, and `bnaudit check FILE`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import hypothesis
 import numpy as np
 
-from bnaudit.aliases import recognise
+from bnaudit.aliases import SETTINGS, recognise
 from bnaudit.arrays import Array, format_of, same_bits
 from bnaudit.case import DRAWN
 from bnaudit.dumps import names, reading
+from bnaudit.dumps.foreign_keys import doubtful_settings, without_foreign
 from bnaudit.dumps.hints import UNMASKING, hints
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import AssembledCall, assemble, is_torch, to_array
@@ -25,7 +29,7 @@ from bnaudit.recipe import Recipe, Strides
 from bnaudit.results import LIMIT, OutputError, PathInfo, Plan, worst_verdict
 from bnaudit.results.case_errors import CaseErrors, CoarseError
 from bnaudit.results.coverage import Coverage
-from bnaudit.results.measurement import FAULTS
+from bnaudit.results.measurement import FAULTS, why_inconclusive
 from bnaudit.results.strictness import SOUND_BY_RATIO, Strictness
 from bnaudit.wording import joined, number, relative
 
@@ -36,7 +40,7 @@ _KEYS_SHOWN = 12
 class Judgement:
     """What `bnaudit.check` found. It is true if the check passed, so `assert bnaudit.check(...)` works.
 
-    verdict: sound, lossy or wrong, at the standard limit of 32.
+    verdict: sound, lossy or wrong, at the standard limit of 32; or inconclusive, and `reason` says why.
     worst_ratio: None where no element was finite.
     passed: whether every output is free of faults and within the caller's own `limit` and `max_ulp`.
     outputs: each output's ratio, verdict, worst element and plain error figures.
@@ -54,12 +58,17 @@ class Judgement:
     ignored: tuple[str, ...] = field(default=(), repr=False)  # keys and files that played no part
     coverage: Coverage = field(default_factory=Coverage, repr=False)
     max_ulp: float | None = None
+    reason: str = ""
+
+    @property
+    def outcome(self) -> str:
+        return "pass" if self.passed else "inconclusive" if self.reason else "fail"
 
     def __bool__(self) -> bool:
         return self.passed
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"coverage": self.coverage.to_json()}
+        return asdict(self) | {"outcome": self.outcome, "coverage": self.coverage.to_json()}
 
     def describe_call(self) -> str:
         call, op = self.call, OPS[self.call["op"]]
@@ -77,6 +86,8 @@ class Judgement:
 
     def describe_outcome(self) -> str:
         """Empty at the standard limit, where the verdict says it."""
+        if self.reason:
+            return f"This call cannot show whether the kernel is right: {self.reason}. Check another."
         if (self.limit, self.max_ulp) == (LIMIT, None):
             return ""
         limits = Strictness(limit=self.limit, max_ulp=self.max_ulp).describe_limits()
@@ -127,7 +138,7 @@ def named_arrays(
 def _with_stored(
     settings: CallSettings, found: Mapping[str, list[str]], values: Mapping[str, Any]
 ) -> CallSettings:
-    for name in (name for name in names.SETTINGS if name in found and getattr(settings, name) is None):
+    for name in (name for name in SETTINGS if name in found and not settings.has(name)):
         try:
             choices = {settings.with_values({name: values[key]}) for key in found[name]}
         except InputError:
@@ -196,16 +207,22 @@ def _judge(
         raise InputError(f"threads must be a whole number, 1 or more, not {threads!r}")
     wanted = strictness.named_outputs
     settings = _with_stored(settings.with_values({}), found, values)
-    settings_keys = [key for name in names.SETTINGS for key in found.get(name, ())]
+    settings_keys = [key for name in SETTINGS for key in found.get(name, ())]
     found = names.settle_statistics(found, settings.is_training)
     unused = {
-        *names.SETTINGS,
+        *SETTINGS,
         *(() if settings.is_training else names.SAVED_KEYS),
     }  # in eval, nothing need be saved
     found = {name: group for name, group in found.items() if name not in unused}
     arrays = named_arrays(found, values, settings)
     settings = replace(settings, saves_variance=settings.saves_variance or "save_var" in arrays)
-    call = assemble(arrays, settings)
+    try:
+        call = assemble(arrays, settings)
+    except InputError as error:
+        renamed = [f"{group[0]} as {name}" for name, group in found.items() if group[0] != name]
+        if not (renamed and unread):
+            raise
+        raise InputError(f"{error}. It read {joined(renamed)}; --key NAME=KEY changes that") from None
     if absent := [name for name in strictness.outputs if wanted and name not in call.outputs]:
         raise InputError(f"{absent[0]} was asked for, but is missing")
     sizes = call.case.x.size, call.case.channels
@@ -213,6 +230,7 @@ def _judge(
         if unread:
             unread.ask_about(absent_outputs(call.case, arrays), *sizes)
             unread.ask_about_rivals(arrays, found)
+            unread.ask_about_gradients(call.case, arrays)
         if not is_drawn:
             ask_about_dy(arrays, unread.declared if unread else (), settings)
     scorer = scorer_for(call.case, settings.conventions, threads or usable_cores())
@@ -231,10 +249,19 @@ def _judge(
         unread.ask_about(
             (name for name in ("weight", *["bias"] * OPS[case.op].centred, "z") if name not in arrays), *sizes
         )
+    verdict, reason = worst_verdict(error.verdict for error in errors.values()), ""
+    passed = not any(map(strictness.rejects, errors.values()))
+    hinted = tuple(hints(arrays, settings, call, errors, unread.masks() if unread else ()))
+    unclear = [name for name, error in errors.items() if error.is_inconclusive(case.format)]
+    if passed and unclear and strictness.max_ulp is None:  # which does not widen with the input
+        verdict, passed = "inconclusive", False
+        reason = why_inconclusive(unclear, scorer.largest_offset(), case.n)
+        errors |= {name: replace(errors[name], verdict=verdict) for name in unclear}
     return Judgement(
-        verdict=worst_verdict(error.verdict for error in errors.values()),
+        verdict=verdict,
+        reason=reason,
         worst_ratio=max((e.ratio for e in errors.values() if e.has_finite), default=None),
-        passed=not any(map(strictness.rejects, errors.values())),
+        passed=passed,
         limit=strictness.limit,
         max_ulp=strictness.max_ulp,
         outputs={name: _in_own_axes(error, call, arrays["x"].shape) for name, error in errors.items()},
@@ -246,7 +273,7 @@ def _judge(
             "formats": {name: format_of(call.outputs[name]).name for name in errors},
             "keys": {name: group[0] for name, group in found.items()},
         },
-        hints=tuple(hints(arrays, settings, call, errors, unread.masks() if unread else ())),
+        hints=hinted,
         coverage=_coverage(call, errors),
         ignored=tuple(key for key in (*keys, *(unread.files if unread else ())) if key not in used),
     )
@@ -271,13 +298,33 @@ def check_file(
                 held = ", ".join(keys[:_KEYS_SHOWN]) + (", ..." if len(keys) > _KEYS_SHOWN else "")
                 advice = f"it holds {held}; name it with --key {name}=KEY" if keys else "it holds no arrays"
                 raise InputError(f"{name} is missing from {file}: {advice}")
-        overridden = {name for name in names.SETTINGS if getattr(settings, name) is not None}
+        overridden = {name for name in SETTINGS if settings.has(name)}
         needed = (key for name, group in found.items() if name not in overridden for key in group)
         values = reading.load(entries, needed, file)
         unread, found = Unread.of(file, entries, found, choices), names.with_values(found, values)
         for name in {"x", "y"} - found.keys():
             raise InputError(f"{name} in {file} is None")
-        return _judge(found, values, keys, settings, strictness or Strictness(), threads, unread)
+        found = without_foreign(found, values, choices)
+
+        def judge(left_out: Collection[str]) -> Judgement:
+            kept = {name: group for name, group in found.items() if name not in left_out}
+            return _judge(kept, values, keys, settings, strictness or Strictness(), threads, unread)
+
+        judgement = judge(())
+        doubtful = doubtful_settings(found, {*choices, *overridden}) if judgement.outcome == "fail" else []
+        for left_out in (few for count in range(len(doubtful)) for few in combinations(doubtful, count + 1)):
+            with suppress(InputError):
+                if not judge(left_out).passed:
+                    continue
+                break
+        else:
+            return judgement
+    read = [found[name][0] for name in left_out]
+    raise InputError(
+        f"{joined(read)} in {file} may belong to something else, and the check passes only without: "
+        f"pass {' '.join(f'--key {name}=' for name in left_out)} if so, "
+        f"or else {' '.join(f'--key {name}={key}' for name, key in zip(left_out, read, strict=True))}"
+    )
 
 
 def check(
@@ -325,6 +372,7 @@ def check(
     num_groups, normalized_shape: as in torch. The second is by default the weight's, or the last axis.
     rounds_before_weight, one_plus_weight, rounds_sum: as for `bnaudit.kernel`.
 
+    Inside a Hypothesis test, an inconclusive example is discarded, as by `assume`.
     Raises ValueError if the tensors do not make one call with an exact answer.
     """
     values = {key: value for key, value in tensors.items() if not reading.is_nothing(value)}
@@ -332,7 +380,7 @@ def check(
         raise InputError(f"there is no mask in a batch norm as check knows it; {UNMASKING}")
     for key in tensors:
         if recognise(key) is None and key != "num_batches_tracked":  # which a state_dict has
-            raise unknown("tensor", key, (name for name in names.NAMES if name not in names.SETTINGS))
+            raise unknown("tensor", key, (name for name in names.NAMES if name not in SETTINGS))
     found = names.candidates(values, {})
     if missing := [name for name in ("x", "y") if name not in found]:
         raise InputError(f"{missing[0]} is missing: check needs at least x and y")
@@ -358,4 +406,7 @@ def check(
     # `strategies.tensors` gives dy to all. A gradient given as None, though, is one that went missing.
     is_drawn = hasattr(tensors.get("dy"), DRAWN) and not any(recognise(key) in BACKWARD for key in tensors)
     strictness = Strictness.of(limit, names.outputs(output), max_ulp=max_ulp)
-    return _judge(found, values, list(values), settings, strictness, threads, is_drawn=is_drawn)
+    judgement = _judge(found, values, list(values), settings, strictness, threads, is_drawn=is_drawn)
+    if judgement.reason and hypothesis.currently_in_test_context():
+        hypothesis.reject()
+    return judgement

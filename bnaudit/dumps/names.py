@@ -15,21 +15,10 @@ KEY_OF_OUTPUT = {name: f"new_{name}" if name in RUNNING_STATISTICS else name for
 OUTPUT_OF_KEY = {key: name for name, key in KEY_OF_OUTPUT.items()} | {"save_var": "save_invstd"}
 FULL_SIZE_KEYS = (*(name for name in INPUTS if name not in VECTORS), *FULL_SIZE)
 SAVED_KEYS = tuple(key for key, name in OUTPUT_OF_KEY.items() if name in SAVED_STATISTICS)
-SETTINGS = (
-    "eps",
-    "momentum",
-    "training",
-    "relu",
-    "channel_axis",
-    "dtype",
-    "op",
-    "num_groups",
-    "normalized_shape",
-)
-
 
 _UNSETTLED = ("mean", "var", "old_mean", "old_var")
 _NORM_PREFIX = re.compile(r"^(sync)?(bn|batchnorm|norm)")
+_OF_A_GRADIENT = re.compile("grad|^backward|^bwd|^diff$")
 _LOOSE_GRADIENTS = {  # too short or too odd to be read without asking
     form.format(alias): f"d{aliases[0]}"
     for aliases in DIFFERENTIATED
@@ -74,20 +63,23 @@ def _of_a_norm(key: str) -> str | None:
     return BY_ALIAS.get(rest) if is_prefixed else None
 
 
+def is_reference(key: str) -> bool:
+    """Whether it names the right answer, as y_ref does, and so is not there to be judged."""
+    return not _REFERENCES.isdisjoint(_words(key))
+
+
 def resembled(key: str) -> list[str]:
     """The names that a key or file which we do not recognise might stand for, the likeliest first."""
-    words = _words(key)
-    if _REFERENCES.intersection(words):
+    if is_reference(key):
         return []
+    words = _words(key)
     runs = (
         "".join(words[start : start + length])
         for length in range(min(len(words), 4), 0, -1)
         for start in range(len(words) - length + 1)
     )
     guesses = [name for run in runs if (name := BY_ALIAS.get(run) or _LOOSE.get(run))]
-    if not set(guesses) & {"dy", *BACKWARD} and any(
-        word.startswith(("grad", "backward", "bwd")) for word in words
-    ):
+    if not set(guesses) & {"dy", *BACKWARD} and any(map(_OF_A_GRADIENT.search, words)):
         guesses += sorted(BACKWARD, key=lambda name: name != "dx")
     return list(dict.fromkeys(name for guess in guesses for name in _STATISTICS.get(guess, (guess,))))
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from bnaudit.aliases import CONVENTIONS
 from bnaudit.case import Conventions
 from bnaudit.errors import InputError, unknown
 from bnaudit.formats import parse_format
@@ -14,14 +15,6 @@ from bnaudit.recipe import PARAMS
 
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _ORIGINS = ("from_terminal", "from_torch")
-CONVENTIONS = (
-    "biased_running_var",
-    "momentum_weights_old",
-    "saves_variance",
-    "rounds_before_weight",
-    "one_plus_weight",
-    "rounds_sum",
-)
 _FLAGS = ("training", "relu", *CONVENTIONS)
 
 
@@ -48,10 +41,15 @@ class CallSettings:
     from_terminal: bool = False  # decides how messages spell an option
     from_torch: bool = False  # live torch tensors, whose channels are on axis 1 unless told otherwise
 
+    def has(self, name: str) -> bool:
+        """Whether this setting is decided. A convention is only ever declared, and never denied."""
+        value = getattr(self, name)
+        return value is not None and not (name in CONVENTIONS and value is False)
+
     def with_values(self, values: Mapping[str, Any]) -> "CallSettings":
         """These settings, checked, with the gaps filled from scalars of any library, or their text."""
-        given = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _ORIGINS}
-        given = {**values, **{name: value for name, value in given.items() if value is not None}}
+        names = (field.name for field in fields(self) if field.name not in _ORIGINS)
+        given = {**values, **{name: getattr(self, name) for name in names if self.has(name)}}
         return replace(self, **{name: _parse(name, value) for name, value in given.items()})
 
     @property

@@ -20,6 +20,10 @@ from bnaudit.store.tensor_files import StoredValue
 _MASK = re.compile("mask", re.IGNORECASE)
 
 
+def _may_hold_floats(array: Array) -> bool:
+    return array.dtype.kind == "f" or array.itemsize == 2
+
+
 @dataclass(frozen=True)
 class Unread:
     """What one file or folder holds besides the tensors that were read."""
@@ -67,10 +71,25 @@ class Unread:
                     fix = f"if it is, pass --key {name}={key}"
                 else:
                     continue
-                raise InputError(
-                    f"{key} in {self.place} was not read, and may be {name}: {fix}; "
-                    f"if not, pass --key {name}= to say that there is no {name}"
-                )
+                raise self._question(key, name, fix)
+
+    def ask_about_gradients(self, case: Case, present: Collection[str]) -> None:
+        """Raise InputError if a gradient is missing and an array of its size lies unread, under any name."""
+        given = case.tensors()
+        for name in [] if case.dy is None else sorted(BACKWARD, key=lambda name: name != "dx"):
+            source = given.get(OUTPUTS[name].input)
+            if source is None or name in present or name in self.declared:
+                continue
+            for key in self.entries:
+                array = None if names.is_reference(key) else self._array(key)
+                if array is not None and array.size == source.size and _may_hold_floats(array):
+                    raise self._question(key, name, f"if it is, pass --key {name}={key}")
+
+    def _question(self, key: str, name: str, fix: str) -> InputError:
+        return InputError(
+            f"{key} in {self.place} was not read, and may be {name}: {fix}; "
+            f"if not, pass --key {name}= to say that there is no {name}"
+        )
 
     def ask_about_rivals(self, read: Mapping[str, Array], keys: Mapping[str, list[str]]) -> None:
         """Raise InputError if a key such as y_kernel holds other values than the output that was read."""

@@ -71,6 +71,11 @@ class Scorer:
         columns = {"mean": formulas.MEAN, "var": formulas.VAR, "max_deviation": formulas.MAX_C}
         return {name: self._table[:, column].copy() for name, column in columns.items()}
 
+    def largest_offset(self) -> float:
+        """|mean| / sqrt(var + eps), of the worst channel."""
+        exact = self.channel_statistics()
+        return float(np.max(abs(exact["mean"]) / np.sqrt(exact["var"] + self._case.eps)))
+
     def score(
         self, outputs: Mapping[str, Array | None], *, any_format: bool = False
     ) -> dict[str, OutputError]:

@@ -8,6 +8,7 @@ from decimal import ROUND_CEILING, Context, Decimal
 from bnaudit.recipe import Recipe
 from bnaudit.results import LIMIT, Measurement, OutputError, PathInfo, Severity
 from bnaudit.results.measurement import FAULTS
+from bnaudit.results.severity import WRONG_SHARE
 from bnaudit.wording import digits, number
 
 MEASURED, DECLINED, CRASHED = "measured", "declined", "crashed"
@@ -32,6 +33,14 @@ class CoarseError:
     @classmethod
     def of(cls, error: OutputError) -> "CoarseError":
         return cls(coarse(error.ratio), error.fault, error.non_finite, error)
+
+    @property
+    def is_silently_wrong(self) -> bool:
+        """Whether a finite element is far off. Only one that was just measured can tell."""
+        error = self.source
+        if error is None or error.ratio <= LIMIT:
+            return False
+        return error.relative > WRONG_SHARE if error.fault else error.verdict == "wrong"
 
     @property
     def detail(self) -> str:

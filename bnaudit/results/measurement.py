@@ -1,23 +1,27 @@
 """One path's errors on one case."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
+from bnaudit.formats import Format
 from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import MOST_THREADS, Recipe
-from bnaudit.results.severity import LIMIT, Severity, is_visible, worst_verdict
-from bnaudit.wording import gist
+from bnaudit.results.severity import LIMIT, WRONG_SHARE, Severity, is_visible, worst_verdict
+from bnaudit.wording import gist, joined, number
 
 MEASURE_VERSION = 1
 Threads = Annotated[int, Meta(ge=1, le=MOST_THREADS)]
 
 # Bin i of a histogram counts errors up to ULP_BIN_EDGES[i], and above the edge before it.
 ULP_BIN_EDGES = (*(2.0**k for k in range(-1, 25)), math.inf)
+
+_LARGE_OFFSET = 100
+_FEW_ULPS = 4  # which in bf16 are already over WRONG_SHARE
 
 DEVICE_FULL = "the case does not fit in the GPU's memory"  # a reason for declining
 
@@ -115,8 +119,24 @@ class OutputError:
     def is_visible(self) -> bool:
         return is_visible(self.verdict, self.size_ulps)
 
+    def is_inconclusive(self, data: Format) -> bool:
+        """Whether it is far off, and sound only because on this input even garbage would be."""
+        is_far = self.size_ulps > max(_FEW_ULPS, WRONG_SHARE / (2 * data.unit_roundoff))
+        return self.verdict == "sound" and is_far and self.relative > WRONG_SHARE
+
     def exceeds(self, limit: float = LIMIT) -> bool:
         return bool(self.fault) or self.ratio > limit
+
+
+def why_inconclusive(outputs: Sequence[str], offset: float, n: int) -> str:
+    """`offset` is the largest |mean|/std, over n values."""
+    cause = "each value is normalised on its own" if n == 1 else f"|mean|/std reaches {number(offset)}"
+    if n > 1 and offset < _LARGE_OFFSET:
+        cause = "the exact answer is a small difference of large terms"
+    return (
+        f"the input is too ill-conditioned to tell a right {joined(outputs, 'or')} from garbage: {cause}, "
+        "so even a sound kernel may be this far off"
+    )
 
 
 @dataclass(frozen=True)
@@ -135,6 +155,7 @@ class Measurement:
     notes: tuple[str, ...] = ()
     repeatable: bool = True  # a second call gave the same bits
     fatal: bool = False  # the call cost a worker its life
+    at_our_limit: bool = False  # it is `unsupported` by bnaudit or an interpreter, and not by the kernel
     seconds: float | None = None  # timing stage only
     environment: str = ""  # a key of RunData.environments
 

@@ -200,7 +200,7 @@ class TestAmbiguity:
         assert checked(file, "--channel-axis", 1)[0] == 0
 
     def test_two_keys(self, checked, refusal):
-        file = as_npz(numpy_call() | {"scale": 1024.0})
+        file = as_npz(numpy_call() | {"scale": np.full(3, 1024.0)})
         assert "weight and scale differ; choose with --key weight=weight" in refusal("check", file)
         assert checked(file, "--key", "weight=weight")[0] == 0
 

@@ -274,3 +274,26 @@ def test_the_manuals_example_runs(capsys):
 def test_an_output_with_no_finite_element_shows_no_relative_error():
     x = np.float32([[-1], [1]])
     assert "y: wrong, relative error –," in str(bnaudit.check(x=x, y=x * np.nan))
+
+
+def ill_conditioned_calls():
+    generator = torch.Generator().manual_seed(0)
+    x, y = torch.randn(2, 8, 4, 5, 5, generator=generator)
+    yield {"x": x + 1e6, "y": 1000 * y}, "|mean|/std reaches"
+    x, dy = torch.randn(2, 8192, 1, generator=generator)
+    one = {"x": x + 10, "y": 0 * x, "weight": torch.ones(1), "dy": dy, "dweight": torch.full((1,), 20.0)}
+    yield one | {"op": "layer_norm"}, "normalised on its own"
+
+
+@pytest.mark.parametrize(("call", "why"), ill_conditioned_calls())
+def test_an_input_that_cannot_tell_right_from_garbage_is_inconclusive(call, why, bnaudit_command):
+    judged = check(**call)
+    assert (judged.verdict, judged.outcome, bool(judged)) == ("inconclusive", "inconclusive", False)
+    torch.save(call, "d.pt")
+    done = bnaudit_command("check", "d.pt")
+    assert done.status == 3 and why in judged.reason and judged.reason in done.out
+
+
+def test_an_answer_that_is_right_passes_even_on_such_an_input():
+    x = torch.randn(8, 4, 5, 5, generator=torch.Generator().manual_seed(0)) + 1e6
+    assert check(x=x, y=torch.nn.functional.batch_norm(x.double(), None, None, training=True).float())

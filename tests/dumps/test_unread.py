@@ -128,3 +128,38 @@ def test_outputs_that_were_left_unjudged_are_named():
         "dx, dweight and dbias not judged"
         in check(**only(CALL, *FORWARD, "dy", "dx", "dweight", "dbias"), output="y").coverage.text
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("dx", "dgrad"), ("dx", "bottom_diff"), ("dx", "t7"), ("dbias", "t8")]
+)
+def test_no_pass_while_a_gradient_is_missing_and_an_array_of_its_size_lies_unread(
+    name, key, refusal, checked
+):
+    np.savez("d.npz", **FORWARD, **only(CALL, "dy", "dweight"), **{key: 2 * CALL[name]})
+    assert f"--key {name}={key}" in refusal("check", "d.npz")
+    assert checked("d.npz", "--key", f"{name}={key}")[0] == 1
+
+
+def test_keys_that_cannot_be_this_calls_are_only_listed(checked):
+    others = {"grad_scale": 65536.0, "conv": {"weight": torch.ones(3, 2, 3, 3), "bias": torch.ones(3)}}
+    torch.save(only(torch_call(), "x", "y", "weight", "bias") | others, "d.pt")
+    status, judged = checked("d.pt")
+    assert (status, judged["ignored"]) == (0, ["grad_scale", "conv.weight", "conv.bias"])
+
+
+def test_settings_that_may_be_an_optimisers_are_a_question_if_they_decide(refusal, checked):
+    config = {"config": {"momentum": 0.9, "eps": 1e-8}}
+    torch.save(torch_call() | config, "d.pt")
+    assert "config.eps and config.momentum in d.pt may belong to something else" in refusal("check", "d.pt")
+    assert checked("d.pt", "--key", "eps=", "--key", "momentum=")[0] == 0
+    assert checked("d.pt", "--key", "eps=config.eps", "--key", "momentum=config.momentum")[0] == 1
+    torch.save(torch_call(momentum=0.9, eps=1e-8) | config, "own.pt")
+    torch.save(torch_call() | config | {"eps": 1e-5, "bn": {"momentum": 0.1}}, "both.pt")
+    torch.save(torch_call() | config | {"y": 2 * torch_call()["y"]}, "wrong.pt")
+    assert [checked(name)[0] for name in ("own.pt", "both.pt", "wrong.pt")] == [0, 0, 1]
+
+
+def test_a_key_that_was_taken_for_another_is_named(refusal):
+    np.savez("d.npz", **only(CALL, "x", "y"), scale=np.ones(7, "f"))
+    assert "It read scale as weight" in refusal("check", "d.npz")

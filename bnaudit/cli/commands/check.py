@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from bnaudit.cli import options
-from bnaudit.errors import EXIT_GATE_FAILED, InputError
+from bnaudit.errors import EXIT_GATE_FAILED, EXIT_OF_OUTCOME, InputError
 
 if TYPE_CHECKING:
     from bnaudit.dumps.judging import Judgement
@@ -94,7 +94,7 @@ def command(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Judge tensors that any program produced. Exits 1 if they fail.
+    """Judge tensors that any program produced. Exits 1 if they fail, and 3 if they cannot tell.
 
     The file holds x and y, and any of weight, bias, running_mean, running_var, new_running_mean,
     new_running_var, save_mean, save_invstd, dy, dx, dweight, dbias, z, dz, eps, momentum, training and relu,
@@ -144,7 +144,7 @@ def command(
             terminal.print_json(judgement.to_json())
         else:
             _print(judgement)
-        raise typer.Exit(0 if judgement.passed else EXIT_GATE_FAILED)
+        raise typer.Exit(EXIT_OF_OUTCOME[judgement.outcome])
 
     from bnaudit import store
     from bnaudit.cli import summary
