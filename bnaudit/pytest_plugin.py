@@ -53,6 +53,7 @@ class _Summary:
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
         self._reports: list[str] = []
+        self._failed: list[str] = []
         self._lines: list[tuple[str, str]] = []
         self._page = _page(config, option.bnaudit_report) if option.bnaudit_report else None
         self._is_asked_for = any((option.bnaudit, option.bnaudit_update, option.bnaudit_require, self._page))
@@ -60,12 +61,18 @@ class _Summary:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if results := getattr(report, "bnaudit", None):
             self._reports.append(results)
+        if report.failed:
+            self._failed.append(report.nodeid)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._failed.append(report.nodeid)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if (self._reports or self._is_asked_for) and not session.config.option.collectonly:
             from bnaudit.gate.plugin.summary import conclude
 
-            self._lines = conclude(session, self._reports, self._page)
+            self._lines = conclude(session, self._reports, self._failed, self._page)
 
     def pytest_terminal_summary(self, terminalreporter: "TerminalReporter") -> None:
         if self._lines:

@@ -49,7 +49,8 @@ def assert_accurate(
     dtype: one or several. By default, those of fp32, fp16 and bf16 that the kernel declares.
     range: by default narrow, typical and wide.
     output: the outputs to judge, such as "y" or ["dx", "dweight"]. By default all.
-    require_all: fail if the kernel declines any case. Otherwise a warning says what a pass left out.
+    require_all: fail if the kernel declines any case. Otherwise it fails only if it declines its backward
+        pass or most cases without declaring that, and a warning says what a pass left out.
 
     The other options are those of `bnaudit.sweep`. Whatever they name must be measured.
     Raises ValueError on bad input.

@@ -77,7 +77,7 @@ class Rule:
         only = "" if self.outputs == OUTPUT_NAMES else f", in {', '.join(self.outputs)}"
         growth = "at all" if self.factor == 1 else f"more than {self.factor:g} times"
         return (
-            "Worse means a new NaN, fault, crash or refusal, "
+            "Worse means a new NaN, fault, crash or refusal, a wrong answer in place of one, "
             f"or a ratio above {self.noise:g} that grew {growth}{only}."
         )
 
@@ -88,6 +88,10 @@ class Rule:
     def is_loss(self, entry: CaseErrors) -> bool:
         lossy = any(figure.fault or figure.ratio > self.noise for figure in self._figures(entry))
         return entry.state == CRASHED or bool(entry.fault) or lossy
+
+    def is_wrong(self, entry: CaseErrors) -> bool:
+        """Whether a case that was just measured has a fault, or an error of over 1%."""
+        return bool(entry.fault) or any(each.fault or each.is_silently_wrong for each in self._figures(entry))
 
     def worst_ratio(self, entries: Iterable[CaseErrors]) -> float | None:
         return max((figure.ratio for entry in entries for figure in self._figures(entry)), default=None)
@@ -142,8 +146,8 @@ class Rule:
                 if before and name not in SAVED_STATISTICS and not old.recipe.has_no_variance:
                     yield _Difference(WORSE, name, str(before), "not computed")
             elif before is None:
-                # Nothing excuses a loss in what is new, but any finite answer is better than a crash.
-                if after.fault or (after.ratio > self.noise and old.state != CRASHED):
+                # Nothing excuses a loss in what is new, not even a crash before, which at least was heard.
+                if after.fault or after.ratio > self.noise:
                     was = "not computed" if old.state == MEASURED else old.state
                     yield _Difference(
                         WORSE, name, was, str(after), after.detail, None if after.fault else after.ratio
@@ -159,9 +163,11 @@ class Rule:
     def _direction(self, old: CoarseError, new: CoarseError) -> str:
         if (new.fault and new.fault != old.fault) or new.non_finite > old.non_finite:
             return WORSE
-        # The ratio covers only the finite elements, so it says nothing once there are more of them.
+        # A fault that gives way to a wrong value has only gone silent.
         if old.fault != new.fault or new.non_finite < old.non_finite:
-            return BETTER
+            if not new.is_silently_wrong:
+                return BETTER
+            return WORSE if self._grew(old.ratio, new.ratio) else ""
         if self._grew(old.ratio, new.ratio):
             return WORSE
         return BETTER if self._grew(new.ratio, old.ratio) else ""

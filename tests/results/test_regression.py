@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from bnaudit.errors import InputError
 from bnaudit.recipe import Recipe
+from bnaudit.results import OutputError
 from bnaudit.results.case_errors import CaseErrors, CoarseError, coarse
 from bnaudit.results.regression import Rule
 
@@ -19,6 +20,7 @@ def nans(count, ratio=1):
     return CoarseError(ratio, "non_finite", count)
 
 
+WRONG = CoarseError.of(OutputError("wrong", 1e7))
 DECLINED, CRASHED = CaseErrors(CASE, "a", "declined"), CaseErrors(CASE, "", "crashed")
 
 
@@ -56,7 +58,11 @@ def changes(old, new, **options):
         (measured(y=nans(1)), CRASHED, ["worse"]),
         (DECLINED, CRASHED, ["worse"]),
         (CRASHED, CRASHED, []),
-        (CRASHED, measured(y=1000), ["better"]),
+        (CRASHED, measured(y=2), ["better"]),
+        (CRASHED, measured(y=1000), ["worse y"]),
+        (measured(y=nans(9)), measured(y=WRONG), ["worse y"]),
+        (measured(y=nans(9, ratio=1e7)), measured(y=WRONG), []),
+        (measured(y=CoarseError(1, "shape")), measured(y=WRONG), ["worse y"]),
         (CRASHED, measured(y=nans(1)), ["worse y"]),
         (CRASHED, DECLINED, ["better"]),
         (measured(y=1e6), DECLINED, ["worse"]),

@@ -169,10 +169,10 @@ def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
         notes.append(f"it crashes on {counted(len(crashed), 'case')}: {crashed[0].reason}")
     # Any growth is listed: growth within the factor would otherwise pile up, unseen, over several updates.
     exacting = replace(gate, rule=replace(gate.rule, factor=1))
+    compared = _compared(exacting, gated, old, entries, blank) if old else blank
     return replace(
-        _compared(exacting, gated, old, entries, blank) if old else blank,
+        compared.with_new_side(fresh, gate.rule),
         known_losses=sum(gate.rule.is_loss(entry) for entry in fresh),
-        new_ratio=gate.rule.worst_ratio(fresh),
         coverage=coverage,
         written=len(fresh),
         notes=tuple(notes),

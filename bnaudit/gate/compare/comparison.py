@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from bnaudit.recipe import Recipe
+from bnaudit.recipe import ORDINARY_RANGES, Recipe
 from bnaudit.results import PathInfo
-from bnaudit.results.case_errors import CaseErrors
+from bnaudit.results.case_errors import MEASURED, CaseErrors
 from bnaudit.results.coverage import Coverage, Demands
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE, Change, Rule
 from bnaudit.results.summary import grouped
@@ -28,6 +28,9 @@ class Comparison:
     compared: int = 0  # cases with figures on both sides
     coverage: Coverage = field(default_factory=Coverage)  # of the new side
     known_losses: int = 0  # cases that lose accuracy, and are no worse
+    ordinary: int = 0  # cases of the new side that were measured on ordinary values
+    wrong: int = 0  # of those
+    wrong_example: str = ""
     old_ratio: float | None = None  # the worst
     new_ratio: float | None = None
     changes: tuple[Change, ...] = ()
@@ -90,8 +93,25 @@ class Comparison:
             parts.insert(0, f"{counted(self.compared, 'case')} compared")
         if self.known_losses:
             parts.append(f"{self.known_losses:,} with a known loss")
-        return "; ".join(
-            filter(None, (", ".join(parts), self.coverage.shortfall, self.problem, self.skipped))
+        clauses = ", ".join(parts), self.wrongness, self.coverage.shortfall, self.problem, self.skipped
+        return "; ".join(filter(None, clauses))
+
+    @property
+    def wrongness(self) -> str:
+        """A gate passes a kernel that is no worse, so this is said beside any result. Empty if it is not."""
+        if not self.wrong:
+            return ""
+        return f"it is wrong on ordinary inputs, in {self.wrong:,} of {counted(self.ordinary, 'case')}"
+
+    def with_new_side(self, entries: Sequence[CaseErrors], rule: Rule) -> "Comparison":
+        ordinary = [e for e in entries if e.recipe.range in ORDINARY_RANGES and e.state == MEASURED]
+        wrong = sorted(filter(rule.is_wrong, ordinary), key=lambda entry: entry.recipe.elements)
+        return replace(
+            self,
+            new_ratio=rule.worst_ratio(entries),
+            ordinary=len(ordinary),
+            wrong=len(wrong),
+            wrong_example=_example(wrong[0], rule) if wrong else "",
         )
 
     def held_to(self, demands: Demands) -> "Comparison":
@@ -114,6 +134,16 @@ class Comparison:
     def to_json(self) -> dict[str, Any]:
         changes = [{**vars(change), "recipe": change.recipe.to_json()} for change in self.changes]
         return {**asdict(replace(self, changes=())), "changes": changes}
+
+
+def _example(entry: CaseErrors, rule: Rule) -> str:
+    figures = ((name, entry.figures[name]) for name in rule.outputs if name in entry.figures)
+    shown = (
+        f"{name}{each.detail or f': {each}'}"
+        for name, each in figures
+        if each.fault or each.is_silently_wrong
+    )
+    return f"{next(shown, entry)}, for {entry.recipe.describe()}"
 
 
 def _size(change: Change) -> float:
@@ -154,11 +184,10 @@ def paired(pairs: Sequence[tuple[CaseErrors, CaseErrors, int]], rule: Rule, blan
         new for (_, new, _), found in zip(pairs, changes, strict=True) if all(c.kind == BETTER for c in found)
     )
     return replace(
-        blank,
+        blank.with_new_side([new for _, new, _ in pairs], rule),
         rule=str(rule),
         compared=sum(rule.compares(old, new) for old, new, _ in pairs),
         known_losses=sum(rule.is_loss(entry) for entry in unharmed),
         old_ratio=rule.worst_ratio(old for old, _, _ in pairs),
-        new_ratio=rule.worst_ratio(new for _, new, _ in pairs),
         changes=(*blank.changes, *(change for found in changes for change in found)),
     )

@@ -9,7 +9,7 @@ from bnaudit.gate.compare.comparison import SKIPPED, Comparison
 from bnaudit.report.page import render
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE
 from bnaudit.store.files import FileKind, write_atomically
-from bnaudit.wording import counted, joined, printable
+from bnaudit.wording import abridged_list, counted, joined, printable
 
 KINDS = (WORSE, NOT_COMPARABLE, BETTER)
 COLUMNS = ("Path", "Result", "Compared", *(kind.capitalize() for kind in KINDS), "Worst ratio")
@@ -27,6 +27,8 @@ def verdict(comparisons: Sequence[Comparison], problems: Sequence[str] = ()) -> 
     compared, written = sum(c.compared for c in comparisons), sum(bool(c.written) for c in comparisons)
     counts = f"{worse:,} worse, {better:,} better, {unmatched:,} not comparable"
     tally = f"{counted(compared, 'case')} compared: {counts}."
+    if wrong := [c.title for c in comparisons if c.wrong]:
+        tally += f" Wrong on ordinary inputs: {abridged_list(list(dict.fromkeys(wrong)))}."
     if problems or any(c.fails for c in comparisons):
         reasons = [f"{c.title}: {c.problem}." for c in comparisons if c.problem]
         return " ".join(["Failed.", tally, *(() if worse or unmatched else reasons[:1])])

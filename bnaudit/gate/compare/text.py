@@ -84,6 +84,12 @@ def summary_details(comparison: Comparison) -> list[str]:
     """What goes under a gate's headline in pytest's summary."""
     lines = list(comparison.notes)
     if comparison.written:
+        if comparison.wrong:
+            lines.append(f"for example, {comparison.wrong_example}")
+            sweep = f"bnaudit sweep {comparison.selector}" if comparison.selector else "bnaudit.sweep(kernel)"
+            lines.append(
+                f"this baseline accepts that, and fails only if it gets worse; for the cause: {sweep}"
+            )
         if comparison.environment:
             lines.append(f"the environment changed: {environment_change(comparison)}")
         lines += [f"made worse: {case_line(changes)}" for changes in comparison.cases(WORSE)]

@@ -12,7 +12,7 @@ from bnaudit.gate.compare import text
 from bnaudit.gate.compare.comparison import FAILED, SAME, SKIPPED, UPDATED, Comparison
 from bnaudit.results.regression import BETTER
 from bnaudit.results.summary import grouped
-from bnaudit.wording import printable
+from bnaudit.wording import abridged_list, printable
 
 _RESULTS = pytest.StashKey[list[Comparison]]()
 _SENT = pytest.StashKey[int]()
@@ -84,15 +84,26 @@ def _received(reports: list[str]) -> list[Comparison]:
     return results
 
 
-def conclude(session: pytest.Session, reports: list[str], page: Path | None) -> list[tuple[str, str]]:
+def _pytests_problems(session: pytest.Session, failed: list[str], results: list[Comparison]) -> list[str]:
+    """Why pytest fails, beyond the gates' own results. The page must not say otherwise than it does."""
+    if session.exitstatus == pytest.ExitCode.OK:
+        return []
+    told = {result.where for result in results if result.fails}
+    if others := [name for name in dict.fromkeys(failed) if name not in told]:
+        return [f"pytest reports a failure or an error in {abridged_list(others)}"]
+    return [] if told else [f"pytest ended with status {int(session.exitstatus)}"]
+
+
+def conclude(
+    session: pytest.Session, reports: list[str], failed_nodes: list[str], page: Path | None
+) -> list[tuple[str, str]]:
     """Write the page, if one was asked for, and return the summary's lines, each with its colour."""
     results, lines = _received(reports), []
     for where, group in grouped(results, lambda result: result.where).items():
         lines += [(printable(where), "")] if where else []
         for result in group:
-            lines.append(
-                (f"  {result.status:<8} {text.headline(result)}", _COLOURS.get(result.status, "red"))
-            )
+            colour = "red" if result.written and result.wrong else _COLOURS.get(result.status, "red")
+            lines.append((f"  {result.status:<8} {text.headline(result)}", colour))
             lines += [(f"    {line}", "") for line in text.summary_details(result)]
     if not results:
         lines.append(
@@ -106,7 +117,7 @@ def conclude(session: pytest.Session, reports: list[str], page: Path | None) -> 
         from bnaudit.gate.compare.documents import write_html
 
         try:
-            write_html(page, results, "Accuracy gate")
+            write_html(page, results, "Accuracy gate", _pytests_problems(session, failed_nodes, results))
             lines.append((f"Report: {page}", ""))
         except InputError as error:
             lines.append((str(error), "red"))
