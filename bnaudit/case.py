@@ -172,14 +172,12 @@ class RejectedCallError(RuntimeError):
     """A library rejected a call that it documents as valid. Nothing ran, so the process is unharmed."""
 
 
-NO_GRADIENT = (
-    "the kernel's output has no gradient; if it has no backward pass, declare that with "
-    "@bnaudit.kernel(forward_only=True), and if it has a separate one, with backward="
-)
-
-
 class MisfitError(TypeError):
     """A kernel cannot be called, or its result read, as it is declared. The message gives the mend."""
+
+
+class AuditLimitError(NotImplementedError):
+    """bnaudit, or Triton's interpreter, cannot run or read this call. That says nothing of the kernel."""
 
 
 class NoBackwardError(NotImplementedError):

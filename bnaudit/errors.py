@@ -7,6 +7,7 @@ EXIT_GATE_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_NOTHING_MEASURED = 3
 EXIT_BUG = 4
+EXIT_OF_OUTCOME = {"pass": 0, "fail": EXIT_GATE_FAILED, "inconclusive": EXIT_NOTHING_MEASURED}
 DEFAULT_TIMEOUT = 120.0  # seconds after which a call of a kernel counts as hung
 
 

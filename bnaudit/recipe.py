@@ -17,6 +17,7 @@ EXPANSION_VERSION = 1  # of the rule that turns a recipe into bits
 
 RANGES = ("narrow", "typical", "wide", "extreme")
 COUNTED_RANGES = RANGES[:3]
+ORDINARY_RANGES = RANGES[:2]  # the values of a unit test, and of a trained network
 DENSE_LAYOUTS = ("contiguous", "channels_last")
 LAYOUTS = (*DENSE_LAYOUTS, "strided")
 PARAMS = ("fp32", "cast")

@@ -21,8 +21,8 @@ from bnaudit.errors import EXIT_BAD_INPUT, EXIT_BUG, EXIT_NOTHING_MEASURED, Inpu
 
 _FIRST = ("sweep", "paths", "report", "replay", "compare", "merge")
 _EXIT_STATUSES = (
-    "Exit status: 0 done, whatever was found; 1 a gate failed; 2 bad usage or input; "
-    "3 nothing could be measured; 4 a bug in bnaudit."
+    "Exit status: 0 done; 1 your kernel or a gate failed; 2 bad usage or input; "
+    "3 inconclusive, or nothing could be measured; 4 a bug in bnaudit."
 )
 
 

@@ -67,7 +67,10 @@ Out = Annotated[
     Path | None, Option(metavar="DIR", help="Where to write.  [default: a new folder in bnaudit-runs]")
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already in --out.")]
-Strict = Annotated[bool, Option("--strict", help="Exit 1 unless every result is within the limit.")]
+Strict = Annotated[
+    bool, Option("--strict", help="Exit 1 unless every result is within the limit, built-in paths' too.")
+]
+ExitZero = Annotated[bool, Option("--exit-zero", help="Exit 0 even if a kernel does not pass.")]
 RequireAll = Annotated[
     bool,
     Option(

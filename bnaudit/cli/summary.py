@@ -13,7 +13,7 @@ from bnaudit import paths as registry
 from bnaudit import store
 from bnaudit.cli import terminal
 from bnaudit.cli.terminal import say, text
-from bnaudit.errors import EXIT_GATE_FAILED, NothingMeasuredError
+from bnaudit.errors import EXIT_GATE_FAILED, EXIT_OF_OUTCOME, NothingMeasuredError
 from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.recipe import RANGES
 from bnaudit.report import grades, stress, write_report
@@ -24,7 +24,6 @@ from bnaudit.report.overview import layers_of
 from bnaudit.results import Result, RunData, Tally
 from bnaudit.results.contract import contracts
 from bnaudit.results.root_causes import SAME_AS_TORCH
-from bnaudit.results.strictness import Strictness
 from bnaudit.results.summary import grouped
 from bnaudit.wording import counted, gist, joined, relative
 
@@ -32,26 +31,26 @@ _MOST_ROWS = 6
 _MOST_CAUSES = 3
 
 
-def conclude(
-    run: RunData,
-    folder: Path,
-    as_json: bool,
-    strictness: Strictness | None = None,
-) -> None:
+def conclude(run: RunData, folder: Path, as_json: bool, *, exit_zero: bool = False) -> None:
     """Write the report, print the run, and end as its result demands."""
     write_report([run], folder / store.REPORT)
     if as_json:
         terminal.print_json(run.summary())
     else:
         _print_summary(run, folder)
-    if run.shard is None and all(m.verdict == "unsupported" for m in run.measurements):
+    if run.shard is not None:
+        return
+    if all(m.verdict == "unsupported" for m in run.measurements):
         raise NothingMeasuredError(
             f"nothing could be measured: {run.results[0].path}: {run.results[0].reason}"
         )
-    if strictness and (failures := strictness.failures(run)):
-        for line in failures:
-            say("--strict failed: ", line, stderr=True)
-        raise typer.Exit(EXIT_GATE_FAILED)
+    if not (run.strictness or run.has_kernel) or run.outcome == "pass":
+        return
+    for objection in run.objections:
+        label = "--strict failed" if run.strictness else objection.outcome.upper()
+        say(f"{label}: ", objection.text, stderr=True)
+    if not exit_zero:
+        raise typer.Exit(EXIT_GATE_FAILED if run.strictness else EXIT_OF_OUTCOME[run.outcome])
 
 
 def _loss(tally: Tally | None) -> Text:

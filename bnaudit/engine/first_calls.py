@@ -4,18 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from bnaudit.case import NO_GRADIENT, Conventions
+from bnaudit.case import Conventions
 from bnaudit.executor import Call, Executor, Job, Observation
 from bnaudit.inputs.grid import GridPoint, plain_shape
 from bnaudit.ops import BATCH_NORM, OPS
 from bnaudit.recipe import LAYOUTS, Recipe, Strides
 from bnaudit.results import Measurement, PathInfo, Plan
-from bnaudit.results.declarations import Options, spelled
+from bnaudit.results.declarations import NO_GRADIENT, Options, spelled
 from bnaudit.results.summary import grouped
 from bnaudit.wording import joined
 
 _RANKS_BY_PREFERENCE = (4, 3, 5, 2)
 _LAST_AXIS: Options = (("channel_axis", -1),)
+_AXIS_1: Options = (("channel_axis", 1),)
 _OF_RUNNING: Options = (("biased_running_var", True), ("momentum", "old"))
 _OF_OTHER_OPS: Options = (("one_plus_weight", True), ("rounds_before_weight", True))
 _SAFE_ON_ANY_AXIS = (3, 4, 4, 4, 4)  # a compiled kernel that takes another axis for C stays in bounds
@@ -65,7 +66,7 @@ class _Caller:
     def __init__(self, executor: Executor, path: PathInfo, plan: Plan) -> None:
         self._executor, self._path, self._plan = executor, path, plan
         op, is_other = OPS[plan.op], plan.op != BATCH_NORM
-        self.other_axis = _LAST_AXIS * (op.axis == 1)
+        self.other_axis = _LAST_AXIS if op.axis == 1 else _AXIS_1
         fusing = "fused_add" if is_other else "fused_add_relu"
         self._ways_of_calling = ("arrays", "numpy"), *self.other_axis, (fusing, True)
         self._conventions = (
@@ -88,7 +89,9 @@ class _Caller:
     def under(self, options: Options, failures: Sequence[Measurement]) -> list[Measurement]:
         """The same cases under another declaration. Empty if any cannot be measured."""
         recipes = [m.recipe for m in failures]
-        if "channel_axis" in dict(options):
+        if _AXIS_1[0] in options:  # as an image, which is all that such layers take
+            recipes = [r.but(shape=_SAFE_ON_ANY_AXIS[:4]) for r in recipes]
+        elif _LAST_AXIS[0] in options:
             last = Strides.uniform("channels_last")
             recipes = [r.but(shape=_SAFE_ON_ANY_AXIS[: len(r.shape)], strides=last) for r in recipes]
         calls = tuple(Call(self._path.name, recipe) for recipe in recipes)
@@ -104,7 +107,7 @@ class _Caller:
                 if not any(map(_has_no_usable_y, measured)):
                     return options
                 # Only a right y shows the axis, since any will run on that shape.
-                running.append(tuple(option for option in options if option not in _LAST_AXIS))
+                running.append(tuple(option for option in options if option not in self.other_axis))
         return next(iter(running), ())
 
     def mending_errors(self, failures: Sequence[Measurement]) -> Options:
@@ -167,7 +170,7 @@ def first_calls(executor: Executor, path: PathInfo, plan: Plan, points: Sequence
         refusals = refusals or tuple(o.measurement for o in seen)
         if (
             rank == usual
-            and caller.other_axis
+            and OPS[plan.op].axis == 1
             and (moved := caller.under(_LAST_AXIS, [seen[0].measurement]))
             and not moved[0].exceeds()
         ):

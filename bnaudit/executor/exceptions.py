@@ -5,12 +5,16 @@ import traceback
 from pathlib import Path
 from types import TracebackType
 
-from bnaudit.case import NO_GRADIENT, MisfitError
+from bnaudit.case import AuditLimitError, MisfitError
 from bnaudit.paths.base import KernelPath
+from bnaudit.paths.cuda_device import is_device_fault
 from bnaudit.paths.importing import UserCode
 from bnaudit.paths.user import interpreter
+from bnaudit.results.declarations import NO_GRADIENT
+from bnaudit.wording import one_line
 
 _OWN_FOLDER = str(Path(__file__).parent.parent)
+_CONVERSIONS = ("to_numpy", "to_tensor")  # our functions that only read what a kernel returned
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _HINT = (
     "This NotImplementedError is not from a `raise` in the kernel's own code, so it declines nothing. "
@@ -42,6 +46,17 @@ def is_decline(error: BaseException, path: KernelPath) -> bool:
     return code.co_filename.startswith(_OWN_FOLDER) or (path.code or UserCode()).owns(
         code.co_filename, module
     )
+
+
+def our_limit_in(error: BaseException) -> str:
+    """Why the call could not be run or read, where that is bnaudit's failure and not the kernel's."""
+    if isinstance(error, AuditLimitError):
+        return str(error).partition("\n")[0]
+    code = _innermost(error).tb_frame.f_code
+    is_ours = code.co_filename.startswith(_OWN_FOLDER) and code.co_name in _CONVERSIONS
+    if is_ours and not is_device_fault(error):
+        return f"bnaudit cannot read what it returned: {one_line(error)}"
+    return ""
 
 
 def misfit_in(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from bnaudit.arrays import Array, same_bits
 from bnaudit.case import Case, Conventions, NoBackwardError, Outputs, RejectedCallError
 from bnaudit.executor.base import Call, Job, Observation
 from bnaudit.executor.environment import environment_key, this_machine
-from bnaudit.executor.exceptions import crash_message, is_decline, misfit_in
+from bnaudit.executor.exceptions import crash_message, is_decline, misfit_in, our_limit_in
 from bnaudit.inputs.expansion import digest, expand_distinct, with_residual
 from bnaudit.inputs.memory import StridedCase
 from bnaudit.machine import keeping_subnormals
@@ -70,6 +70,7 @@ class _CallError(Exception):
 
     forward: Outputs | None = None  # where only the backward pass declined
     is_harmless = True  # to the process's device
+    at_our_limit = False
     misfit = ""
 
 
@@ -176,7 +177,9 @@ class Measurer:
             if any(figure.exceeds() for figure in errors.values()):
                 verdict = worst_verdict(figure.verdict for figure in errors.values())
                 return Observation(replace(blank, verdict=verdict, outputs=errors), environment)
-            failed = replace(blank, verdict=error.args[0], message=error.args[1])
+            failed = replace(
+                blank, verdict=error.args[0], message=error.args[1], at_our_limit=error.at_our_limit
+            )
             return Observation(failed, environment, spoils_device=not error.is_harmless, misfit=error.misfit)
         errors = scorer.score(outputs)
         measurement = replace(
@@ -236,9 +239,9 @@ class Measurer:
 def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
     forward = raised.forward if isinstance(raised, NoBackwardError) else None
     error = raised.__cause__ if forward and raised.__cause__ else raised
-    if is_decline(error, path):
-        decline = _CallError("unsupported", str(error).partition("\n")[0] or "NotImplementedError")
-        decline.forward = forward
+    if (ours := our_limit_in(error)) or is_decline(error, path):
+        decline = _CallError("unsupported", ours or str(error).partition("\n")[0] or "NotImplementedError")
+        decline.forward, decline.at_our_limit = forward, bool(ours)
         return decline
     # With one value there is no variance to estimate, so any refusal is right. A device's fault is none.
     if case.training and case.n == 1 and not is_device_fault(error):

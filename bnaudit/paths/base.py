@@ -62,6 +62,7 @@ class KernelPath:
     accelerated: bool = False
     fused: bool = False  # computes relu(BN(x) + z)
     backward: bool = True
+    may_decline: bool = False  # most cases, and still pass
     conventions: Conventions = field(default_factory=Conventions)
     why_unavailable: Callable[[str], str | None] = _always_available  # given a dtype: the reason and the fix
     libraries: Callable[[], dict[str, str]] = dict  # versions and hardware; asked for only if it is available
@@ -112,6 +113,7 @@ class KernelPath:
             accelerated=self.accelerated,
             fused=self.fused,
             backward=self.backward,
+            may_decline=self.may_decline,
             compiles=self.compiles,
             script=self.script,
             script_arrays=self.script_arrays,

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from bnaudit.case import NO_GRADIENT, Case, MisfitError, NoBackwardError, Outputs
+from bnaudit.case import AuditLimitError, Case, MisfitError, NoBackwardError, Outputs
 from bnaudit.ops import OPS
 from bnaudit.outputs import RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.paths.device_time import device_seconds
 from bnaudit.paths.torch_tensors import on_device
+from bnaudit.results.declarations import NO_GRADIENT
 
 
 def _autograd_mode(case: Case) -> AbstractContextManager[object]:
@@ -27,6 +28,8 @@ def _unpacked(returned: Any, case: Case) -> dict[str, Any]:
         returned if isinstance(returned, tuple) else (returned,),
         OPS[case.op].returns(case.z is not None),
     )
+    if values and isinstance(y := values[0], torch.Tensor) and y.is_floating_point() and y.itemsize == 1:
+        raise AuditLimitError(f"it returns {y.dtype}, and bnaudit cannot judge a quantised output")
     usable = len(values) in forms and isinstance(values[0], torch.Tensor)
     if not usable or not all(value is None or isinstance(value, torch.Tensor) for value in values):
         kinds = ", ".join(type(value).__name__ for value in values)

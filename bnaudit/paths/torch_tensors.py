@@ -8,7 +8,7 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 from bnaudit.arrays import Array
-from bnaudit.case import Case, Outputs, first_channels
+from bnaudit.case import AuditLimitError, Case, Outputs, first_channels
 from bnaudit.outputs import OUTPUTS, RUNNING_STATISTICS
 from bnaudit.results.measurement import DEVICE_FULL
 from bnaudit.strides import element_strides
@@ -142,5 +142,5 @@ def on_device(case: Case, device: str) -> Iterator[OnDevice]:
         yield OnDevice(case, device)
     except RuntimeError as error:
         if device != "cpu" and is_out_of_memory(error):
-            raise NotImplementedError(DEVICE_FULL) from error
+            raise AuditLimitError(DEVICE_FULL) from error
         raise

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bnaudit.recipe import ORDINARY_RANGES
 from bnaudit.report.cells import outputs_in
 from bnaudit.report.maps import on_grid
 from bnaudit.report.sharing import shared
@@ -46,7 +47,7 @@ def stress_groups(run: RunData) -> list[StressGroup]:
 
 def ordinary_failures(measurements: Sequence[Measurement]) -> tuple[int, int]:
     """Of the cases with a unit test's or a trained network's values: how many are wrong, and how many ran."""
-    ran = [m for m in measurements if m.recipe.range in ("narrow", "typical") and not m.is_declined]
+    ran = [m for m in measurements if m.recipe.range in ORDINARY_RANGES and not m.is_declined]
     return sum(m.verdict in GRAVE_VERDICTS for m in ran), len(ran)
 
 

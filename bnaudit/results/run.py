@@ -12,7 +12,7 @@ from bnaudit.recipe import COUNTED_RANGES, DENSE_LAYOUTS, LAYOUTS, MODES, PARAMS
 from bnaudit.results.analysis import Finding, SafeLimits, SpotCheck
 from bnaudit.results.measurement import Measurement, Target, Threads
 from bnaudit.results.root_causes import RootCause
-from bnaudit.results.strictness import Strictness
+from bnaudit.results.strictness import Objection, Strictness, outcome_of
 from bnaudit.results.summary import Result, grouped
 from bnaudit.results.workloads import Workload, WorkloadResult, results_of
 from bnaudit.wording import joined
@@ -42,6 +42,7 @@ class PathInfo:
     accelerated: bool = False
     fused: bool = False
     backward: bool = True
+    may_decline: bool = False
     compiles: bool = False
     conventions: dict[str, bool] = field(default_factory=dict)
     unavailable: dict[str, str] = field(default_factory=dict)  # the reason, by dtype
@@ -243,6 +244,39 @@ class RunData:
         """Whether it is finished, and not just one shard. No other run may pass a gate."""
         return self.complete and self.shard is None
 
+    @property
+    def has_kernel(self) -> bool:
+        """Whether it audits a kernel of the user's, and is more than a survey of built-in paths."""
+        return any(path.is_kernel for path in self.paths)
+
+    @cached_property
+    def _every_objection(self) -> list[Objection]:
+        named = self.plan.named
+        usual = Strictness.of(range=self.plan.ranges if "ranges" in named else None)
+        return (self.strictness or usual).objections(self)
+
+    @property
+    def objections(self) -> list[Objection]:
+        """Why it does not pass. Beside a user's kernel, built-in paths count only under --strict."""
+        if self.strictness or not self.has_kernel:
+            return self._every_objection
+        kernels = [path.name for path in self.paths if path.is_kernel]
+        found = [each for each in self._every_objection if not each.about or each.about[0] in kernels]
+        for name in (name for name in kernels if not any(each.about[:1] in ((), (name,)) for each in found)):
+            own = [result for result in self.results if result.path == name]
+            if not any(result.by_range for result in own):
+                found.append(Objection("inconclusive", f"{name}: nothing measured: {own[0].reason}", (name,)))
+        return found
+
+    @property
+    def outcome(self) -> str:
+        return outcome_of(self.objections)
+
+    def outcome_of(self, result: Result) -> str:
+        outcome = outcome_of(each for each in self._every_objection if each.concerns(result.target))
+        is_measured = any(tally.cases for tally in result.by_range.values())
+        return "inconclusive" if outcome == "pass" and not is_measured else outcome
+
     def path_info(self, name: str) -> PathInfo:
         return next(path for path in self.paths if path.name == name)
 
@@ -268,7 +302,7 @@ class RunData:
     def summary(self) -> dict[str, Any]:
         """The object that `--json` prints."""
         rows = {
-            "results": [result.to_json() for result in self.results],
+            "results": [result.to_json() | {"outcome": self.outcome_of(result)} for result in self.results],
             "workloads": [
                 {**result.to_json(), "root_causes": [root.id for root in self.touching(result.measurements)]}
                 for result in self.workloads
@@ -278,6 +312,7 @@ class RunData:
             "limits": [asdict(limits) for limits in self.limits],
         }
         return {
+            "outcome": self.outcome,
             "complete": self.whole,
             "op": self.plan.op,
             **{name: [row | {"op": self.plan.op} for row in own] for name, own in rows.items()},

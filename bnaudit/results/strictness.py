@@ -1,24 +1,48 @@
-"""The rule behind --strict, `assert_accurate` and the check of an export."""
+"""Whether a run passes: the rule of `bnaudit sweep`, `assert_accurate` and the check of an export."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from bnaudit.errors import InputError, choose
 from bnaudit.outputs import OUTPUT_NAMES
 from bnaudit.recipe import COUNTED_RANGES, RANGES
 from bnaudit.results.coverage import Coverage, Demands
-from bnaudit.results.measurement import Measurement, OutputError
+from bnaudit.results.declarations import (
+    NO_GRADIENT,
+    declaration_for_declines,
+    declines_backward,
+    declines_most,
+    spelled,
+)
+from bnaudit.results.measurement import Measurement, OutputError, Target
 from bnaudit.results.severity import LIMIT, Severity
 from bnaudit.results.summary import Result, grouped
-from bnaudit.wording import joined, number
+from bnaudit.wording import counted, joined, number
 
 if TYPE_CHECKING:
     from bnaudit.results.run import RunData
 
 SOUND_BY_RATIO = "sound by the ratio, which allows for cancellation where an answer is near zero"
+
+
+class Objection(NamedTuple):
+    """A reason not to pass."""
+
+    outcome: str  # `fail`, or `inconclusive` where it shows nothing against the kernel
+    text: str
+    about: tuple[str, ...] = ()  # the start of a Target. Empty for the whole run
+
+    def concerns(self, target: Target) -> bool:
+        return target[: len(self.about)] == self.about
+
+
+def outcome_of(objections: Iterable[Objection]) -> str:
+    outcomes = {objection.outcome for objection in objections}
+    return "fail" if "fail" in outcomes else "inconclusive" if outcomes else "pass"
 
 
 class _Usual(float):
@@ -107,33 +131,72 @@ class Strictness:
         return joined([form.format(limit) for form, limit in limits.items() if limit is not None])
 
     def failures(self, run: "RunData") -> list[str]:
-        """One line for each reason to fail."""
-        if not run.whole:
-            return [
-                "the run is one shard; merge the shards first" if run.complete else "the run is incomplete"
-            ]
-        lines = [f"{path.name} was not audited: {path.misfit}" for path in run.paths if path.misfit]
-        for results in grouped(run.results, lambda result: (result.path, result.dtype)).values():
-            lines += [*self._inaccuracies(run, results), *self._omissions(run, results)]
-        lines += dict.fromkeys(self._workloads_left_out(run))
-        is_empty = not any(self._judges(m) for group in run.by_target.values() for m in group)
-        return lines or ["nothing was measured"] * is_empty
+        """One line for each reason not to pass."""
+        return [objection.text for objection in self.objections(run)]
 
-    def _workloads_left_out(self, run: "RunData") -> Iterator[str]:
+    def objections(self, run: "RunData") -> list[Objection]:
+        if not run.whole:
+            why = "the run is one shard; merge the shards first" if run.complete else "the run is incomplete"
+            return [Objection("inconclusive", why)]
+        found = [
+            Objection(
+                "fail" if path.misfit == NO_GRADIENT else "inconclusive",
+                f"{path.name} was not audited: {path.misfit}",
+                (path.name,),
+            )
+            for path in run.paths
+            if path.misfit
+        ]
+        for about, results in grouped(run.results, lambda result: (result.path, result.dtype)).items():
+            if not run.path_info(about[0]).misfit:
+                found += [*self._inaccuracies(run, results), *self._declines(run, *about)]
+                found += (Objection("inconclusive", line, about) for line in self._omissions(run, results))
+        found += dict.fromkeys(self._workloads_left_out(run))
+        is_empty = not any(self._judges(m) for group in run.by_target.values() for m in group)
+        return found or ([Objection("inconclusive", "nothing was measured")] if is_empty else [])
+
+    def _workloads_left_out(self, run: "RunData") -> Iterator[Objection]:
         """Each workload that was named must be run whole by every path that ran at all."""
         for result in run.workloads if "workloads" in run.plan.named or self.require_all else ():
             is_owed = "workloads" in run.plan.named or not result.measurements  # a decline has its own line
             if result.grade == "not_run" and is_owed and run.by_target[result.target]:
-                yield f"{result.target}: the workload {result.name} was not measured: {result.reason}"
+                text = f"{result.target}: the workload {result.name} was not measured: {result.reason}"
+                yield Objection("inconclusive", text, result.target)
+
+    def _declines(self, run: "RunData", name: str, dtype: str) -> Iterator[Objection]:
+        """A user's kernel may not decline its backward pass, or most cases, without saying so."""
+        path = run.path_info(name)
+        if not path.is_kernel or path.may_decline:
+            return
+        # The grid's cases alone, since later stages go where the earlier ones led.
+        in_grid = (m for m in run.measurements if m.path == name and m.stage == "grid")
+        every = [m for m in in_grid if m.recipe.range in self.ranges and not m.recipe.has_no_variance]
+        tried = [m for m in every if m.recipe.dtype == dtype]
+        if path.backward and declines_backward(tried):
+            what = "every call that wants gradients"
+        elif declines_most(tried) and not all(m.is_declined for m in every):
+            what = f"{sum(m.is_declined for m in tried):,} of {counted(len(tried), 'case')}"
+        else:
+            return
+        reason, is_ours = Counter((m.reason, m.at_our_limit) for m in tried if m.is_declined).most_common(1)[
+            0
+        ][0]
+        declaration = spelled(declaration_for_declines(every))
+        if is_ours:
+            text = f"{what} could not be run ({reason}). To pass on the rest, declare {declaration}"
+        else:
+            text = f"it declines {what} ({reason}). If that is meant, declare {declaration}"
+        yield Objection("inconclusive" if is_ours else "fail", f"{name} {dtype}: {text}", (name, dtype))
 
     def _judges(self, m: Measurement) -> bool:
         return m.recipe.range in self.ranges and m.severity_in(self.outputs).verdict != "unsupported"
 
-    def _inaccuracies(self, run: "RunData", results: list[Result]) -> Iterator[str]:
+    def _inaccuracies(self, run: "RunData", results: list[Result]) -> Iterator[Objection]:
         for result in results:
             judged = [m for m in run.by_target[result.target] if self._judges(m)]
             if failing := [m for m in judged if self.rejects_call(m)]:
-                yield f"{result.target}: {len(failing)} of {len(judged)} cases fail{self._largest(failing)}"
+                text = f"{result.target}: {len(failing)} of {len(judged)} cases fail{self._largest(failing)}"
+                yield Objection("fail", text, result.target)
 
     def _largest(self, failing: list[Measurement]) -> str:
         errors = [pair for m in failing for pair in self._errors(m).items()]

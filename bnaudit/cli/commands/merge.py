@@ -10,6 +10,7 @@ def command(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Every shard's folder.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the whole run.")],
     overwrite: options.Overwrite = False,
+    exit_zero: options.ExitZero = False,
     strict: options.Strict = False,
     require_all: options.RequireAll = False,
     limit: options.Limit = None,
@@ -27,6 +28,5 @@ def command(
     strictness = options.strictness(strict, require_all, limit, max_ulp, output)
     run = merge(runs, out.expanduser(), overwrite=overwrite)
     is_bare_sweep = {path.name for path in run.paths} == {path.name for path in paths.matching([])}
-    summary.conclude(
-        run, out.expanduser(), as_json, strictness and replace(strictness, names_paths=not is_bare_sweep)
-    )
+    run = replace(run, strictness=strictness and replace(strictness, names_paths=not is_bare_sweep))
+    summary.conclude(run, out.expanduser(), as_json, exit_zero=exit_zero)

@@ -44,6 +44,7 @@ def command(
     out: options.Out = None,
     overwrite: options.Overwrite = False,
     resume: Annotated[bool, typer.Option("--resume", help="Finish the interrupted run in --out.")] = False,
+    exit_zero: options.ExitZero = False,
     strict: options.Strict = False,
     require_all: options.RequireAll = False,
     limit: options.Limit = None,
@@ -62,6 +63,7 @@ def command(
     """Audit batch-norm kernels, and write a report.
 
     Without --path or --kernel, it audits PyTorch's CPU kernels, and the GPU ones where there is a GPU.
+    With --kernel, it exits 1 if that kernel fails, and 3 if the audit is inconclusive.
     """
     from dataclasses import replace
 
@@ -122,4 +124,4 @@ def command(
         for made in () if out else (folder, folder.parent):
             with suppress(OSError):
                 made.rmdir()  # only if nothing was written
-    summary.conclude(run, folder, as_json, run.strictness)
+    summary.conclude(run, folder, as_json, exit_zero=exit_zero)

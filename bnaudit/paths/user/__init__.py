@@ -96,6 +96,7 @@ def _as_declared(
         op=declared.op,
         fused=declared.is_fused,
         backward=declared.differentiates,
+        may_decline=declared.may_decline,
         conventions=calling.conventions,
         why_unavailable=why_unavailable,
         libraries=interpreter.versions if is_interpreted else partial(device_versions, declared.device),

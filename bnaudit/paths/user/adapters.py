@@ -130,3 +130,23 @@ def channels_at_end(kernel: Kernel) -> Kernel:
         )
 
     return call
+
+
+def over_axis_1(kernel: Kernel) -> Kernel:
+    def moved(t: Any, like: torch.Tensor) -> Any:
+        if not torch.is_tensor(t):
+            return t
+        return t.movedim(-1, 1).contiguous() if like.is_contiguous() else t.movedim(-1, 1)
+
+    def call(x: torch.Tensor, *arguments: Any, **fused: Any) -> Any:
+        given = moved(x, x)
+        returned = kernel(given, *arguments, **{name: moved(t, x) for name, t in fused.items()})
+        results = list(returned) if isinstance(returned, tuple) else [returned]
+        for place, t in enumerate(results):
+            if torch.is_tensor(t) and t.shape == given.shape:
+                if t.requires_grad and x.is_contiguous():
+                    t.register_hook(torch.Tensor.contiguous)
+                results[place] = t.movedim(1, -1)
+        return tuple(results) if isinstance(returned, tuple) else results[0]
+
+    return call

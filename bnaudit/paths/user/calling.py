@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from bnaudit.case import Case, Conventions, MisfitError, Outputs
+from bnaudit.case import AuditLimitError, Case, Conventions, MisfitError, Outputs
 from bnaudit.ops import OPS
 from bnaudit.paths.torch_bridge import run_callable
 from bnaudit.paths.user import adapters
@@ -73,7 +73,7 @@ class Calling:
         on_arrays = "on_numpy({})" if declared.arrays == "numpy" else "{}"
         text = on_arrays.format("kernel")
         if self.layer:
-            axis = min(declared.channel_axis, self._op.axis)
+            axis = declared.axis
             order = order_of_sizes(self._function, self._op)
             how = self._op.arguments, self.layer.keywords, self.layer.places, axis, *[order] * (order < 0)
             text = f"from_module(kernel, {', '.join(map(str, how))})"
@@ -81,7 +81,9 @@ class Calling:
             by_place, by_name = backward_arguments(declared.backward, declared)
             forms = f"{self._op.arguments}, {self._op.returns(declared.is_fused)}, {by_place}, {by_name}"
             text = f"with_backward({text}, {on_arrays.format('backward')}, {forms})"
-        return text if declared.channel_axis == 1 else f"channels_at_end({text})"
+        if declared.axis == self._op.axis:
+            return text
+        return f"channels_at_end({text})" if declared.axis == -1 else f"over_axis_1({text})"
 
     def _adapted(self, function: Callable[..., Any]) -> Any:
         backward = self._declared.backward and _checked(self._declared.backward, self._declared)
@@ -96,7 +98,7 @@ class Calling:
         if self.layer:
             why = self.layer.why_not(case, momentum) or ("" if declared.ranks else self._ranks.why_not(case))
             if why:
-                raise NotImplementedError(why)
+                raise AuditLimitError(why)
             case = replace(case, frozen=(*case.frozen, *self.layer.constant))
         if not declared.track_running_stats:
             case = replace(case, running_mean=None, running_var=None)

@@ -23,8 +23,9 @@ class Declaration:
     device: str = "cpu"
     arrays: str = "torch"
     backward: Callable[..., Any] | None = None
-    channel_axis: int = 1
+    channel_axis: int | None = None  # or else the op's own
     forward_only: bool = False
+    may_decline: bool = False
     fused_add_relu: bool = False
     layouts: tuple[str, ...] | None = None
     dtypes: tuple[str, ...] = tuple(FORMATS)
@@ -72,7 +73,12 @@ class Declaration:
             raise InputError(f"fused_add_relu is for batch norm; for {op}(x + z), declare fused_add=True")
         if not OPS[op].has_running and (self.modes or "running_statistics" in self.requires):
             raise InputError(f"{op} has no modes and no running statistics")
-        return replace(self, op=op, channel_axis=1 if OPS[op].axis == -1 else self.channel_axis)
+        return replace(self, op=op)
+
+    @property
+    def axis(self) -> int:
+        """That its parameters lie along."""
+        return self.channel_axis or OPS[self.op].axis
 
     @property
     def differentiates(self) -> bool:
@@ -81,7 +87,7 @@ class Declaration:
     @property
     def layouts_of_cases(self) -> tuple[str, ...]:
         """What is contiguous as (N, ..., C) is a channels-last case."""
-        if self.channel_axis == 1:
+        if self.axis == 1 or OPS[self.op].axis == -1:
             return self.layouts or LAYOUTS
         own = self.layouts or ("contiguous",)
         return tuple(dict.fromkeys("channels_last" if name == "contiguous" else name for name in own))
@@ -126,7 +132,7 @@ def _check(declared: Declaration) -> None:
     ):
         if given not in known:
             raise unknown(kind, given, known)
-    if declared.channel_axis not in (1, -1):
+    if declared.channel_axis not in (None, 1, -1):
         raise InputError(f"channel_axis is 1 or -1, not {declared.channel_axis!r}")
     if declared.backward is not None and not callable(declared.backward):
         raise InputError(
@@ -163,8 +169,9 @@ def kernel(  # type: ignore[misc]
     device: str = "cpu",
     arrays: str = "torch",
     backward: Callable[..., Any] | None = None,
-    channel_axis: int = 1,
+    channel_axis: int | None = None,
     forward_only: bool = False,
+    may_decline: bool = False,
     fused_add_relu: bool = False,
     layouts: str | Sequence[str] | None = None,
     dtypes: object = None,
@@ -191,8 +198,9 @@ def kernel(  # type: ignore[misc]
     arrays: "numpy" to take and return NumPy arrays. It then has gradients only with `backward`.
     backward: a function that returns (dx, dweight, dbias). It takes dy and then the kernel's own arguments,
         or any of those by name, and y, save_mean and save_invstd.
-    channel_axis: -1 if its tensors are (N, ..., C).
+    channel_axis: -1 if its tensors are (N, ..., C); 1 for a layer or RMS norm over that axis.
     forward_only: it has no gradients.
+    may_decline: it is meant to raise NotImplementedError on most cases, and passes on the rest.
     fused_add_relu: it takes the keyword `z` and returns relu(BN(x) + z).
     layouts: those of "contiguous", "channels_last" and "strided" that it takes.
     dtypes: the dtypes that it takes.
@@ -223,6 +231,7 @@ def kernel(  # type: ignore[misc]
         backward=backward,
         channel_axis=channel_axis,
         forward_only=forward_only,
+        may_decline=may_decline,
         fused_add_relu=fused_add_relu,
         layouts=choose("layout", layouts, LAYOUTS) if layouts else None,
         dtypes=parse_dtypes(dtypes) or tuple(FORMATS),

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from bnaudit.case import AuditLimitError
 from bnaudit.errors import InputError
 from bnaudit.extras import require
 
@@ -35,11 +36,14 @@ def interpreted(source: str) -> str:
 
 def interpret() -> None:
     """Choose Triton's interpreter, and fill its gaps. Call it before the kernel is imported."""
+    import ast
     import inspect
     import os
+    import traceback
 
     os.environ["TRITON_INTERPRET"] = "1"
     import numpy
+    import triton
     import triton.language as tl
     from triton.language.extra import cuda, libdevice
     from triton.runtime import autotuner, interpreter
@@ -55,11 +59,48 @@ def interpret() -> None:
     def patch_tensor(tensor: Any, *scope: Any, patch: Any = interpreter._patch_lang_tensor) -> None:
         patch(tensor, *scope)
         tensor.__index__ = lambda self: int(self.handle.data.item())  # older ones fail on NumPy 2.4
+        tensor.__bool__ = truth
+
+    def truth(tensor: Any) -> bool:
+        """The interpreter takes any block for true, and so would quietly compute something else."""
+        if tensor.handle.data.size == 1:
+            return bool(tensor.handle.data)
+        caller = traceback.extract_stack(limit=2)[0]
+        if caller.filename.startswith(triton.__path__[0]) or str(caller.line).startswith("assert "):
+            return True
+        raise NotImplementedError(f"it has no truth value for a block, at {caller.filename}:{caller.lineno}")
+
+    def logical(operator: str, first: Any, second: Any) -> Any:
+        """As the compiler has it: elementwise on tensors, and lazy on constants."""
+        if not isinstance(first, tl.tensor):
+            return second() if bool(first) == (operator == "and") else first
+        if not isinstance(second := second(), tl.tensor):
+            return first if bool(second) == (operator == "and") else second
+        return (first != 0) & (second != 0) if operator == "and" else (first != 0) | (second != 0)
+
+    def negated(value: Any) -> Any:
+        return value == 0 if isinstance(value, tl.tensor) else not value
+
+    def visit_bool_op(transformer: Any, node: Any) -> Any:
+        result, *others = transformer.generic_visit(node).values
+        for other in others:
+            later = ast.Lambda(ast.parse("lambda: 0", mode="eval").body.args, other)  # type: ignore[attr-defined]
+            operator = ast.Constant(type(node.op).__name__.lower())
+            result = ast.Call(ast.Name("_logical", ast.Load()), [operator, result, later], [])
+        return ast.copy_location(result, node)
+
+    def visit_unary_op(transformer: Any, node: Any) -> Any:
+        if not isinstance(transformer.generic_visit(node).op, ast.Not):
+            return node
+        return ast.copy_location(ast.Call(ast.Name("_negated", ast.Load()), [node.operand], []), node)
 
     for library in (libdevice, cuda.libdevice):
         for name, _ in inspect.getmembers(library, inspect.isfunction):
             setattr(library, name, from_language(name))
     interpreter._patch_lang_tensor = patch_tensor
+    interpreter._logical, interpreter._negated = logical, negated  # a kernel gets this module's globals
+    interpreter.ASTTransformer.visit_BoolOp = visit_bool_op
+    interpreter.ASTTransformer.visit_UnaryOp = visit_unary_op
     autotuner.Autotuner._bench = lambda *_, **__: [0.0] * 3  # there is nothing to time, so the first one wins
     numpy.seterr(all="ignore")  # as on a GPU
 
@@ -82,9 +123,7 @@ def economise(most_programs: float = MOST_PROGRAMS) -> None:
 
     def launch(x: int, y: int, z: int) -> None:
         if x * y * z > most_programs:
-            raise NotImplementedError(
-                f"the interpreter cannot afford over {most_programs} programs in a launch"
-            )
+            raise AuditLimitError(f"the interpreter cannot afford over {most_programs} programs in a launch")
         patched.clear()
         type(builder).set_grid_dim(builder, x, y, z)
 
@@ -122,5 +161,5 @@ def declining_gaps() -> Iterator[None]:
         while cause.__cause__:
             cause = cause.__cause__
         if isinstance(cause, NotImplementedError):
-            raise NotImplementedError(f"Triton's interpreter cannot run it: {cause}") from None
+            raise AuditLimitError(f"Triton's interpreter cannot run it: {cause}") from None
         raise
