@@ -4,12 +4,14 @@
 
 The first part is the most valuable, and the default. reports/collect_gpu.py reads the archives.
 bnaudit need not be installed. It carries on past a step that fails or runs out of time.
-Exit status: 0 every step passed; 1 one did not; 2 bad usage; 3 there is no GPU, so nothing was measured.
+Exit status: 0 every step passed; 1 one did not; 2 bad usage, or a package is missing;
+3 there is no GPU, so nothing was measured.
 """
 
 import argparse
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -17,10 +19,12 @@ import sys
 import tarfile
 import tempfile
 import time
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -187,6 +191,14 @@ def run_part(part: str, planned: list[list[Step]], archive: Path, *, is_rehearsa
     return status
 
 
+def missing_packages(part: str) -> list[str]:
+    """Those that the part needs and this Python lacks. Each is imported under the name that pip knows."""
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    needed = [re.split("[<>=]", line)[0] for line in requirements]
+    needed += {"torch": ["pytest"], "fused": ["triton"]}.get(part, [])
+    return [name for name in needed if find_spec(name) is None]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -196,6 +208,8 @@ def main() -> int:
         "--out", type=Path, default=Path("bnaudit-runs"), metavar="DIR", help="for the archive"
     )
     options = parser.parse_args()
+    if missing := missing_packages(options.part):
+        parser.exit(2, f"missing packages; install them first: pip install {' '.join(missing)}\n")
     out = options.out.expanduser()
     archive = out / f"gpu-{options.part}-{datetime.now(UTC):%Y%m%d-%H%M%S}.tar.xz"
     try:

@@ -7,8 +7,13 @@ from pathlib import Path
 
 import psutil
 
-# psutil sees the host's memory, and knows nothing of a container's limit.
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# psutil sees the host's memory, and knows nothing of a container's. For each version of cgroups: its folder,
+# the files with the limit and the use, and the entry of memory.stat for the cache that can be given back.
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CGROUPS = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
 
 def usable_cores() -> int:
@@ -19,11 +24,14 @@ def usable_cores() -> int:
 
 
 def available_bytes() -> int:
-    limits = [int(psutil.virtual_memory().available)]
-    for file in _MEMORY_LIMITS:
+    free = [int(psutil.virtual_memory().available)]
+    for name, limit, use, cache in _CGROUPS:
+        folder = _CGROUP_ROOT / name
         with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
+            left = int((folder / limit).read_text()) - int((folder / use).read_text())
+            figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            free.append(max(0, left + int(figures.get(cache, 0))))
+    return min(free)
 
 
 def flushes_subnormals() -> bool:

@@ -354,13 +354,14 @@ class Recipe:
         words = [f"{self.dtype} {self.values.replace('_', ' ')} x of shape {self.shape}", f"n = {self.n:,}"]
         odd_strides = (f"{key} {name}" for key, name in vars(self.strides).items() if name != "contiguous")
         offsets = " / ".join(f"{tensor} {offset}" for tensor, offset in self.storage.nonzero().items())
+        unit = OPS[self.op].unit
         optional = (
             (self.groups, counted(self.groups, "group")),
             (self.offset, f"|mean|/std {'up to' if self.values == TRAINED else 'about'} {self.offset:,}"),
             (self.scale, f"scale 2^{self.scale}"),
-            (self.spread, f"channels up to 2^{self.spread} apart"),
+            (self.spread, f"{unit}s up to 2^{self.spread} apart"),
             (self.period > 1, f"repeating every {self.period}"),
-            (self.period == 1 and self.values != "constant", "one value in each channel"),
+            (self.period == 1 and self.values != "constant", f"one value in each {unit}"),
             (self.layout == "channels_last", "channels-last"),
             (self.layout == "strided", f"strides: {' / '.join(odd_strides)}"),
             (not self.training, f"eval with {self.running} running statistics"),
@@ -376,7 +377,7 @@ class Recipe:
             (self.autograd != "enabled", f"under {self.autograd}"),
             (self.threads, f"on {counted(self.threads, 'thread')}"),
         )
-        return OPS[self.op].in_its_words(", ".join(words + [text for shown, text in optional if shown]))
+        return ", ".join(words + [text for shown, text in optional if shown])
 
     def to_json(self) -> dict[str, Any]:
         """The fields that differ from their defaults. The defaults are thus part of every stored format."""

@@ -50,8 +50,12 @@ def test_cores_follow_the_affinity_mask():
         os.sched_setaffinity(0, allowed)
 
 
-def test_memory_follows_a_containers_limit(tmp_path, monkeypatch):
-    (unlimited := tmp_path / "v2").write_text("max\n")
-    (limited := tmp_path / "v1").write_text("4096\n")
-    monkeypatch.setattr(machine, "_MEMORY_LIMITS", (unlimited, limited, tmp_path / "absent"))
-    assert machine.available_bytes() == 4096
+@pytest.mark.parametrize(("folder", "limit", "use", "cache"), machine._CGROUPS)
+def test_free_memory_is_what_a_container_has_left(tmp_path, monkeypatch, folder, limit, use, cache):
+    monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
+    (place := tmp_path / folder).mkdir(exist_ok=True)
+    for name, text in {limit: "4096", use: "3000", "memory.stat": f"anon 2900\n{cache} 100"}.items():
+        (place / name).write_text(f"{text}\n")
+    assert machine.available_bytes() == 1196
+    (place / limit).write_text("max\n")
+    assert machine.available_bytes() > 4096

@@ -35,6 +35,10 @@ class Proof:
     formula: str = ""  # the words of a variant that reproduces the defect
     scope: tuple[Clause, ...] = ()  # conditions by which the mechanism is defined
     kind: Kind | None = None  # where it is not the cause's usual one
+    quotes: bool = False  # its title and evidence hold the kernel's own words
+
+    def worded(self, text: str, op: str) -> str:
+        return text if self.quotes else OPS[op].in_its_words(text)
 
     @property
     def key(self) -> tuple[str, str]:

@@ -161,7 +161,8 @@ def _coefficients(observed: _Observed, *terms: np.ndarray) -> list[float]:
     basis = np.column_stack([np.broadcast_to(term, observed.got.shape).ravel() * weights for term in terms])
     if len(basis) <= len(terms) or not (np.isfinite(basis).all() and np.isfinite(observed.got).all()):
         return []
-    return [float(f"{k:.3g}") for k in np.linalg.lstsq(basis, observed.got.ravel() * weights)[0].round(4)]
+    factors = np.linalg.lstsq(basis, observed.got.ravel() * weights, rcond=None)[0]
+    return [float(f"{k:.3g}") for k in factors.round(4)]
 
 
 def _fitted(observed: _Observed) -> Iterator[Variant]:

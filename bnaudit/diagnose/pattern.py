@@ -44,7 +44,9 @@ def scatter(trial: Trial, output: str, least: float = 0.0) -> float:
         basis = np.column_stack([column[c] / allowance[c] for column in columns])[used[c]]
         wanted = (got[c] / allowance[c])[used[c]]
         basis = basis / np.maximum(np.abs(basis).max(0, initial=0), 1e-300)
-        left_over.append(np.abs(basis @ np.linalg.lstsq(basis, wanted)[0] - wanted) > _OFF_THE_LINE)
+        left_over.append(
+            np.abs(basis @ np.linalg.lstsq(basis, wanted, rcond=None)[0] - wanted) > _OFF_THE_LINE
+        )
     return float(np.concatenate(left_over).sum() / max(sum(map(len, left_over)), 1))
 
 

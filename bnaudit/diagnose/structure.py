@@ -44,11 +44,12 @@ def by_fault(lab: Lab, symptom: Symptom) -> Outcome:
             title=gist(reason, 80)
             if reason.startswith("The ")
             else f"The call fails with {gist(reason, 80)}",
+            quotes=True,
         )
     if fault in ("changed_input", "second_call"):
         words = f"{message[0].upper()}{message[1:].splitlines()[0]}."
         if fault == "second_call":
-            return proved(by_fault, "state_corruption", words, "history", **_OF_HISTORY)
+            return proved(by_fault, "state_corruption", words, "history", quotes=True, **_OF_HISTORY)
         remedy = (
             "Use scratch memory of your own; or if this is meant, declare @bnaudit.kernel(overwrites=...)."
         )

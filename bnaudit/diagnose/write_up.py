@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 from bnaudit.diagnose.causes import CAUSES, OTHER_REMEDIES, Proof
@@ -249,7 +250,7 @@ class WriteUp:
         cause, title = (
             (proof.cause, _title(shown.defect.proof)) if proof else ("unknown", CAUSES["unknown"].title)
         )
-        own_words = OPS[lab.plan.op].in_its_words
+        own_words = partial(shown.defect.proof.worded, op=lab.plan.op)
         title, code = (
             own_words(title),
             code_for(lab, CHANGES[change]) if change and mended((lab, small), change) else "",
@@ -317,7 +318,7 @@ class WriteUp:
             defect.kind,
             defect.proof.cause,
             defect.stage,
-            OPS[lab.plan.op].in_its_words(_title(defect.proof)),
+            defect.proof.worded(_title(defect.proof), lab.plan.op),
             examples[0].finding.evidence + OPS[lab.plan.op].in_its_words(more),
             _remedy(defect.proof, lab.plan.op),
             conditions=dict.fromkeys(paths, root.conditions),

@@ -110,6 +110,17 @@ class PlainMeasure:
             roundoff = case.format.unit_roundoff * conventions.rounds_before_weight
             return np.asarray(roundoff * (abs(values) + case.format.smallest_normal))
 
+        def rounded(values: Array) -> Array:
+            """That rounding itself. Overflow is left to the scorer, which then judges no gradient."""
+            if not conventions.rounds_before_weight:
+                return values
+            step = ulp(values, case.format)
+            return np.asarray(np.rint(values / step) * step)
+
+        def is_sure(values: Array, sensitivity: Array) -> Array:
+            """Whether every sound kernel's version of a value rounds to the same number."""
+            return np.asarray(rounded(values - slack * sensitivity) == rounded(values + slack * sensitivity))
+
         x, z = (tensor("x"), tensor("z")) if pools else (tensor("x") + tensor("z"), 0.0)
         weight, old_mean, old_var = vector("weight", 1.0), vector("running_mean"), vector("running_var")
         size = 1 + abs(weight - 1) if conventions.one_plus_weight else abs(weight)
@@ -146,9 +157,15 @@ class PlainMeasure:
                 through_variance = s_xh * abs(m(weight * dy * xh)) + (abs(xh) + slack * s_xh) * m(g * s_xh)
                 s["dx"] += r * (g + m(g) * centred + through_variance) + tiny * abs(c)
             s["dz"] = abs(dy) if pools else s["dx"]
-            through_sums = half_ulp(m(g) * centred) + abs(xh) * half_ulp(m(g * abs(xh)))
-            spare["dx"] = spare["dz"] = invstd * (half_ulp(g) + through_sums)
-            spare["dweight"] = total(abs(dy) * half_ulp(xh) + (dy != 0) * half_ulp(dy * xh))
+            # In a sum, a declared rounding counts as what it comes to. Only unsure terms get a bound.
+            sure = is_sure(weight * dy, g)
+            moved, bound = sure * (rounded(weight * dy) - weight * dy), ~sure * half_ulp(g)
+            of_mean, along = abs(m(moved)) + m(bound), abs(m(moved * xh)) + m(bound * abs(xh))
+            spare["dx"] = spare["dz"] = invstd * (half_ulp(g) + of_mean * centred + abs(xh) * along)
+            sure = is_sure(xh, s_xh)
+            terms = dy * rounded(xh), rounded(dy * rounded(xh))
+            shift = np.maximum(*(abs(total(sure * (term - dy * xh))) for term in terms))
+            spare["dweight"] = shift + total(~sure * (abs(dy) * half_ulp(xh) + (dy != 0) * half_ulp(dy * xh)))
         self.exact = exact
         self.sensitivity = {name: s[name].reshape(value.shape) for name, value in exact.items()}
         self._spare = {name: spare[name].reshape(exact[name].shape) for name in spare.keys() & exact.keys()}

@@ -197,7 +197,8 @@ class RowScorer(Scorer):
             ):
                 figures = *_total(sums[at], sums[at + 1]), sums[size].sum(0), sums[affine.MAX_DY].max(0)
                 table[:, column : column + 4] = np.transpose(figures)
-            spares["dweight"] = sums[affine.SPARE].sum(0)
+            shifts = sums[[affine.SHIFT_BY_XH, affine.SHIFT_BY_PRODUCT]].sum(1)
+            spares["dweight"] = np.abs(shifts).max(0) + sums[affine.UNSURE].sum(0)
         if not judged.keys().isdisjoint(RUNNING_STATISTICS):
             each = np.concatenate([part for share in shares for part in share.statistics]).reshape(
                 samples, groups, 2, 4

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from bnaudit.errors import InputError
 from bnaudit.formats import Format, parse_format
 from bnaudit.model.norm_layers import is_batch_norm, possible_ops
+from bnaudit.wording import counted
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -90,9 +91,20 @@ def _narrow_output(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> A
     return output
 
 
+def _nothing_kept(model: nn.Module) -> str:
+    words = "the model has no batch-norm layer, so all of it is cast and nothing stays in fp32"
+    if not (others := [name for name, module in model.named_modules() if name and possible_ops(module)]):
+        return words
+    return (
+        f"{words}. To keep its {counted(len(others), 'other norm')}, name them: layers=[{others[0]!r}, ...]"
+    )
+
+
 def _chosen(model: nn.Module, layers: str | Iterable[str] | None) -> tuple[list[nn.Module], list[Tensor]]:
     if layers is None:
-        return [module for module in model.modules() if is_batch_norm(module)], []
+        if not (found := [module for module in model.modules() if is_batch_norm(module)]):
+            warnings.warn(_nothing_kept(model), stacklevel=3)
+        return found, []
     roots = (model, unwrapped(model))  # a name may have the wrapper's prefix or not
     all_modules = {name: m for root in roots for name, m in root.named_modules(remove_duplicate=False)}
     all_tensors = {name: tensor for root in roots for name, tensor in float_tensors(root).items()}

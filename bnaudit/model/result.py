@@ -14,7 +14,7 @@ from bnaudit.model.policies.advice import Bounds
 from bnaudit.model.records import Advice, Assessment, Layer, Unaudited, standard_json
 from bnaudit.model.request import AuditRequest
 from bnaudit.store import REPORT
-from bnaudit.store.files import FileKind, FolderKind, write_atomically
+from bnaudit.store.files import PAGE, FileKind, FolderKind, write_atomically
 from bnaudit.store.versioned import StoredFormat
 from bnaudit.wording import counted
 
@@ -119,11 +119,13 @@ class ModelAudit:
         PLOTS[kind](ax, result)
         return ax
 
-    def to_html(self, file: str | os.PathLike[str]) -> None:
-        """Write the report."""
+    def to_html(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the report. A file that is not a page of bnaudit's is replaced only with `overwrite`."""
         from bnaudit.model.report.page import write_model_report
 
-        write_model_report(self, Path(file))
+        place = Path(file).expanduser()
+        PAGE.check(place, overwrite=overwrite, option="overwrite=True")
+        write_model_report(self, place)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write `model.json` and `index.html` into `folder`."""

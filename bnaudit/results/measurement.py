@@ -14,7 +14,7 @@ from bnaudit.recipe import MOST_THREADS, Recipe
 from bnaudit.results.severity import LIMIT, WRONG_SHARE, Severity, is_visible, worst_verdict
 from bnaudit.wording import gist, joined, number
 
-MEASURE_VERSION = 1
+MEASURE_VERSION = 2
 Threads = Annotated[int, Meta(ge=1, le=MOST_THREADS)]
 
 # Bin i of a histogram counts errors up to ULP_BIN_EDGES[i], and above the edge before it.

@@ -71,7 +71,7 @@ class FileKind:
             content = stream.read(self.within)
         return bool(content) and self.mark.encode() not in content
 
-    def check(self, file: Path, *, overwrite: bool) -> None:
+    def check(self, file: Path, *, overwrite: bool, option: str = "--overwrite") -> None:
         """Refuse a place that cannot be written, or without `overwrite` one that holds another's file.
 
         An earlier file of this kind can be made again from a run, so it is replaced freely.
@@ -80,7 +80,7 @@ class FileKind:
         _check_writable(file, file.parent)
         if not overwrite and self.is_foreign(file):
             raise InputError(
-                f"{file} is not {self.noun} that bnaudit wrote; choose another place, or pass --overwrite"
+                f"{file} is not {self.noun} that bnaudit wrote; choose another place, or pass {option}"
             )
 
 

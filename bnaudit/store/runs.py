@@ -36,7 +36,7 @@ from bnaudit.store.versioned import StoredFormat
 FORMAT = StoredFormat(
     "bnaudit-run",
     "run",
-    {"version": 2, "expansion_version": EXPANSION_VERSION, "measure_version": MEASURE_VERSION},
+    {"version": 3, "expansion_version": EXPANSION_VERSION, "measure_version": MEASURE_VERSION},
     fix="restore it from a copy, or sweep again",
 )
 HEADER, MEASUREMENTS, SCRIPTS = "run.json", "measurements.jsonl", "repro"

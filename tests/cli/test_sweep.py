@@ -172,3 +172,14 @@ def test_strict_asks_for_no_dtype_that_was_neither_named_nor_declared(bnaudit_co
     options = (*kernels("partial", "only_fp16"), "--shape", "3,4,5", "--range", "narrow", "--strict")
     done = bnaudit_command("sweep", *options, "--jobs", "1", "--out", "run")
     assert done.status == 0 and "it does not take bf16" in done.out
+
+
+HALVED = "import torch.nn.functional as F\ndef halved(*arguments): return F.batch_norm(*arguments) / 2"
+TINY = *SMALL, "--range", "narrow", "--layout", "contiguous", "--json"
+
+
+@pytest.mark.parametrize(("options", "status"), [((), 1), (("--exit-zero",), 0)])
+def test_a_failing_kernel_sets_the_exit_status(bnaudit_command, tmp_path, options, status):
+    (tmp_path / "mine.py").write_text(HALVED)
+    done = bnaudit_command("sweep", "--kernel", "mine.py:halved", *TINY, *options)
+    assert (done.status, done.json["outcome"], done.json["results"][0]["outcome"]) == (status, "fail", "fail")

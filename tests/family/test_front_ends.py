@@ -195,3 +195,17 @@ def test_a_hand_written_rms_norm_is_watched_by_its_convention_and_can_be_kept():
     with bnaudit.watch(model.bfloat16(), op="rms_norm") as watched:
         model(x.bfloat16()).square().sum().backward()
     assert watched.passed and "rounds before the weight" in str(watched)
+
+
+def test_a_users_words_stay_as_they_are():
+    def channel_mixer(x, *rest):
+        if x.ndim == 3:
+            raise ValueError("channels must be divisible by groups")
+        return torch.nn.functional.group_norm(x.contiguous(), *rest)
+
+    options = {"dtype": "fp32", "range": "narrow", "layout": "contiguous", "preset": "quick"}
+    run = bnaudit.sweep(channel_mixer, op="group_norm", shape=[(2, 4, 3, 3), (2, 4, 5)], **options)
+    (root,) = run.root_causes
+    assert "channels must be divisible by groups" in root.title
+    assert "channels must be divisible by groups" in root.evidence
+    assert "group_mixer" not in f"{run!r}{run.summary()}"

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from bnaudit_reference import exact, float64
 
 from bnaudit.arrays import decode, encode
-from bnaudit.case import Conventions
+from bnaudit.case import Case, Conventions
+from bnaudit.formats import BF16
 from bnaudit.inputs import expand
 from bnaudit.measure import row_scorer
 from bnaudit.measure.plain import PlainMeasure, by_reference
@@ -92,7 +93,7 @@ def test_the_fused_scorer_agrees_with_the_plain_one(op, seed, monkeypatch):
         for name, right in plain.exact.items()
     }
     errors = scorer_for(case, conventions, threads=1 + seed % 2).score(outputs)
-    assert errors.keys() == outputs.keys() or conventions.rounds_before_weight
+    assert errors.keys() == outputs.keys()
     for name, error in errors.items():
         ratios = plain.ratios(name, decode(outputs[name]), formats[name])
         assert error.ratio == pytest.approx(ratios.max(), rel=2e-3, abs=1e-3), name
@@ -132,3 +133,39 @@ def test_inputs_without_an_exact_answer_are_refused():
     case.x[3, 0] = np.nan
     with pytest.raises(ValueError, match=r"NaN or inf in the inputs \(x\)"):
         scorer_for(case).score({"y": case.x})
+
+
+LLAMA = Conventions(rounds_before_weight=True)
+
+
+def test_a_declared_rounding_excuses_no_sum():
+    x, dy = np.ones((32768, 1)), np.tile([256.0, 1, -256, 0], 8192)[:, None]
+    tensors = {name: encode(t, BF16) for name, t in {"x": x, "dy": dy, "weight": np.ones(1)}.items()}
+    scorer = scorer_for(Case(op="rms_norm", **tensors), LLAMA)
+    verdicts = [scorer.score({"dweight": encode(np.array([v]), BF16)})["dweight"].verdict for v in (8192, 0)]
+    assert verdicts == ["sound", "wrong"]
+
+
+def test_nor_a_sum_for_dx():
+    x, dy = np.ones((1, 4096)), np.tile([256.0, 1, -256, 0], (1, 1024))
+    tensors = {name: encode(t, BF16) for name, t in {"x": x, "dy": dy, "weight": np.ones(4096)}.items()}
+    scorer = scorer_for(Case(op="rms_norm", **tensors), LLAMA)
+    verdicts = [scorer.score({"dx": encode(dx, BF16)})["dx"].verdict for dx in (dy - 0.25, dy)]
+    assert verdicts == ["sound", "wrong"]
+
+
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("seed", range(30))
+def test_autograd_through_the_declared_rounding_is_sound(op, seed):
+    recipe = drawn(op, seed, ("fp16", "bf16"), [*SHAPES, (3000, 8), (2, 5000)]).but(params="cast")
+    case = expand(recipe)
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[recipe.dtype]
+    x, dy, weight = (torch.tensor(decode(t)).to(dtype) for t in (case.x, case.dy, case.weight))
+    x.requires_grad_()
+    c = x.float() - x.float().mean(-1, keepdim=True) if op == "layer_norm" else x.float()
+    xh = (c * torch.rsqrt(c.square().mean(-1, keepdim=True) + case.eps)).to(dtype)
+    (xh * weight).backward(dy)
+    dweight = (dy * xh.detach()).double().reshape(-1, len(weight)).sum(0)
+    got = {"dx": x.grad.double(), "dweight": dweight}
+    errors = scorer_for(case, LLAMA).score({name: encode(t.numpy(), case.format) for name, t in got.items()})
+    assert {error.verdict for error in errors.values()} == {"sound"}

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from torch.nn.functional import batch_norm
 
 import bnaudit
@@ -59,3 +60,38 @@ def test_measuring_nothing_fails():
 def test_bad_options_are_errors_and_not_failures(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         bnaudit.assert_accurate(batch_norm, **options)
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y):
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        raise NotImplementedError("no backward pass yet")
+
+
+def lacks_a_backward_pass(*arguments):
+    return _NoBackward.apply(SOUND["two_pass"](*arguments))
+
+
+def takes_few_elements(x, *rest):
+    if x.numel() > 8:
+        raise NotImplementedError("too large")
+    return SOUND["two_pass"](x, *rest)
+
+
+@pytest.mark.filterwarnings("ignore:.*passes on")
+@pytest.mark.parametrize(
+    ("kernel", "option"), [(lacks_a_backward_pass, "forward_only"), (takes_few_elements, "may_decline")]
+)
+def test_declining_much_fails_until_the_printed_declaration_is_made(kernel, option):
+    options = {"shape": [(2, 4), (3, 4, 5, 7), (6, 4, 5)], "layout": "contiguous"}
+    assert f"declare @bnaudit.kernel({option}=True)" in failure(kernel, **options)
+    bnaudit.assert_accurate(bnaudit.kernel(kernel, **{option: True}), "fp32", **options)
+
+
+def test_what_bnaudit_cannot_read_is_not_blamed_on_the_kernel():
+    message = failure(lambda *arguments: SOUND["two_pass"](*arguments).to(torch.float8_e4m3fn))
+    assert "bnaudit cannot judge a quantised output" in message and "cases fail" not in message

@@ -389,3 +389,38 @@ def test_a_known_crash_is_said_and_is_no_coverage(project):
     project.update()
     assert re.search(r"same .*crashes on \d+ cases", project.passes())
     assert "every case is required, and it crashes" in project.fails("--bnaudit-require-all")
+
+
+STRIDED = """
+def kernel(x, *rest):
+    if x.is_contiguous():
+        return SOUND["two_pass"](x, *rest)
+    {otherwise}
+bn_audit(kernel, **SMALL | dict(layout=None))
+"""
+
+
+@pytest.mark.parametrize("before", ["assert False", "raise NotImplementedError", "return x * torch.nan"])
+def test_a_silent_wrong_answer_is_worse_than_a_loud_failure(project, before):
+    project.gate(STRIDED.format(otherwise=before))
+    project.update()
+    project.gate(STRIDED.format(otherwise='return SOUND["two_pass"](x, *rest).flip(1)'))
+    assert " worse" in project.fails()
+
+
+def test_a_first_baseline_says_that_its_kernel_is_wrong(project):
+    project.gate("bn_audit(off_by(-0.5), **SMALL)")
+    assert "it is wrong on ordinary inputs" in project.update()
+    assert "it is wrong on ordinary inputs" in project.passes()
+    project.gate("bn_audit(off_by(1e-4), **SMALL)")
+    assert "wrong on ordinary" not in project.update()
+
+
+@pytest.mark.parametrize("source", ["def test_other(bn_audit):\n    assert False", "import no_such_module"])
+def test_the_page_passes_only_if_pytest_does(gated, source):
+    gated.passes("--bnaudit-report=gate.html")
+    assert "Passed." in (gated.path / "gate.html").read_text()
+    gated.tests(source, "test_other.py")
+    assert gated.run("--bnaudit-report=gate.html").ret != 0
+    page = (gated.path / "gate.html").read_text()
+    assert "Passed." not in page and "test_other.py" in page

@@ -264,3 +264,9 @@ def test_autocast_reaches_into_torchs_attention():
 def test_a_parallel_model_takes_names_with_or_without_its_prefix(name):
     model = bnaudit.keep_batchnorm_fp32(nn.DataParallel(networks.plain()), "fp16", name).module
     assert (model.bn0.weight.dtype, model.bn1.weight.dtype) == (torch.float16, torch.float32)
+
+
+def test_keeping_nothing_is_not_silent():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    with pytest.warns(UserWarning, match=r"no batch-norm layer.*layers=\['1', \.\.\.\]"):
+        bnaudit.keep_batchnorm_fp32(model, "bf16")

@@ -70,6 +70,33 @@ def test_what_the_interpreter_lacks_or_cannot_afford_is_declined(bnaudit_command
     assert "over 256 programs" in wide["reason"] and "no libdevice.cyl_bessel_i0" in exotic["reason"]
 
 
+LOGIC = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def rms(x, y, M, N, eps):
+    r, c = tl.program_id(0) * 4 + tl.arange(0, 4)[:, None], tl.arange(0, 8)[None, :]
+    mask = {mask}
+    v = tl.load(x + r * N + c, mask=mask, other=0.0)
+    tl.store(y + r * N + c, v / tl.sqrt(tl.sum(v * v, 1)[:, None] / N + eps), mask=mask)
+
+def kernel(x, normalized_shape, weight, eps):
+    y = torch.empty_like(x)
+    rms[(triton.cdiv(len(x), 4),)](x, y, *x.shape, eps)
+    return y if weight is None else y * weight
+"""
+
+
+@pytest.mark.cuda_build
+@pytest.mark.filterwarnings("ignore:.*passes on")
+@pytest.mark.parametrize("mask", ["c < N and r < M", "not (c >= N or r >= M)"])
+def test_logical_operators_work_on_each_element_as_when_compiled(tmp_path, mask):
+    declared = 'import bnaudit\nkernel = bnaudit.kernel(kernel, forward_only=True, layouts="contiguous")'
+    (tmp_path / "mine.py").write_text(LOGIC.format(mask=mask) + declared)
+    options = {"op": "rms_norm", "shape": (5, 3), "range": "typical", "interpret": True}
+    bnaudit.assert_accurate(f"{tmp_path}/mine.py:kernel", "fp32", **options)
+
+
 @pytest.mark.cuda_build
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would run")
 def test_without_the_option_a_triton_kernel_is_pointed_to_it(bnaudit_command):

@@ -38,3 +38,12 @@ def test_torchvisions_frozen_layer_is_judged_in_eval(tmp_path):
     run = swept("frozen", tmp_path)
     assert (run.results[0].coverage.modes, run.results[0].coverage.outputs) == (("eval",), ("y", "dx"))
     assert run.root_causes[0].kind == "precision"
+
+
+def test_timms_layer_norm_over_the_channels_is_told_its_declaration_and_then_passes():
+    from timm.layers import LayerNorm2d
+
+    options = {"op": "layer_norm", "dtype": "fp32", "range": "narrow", "shape": (3, 4, 5, 7)}
+    with pytest.raises(AssertionError, match=r"not audited.*channel_axis=1"):
+        bnaudit.assert_accurate(LayerNorm2d, **options)
+    bnaudit.assert_accurate(bnaudit.kernel(LayerNorm2d, op="layer_norm", channel_axis=1), **options)

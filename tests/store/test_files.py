@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
+import bnaudit
 from bnaudit import store
 from bnaudit.errors import InputError
 from bnaudit.store.files import FileKind, FolderKind, write_atomically
@@ -81,3 +83,16 @@ def test_another_programs_file_outlives_overwrite(bnaudit_command, command, name
     done = bnaudit_command(command, "--out", ".", "--overwrite")
     assert done.status == 2 and name in done.err
     assert [(file.name, file.read_text()) for file in Path().iterdir()] == [(name, '{"lr": 0.1}')]
+
+
+def test_to_html_replaces_only_our_own_page(tmp_path):
+    run = bnaudit.load(Path(__file__).with_name("run_v2"))
+    audit = bnaudit.audit_model(torch.nn.BatchNorm1d(2).eval(), [torch.randn(4, 2)], dtype="fp16")
+    for result in (run, audit):
+        (file := tmp_path / "notes.html").write_text("mine")
+        with pytest.raises(ValueError, match="overwrite=True"):
+            result.to_html(file)
+        assert file.read_text() == "mine"
+        result.to_html(file, overwrite=True)
+        result.to_html(file)
+        assert "bnaudit" in file.read_text()

@@ -36,7 +36,7 @@ def test_a_released_run_opens_whole(tmp_path, sample):
     store.write_run(tmp_path, store.read_run(sample))
     header = json.loads((sample / store.HEADER).read_text())
     assert header["findings"] and header["limits"]
-    del header["written_by"], header["version"]
+    del header["written_by"], header["version"], header["measure_version"]
     assert_holds(json.loads((tmp_path / store.HEADER).read_text()), header)
     now, stored = ((folder / store.MEASUREMENTS).read_text().splitlines() for folder in (tmp_path, sample))
     assert_holds([*map(json.loads, now)], [*map(json.loads, stored)])

@@ -12,13 +12,16 @@ from bnaudit.measure.fused import double_double as dd
 from bnaudit.measure.fused import formulas as f
 from bnaudit.measure.fused import lanes
 from bnaudit.measure.fused.double_double import Pair
-from bnaudit.measure.fused.lanes import WIDTH, Lanes, larger
+from bnaudit.measure.fused.lanes import WIDTH, Lanes, Mask, larger
 from bnaudit.measure.fused.tiles import ALONE, TILE
+from bnaudit.results import LIMIT
 
 WEIGHT, BIAS, SIZE = range(3)  # rows of float64, each with a value for every parameter, and spare lanes
 STRIP = ALONE * TILE + WIDTH  # the length of those rows once they are spread over a strip's positions
 # The sums for the parameters' gradients come in blocks, with lanes for each of these. Two are double-doubles.
-DWEIGHT, DBIAS, S_DWEIGHT, S_DBIAS, MAX_DY, SPARE, SUMS = 0, 2, 4, 5, 6, 7, 8
+DWEIGHT, DBIAS, S_DWEIGHT, S_DBIAS, MAX_DY = 0, 2, 4, 5, 6
+# How far a declared rounding moves dweight: that of xh, that of dy * xh too, and a bound for unsure terms.
+SHIFT_BY_XH, SHIFT_BY_PRODUCT, UNSURE, SUMS = range(7, 11)
 BLOCK_BYTES = 8 * WIDTH * SUMS
 
 
@@ -90,6 +93,21 @@ def half_ulp(settings: Pointer, value: Lanes) -> Lanes:
     return settings[f.DECLARED_ROUNDOFF] * (abs(value) + settings[f.DATA_SMALLEST_NORMAL])
 
 
+@jit.strict
+def rounded(settings: Pointer, value: Lanes) -> Lanes:
+    """To the data's format. Adding a number whose last place is the format's drops the digits below."""
+    binade = lanes.binade(larger(abs(value), settings[f.DATA_SMALLEST_NORMAL]))
+    large = binade * (3 * 2.0**52 * settings[f.DECLARED_ROUNDOFF])
+    return (value + large) - large
+
+
+@jit.strict
+def is_sure(settings: Pointer, value: Lanes, sensitivity: Lanes) -> Mask:
+    """Whether every sound kernel's version of this value rounds to the same number."""
+    error = LIMIT * settings[f.U] * sensitivity
+    return rounded(settings, value + error) <= rounded(settings, value - error)
+
+
 @jit.contracted
 def y_from(
     affine: Affine, settings: Pointer, step: int, xh: Lanes, s_xh: Lanes
@@ -112,10 +130,12 @@ def dx_spare(affine: Affine | None, settings: Pointer) -> tuple[float, float, fl
     """What rounding weight * dy may cost dx: a constant, and factors for |x - mean| and for that product."""
     if affine is None:
         return 0.0, 0.0, 0.0
-    channel, floor = jit.f64_at(affine.channel), settings[f.DATA_SMALLEST_NORMAL]
-    invstd = channel[f.INVSTD]
-    gain, along = invstd * settings[f.DECLARED_ROUNDOFF], invstd * channel[f.SUM_ABS_DY_C] / settings[f.N]
-    return gain * (channel[f.MEAN_ABS_DY] + 2 * floor), gain * invstd * (along + floor), gain
+    channel = jit.f64_at(affine.channel)
+    invstd, n = channel[f.INVSTD], settings[f.N]
+    gain = invstd * settings[f.DECLARED_ROUNDOFF]
+    of_mean = settings[f.CENTRED] * (abs(channel[f.G_SHIFT]) + channel[f.G_UNSURE]) / n
+    along = invstd * (abs(channel[f.G_C_SHIFT]) + channel[f.G_C_UNSURE]) / n
+    return gain * settings[f.DATA_SMALLEST_NORMAL] + invstd * of_mean, invstd * invstd * along, gain
 
 
 @jit.contracted
@@ -144,5 +164,8 @@ def add_terms(block: int, settings: Pointer, dy: Lanes, xh: Pair, s_xh: Lanes, p
     _add(block, S_DBIAS, size)
     lanes.write(block + 8 * WIDTH * MAX_DY, larger(size, lanes.read_fp64(block + 8 * WIDTH * MAX_DY)))
     if settings[f.DECLARED_ROUNDOFF]:
+        sure, stored = is_sure(settings, xh[0], s_xh), rounded(settings, xh[0])
         product = lanes.where(dy != 0.0, half_ulp(settings, dy * xh[0]), zero)
-        _add(block, SPARE, size * half_ulp(settings, xh[0]) + product)
+        _add(block, SHIFT_BY_XH, lanes.where(sure, dy * (stored - xh[0]), zero))
+        _add(block, SHIFT_BY_PRODUCT, lanes.where(sure, rounded(settings, dy * stored) - dy * xh[0], zero))
+        _add(block, UNSURE, lanes.where(sure, zero, size * half_ulp(settings, xh[0]) + product))

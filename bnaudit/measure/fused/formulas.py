@@ -23,7 +23,9 @@ R_UPPER, RHO, MEAN_ABS_DY, MEAN_DY_S_XH = range(23, 27)
 # Each per-channel output takes four columns: its exact value*, its sensitivity and the least size it has.
 MEAN, VAR, INVSTD, NEW_MEAN, NEW_VAR, DWEIGHT, DBIAS = range(27, 55, 4)
 SENSITIVITY, LEAST_SIZE = 2, 3
-COPIES, Y_SIZE, COLUMNS = 55, 56, 57  # how many channels it stands for, and the least size that y has
+COPIES, Y_SIZE = 55, 56  # how many channels it stands for, and the least size that y has
+# How far a declared rounding of g = weight * dy moves the sums of g and g * c, and bounds for unsure terms.
+G_SHIFT, G_C_SHIFT, G_UNSURE, G_C_UNSURE, COLUMNS = range(57, 62)
 
 # The settings of a case, as float64.
 N, EPS, MOMENTUM, U, TINY, TRAINING, RELU, PRECISE, BIASED, WEIGHTS_OLD, KINK = range(11)

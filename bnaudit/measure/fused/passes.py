@@ -44,6 +44,7 @@ def _take(
         strips.add_values(code, strip, channel, settings[f.PRECISE] != 0)
     elif step != JUDGE:
         strips.add_deviations(code, strip, channel, settings[f.PRECISE] != 0)
+        strips.add_roundings(strip, strip.affine, settings)
     else:
         for output in range(Y, DX + 1):
             if has(strip.tensors, output):

@@ -217,6 +217,33 @@ def add_deviations(code: int, strip: Strip, channel: int, precise: bool) -> None
     _raise(strip, channel, f.MAX_DY, max_dy)
 
 
+@jit.strict
+def _add_roundings(strip: Strip, affine: Affine, settings: Pointer) -> None:
+    xs, dys, mean, zero = _reader(strip, X), _reader(strip, DY), _coefficient(strip, 0), lanes.full(0.0)
+    shift = c_shift = unsure = c_unsure = zero
+    for step in range(_steps(strip)):
+        c, dy = read(xs, step, jit.ANY_CODE) - mean, read(dys, step, jit.ANY_CODE)
+        if _is_ragged(jit.ANY_CODE, strip, step):
+            live = lanes.first(strip.positions % WIDTH)
+            c, dy = where(live, c, zero), where(live, dy, zero)
+        g, size = weights.weighted(affine, step, dy)
+        sure = weights.is_sure(settings, g, size)
+        moved = where(sure, weights.rounded(settings, g) - g, zero)
+        bound = where(sure, zero, weights.half_ulp(settings, size))
+        shift, c_shift = shift + moved, c_shift + moved * c
+        unsure, c_unsure = unsure + bound, c_unsure + bound * abs(c)
+    for column, values in enumerate((shift, c_shift, unsure, c_unsure)):
+        _add(strip, affine.channel, f.G_SHIFT + column, values)
+
+
+@jit.pruned
+def add_roundings(strip: Strip, affine: Affine | None, settings: Pointer) -> None:
+    """Add what a declared rounding of weight * dy does to the row's sums."""
+    if affine is not None:  # noqa: SIM102  (numba prunes only a test that stands alone)
+        if settings[f.DECLARED_ROUNDOFF] and has(strip.tensors, DY):
+            _add_roundings(strip, affine, settings)
+
+
 @jit.for_each_format
 def set_gate(code: int, strip: Strip, settings: Pointer) -> None:
     form, mean = _form(strip, Y), _pair(strip, 0)

@@ -143,6 +143,7 @@ def advise(
     rounded = [layer.name for layer in layers if layer.is_ruined_on_arrival and not layer.overflowing_inputs]
     may_fold = kept.gradient_error is None and "folded" not in request.policies
     folding = " Folding never rounds a layer's input; --policy folded tries it." * may_fold
+    norm = OPS[request.op].title
     everything = "" if default_keeps_all else f", layers={list(kept.kept)!r}"
 
     def advice(verdict: str, result: PolicyResult, text: str) -> Advice:
@@ -150,24 +151,24 @@ def advise(
         code = f"bnaudit.keep_batchnorm_fp32(model, {dtype!r}{argument})"
         if result is cast:
             code = f"model.to(torch.{FORMATS[dtype].long_name})"
-        text += _on_overflow(layers, dtype)
+        text += _on_overflow(layers, dtype, norm)
         if best and result.classified:
             text += _on_classes(result, kept)
         if best and result.gradient_error is not None:
-            text += _on_gradients(result, kept, dtype)
+            text += _on_gradients(result, kept, dtype, norm)
         elif best:
             text += _on_training(layers, result, dtype, request.train)
         return Advice(
             verdict,
             result.kept,
             bounds.error,
-            OPS[request.op].in_its_words(text),
+            text,
             code if best else "",
             result,
         )
 
     if best is None:
-        text = f"Keeping batch norm in fp32 is not enough: with every layer kept, {bounds.missed(kept)}."
+        text = f"Keeping {norm} in fp32 is not enough: with every layer kept, {bounds.missed(kept)}."
         if fragile:
             text += f" Look first at {name_list(fragile)}."
         text += folding if ruined else ""
@@ -182,12 +183,12 @@ def advise(
         is_clear = not (fragile or cast.changed) and (cast.gradient_error or 0) <= CEILING
         text = f"{'All safe' if is_clear else 'Within the bounds'} in {mode}, on this data: "
         text += f"with every layer cast the output error is {number(cast.error)}"
-        text += "." if kept.failure else f", against {number(kept.error)} with batch norm kept in fp32."
+        text += "." if kept.failure else f", against {number(kept.error)} with {norm} kept in fp32."
         if fragile:
             text += f" The harm in {name_list(fragile)} stays within the bound."
         return advice("all_safe", cast, text)
     why = bounds.missed(cast) or "running statistics can stall"
-    what = "every batch norm" if best is kept and len(best.kept) > 3 else name_list(best.kept)
+    what = f"every {norm}" if best is kept and len(best.kept) > 3 else name_list(best.kept)
     text = f"Keep {what} in fp32: the output error is then {number(best.error)}"
     text += f"{_beside(best, kept, number(kept.error))}. With all cast, {why}."
     if rounded:
@@ -202,11 +203,11 @@ def _beside(result: PolicyResult, kept: PolicyResult, figure: str) -> str:
     return "" if result is kept or kept.failure else f" ({figure} with all kept)"
 
 
-def _on_overflow(layers: Sequence[Layer], dtype: str) -> str:
+def _on_overflow(layers: Sequence[Layer], dtype: str, norm: str) -> str:
     if not (over := [layer for layer in layers if layer.overflowing_inputs]):
         return ""
     names, largest = name_list([layer.name for layer in over]), max(layer.largest for layer in over)
-    return f" The input of {names} reaches {number(largest)} and overflows {dtype} before batch norm gets it."
+    return f" The input of {names} reaches {number(largest)} and overflows {dtype} before {norm} gets it."
 
 
 def _on_classes(result: PolicyResult, kept: PolicyResult) -> str:
@@ -230,13 +231,13 @@ def _on_training(layers: Sequence[Layer], result: PolicyResult, dtype: str, was_
     return f"{text}."
 
 
-def _on_gradients(result: PolicyResult, kept: PolicyResult, dtype: str) -> str:
+def _on_gradients(result: PolicyResult, kept: PolicyResult, dtype: str, norm: str) -> str:
     """A sentence on the gradient error. Its bound is relative, so meeting that does not make it small."""
     text = f" The gradient error is {number(result.gradient_error)}"
     text += _beside(result, kept, number(kept.gradient_error))
     if (kept.gradient_error or 0) > CEILING:
         return (
-            f"{text}: that is large, and keeping batch norm does not fix it. "
+            f"{text}: that is large, and keeping {norm} does not fix it. "
             f"Only a training run shows whether {dtype} will do."
         )
     return f"{text}; weight updates were not audited."

@@ -19,6 +19,7 @@ from bnaudit.report.interactive import table
 from bnaudit.results import Finding, Measurement, Result, RootCause, RunData, SafeLimits, Tally, Target
 from bnaudit.results.summary import grouped
 from bnaudit.results.workloads import WorkloadResult
+from bnaudit.store.files import PAGE
 from bnaudit.wording import counted, gist
 
 if TYPE_CHECKING:
@@ -145,9 +146,11 @@ class Run:
         """Write the rows of `to_dataframe`."""
         table.write_csv(self.measurements, Path(file))
 
-    def to_html(self, file: str | PathLike[str]) -> None:
-        """Write the report."""
-        write_report([self._data], Path(file))
+    def to_html(self, file: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the report. A file that is not a page of bnaudit's is replaced only with `overwrite`."""
+        place = Path(file).expanduser()
+        PAGE.check(place, overwrite=overwrite, option="overwrite=True")
+        write_report([self._data], place)
 
     def __repr__(self) -> str:
         state = "" if self._data.whole else ", not the whole sweep"

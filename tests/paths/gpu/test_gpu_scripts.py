@@ -187,3 +187,13 @@ def test_the_first_step_is_rehearsed_within_its_budgets(tmp_path):
     assert {(r.path, r.verdict) for r in run.results} == {
         (f"kernel.host_{name}", "sound") for name in ("spatial", "persistent", "fused")
     }
+
+
+def test_a_missing_package_is_named_before_any_step(benchmark_script, monkeypatch, capsys):
+    script = benchmark_script("gpu_all")
+    assert script.missing_packages("torch") == []
+    monkeypatch.setitem(sys.modules, "msgspec", None)
+    monkeypatch.setattr(sys, "argv", ["gpu_all.py"])
+    with pytest.raises(SystemExit, match="2"):
+        script.main()
+    assert "pip install msgspec" in capsys.readouterr().err
