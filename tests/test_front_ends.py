@@ -38,9 +38,10 @@ ACTIONS = {
 def kernel_file(folder, condition="False", action="pass"):
     (file := folder / "kernel.py").write_text(
         dedent(f"""
-        import torch
+        import bnaudit, torch
         from bnaudit.selftest.catalogue import two_pass
 
+        @bnaudit.kernel(may_decline=True)
         def bn(x, mean, var, weight, bias, training, *rest):
             if {condition}:
                 {action}

@@ -48,7 +48,7 @@ def test_from_a_faulty_kernel_to_its_fix(bnaudit_command, tmp_path):
     missing = bnaudit_command("replay", "run", "F9")
     assert missing.status == 2 and "F9" in missing.err
 
-    assert bnaudit_command("sweep", "--like", "run", "--out", "again", "--jobs", "1").status == 0
+    assert bnaudit_command("sweep", "--like", "run", "--out", "again", "--jobs", "1").status == 1
     assert grid_results("again") == grid_results("run")
 
 

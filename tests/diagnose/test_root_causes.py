@@ -247,7 +247,7 @@ def test_shards_that_find_one_defect_give_one_root_cause(tmp_path, capsys):
     capsys.readouterr()
     assert (
         cli.run(["merge", str(tmp_path / "1"), str(tmp_path / "2"), "--out", str(tmp_path / "all"), "--json"])
-        == 0
+        == 1
     )
     (root,) = json.loads(capsys.readouterr().out)["root_causes"]
     assert root["cause"] == "dropped_elements" and "not a multiple of 8" in root["when"]

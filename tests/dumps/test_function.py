@@ -285,7 +285,7 @@ def ill_conditioned_calls():
     yield one | {"op": "layer_norm"}, "normalised on its own"
 
 
-@pytest.mark.parametrize(("call", "why"), ill_conditioned_calls())
+@pytest.mark.parametrize(("call", "why"), list(ill_conditioned_calls()))
 def test_an_input_that_cannot_tell_right_from_garbage_is_inconclusive(call, why, bnaudit_command):
     judged = check(**call)
     assert (judged.verdict, judged.outcome, bool(judged)) == ("inconclusive", "inconclusive", False)

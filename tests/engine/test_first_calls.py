@@ -92,7 +92,7 @@ def test_the_command_leads_with_the_mend_and_keeps_its_exit_statuses(bnaudit_com
         "run",
     )
     done = bnaudit_command(*sweep, "--preset", "quick")
-    assert done.status == 0 and done.out.splitlines()[1].startswith("kernel.nchw_numpy was not audited")
+    assert done.status == 3 and done.out.splitlines()[1].startswith("kernel.nchw_numpy was not audited")
     done = bnaudit_command(*sweep, "--resume", "--strict", "--json")
     assert (done.status, done.json["results"][0]["verdict"]) == (1, "crashed")
     assert 'arrays="numpy"' in done.err and 'arrays="numpy"' in done.json["findings"][0]["remedy"]

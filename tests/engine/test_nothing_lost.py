@@ -16,7 +16,8 @@ import bnaudit
 from bnaudit import cli, store
 from bnaudit.results.strictness import Strictness
 
-SWEEP = ("sweep", *SMALL, *kernels("misbehaving", "waits_midway"), *kernels("algorithms", "one_pass"))
+KERNELS = *kernels("misbehaving", "waits_midway"), *kernels("algorithms", "one_pass")
+SWEEP = "sweep", *SMALL, *KERNELS, "--exit-zero"
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def assert_resumes(bnaudit_command, unbroken):
     assert not bnaudit.load("run").summary()["complete"]
     assert Strictness(limit=1e300).failures(partial) == ["the run is incomplete"]
     assert bnaudit_command("sweep", "--resume", "--out", "run", "--dtype", "fp16", "--jobs", "1").status == 2
-    assert bnaudit_command("sweep", "--resume", "--out", "run", "--jobs", "1").status == 0
+    assert bnaudit_command("sweep", "--resume", "--out", "run", "--jobs", "1").status == 1
     assert grid_results("run") == grid_results(unbroken)
     assert bnaudit.load("run").summary()["findings"] == bnaudit.load(unbroken).summary()["findings"]
 
@@ -64,7 +65,7 @@ def test_an_interrupted_sweep_resumes(bnaudit_command, unbroken, hold, sent):
 @pytest.mark.slow
 def test_the_suggested_command_is_as_strict(bnaudit_command, hold):
     with start(
-        *SWEEP, "--strict", "--out", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        *SWEEP[:-1], "--strict", "--out", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     ) as command:
         wait_until(hold.read_text)
         command.send_signal(signal.SIGINT)

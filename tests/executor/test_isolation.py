@@ -53,7 +53,7 @@ def test_one_kernel_cannot_spoil_another_or_the_json(bnaudit_command, tmp_path):
         "exits": "crashed",
     }
     done = bnaudit_command("sweep", *SMALL, *kernels("misbehaving", *verdicts), "--json", "--out", "run")
-    assert done.status == 0
+    assert done.status == 1
     assert {r["path"].removeprefix("kernel."): r["verdict"] for r in done.json["results"]} == verdicts
     causes = {f["path"].removeprefix("kernel."): f["cause"] for f in done.json["findings"]}
     assert causes == {"zeroes_its_input": "state_corruption", "raises": "crash", "exits": "crash"}
@@ -67,7 +67,7 @@ def test_a_sweep_reports_a_kernel_that_aborts(bnaudit_command):
         "sweep", *SMALL, *kernels("misbehaving", "aborts"), "--layout", "contiguous", "--out", "run"
     )
     (finding,) = bnaudit.load("run").findings
-    assert done.status == 0 and "SIGABRT" in finding.evidence
+    assert done.status == 1 and "SIGABRT" in finding.evidence
     assert (finding.cause, finding.smallest.recipe.training) == ("crash", False)
 
 

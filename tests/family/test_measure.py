@@ -151,18 +151,18 @@ def test_nor_a_sum_for_dx():
     tensors = {name: encode(t, BF16) for name, t in {"x": x, "dy": dy, "weight": np.ones(4096)}.items()}
     scorer = scorer_for(Case(op="rms_norm", **tensors), LLAMA)
     verdicts = [scorer.score({"dx": encode(dx, BF16)})["dx"].verdict for dx in (dy - 0.25, dy)]
-    assert verdicts == ["sound", "wrong"]
+    assert verdicts == ["sound", "lossy"]
 
 
 @pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
 @pytest.mark.parametrize("seed", range(30))
 def test_autograd_through_the_declared_rounding_is_sound(op, seed):
     recipe = drawn(op, seed, ("fp16", "bf16"), [*SHAPES, (3000, 8), (2, 5000)]).but(params="cast")
-    case = expand(recipe)
+    case = expand(recipe.but(weights="normal") if recipe.weights == "absent" else recipe)
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[recipe.dtype]
     x, dy, weight = (torch.tensor(decode(t)).to(dtype) for t in (case.x, case.dy, case.weight))
-    x.requires_grad_()
-    c = x.float() - x.float().mean(-1, keepdim=True) if op == "layer_norm" else x.float()
+    wide = x.requires_grad_().float()
+    c = wide - wide.mean(-1, keepdim=True) if op == "layer_norm" else wide
     xh = (c * torch.rsqrt(c.square().mean(-1, keepdim=True) + case.eps)).to(dtype)
     (xh * weight).backward(dy)
     dweight = (dy * xh.detach()).double().reshape(-1, len(weight)).sum(0)

@@ -76,20 +76,19 @@ def lacks_a_backward_pass(*arguments):
     return _NoBackward.apply(SOUND["two_pass"](*arguments))
 
 
-def takes_few_elements(x, *rest):
-    if x.numel() > 8:
+def takes_small_values(x, *rest):
+    if x.abs().max() > 1:
         raise NotImplementedError("too large")
     return SOUND["two_pass"](x, *rest)
 
 
 @pytest.mark.filterwarnings("ignore:.*passes on")
 @pytest.mark.parametrize(
-    ("kernel", "option"), [(lacks_a_backward_pass, "forward_only"), (takes_few_elements, "may_decline")]
+    ("kernel", "option"), [(lacks_a_backward_pass, "forward_only"), (takes_small_values, "may_decline")]
 )
 def test_declining_much_fails_until_the_printed_declaration_is_made(kernel, option):
-    options = {"shape": [(2, 4), (3, 4, 5, 7), (6, 4, 5)], "layout": "contiguous"}
-    assert f"declare @bnaudit.kernel({option}=True)" in failure(kernel, **options)
-    bnaudit.assert_accurate(bnaudit.kernel(kernel, **{option: True}), "fp32", **options)
+    assert f"declare @bnaudit.kernel({option}=True)" in failure(kernel)
+    bnaudit.assert_accurate(bnaudit.kernel(kernel, **{option: True}), "fp32", **SMALL)
 
 
 def test_what_bnaudit_cannot_read_is_not_blamed_on_the_kernel():

@@ -61,14 +61,15 @@ def test_a_whole_kernel_has_no_gap():
 
 
 def test_a_decline_passes_with_a_warning_unless_all_is_required():
+    eval_only = bnaudit.kernel(lambda *arguments: partial.eval_only(*arguments), may_decline=True)
     with pytest.warns(UserWarning, match=r"passes on \d+ eval cases; declined all training"):
-        bnaudit.assert_accurate(partial.eval_only, **SMALL)
+        bnaudit.assert_accurate(eval_only, **SMALL)
     with warnings.catch_warnings(record=True, action="error") as shown:
-        bnaudit.assert_accurate(partial.eval_only, **SMALL)
+        bnaudit.assert_accurate(eval_only, **SMALL)
         bnaudit.assert_accurate(two_pass, **SMALL, require_all=True)
     assert len(shown) == 1
     with pytest.raises(AssertionError, match=r"every case is required.*not in this kernel"):
-        bnaudit.assert_accurate(partial.eval_only, **SMALL, require_all=True)
+        bnaudit.assert_accurate(eval_only, **SMALL, require_all=True)
 
 
 def test_what_is_declared_is_no_failure_unless_it_is_named():

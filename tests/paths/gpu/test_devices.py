@@ -13,6 +13,7 @@ import torch
 
 import bnaudit
 from bnaudit.arrays import same_bits
+from bnaudit.case import AuditLimitError
 from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.executor.in_process import InProcess
 from bnaudit.executor.measuring import Measurer, measure_case
@@ -140,8 +141,8 @@ def test_the_gaps_of_strided_running_statistics_are_watched(device, overruns):
 @pytest.mark.parametrize(
     ("message", "raised"),
     [
-        ("CUDA error: out of memory", NotImplementedError),
-        ("Triton Error [CUDA]: out of memory", NotImplementedError),
+        ("CUDA error: out of memory", AuditLimitError),
+        ("Triton Error [CUDA]: out of memory", AuditLimitError),
         ("CUDA error: an illegal memory access was encountered", RuntimeError),
     ],
 )
