@@ -17,9 +17,9 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
 import bnaudit
+from bnaudit.cases.recipe import DISTINCT_CHANNELS
 from bnaudit.engine.request import SweepRequest
 from bnaudit.inputs.workloads import values_of
-from bnaudit.recipe import DISTINCT_CHANNELS
 
 QUANTILES = (0.5, 0.9, 1.0)
 LOSS_SCALE = 1024

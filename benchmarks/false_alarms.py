@@ -11,10 +11,10 @@ import runpy
 import sys
 from pathlib import Path
 
+from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.engine.request import SweepRequest
 from bnaudit.engine.sweeping import sweep
-from bnaudit.formats import FORMATS
-from bnaudit.recipe import COUNTED_RANGES
+from bnaudit.floats.formats import FORMATS
 
 TESTS = Path(__file__).parents[1] / "tests"
 

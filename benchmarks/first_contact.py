@@ -5,11 +5,11 @@ python benchmarks/first_contact.py FILE.py NAME...
 
 import sys
 
+from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.executor.measuring import measure_case
 from bnaudit.inputs.grid import grid
 from bnaudit.paths.importing import import_source
 from bnaudit.paths.user import path_of
-from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import Plan
 
 file, *names = sys.argv[1:]

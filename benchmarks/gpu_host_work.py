@@ -15,7 +15,7 @@ from pathlib import Path
 
 from bnaudit.paths import resolve
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
-from bnaudit.progress import Progress
+from bnaudit.system.progress import Progress
 
 
 def _on_one_copy(case):

@@ -21,14 +21,14 @@ import torch
 import torch.nn.functional as F
 
 import bnaudit
+from bnaudit.cases.recipe import PLAIN_SHAPE, Recipe, Strides
 from bnaudit.executor.environment import this_machine
 from bnaudit.inputs import expand
 from bnaudit.inputs.expansion import digest, expand_values
 from bnaudit.inputs.shapes import resnet50
-from bnaudit.machine import usable_cores
 from bnaudit.measure.scorer import Scorer
 from bnaudit.paths.torch_tensors import to_numpy, to_torch
-from bnaudit.recipe import PLAIN_SHAPE, Recipe, Strides
+from bnaudit.system.machine import usable_cores
 
 SHAPE = (32, 64, 56, 56)
 LAYOUTS = ("contiguous", "channels_last")

@@ -6,6 +6,8 @@ The names in `__all__` are the public API. They load on first use, so that impor
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from bnaudit.system.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from bnaudit import strategies
     from bnaudit.api import load, sweep
@@ -13,10 +15,9 @@ if TYPE_CHECKING:
     from bnaudit.gate.assertion import assert_accurate
     from bnaudit.model.audit import audit_model
     from bnaudit.model.casting import keep_batchnorm_fp32
-    from bnaudit.model.watching.watch import watch
     from bnaudit.paths.user.declaration import kernel
+    from bnaudit.watching.watch import watch
 
-__version__ = "0.1.0"
 __all__ = [
     "assert_accurate",
     "audit_model",
@@ -37,7 +38,7 @@ _HOMES = {
     "kernel": "bnaudit.paths.user.declaration",
     "load": "bnaudit.api",
     "sweep": "bnaudit.api",
-    "watch": "bnaudit.model.watching.watch",
+    "watch": "bnaudit.watching.watch",
 }
 
 

@@ -46,7 +46,7 @@ def sweep(
     op: "layer_norm", "rms_norm", "group_norm" or "instance_norm". By default the kernel's own, or batch norm.
     out: a folder for the stored run and its report. Without one, nothing is written.
     jobs: run kernels in this many worker processes, where a crash or a hang becomes a result. By default
-        they run in this process, and closures always do.
+        only "FILE.py:NAME" gets a worker. A closure always runs in this process.
 
     Raises ValueError on bad input.
     """

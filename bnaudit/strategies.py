@@ -9,13 +9,13 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from bnaudit import recipe as axes
+from bnaudit.cases import recipe as axes
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.errors import InputError, choose
-from bnaudit.formats import FORMATS, parse_dtypes
+from bnaudit.floats.formats import FORMATS, parse_dtypes
 from bnaudit.inputs import grid
 from bnaudit.inputs.other_ops import carried_over
-from bnaudit.ops import BATCH_NORM, OPS, parse_op
-from bnaudit.recipe import Recipe, Strides
+from bnaudit.norms.ops import BATCH_NORM, OPS, parse_op
 from bnaudit.results import Plan
 
 __all__ = ["cases", "recipes", "tensors"]
@@ -46,18 +46,16 @@ def recipes(
         kinds, choose("range", range, axes.RANGES), choose("layout", layout, axes.LAYOUTS), max_elements
     )
     name = parse_op(op) or BATCH_NORM
-    return drawn if name == BATCH_NORM else drawn.map(lambda recipe: carried_over(recipe, name))
+    return drawn.map(lambda recipe: carried_over(recipe, name))
 
 
 def tensors(recipe: Recipe) -> dict[str, Any]:
     """The recipe's inputs as torch tensors with their strides, under the names that `bnaudit.check` takes."""
-    from bnaudit.case import DRAWN
     from bnaudit.inputs import expand
     from bnaudit.paths.torch_tensors import tensors_of
 
     case, op = expand(recipe), OPS[recipe.op]
     present = tensors_of(case)
-    setattr(present["dy"], DRAWN, True)
     options = case.options() | ({} if recipe.op == BATCH_NORM else {"op": recipe.op})
     return {name: present.get(name) for name in ("x", *op.vectors, "dy")} | options
 

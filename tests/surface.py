@@ -22,7 +22,7 @@ import typer
 
 import bnaudit
 from bnaudit import cli, pytest_plugin
-from bnaudit.outputs import OUTPUT_NAMES
+from bnaudit.norms.outputs import OUTPUT_NAMES
 
 RUN = Path(__file__).parent / "store" / "run_v1"
 # The docs name these, and findings' scripts call the last.
@@ -87,7 +87,7 @@ def checked():
 def audited():
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.LayerNorm(2))
     batch = torch.arange(8.0).reshape(4, 2), torch.tensor([0, 1, 0, 1])
-    return bnaudit.audit_model(model, batch, train=True, steps=1, paths="torch.cpu.contiguous")
+    return bnaudit.audit_model(model, batch, train=True, steps=1, path="torch.cpu.contiguous")
 
 
 def records():

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from bnaudit.errors import InputError
-from bnaudit.extras import require
+from bnaudit.system.extras import require
 
 ROOT = Path(__file__).parents[1]
 

@@ -8,8 +8,8 @@ import pytest
 
 import bnaudit
 from bnaudit.inputs import generator
-from bnaudit.jit_cache import fingerprint
 from bnaudit.measure.fused import formulas, passes, tally, tiles
+from bnaudit.system.jit_cache import fingerprint
 
 
 @pytest.mark.parametrize(

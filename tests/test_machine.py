@@ -5,8 +5,8 @@ import torch
 from support.algorithms import two_pass
 
 import bnaudit
-from bnaudit import machine
-from bnaudit.recipe import Recipe
+from bnaudit.cases.recipe import Recipe
+from bnaudit.system import machine
 
 SUBNORMAL = Recipe(shape=(4, 2), scale=-135)
 

@@ -4,7 +4,7 @@ import torch
 
 import bnaudit
 from bnaudit.engine.request import parse_shapes
-from bnaudit.formats import parse_dtypes
+from bnaudit.floats.formats import parse_dtypes
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from bnaudit_reference import float64
 
-from bnaudit import outputs
-from bnaudit.case import Conventions
+from bnaudit.cases.case import Conventions
+from bnaudit.cases.recipe import Recipe
 from bnaudit.inputs import expand
 from bnaudit.measure.plain import reference_arguments
-from bnaudit.outputs import BACKWARD, STATISTICS
-from bnaudit.recipe import Recipe
+from bnaudit.norms import outputs
+from bnaudit.norms.outputs import BACKWARD, STATISTICS
 
 ARGUMENTS = reference_arguments(expand(Recipe(shape=(5, 3, 2)), fused=True), Conventions())
 

@@ -1,4 +1,4 @@
-from bnaudit import progress
+from bnaudit.system import progress
 
 
 def test_a_log_gets_a_line_for_each_stage_and_more_for_a_slow_one(capsys, monkeypatch):

@@ -5,7 +5,7 @@ import torch
 from hypothesis import find, given, settings
 
 from bnaudit import strategies
-from bnaudit.recipe import RANGES
+from bnaudit.cases.recipe import RANGES
 
 QUICK = settings(max_examples=40, derandomize=True, database=None, deadline=None)
 

@@ -15,9 +15,9 @@ from typing import Annotated
 
 import typer
 
-from bnaudit import __version__
 from bnaudit.cli import commands
 from bnaudit.errors import EXIT_BAD_INPUT, EXIT_BUG, EXIT_NOTHING_MEASURED, InputError, NothingMeasuredError
+from bnaudit.system.version import __version__
 
 _FIRST = ("sweep", "paths", "report", "replay", "compare", "merge")
 _EXIT_STATUSES = (

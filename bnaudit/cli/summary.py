@@ -11,20 +11,21 @@ from rich.text import Text
 
 from bnaudit import paths as registry
 from bnaudit import store
+from bnaudit.cases.recipe import RANGES
 from bnaudit.cli import terminal
 from bnaudit.cli.terminal import say, text
 from bnaudit.errors import EXIT_GATE_FAILED, EXIT_OF_OUTCOME, NothingMeasuredError
-from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.recipe import RANGES
+from bnaudit.norms.ops import OPS
 from bnaudit.report import grades, stress, write_report
 from bnaudit.report.answer import Answer
 from bnaudit.report.causes import CauseGroup, cause_groups, worst_causes
 from bnaudit.report.cells import Cell
 from bnaudit.report.overview import layers_of
 from bnaudit.results import Result, RunData, Tally
-from bnaudit.results.contract import contracts
+from bnaudit.results.outcome import Outcome
 from bnaudit.results.root_causes import SAME_AS_TORCH
-from bnaudit.results.summary import grouped
+from bnaudit.results.summary import summary_of
+from bnaudit.results.tally import grouped
 from bnaudit.wording import counted, gist, joined, relative
 
 _MOST_ROWS = 6
@@ -35,7 +36,7 @@ def conclude(run: RunData, folder: Path, as_json: bool, *, exit_zero: bool = Fal
     """Write the report, print the run, and end as its result demands."""
     write_report([run], folder / store.REPORT)
     if as_json:
-        terminal.print_json(run.summary())
+        terminal.print_json(summary_of(run))
     else:
         _print_summary(run, folder)
     if run.shard is not None:
@@ -44,13 +45,14 @@ def conclude(run: RunData, folder: Path, as_json: bool, *, exit_zero: bool = Fal
         raise NothingMeasuredError(
             f"nothing could be measured: {run.results[0].path}: {run.results[0].reason}"
         )
-    if not (run.strictness or run.has_kernel) or run.outcome == "pass":
+    outcome = Outcome(run)
+    if not (run.strictness or run.has_kernel) or outcome.word == "pass":
         return
-    for objection in run.objections:
+    for objection in outcome.objections:
         label = "--strict failed" if run.strictness else objection.outcome.upper()
         say(f"{label}: ", objection.text, stderr=True)
     if not exit_zero:
-        raise typer.Exit(EXIT_GATE_FAILED if run.strictness else EXIT_OF_OUTCOME[run.outcome])
+        raise typer.Exit(EXIT_GATE_FAILED if run.strictness else EXIT_OF_OUTCOME[outcome.word])
 
 
 def _loss(tally: Tally | None) -> Text:
@@ -59,7 +61,7 @@ def _loss(tally: Tally | None) -> Text:
 
 
 def _verdict(result: Result) -> Text:
-    return terminal.verdict(result.verdict, "*" * (not result.coverage.is_full and bool(result.cases)))
+    return terminal.verdict(result.verdict, "*" if not result.coverage.is_full and bool(result.cases) else "")
 
 
 def _print_scopes(results: list[Result]) -> None:
@@ -100,13 +102,15 @@ def _print_grades(run: RunData, groups: Sequence[grades.GradeGroup]) -> None:
 
 def _by_range(groups: Sequence[stress.StressGroup]) -> tuple[Table, str]:
     compares = any(group.shared for group in groups)
-    table = terminal.table("", "verdict", "failing", *RANGES, *["of shared cases"] * compares, right_from=2)
+    table = terminal.table(
+        "", "verdict", "failing", *RANGES, *(["of shared cases"] if compares else []), right_from=2
+    )
     for group in groups:
         for r in group.results:
             losses = (_loss(r.by_range.get(name)) for name in RANGES)
             alike = [stress.failures(group.shared[r.target])] if r.target in group.shared else []
             table.add_row(text(r.target), _verdict(r), stress.failures(r.total), *losses, *alike)
-    return table, " ".join([stress.CELL_LEGEND, *[stress.SHARED_LEGEND] * compares])
+    return table, " ".join([stress.CELL_LEGEND, *([stress.SHARED_LEGEND] if compares else [])])
 
 
 def _by_kind(groups: Sequence[stress.StressGroup]) -> tuple[Table, str]:
@@ -144,7 +148,11 @@ def _print_cause(group: CauseGroup) -> None:
     say(*label, f" {group.title} ({group.cause}; {_families(group.paths)}{size})")
     lines = [f"smallest input: {example.smallest.recipe.describe()}"]
     if root:
-        sentences = (f"{group.nature}, {root.when}.", group.reach, SAME_AS_TORCH * root.same_as_torch)
+        sentences = (
+            f"{group.nature}, {root.when}.",
+            group.reach,
+            SAME_AS_TORCH if root.same_as_torch else "",
+        )
         lines = [" ".join(filter(None, sentences)), f"Way round: {group.way_round}."]
     if worst.verdict == "crashed":
         lines[1:] = gist(example.smallest.reason, 200), example.remedy
@@ -155,15 +163,13 @@ def _print_cause(group: CauseGroup) -> None:
 def _print_causes(run: RunData) -> None:
     groups = worst_causes(cause_groups(run))
     if groups:
-        say(text(f"The worst {'root ' * bool(run.root_causes)}causes", "bold"))
+        say(text("The worst root causes" if run.root_causes else "The worst causes", "bold"))
     for group in groups[:_MOST_CAUSES]:
         _print_cause(group)
     if rest := groups[_MOST_CAUSES:]:
-        say(text(f"    and {len(rest)} more in the report, with each path's contract.", "dim"))
+        say(text(f"    and {len(rest)} more in the report.", "dim"))
         for group in (group for group in rest if group.touches):
             say(text(f"    {group.id}: {group.title}. {group.reach}", "dim"))
-    elif run.root_causes and len(own := contracts(run)) == 1:
-        say(text(f"    {own[0].lead.replace('unless:', 'unless those conditions hold.')}", "dim"))
 
 
 def _families(names: Collection[str]) -> str:
@@ -213,7 +219,7 @@ def _print_summary(run: RunData, folder: Path) -> None:
     tried = [m for group in run.by_target.values() for m in group]
     cases = counted(sum(not m.is_declined for m in tried), "measurement")
     shard = f", shard {run.shard[0]}/{run.shard[1]}" if run.shard else ""
-    cases += f" of {OPS[run.plan.op].title}" * (run.plan.op != BATCH_NORM)
+    cases += f" of {OPS[run.plan.op].title}"
     say(Text(f"{cases} in {run.seconds:.0f} s{shard}", "bold"), f" ({machines})" if machines else "")
     answer = Answer.of(run)
     for lead, rest in answer.sentences:

@@ -1,15 +1,9 @@
-"""The causes that a root cause can name, and the proof that each needs."""
+"""The causes that a root cause can name. In their words, {unit} is the op's channel, row or group."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.results.conditions import Clause
-
-if TYPE_CHECKING:
-    from bnaudit.diagnose.lab import Lab
-    from bnaudit.diagnose.symptom import Symptom
+from bnaudit.norms.ops import Op
 
 Kind = Literal["logic", "precision"]
 
@@ -18,55 +12,8 @@ class Cause(NamedTuple):
     kind: Kind
     title: str
     remedy: str
-
-
-@dataclass(frozen=True)
-class Proof:
-    """A prediction that came true."""
-
-    cause: str
-    evidence: str
-    # The proof of this same defect in another symptom, if that has it. It may ask for less than the first.
-    again: "Callable[[Lab, Symptom], Proof | None]"
-    mechanism: str = ""  # tells apart two defects under one cause
-    stage: str = ""  # where the proof itself shows it
-    title: str = ""  # where it can say more than the cause's
-    remedy: str = ""
-    formula: str = ""  # the words of a variant that reproduces the defect
-    scope: tuple[Clause, ...] = ()  # conditions by which the mechanism is defined
-    kind: Kind | None = None  # where it is not the cause's usual one
-    quotes: bool = False  # its title and evidence hold the kernel's own words
-
-    def worded(self, text: str, op: str) -> str:
-        return text if self.quotes else OPS[op].in_its_words(text)
-
-    @property
-    def key(self) -> tuple[str, str]:
-        return self.cause, self.mechanism
-
-
-class RuledOut(NamedTuple):
-    """An experiment ran, and its prediction failed."""
-
-    what: str
-
-
-Outcome = Proof | RuledOut | None  # None where the experiment does not apply
-Experiment = Callable[["Lab", "Symptom"], Outcome]
-
-
-def repeating(experiment: Experiment, cause: str, mechanism: str = "") -> Callable[..., Proof | None]:
-    """A `Proof.again` that runs the whole experiment again."""
-
-    def again(lab: "Lab", symptom: "Symptom") -> Proof | None:
-        found = experiment(lab, symptom)
-        return found if isinstance(found, Proof) and found.key == (cause, mechanism) else None
-
-    return again
-
-
-def proved(experiment: Experiment, cause: str, evidence: str, mechanism: str = "", **more: Any) -> Proof:
-    return Proof(cause, evidence, repeating(experiment, cause, mechanism), mechanism, **more)
+    # It is named only for the ops in which a seeded fault tests it. tests/family/test_causes.py checks that.
+    is_named_for: Callable[[Op], bool] = lambda op: True
 
 
 CAUSES = {
@@ -74,6 +21,7 @@ CAUSES = {
         "precision",
         "Cancellation: the variance is a difference of large sums",
         "Subtract the mean before squaring, or merge counts, means and squared deviations (Welford, Chan).",
+        lambda op: op.centred,
     ),
     "serial_summation": Cause(
         "precision",
@@ -110,11 +58,12 @@ CAUSES = {
         "logic",
         "Partial statistics are merged wrongly",
         "Weight each part by its count, and add n_a * n_b / n * (mean_a - mean_b)^2 to the merged squares.",
+        lambda op: op.centred,
     ),
     "wrong_count": Cause(
         "logic",
-        "The count of a channel's values is wrong",
-        "Take n = x.numel() // C as an integer, without padding, and convert it to fp32 or wider to divide.",
+        "The count of a {unit}'s values is wrong",
+        "Count the {unit}'s values as an integer, without padding, and convert that to fp32 or wider.",
     ),
     "eps_handling": Cause(
         "logic",
@@ -124,12 +73,13 @@ CAUSES = {
     "variance_convention": Cause(
         "logic",
         "The biased and the unbiased variance are confused",
-        "Normalise with the sum over n, and update running_var with the sum over n - 1.",
+        "Normalise with the sum of squares over n. Only a running variance takes it over n - 1.",
     ),
     "momentum_convention": Cause(
         "logic",
         "The running statistics move by the wrong step",
         "Use (1 - momentum) * old + momentum * batch.",
+        lambda op: op.has_running,
     ),
     "parameter_handling": Cause(
         "logic",
@@ -144,8 +94,8 @@ CAUSES = {
     "gradient_formula": Cause(
         "logic",
         "The backward pass computes another formula",
-        "dbias = sum(dy) and dweight = sum(dy * xh). In training, dx = weight/std * (dy - dbias/n - "
-        "xh * dweight/n); in eval, weight/std * dy.",
+        "With g = weight * dy, dx = (g - mean(g) - xh * mean(g * xh)) / std, less the term of any statistic "
+        "that is not taken from x. dbias = sum(dy) and dweight = sum(dy * xh).",
     ),
     "stride_handling": Cause(
         "logic",
@@ -156,6 +106,7 @@ CAUSES = {
         "logic",
         "One channel's values reach another channel's output",
         "Check the channel index of each load and store, in the last block of channels too.",
+        lambda op: op.spans_batch,
     ),
     "storage_offset": Cause(
         "logic",
@@ -172,22 +123,24 @@ CAUSES = {
         "logic",
         "The result is wrong when only some outputs or gradients are wanted",
         "Compute all that the wanted outputs depend on: dx needs both sums even with frozen parameters, and "
-        "training updates the running statistics under no_grad too.",
+        "any running statistics are updated under no_grad too.",
     ),
     "state_corruption": Cause(
         "logic",
         "The call changes what it should not, or depends on earlier calls",
-        "Leave inputs alone, update running statistics once and only in training, and clear workspaces.",
+        "Leave inputs alone, update any running statistics once, in training, and clear workspaces.",
     ),
     "mode_handling": Cause(
         "logic",
         "The wrong mode's statistics are used",
         "Normalise with the batch's statistics in training, and with the running ones in eval.",
+        lambda op: op.spans_batch,
     ),
     "single_value": Cause(
         "logic",
         "One value per channel gives a wrong answer",
         "With n = 1 in training, return the bias or raise an error.",
+        lambda op: op.spans_batch,
     ),
     "output_format": Cause(
         "logic",
@@ -206,24 +159,3 @@ CAUSES = {
         "Start from the script, in the code for this stage that runs under these conditions.",
     ),
 }
-# Where batch norm's remedy speaks of what the other ops do not have.
-OTHER_REMEDIES = {
-    "wrong_count": "Divide by the number of values in the channel, without padding, as fp32 or wider.",
-    "variance_convention": "Divide the sum of squares by n. Only RMS norm leaves the mean in.",
-    "gradient_formula": "With g = weight * dy, dx = (g - mean(g) - xh * mean(g * xh)) / std; RMS norm has no "
-    "mean(g). dbias = sum(dy) and dweight = sum(dy * xh), over all that share the parameter.",
-    "partial_request": "Compute all that the wanted outputs depend on, whichever gradients are asked for.",
-}
-
-
-def is_named(cause: str, op: str) -> bool:
-    """Only where a seeded fault of that op tests it. tests/family/test_causes.py holds this to that."""
-    untested = {
-        "channel_mixup": op != BATCH_NORM,
-        "mode_handling": op != BATCH_NORM,
-        "single_value": op != BATCH_NORM,
-        "one_pass_variance": not OPS[op].centred,
-        "faulty_merge": not OPS[op].centred,
-        "momentum_convention": not OPS[op].has_running,
-    }
-    return not untested.get(cause)

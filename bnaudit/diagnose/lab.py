@@ -1,22 +1,24 @@
 """Experiments on one implementation. They see only what it returns, never its name or source."""
 
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from bnaudit.arrays import Array, decode, encode, format_of
-from bnaudit.case import Case, Conventions
+from bnaudit.cases.case import Case, Conventions
+from bnaudit.cases.recipe import COUNTED_RANGES, PLAIN_SHAPE, Recipe
 from bnaudit.executor import Call, Executor, Job, Observation
+from bnaudit.floats.arrays import Array, decode, encode, format_of
 from bnaudit.inputs.expansion import expand_values, with_residual
 from bnaudit.inputs.grid import compiled_shapes, plain_shape, suits_compiling
 from bnaudit.measure.plain import PlainMeasure
-from bnaudit.ops import BATCH_NORM, OPS, split
-from bnaudit.outputs import GRADIENT_SUMS, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
-from bnaudit.recipe import COUNTED_RANGES, PLAIN_SHAPE, Recipe
+from bnaudit.norms.ops import OPS, split
+from bnaudit.norms.outputs import GRADIENT_SUMS, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.results import Measurement, PathInfo, Plan
+from bnaudit.results.conditions import Conditions
 
 T = TypeVar("T")
 SMALL_SHAPE = (3, 4, 2, 2)
@@ -42,9 +44,9 @@ def with_rows(case: Case, **rows: Array) -> Case:
 def with_row_count(recipe: Recipe, count: int) -> Recipe:
     """About so many rows, as long as its own. For a batch norm, so many channels."""
     (_, groups, members, _), (batch, _, *image) = recipe.grouping.view, recipe.shape
-    if recipe.grouping.pools:
+    if recipe.grouping.spans_batch:
         return recipe.but(shape=(batch, count, *image))
-    if OPS[recipe.op].axis == -1:
+    if not OPS[recipe.op].has_channels:
         return recipe.but(shape=(*split(count, len(recipe.shape) - 1), recipe.n))
     kept = min(groups, count)
     return recipe.but(shape=(-(-count // kept), kept * members, *image), groups=kept)
@@ -58,8 +60,8 @@ def shortened(recipe: Recipe, factor: int, output: str = "") -> Recipe:
     sizes, rank = list(recipe.shape), len(recipe.shape)
     along = OPS[recipe.op].axis % rank
     sizes[1] //= recipe.groups or 1
-    axes = [along] if OPS[recipe.op].axis == -1 else range(2 - bool(recipe.groups), rank)
-    if recipe.grouping.pools or output in GRADIENT_SUMS:
+    axes = [along] if not OPS[recipe.op].has_channels else range(2 - bool(recipe.groups), rank)
+    if recipe.grouping.spans_batch or output in GRADIENT_SUMS:
         axes = [axis for axis in range(rank) if axis != along]
     for _ in range(factor.bit_length() - 1 if axes else 0):
         axis = max(axes, key=sizes.__getitem__)
@@ -102,18 +104,19 @@ class Trial:
     def from_row(self, row: int, output: str, most: int = _MOST_CHANNELS) -> "Trial":
         """Enough of it to work out `output` in a few rows. A sum over the samples needs them all."""
         case, (samples, groups, members, _) = self.case, self.case.grouping.view
-        is_whole = case.grouping.pools or output in (*GRADIENT_SUMS, *RUNNING_STATISTICS)
+        is_whole = case.grouping.spans_batch or output in (*GRADIENT_SUMS, *RUNNING_STATISTICS)
         count = max(1, min(most, 4 * CHEAP // (case.x.size // groups if is_whole else case.n)))
         own_groups = (row + np.arange(min(groups, count))) % groups
         own_samples = np.arange(samples)
         if not is_whole:
             own_samples = (row // groups + own_samples[: count // len(own_groups)]) % samples
-        shape = (len(own_samples), len(own_groups) * members, *case.x.shape[2:] * (OPS[case.op].axis == 1))
+        image = case.x.shape[2:] if OPS[case.op].has_channels else ()
+        shape = (len(own_samples), len(own_groups) * members, *image)
 
         def cut(name: str, tensor: Array) -> Array:
             if tensor.ndim > 1:
                 return tensor.reshape(samples, groups, -1)[np.ix_(own_samples, own_groups)].reshape(shape)
-            if name in SAVED_STATISTICS and not case.grouping.pools:
+            if name in SAVED_STATISTICS and not case.grouping.spans_batch:
                 return tensor.reshape(samples, groups)[np.ix_(own_samples, own_groups)].ravel()
             return tensor.reshape(groups, -1)[own_groups].ravel()
 
@@ -135,20 +138,23 @@ class Lab:
     def __init__(
         self, executor: Executor, paths: Sequence[PathInfo], plan: Plan, *, twice: bool = False
     ) -> None:
-        self.path, self.plan, self._paths, self._executor, self._twice = (
-            paths[0],
-            plan,
-            paths,
-            executor,
-            twice,
-        )
+        self.path, self.plan, self.op = paths[0], plan, OPS[plan.op]
+        self._paths, self._executor, self._twice = paths, executor, twice
         self.layouts = tuple(dict.fromkeys(layout for path in paths for layout in path.layouts))
         self.conventions = Conventions(**self.path.conventions)
-        # The formulas of the defects that are known to touch a case.
-        self.known_formulas: Callable[[Measurement], list[str]] = lambda measurement: []
+        self._formulas: Sequence[tuple[Conditions, Hashable]] = ()
         self._measured: dict[Recipe, Measurement | None] = {}
         self._remembered: dict[Hashable, Any] = {}
-        self._last_trial: tuple[Recipe, Observation] | None = None
+        self._last_trial: dict[Recipe, list[Observation]] = {}
+
+    def knowing(self, formulas: Sequence[tuple[Conditions, Hashable]]) -> "Lab":
+        """The same lab, for experiments that must allow for the faulty formulas that are already proved."""
+        lab = copy(self)
+        lab._formulas = formulas
+        return lab
+
+    def known_formulas(self, measurement: Measurement) -> list[Hashable]:
+        return [name for conditions, name in self._formulas if conditions.hold_for(measurement)]
 
     def observe(self, recipes: Sequence[Recipe], **options: Any) -> list[Observation]:
         """Run the recipes one after the other in one process. `options` are those of a Job."""
@@ -203,14 +209,14 @@ class Lab:
 
     def trial(self, recipe: Recipe, output: str, values: Case | None = None) -> Trial | None:
         """Call the path and keep its tensors. None unless it returned a usable y and `output`."""
-        if not values and self._last_trial and self._last_trial[0] == recipe:
-            seen = [self._last_trial[1]]
-        else:
-            seen = self.observe([recipe], values=values, keep_outputs=True) if self.can_run(recipe) else []
+        seen = None if values else self._last_trial.get(recipe)
+        if not seen and self.can_run(recipe):
+            seen = self.observe([recipe], values=values, keep_outputs=True)
         if not seen:
             return None
         if not values:
-            self._last_trial = recipe, seen[0]
+            self._last_trial.clear()
+            self._last_trial[recipe] = seen
         errors = seen[0].measurement.outputs
         usable = {
             name: array
@@ -230,11 +236,8 @@ class Lab:
     def widened(self, recipe: Recipe, rows: int = _MOST_CHANNELS) -> Recipe:
         """The recipe with enough rows that no result is luck, where that is cheap."""
         is_cheap = not self.path.compiles and recipe.n * rows <= CHEAP
-        return (
-            with_row_count(recipe, rows)
-            if is_cheap and (recipe.op == BATCH_NORM) < recipe.rows < rows
-            else recipe
-        )
+        fewest = 2 if self.op.spans_batch else 1  # a single channel picks a kernel of its own
+        return with_row_count(recipe, rows) if is_cheap and fewest <= recipe.rows < rows else recipe
 
     def shorter(self, recipe: Recipe, factor: int, output: str = "") -> Recipe:
         """The recipe with shorter sums. A path that compiles each shape goes to one that it has."""

@@ -2,15 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
-from bnaudit.diagnose.lab import CHEAP, Lab, with_row_count
-from bnaudit.inputs.grid import fitted, largest_offset_exponent, scales
-from bnaudit.inputs.shapes import Shape
-from bnaudit.ops import split
-from bnaudit.recipe import (
+from bnaudit.cases.recipe import (
     ALL_STRIDES,
     COUNTED_RANGES,
     DENSE_LAYOUTS,
@@ -19,6 +13,10 @@ from bnaudit.recipe import (
     StorageOffsets,
     Strides,
 )
+from bnaudit.diagnose.lab import CHEAP, Lab, with_row_count
+from bnaudit.inputs.grid import fitted, largest_offset_exponent, scales
+from bnaudit.inputs.shapes import Shape
+from bnaudit.norms.ops import split
 
 _EDGES = (2, 3, *(size + step for size in (1 << e for e in range(2, 18)) for step in (-1, 0, 1)))
 _FIRST_EDGES = (4, 32, 257, 4096, 8193)  # of n: enough to show which way it matters
@@ -76,10 +74,10 @@ def _other_lengths(own: Recipe, edges: Sequence[int]) -> Iterator[Shape]:
 def _layouts(own: Recipe, is_thorough: bool) -> Iterator[Strides]:
     strides = own.strides
     for name in ALL_STRIDES if is_thorough else (*DENSE_LAYOUTS, "stepped", "transposed"):
-        yield replace(strides, x=name, dy=name, z=name)
-        yield from (replace(strides, x=name), replace(strides, dy=name))
+        yield strides.but(x=name, dy=name, z=name)
+        yield from (strides.but(x=name), strides.but(dy=name))
     for name in ("contiguous", "stepped"):
-        yield from (replace(strides, parameters=name), replace(strides, running=name))
+        yield from (strides.but(parameters=name), strides.but(running=name))
 
 
 def _changes(lab: Lab, own: Recipe, is_thorough: bool) -> Iterator[dict[str, Any]]:
@@ -90,13 +88,15 @@ def _changes(lab: Lab, own: Recipe, is_thorough: bool) -> Iterator[dict[str, Any
             for params in dict.fromkeys(("fp32", *lab.plan.params_for(dtype)))
         )
     yield {"training": not own.training, "running": "matching"}
-    yield from ({"running": running} for running in ("matching", "zero", *["absent"] * own.training))
+    yield from ({"running": running} for running in ("matching", "zero"))
+    if own.training:
+        yield {"running": "absent"}
     yield from ({"weights": weights} for weights in WEIGHTS)
     yield {"weights": "absent", "running": "absent" if own.training else own.running}
     yield from ({"strides": strides} for strides in _layouts(own, is_thorough))
     yield from ({"storage": StorageOffsets.uniform(offset)} for offset in (0, 1, 128))
     for tensor in own.storage.nonzero():
-        yield from ({"storage": replace(own.storage, **{tensor: offset})} for offset in (0, 128))
+        yield from ({"storage": own.storage.but(**{tensor: offset})} for offset in (0, 128))
     yield from ({"frozen": names} for names in ((), ("x",), ("weight",), ("bias",), ("weight", "bias")))
     yield from ({"autograd": mode} for mode in ("enabled", "no_grad"))
     yield from ({"threads": threads} for threads in (0, 2))
@@ -109,7 +109,7 @@ def _changes(lab: Lab, own: Recipe, is_thorough: bool) -> Iterator[dict[str, Any
     yield from ({"scale": e, "spread": 0} for e in exponents if e % step == 0)
     yield from ({"gradient_scale": e} for e in range(-24, 15) if e % (2 * step) == 0)
     shapes = (*_near_shapes(own.shape), *(_far_shapes(own.shape) if is_thorough else ()))
-    if not own.grouping.pools:
+    if not own.grouping.spans_batch:
         shapes += tuple(_other_lengths(own, _EDGES if is_thorough else _FIRST_EDGES))
         yield from ({"groups": count} for count in (1, 2, 3, 4, own.channels) if own.groups)
     largest = max(2 * own.elements, 4 * CHEAP)
@@ -120,9 +120,12 @@ def _changes(lab: Lab, own: Recipe, is_thorough: bool) -> Iterator[dict[str, Any
     )
 
 
-@lru_cache(maxsize=16)
 def neighbours(lab: Lab, own: Recipe, *, is_thorough: bool) -> list[Recipe]:
     """A hundred or so; or if thorough, several hundred, to choose from."""
+    return lab.once(("neighbours", own, is_thorough), lambda: _neighbours(lab, own, is_thorough))
+
+
+def _neighbours(lab: Lab, own: Recipe, is_thorough: bool) -> list[Recipe]:
     changed = (own.but(**change) for change in _changes(lab, own, is_thorough))
     recipes = dict.fromkeys(lab.plan.with_its_threads(fitted(recipe)) for recipe in changed)
     usable = (r for r in recipes if r != own and r.n > 1 and r.range in COUNTED_RANGES)

@@ -1,12 +1,11 @@
 """Taking from a failing input all that the failure does not need."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
+from bnaudit.cases.recipe import PLAIN_CALL, Recipe, Strides
 from bnaudit.diagnose.lab import CHEAP, Lab, with_row_count
 from bnaudit.diagnose.symptom import Symptom
-from bnaudit.recipe import PLAIN_CALL, Recipe, Strides
 
 PLAIN: dict[str, Any] = {
     "weights": "normal",
@@ -59,7 +58,7 @@ class _Descent:
         if self._lab.path.compiles:
             return
         any(self.to(with_row_count(self.recipe, c)) for c in _FEWER_CHANNELS if c < self.recipe.rows)
-        while not self.recipe.grouping.pools and self._to_fewer(
+        while not self.recipe.grouping.spans_batch and self._to_fewer(
             with_row_count(self.recipe, self.recipe.rows // 4 + 1)
         ):
             pass
@@ -86,15 +85,15 @@ def simplified(lab: Lab, symptom: Symptom, allows: Callable[[Recipe], bool]) -> 
         for axis in d.recipe.call_axes:
             d.reset(**{axis: PLAIN_CALL[axis]})
         for tensor in d.recipe.storage.nonzero():
-            d.reset(storage=replace(d.recipe.storage, **{tensor: 0}))
+            d.reset(storage=d.recipe.storage.but(**{tensor: 0}))
         for tensor in d.recipe.frozen:
             d.reset(frozen=tuple(name for name in d.recipe.frozen if name != tensor))
     if not any(map(d.to, lab.on_plain_shapes(d.recipe))):
         d.cut_down(_SHORT_ENOUGH)
     d.reset(training=True)
     if not d.reset(strides=plainest_strides(lab.layouts)):
-        for tensor in vars(d.recipe.strides):
-            d.reset(strides=replace(d.recipe.strides, **{tensor: "contiguous"}))
+        for tensor in d.recipe.strides.fields():
+            d.reset(strides=d.recipe.strides.but(**{tensor: "contiguous"}))
     running = "zero" if d.recipe.training else "matching"
     # One seed for all, so that failures with one cause meet at one input.
     if not d.reset(**PLAIN, running=running, period=0, seed=0):

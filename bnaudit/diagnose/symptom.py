@@ -1,10 +1,12 @@
 """One thing that is wrong in one measurement."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from bnaudit.outputs import OUTPUTS
-from bnaudit.recipe import Recipe
+from bnaudit.cases.recipe import Recipe
+from bnaudit.norms.outputs import GRADIENT_SUMS, MEANS, OUTPUTS, VARIANCES
 from bnaudit.results import LIMIT, Measurement, OutputError, Severity
+from bnaudit.results.call_facts import Facts, facts_of
 from bnaudit.wording import times
 
 GROSS = 2.0**22  # an error as large as the answer has about this ratio in fp32; larger ones tell no more
@@ -96,6 +98,16 @@ class Symptom:
             return False
         seen = self.seen_in(m)
         return seen is None or seen.capped_ratio <= self.capped_ratio / REMOVED
+
+    @cached_property
+    def kind(self) -> tuple[object, ...]:
+        """Symptoms of one kind differ only in their input and their size."""
+        family = next((own for own in (MEANS, VARIANCES, GRADIENT_SUMS) if self.output in own), self.output)
+        return self.measurement.target, family, self.fault, self.is_non_finite
+
+    @property
+    def facts(self) -> Facts:
+        return facts_of(self.recipe, self.measurement.threads)
 
     def describe(self) -> str:
         if self.error.fault:

@@ -2,24 +2,25 @@
 
 import json
 import shutil
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
-from bnaudit import __version__
-from bnaudit.arrays import Array
-from bnaudit.case import Case
+from bnaudit.cases.case import Case
+from bnaudit.cases.recipe import EXPANSION_VERSION, Recipe
 from bnaudit.errors import InputError
+from bnaudit.floats.arrays import Array, bits
+from bnaudit.floats.formats import BF16
 from bnaudit.inputs.expansion import digest, expand_values, with_residual
 from bnaudit.inputs.grid import grid
-from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.progress import Progress
-from bnaudit.recipe import EXPANSION_VERSION, Recipe
+from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.results import Plan
 from bnaudit.store.files import FileKind, FolderKind, nearest_existing, write_atomically, writing
 from bnaudit.store.tensor_files import SUFFIXES
 from bnaudit.store.versioned import StoredFormat
+from bnaudit.system.progress import Progress
+from bnaudit.system.records import Record
+from bnaudit.system.version import __version__
 
 MANIFEST = "export.json"
 FORMAT = StoredFormat(
@@ -31,16 +32,14 @@ FORMAT = StoredFormat(
 _FOLDER = FolderKind(FileKind("an export", f'"{FORMAT.name}"'), MANIFEST, ("*",))
 
 
-@dataclass(frozen=True)
-class Exported:
+class Exported(Record, frozen=True):
     folder: str
     series: str
     recipe: Recipe
     digest: str
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(Record, frozen=True):
     plan: Plan
     fused: bool
     cases: tuple[Exported, ...]
@@ -81,7 +80,7 @@ def _write_case(folder: Path, case: Case, recipe: Recipe) -> None:
     }
     if recipe.op != BATCH_NORM:
         scalars = {
-            name: v for name, v in scalars.items() if name != "channel_axis" or OPS[recipe.op].axis == 1
+            name: v for name, v in scalars.items() if name != "channel_axis" or OPS[recipe.op].has_channels
         }
         scalars |= {
             "op": np.bytes_(recipe.op),
@@ -89,7 +88,8 @@ def _write_case(folder: Path, case: Case, recipe: Recipe) -> None:
         }
     folder.mkdir()
     for name, array in (as_written(case, recipe) | scalars).items():
-        np.save(folder / f"{name}.npy", np.asarray(array, order="C"))
+        dense = np.asarray(array, order="C")
+        np.save(folder / f"{name}.npy", bits(dense) if dense.dtype == BF16.long_name else dense)
 
 
 def _make_room(out: Path, needed: int, overwrite: bool) -> None:
@@ -116,7 +116,7 @@ def export(plan: Plan, fused: bool, out: Path, overwrite: bool, progress: Progre
     if not planned:
         raise InputError("these options leave no case to export")
     needed = sum(recipe.elements * recipe.format.itemsize * (2 + 2 * fused) for _, recipe in planned)
-    cases, is_batch_norm = [], plan.op == BATCH_NORM
+    cases = []
     with writing(out):
         _make_room(out, needed, overwrite)
         try:
@@ -124,18 +124,8 @@ def export(plan: Plan, fused: bool, out: Path, overwrite: bool, progress: Progre
                 case = values_of(recipe, fused)
                 cases.append(Exported(f"{number + 1:05}", series, recipe, digest(case)))
                 _write_case(out / cases[-1].folder, case, recipe)
-            stored = {
-                **FORMAT.header(),
-                **({"version": 1} if is_batch_norm else {}),  # which an older release reads rightly
-                "written_by": __version__,
-                "plan": {
-                    key: value
-                    for key, value in asdict(plan).items()
-                    if key not in ("pins_threads", "named", "workloads", *("op", "groups") * is_batch_norm)
-                },
-                "fused": fused,
-            }
-            stored["cases"] = [{**vars(case), "recipe": case.recipe.to_json()} for case in cases]
+            stored = {**FORMAT.header(), "written_by": __version__, "plan": plan.fields(), "fused": fused}
+            stored["cases"] = [case.fields() | {"recipe": case.recipe.to_json()} for case in cases]
             write_atomically(out / MANIFEST, json.dumps(stored, indent=1) + "\n")
         except BaseException:  # half an export is of no use, and would be in the way of the next
             for exported in cases:

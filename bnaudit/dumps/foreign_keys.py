@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from bnaudit.aliases import SETTINGS, recognise
-from bnaudit.case import VECTORS
+from bnaudit.cases.case import VECTORS
 from bnaudit.dumps.names import FULL_SIZE_KEYS
+from bnaudit.norms.tensor_names import SETTINGS, recognise
 
 Keys = Mapping[str, list[str]]  # by our name
 _OF_A_NORM = re.compile(r"(?i)norm|(?<![a-z])[bgil]n(?![a-z])")

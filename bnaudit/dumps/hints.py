@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from typing import Any
@@ -10,16 +9,16 @@ from typing import Any
 import numpy as np
 from bnaudit_reference import float64
 
-from bnaudit.arrays import Array, decode, format_of, same_bits
 from bnaudit.dumps.names import FULL_SIZE_KEYS
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import AssembledCall, assemble
 from bnaudit.errors import InputError
-from bnaudit.formats import FORMATS
+from bnaudit.floats.arrays import Array, decode, format_of, same_bits
+from bnaudit.floats.formats import FORMATS
 from bnaudit.measure.plain import is_rounded_before_weight
 from bnaudit.measure.row_scorer import scorer_for
-from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS, channel_of
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.outputs import BACKWARD, RUNNING_STATISTICS, channel_of
 from bnaudit.results import OutputError
 
 _USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6)
@@ -36,28 +35,34 @@ def _alternatives(name: str, call: AssembledCall, settings: CallSettings) -> Ite
     if is_rounded_before_weight(case, settings.conventions, call.outputs["y"]):
         yield {"rounds_before_weight": True}
     if name == "y":
-        if case.op != BATCH_NORM:
-            names = "one_plus_weight", *["rounds_sum"] * (case.z is not None)
-            yield from ({name: not getattr(settings, name)} for name in names)
+        op = OPS[case.op]
+        for convention in ("one_plus_weight",) if case.z is None else ("one_plus_weight", "rounds_sum"):
+            if op.allows(convention):
+                yield {convention: not settings.has(convention)}
+        if not op.has_channels:
             yield from (
-                {"op": op.name}
-                for op in OPS.values()
-                if op.axis == -1 == OPS[case.op].axis and op.name != case.op
+                {"op": other.name} for other in OPS.values() if not other.has_channels and other != op
             )
-            divisors = (g for g in range(1, _MOST_GROUPS + 1) if case.groups and not case.channels % g)
-            yield from ({"num_groups": count} for count in divisors if count != case.groups)
-            yield from [{"eps": _EPS_OF_RMS_NORM}] * (settings.eps is None and not OPS[case.op].centred)
+        divisors = (g for g in range(1, _MOST_GROUPS + 1) if case.groups and not case.channels % g)
+        yield from ({"num_groups": count} for count in divisors if count != case.groups)
+        if settings.eps is None and not op.centred:
+            yield {"eps": _EPS_OF_RMS_NORM}
         yield from ({"training": not case.training}, {"relu": not case.relu})
         yield from ({"dtype": dtype} for dtype in _NARROWER if FORMATS[dtype].itemsize < case.format.itemsize)
         yield from ({"eps": eps} for eps in _USUAL_EPS if settings.eps is None and eps != case.eps)
         return
     if name == "save_invstd":
-        yield {"saves_variance": not settings.saves_variance}
+        yield {"saves_variance": not settings.conventions.saves_variance}
     if name in RUNNING_STATISTICS:
-        others: list[dict[str, Any]] = [{"momentum_weights_old": not settings.momentum_weights_old}]
+        others: list[dict[str, Any]] = [
+            {"momentum_weights_old": not settings.conventions.momentum_weights_old}
+        ]
         if settings.momentum is None:
-            others = [{"momentum": 1 - m if settings.momentum_weights_old else m} for m in _USUAL_MOMENTA[1:]]
-        bias = {"biased_running_var": not settings.biased_running_var}
+            others = [
+                {"momentum": 1 - m if settings.conventions.momentum_weights_old else m}
+                for m in _USUAL_MOMENTA[1:]
+            ]
+        bias = {"biased_running_var": not settings.conventions.biased_running_var}
         yield from (
             [*others, bias, *({**other, **bias} for other in others)] if name == "running_var" else others
         )
@@ -86,7 +91,7 @@ def _is_sound_forward(channel: Mapping[str, Array], x: Array, y: Array, settings
     parameters = {
         name: np.repeat(channel[name], x.shape[1]) for name in ("weight", "bias") if name in channel
     }
-    return _is_sound("y", {"x": x, "y": y, **parameters}, replace(settings, channel_axis=1, training=True))
+    return _is_sound("y", {"x": x, "y": y, **parameters}, settings.but(channel_axis=1, training=True))
 
 
 def _kept(mask: Array, shape: tuple[int, ...], axis: int, channel: int) -> Array | None:
@@ -125,7 +130,7 @@ def _over_last_axis(arrays: Mapping[str, Array], settings: CallSettings) -> Iter
         decode(arrays[name]).ravel() if name in arrays and arrays[name].size == x.size else None
         for name in ("weight", "bias")
     )
-    for op in (op for op in OPS.values() if op.axis == -1 and x.size > 2):
+    for op in (op for op in OPS.values() if not op.has_channels and x.size > 2):
         exact = float64.normalise(x, weight, bias, view=(1, 1, x.size, 1), centred=op.centred)["y"]
         if np.linalg.norm(y - exact) < _LOOKS_ALIKE * np.linalg.norm(exact):
             yield f"the first row of y looks like {op.name}; {settings.option('op', op.name)} judges that"
@@ -149,12 +154,10 @@ def hints(
             ["y"],
             {name: a for name, a in arrays.items() if name not in ("dy", "dsum", *BACKWARD)},
         )
-    if call.case.op != BATCH_NORM:
+    if not call.case.grouping.spans_batch:
         for name in failing:
             changes = (
-                c
-                for c in _alternatives(name, call, settings)
-                if _is_sound(name, arrays, replace(settings, **c))
+                c for c in _alternatives(name, call, settings) if _is_sound(name, arrays, settings.but(**c))
             )
             yield from (f"{name} is sound with {_spelled(change, settings)}" for change in islice(changes, 1))
         return
@@ -164,7 +167,7 @@ def hints(
         if (
             assumed_axis
             and errors["y"].verdict == "wrong"
-            and _is_sound("y", arrays, replace(settings, channel_axis=-1))
+            and _is_sound("y", arrays, settings.but(channel_axis=-1))
         ):
             yield f"y is sound with {settings.option('channel_axis', -1)}"
         if errors["y"].verdict == "wrong":
@@ -178,6 +181,6 @@ def hints(
             continue
         worst = one_channel(channel_of(name, errors[name].index))
         for change in _alternatives(name, call, settings):
-            if _is_sound(name, worst, replace(settings, channel_axis=1, **change)):
+            if _is_sound(name, worst, settings.but(channel_axis=1, **change)):
                 yield f"the worst channel of {name} is sound with {_spelled(change, settings)}"
                 break

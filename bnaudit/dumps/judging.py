@@ -10,27 +10,27 @@ from typing import Any
 import hypothesis
 import numpy as np
 
-from bnaudit.aliases import SETTINGS, recognise
-from bnaudit.arrays import Array, format_of, same_bits
-from bnaudit.case import DRAWN
+from bnaudit.cases.case import Conventions
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.dumps import names, reading
 from bnaudit.dumps.foreign_keys import doubtful_settings, without_foreign
 from bnaudit.dumps.hints import UNMASKING, hints
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.tensors import AssembledCall, assemble, is_torch, to_array
-from bnaudit.dumps.unread import Unread, absent_outputs, ask_about_dy
+from bnaudit.dumps.unused_keys import Unread, absent_outputs, ask_about_dy
 from bnaudit.errors import InputError, unknown
-from bnaudit.formats import parse_format
-from bnaudit.machine import keeping_subnormals, usable_cores
+from bnaudit.floats.arrays import Array, format_of, same_bits
+from bnaudit.floats.formats import parse_format
 from bnaudit.measure.row_scorer import scorer_for
-from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.outputs import BACKWARD, OUTPUTS, RUNNING_STATISTICS
-from bnaudit.recipe import Recipe, Strides
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.outputs import BACKWARD, GRADIENT_OF, OUTPUTS, RUNNING_STATISTICS
+from bnaudit.norms.tensor_names import SETTINGS, recognise
 from bnaudit.results import LIMIT, OutputError, PathInfo, Plan, worst_verdict
 from bnaudit.results.case_errors import CaseErrors, CoarseError
 from bnaudit.results.coverage import Coverage
 from bnaudit.results.measurement import FAULTS, why_inconclusive
 from bnaudit.results.strictness import SOUND_BY_RATIO, Strictness
+from bnaudit.system.machine import keeping_subnormals, usable_cores
 from bnaudit.wording import joined, number, relative
 
 _KEYS_SHOWN = 12
@@ -68,16 +68,21 @@ class Judgement:
         return self.passed
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"outcome": self.outcome, "coverage": self.coverage.to_json()}
+        outputs = {name: error.fields() for name, error in self.outputs.items()}
+        return asdict(self) | {
+            "outcome": self.outcome,
+            "outputs": outputs,
+            "coverage": self.coverage.to_json(),
+        }
 
     def describe_call(self) -> str:
         call, op = self.call, OPS[self.call["op"]]
         words = [
-            *[op.title] * (op.name != BATCH_NORM),
+            op.title,
             f"{call['dtype']} x of shape {call['shape']}",
-            *[f"channel axis {call['channel_axis']}"] * (op.axis == 1),
-            *[f"{call['groups']} groups"] * bool(call["groups"]),
-            *["training" if call["training"] else "eval"] * op.has_running,
+            *([f"channel axis {call['channel_axis']}"] if op.has_channels else []),
+            *([f"{call['groups']} groups"] if call["groups"] else []),
+            *(["training" if call["training"] else "eval"] if op.has_running else []),
             f"eps {call['eps']:g}",
             *([f"momentum {call['momentum']:g}"] if self.outputs.keys() & RUNNING_STATISTICS else []),
             *(["ReLU"] if call["relu"] else []),
@@ -93,14 +98,15 @@ class Judgement:
         limits = Strictness(limit=self.limit, max_ulp=self.max_ulp).describe_limits()
         limits = limits.removeprefix("a ratio of ") if self.max_ulp is None else limits
         is_by_ulps = self.limit is None and self.verdict == "sound" and not self.passed
-        why = f", though it is {SOUND_BY_RATIO}" * is_by_ulps
+        why = f", though it is {SOUND_BY_RATIO}" if is_by_ulps else ""
         return f"{'Passes' if self.passed else 'Fails'} at your limit of {limits}{why}."
 
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.describe_call()}"]
         for name, error in self.outputs.items():
             lost = f"relative error {describe_relative(error)}, ratio {error.ratio:.3g}"
-            lost += f", up to {number(error.max_ulp)} ULPs" * (self.max_ulp is not None)
+            if self.max_ulp is not None:
+                lost += f", up to {number(error.max_ulp)} ULPs"
             lines.append(f"  {name}: {error.verdict}, {lost}; {describe_worst(error)}")
         lines += [f"  {at_limit}"] if (at_limit := self.describe_outcome()) else []
         lines += [f"  covers {self.coverage.scope}"] if self.coverage.shortfall else []
@@ -154,12 +160,12 @@ def _with_stored(
 def _in_own_axes(error: OutputError, call: AssembledCall, shape: tuple[int, ...]) -> OutputError:
     if len(error.index) < 2:
         return error
-    if OPS[call.case.op].axis == -1:
+    if not OPS[call.case.op].has_channels:
         flat = np.ravel_multi_index(error.index, call.case.x.shape)
-        return replace(error, index=tuple(map(int, np.unravel_index(flat, shape))))
+        return error.but(index=tuple(map(int, np.unravel_index(flat, shape))))
     index = [error.index[0], *error.index[2:]]
     index.insert(call.channel_axis, error.index[1])
-    return replace(error, index=tuple(index))
+    return error.but(index=tuple(index))
 
 
 def _coverage(call: AssembledCall, errors: Mapping[str, OutputError]) -> Coverage:
@@ -201,7 +207,6 @@ def _judge(
     strictness: Strictness,
     threads: int | None,
     unread: Unread | None = None,
-    is_drawn: bool = False,
 ) -> Judgement:
     if threads is not None and not (isinstance(threads, int) and threads >= 1):
         raise InputError(f"threads must be a whole number, 1 or more, not {threads!r}")
@@ -215,7 +220,7 @@ def _judge(
     }  # in eval, nothing need be saved
     found = {name: group for name, group in found.items() if name not in unused}
     arrays = named_arrays(found, values, settings)
-    settings = replace(settings, saves_variance=settings.saves_variance or "save_var" in arrays)
+    settings = settings.but(saves_variance=settings.conventions.saves_variance or "save_var" in arrays)
     try:
         call = assemble(arrays, settings)
     except InputError as error:
@@ -226,13 +231,11 @@ def _judge(
     if absent := [name for name in strictness.outputs if wanted and name not in call.outputs]:
         raise InputError(f"{absent[0]} was asked for, but is missing")
     sizes = call.case.x.size, call.case.channels
-    if not wanted:
-        if unread:
-            unread.ask_about(absent_outputs(call.case, arrays), *sizes)
-            unread.ask_about_rivals(arrays, found)
-            unread.ask_about_gradients(call.case, arrays)
-        if not is_drawn:
-            ask_about_dy(arrays, unread.declared if unread else (), settings)
+    if unread and not wanted:
+        unread.ask_about(absent_outputs(call.case, arrays), *sizes)
+        unread.ask_about_rivals(arrays, found)
+        unread.ask_about_gradients(call.case, arrays)
+        ask_about_dy(arrays, unread.declared)
     scorer = scorer_for(call.case, settings.conventions, threads or usable_cores())
     scored = scorer.score(call.outputs, any_format=True)
     # Running statistics that rightly stayed as they were in eval have no error to give.
@@ -246,9 +249,8 @@ def _judge(
         raise InputError(f"{wanted[0]} has no exact value with one value a channel")
     case, used = call.case, {*settings_keys, *(key for group in found.values() for key in group)}
     if unread and any(map(strictness.rejects, errors.values())):
-        unread.ask_about(
-            (name for name in ("weight", *["bias"] * OPS[case.op].centred, "z") if name not in arrays), *sizes
-        )
+        inputs = (name for name in ("weight", "bias", "z") if name in OPS[case.op].inputs)
+        unread.ask_about((name for name in inputs if name not in arrays), *sizes)
     verdict, reason = worst_verdict(error.verdict for error in errors.values()), ""
     passed = not any(map(strictness.rejects, errors.values()))
     hinted = tuple(hints(arrays, settings, call, errors, unread.masks() if unread else ()))
@@ -256,7 +258,7 @@ def _judge(
     if passed and unclear and strictness.max_ulp is None:  # which does not widen with the input
         verdict, passed = "inconclusive", False
         reason = why_inconclusive(unclear, scorer.largest_offset(), case.n)
-        errors |= {name: replace(errors[name], verdict=verdict) for name in unclear}
+        errors |= {name: errors[name].but(verdict=verdict) for name in unclear}
     return Judgement(
         verdict=verdict,
         reason=reason,
@@ -327,6 +329,16 @@ def check_file(
     )
 
 
+def _refuse_lost_gradients(tensors: Mapping[str, Any]) -> None:
+    """Beside dy, a gradient that is given as None went missing, unless its tensor is absent or frozen."""
+    given = {recognise(key): value for key, value in tensors.items()}
+    lost = [name for name in BACKWARD if name in given and reading.is_nothing(given[name])]
+    has_any = any(name in given and name not in lost for name in BACKWARD)
+    for name in [] if reading.is_nothing(given.get("dy")) else lost:
+        if not has_any or getattr(given.get(GRADIENT_OF[name]), "requires_grad", False):
+            raise InputError(f"{name} is None, so no gradient came back; if that is meant, leave {name} out")
+
+
 def check(
     *,
     eps: float | None = None,
@@ -392,21 +404,22 @@ def check(
         channel_axis=channel_axis,
         dtype=None if dtype is None else parse_format(dtype).name,
         params=params,
-        biased_running_var=biased_running_var,
-        momentum_weights_old=momentum_weights_old,
-        saves_variance=saves_variance,
-        rounds_before_weight=rounds_before_weight,
-        one_plus_weight=one_plus_weight,
-        rounds_sum=rounds_sum,
+        conventions=Conventions(
+            biased_running_var=biased_running_var,
+            momentum_weights_old=momentum_weights_old,
+            saves_variance=saves_variance,
+            rounds_before_weight=rounds_before_weight,
+            one_plus_weight=one_plus_weight,
+            rounds_sum=rounds_sum,
+        ),
         op=op,
         num_groups=num_groups,
         normalized_shape=normalized_shape,  # type: ignore[arg-type]
         from_torch=is_torch(values[found["x"][0]]),
     )
-    # `strategies.tensors` gives dy to all. A gradient given as None, though, is one that went missing.
-    is_drawn = hasattr(tensors.get("dy"), DRAWN) and not any(recognise(key) in BACKWARD for key in tensors)
+    _refuse_lost_gradients(tensors)
     strictness = Strictness.of(limit, names.outputs(output), max_ulp=max_ulp)
-    judgement = _judge(found, values, list(values), settings, strictness, threads, is_drawn=is_drawn)
+    judgement = _judge(found, values, list(values), settings, strictness, threads)
     if judgement.reason and hypothesis.currently_in_test_context():
         hypothesis.reject()
     return judgement

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from bnaudit.aliases import ALIASES, BY_ALIAS, DIFFERENTIATED, SPELLINGS, recognise
-from bnaudit.case import INPUTS, VECTORS
+from bnaudit.cases.case import INPUTS, VECTORS
 from bnaudit.errors import InputError, listed, unknown
-from bnaudit.outputs import BACKWARD, FULL_SIZE, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.norms.outputs import BACKWARD, FULL_SIZE, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.norms.tensor_names import ALIASES, BY_ALIAS, DIFFERENTIATED, SPELLINGS, recognise
 
 # A file holds a running statistic from before the call too, so there the output is called new_running_mean.
 KEY_OF_OUTPUT = {name: f"new_{name}" if name in RUNNING_STATISTICS else name for name in OUTPUTS}

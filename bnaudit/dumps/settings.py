@@ -3,18 +3,18 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from bnaudit.aliases import CONVENTIONS
-from bnaudit.case import Conventions
+from bnaudit.cases.case import Conventions
+from bnaudit.cases.recipe import PARAMS
 from bnaudit.errors import InputError, unknown
-from bnaudit.formats import parse_format
-from bnaudit.ops import BATCH_NORM, OPS, parse_op
-from bnaudit.recipe import PARAMS
+from bnaudit.floats.formats import parse_format
+from bnaudit.norms.ops import BATCH_NORM, OPS, parse_op
+from bnaudit.norms.tensor_names import CONVENTIONS
 
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-_ORIGINS = ("from_terminal", "from_torch")
+_CHECKED_ALREADY = ("conventions", "from_terminal", "from_torch")
 _FLAGS = ("training", "relu", *CONVENTIONS)
 
 
@@ -29,12 +29,7 @@ class CallSettings:
     channel_axis: int | None = None
     dtype: str | None = None  # the data's true format, where it is stored as bits or in a wider one
     params: str | None = None  # "cast" if the per-channel outputs are in that format too
-    biased_running_var: bool = False
-    momentum_weights_old: bool = False
-    saves_variance: bool = False
-    rounds_before_weight: bool = False
-    one_plus_weight: bool = False
-    rounds_sum: bool = False
+    conventions: Conventions = field(default_factory=Conventions)
     op: str | None = None
     num_groups: int | None = None
     normalized_shape: tuple[int, ...] | None = None
@@ -43,25 +38,28 @@ class CallSettings:
 
     def has(self, name: str) -> bool:
         """Whether this setting is decided. A convention is only ever declared, and never denied."""
-        value = getattr(self, name)
-        return value is not None and not (name in CONVENTIONS and value is False)
+        return (
+            bool(getattr(self.conventions, name)) if name in CONVENTIONS else getattr(self, name) is not None
+        )
+
+    def but(self, **changes: Any) -> "CallSettings":
+        declared = {name: changes.pop(name) for name in CONVENTIONS if name in changes}
+        return replace(self, **changes, conventions=replace(self.conventions, **declared))
 
     def with_values(self, values: Mapping[str, Any]) -> "CallSettings":
         """These settings, checked, with the gaps filled from scalars of any library, or their text."""
-        names = (field.name for field in fields(self) if field.name not in _ORIGINS)
+        names = (each.name for each in fields(self) if each.name not in _CHECKED_ALREADY)
         given = {**values, **{name: getattr(self, name) for name in names if self.has(name)}}
-        return replace(self, **{name: _parse(name, value) for name, value in given.items()})
+        return self.but(**{name: _parse(name, value) for name, value in given.items()})
+
+    def check_conventions(self) -> None:
+        op = OPS[self.own_op]
+        for name in (name for name in self.conventions.declared() if not op.allows(name)):
+            raise InputError(f"{self.option(name, True)} is not for {op.title}; name the op")
 
     @property
     def is_training(self) -> bool:
         return self.training is not False or not OPS[self.own_op].has_running
-
-    @property
-    def conventions(self) -> Conventions:
-        chosen = Conventions(**{name: getattr(self, name) for name in CONVENTIONS})
-        if self.own_op == BATCH_NORM and (others := [n for n in CONVENTIONS[3:] if getattr(self, n)]):
-            raise InputError(f"{self.option(others[0], True)} is not for batch norm; name the op")
-        return chosen
 
     @property
     def own_op(self) -> str:
@@ -71,7 +69,7 @@ class CallSettings:
     def weight_of_new_statistic(self) -> float:
         if self.momentum is None:
             return 0.1
-        return 1 - self.momentum if self.momentum_weights_old else self.momentum
+        return 1 - self.momentum if self.conventions.momentum_weights_old else self.momentum
 
     def option(self, name: str, value: object) -> str:
         """How the user would write this choice."""

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from bnaudit.arrays import Array, decode, encode, format_of, is_float, round_to
-from bnaudit.case import VECTORS, Case
+from bnaudit.cases.case import VECTORS, Case
 from bnaudit.dumps.names import FULL_SIZE_KEYS, KEY_OF_OUTPUT, OUTPUT_OF_KEY, SAVED_KEYS
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.errors import InputError
-from bnaudit.formats import FORMATS, Format
-from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.outputs import BACKWARD, RUNNING_STATISTICS
+from bnaudit.floats.arrays import Array, decode, encode, format_of, is_float, round_to
+from bnaudit.floats.formats import BF16, FORMATS, Format
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.outputs import BACKWARD, RUNNING_STATISTICS
 
 _NEEDS = dict.fromkeys(BACKWARD, "dy") | {KEY_OF_OUTPUT[name]: name for name in RUNNING_STATISTICS}
 _NEEDS |= {"x_plus_z": "z", "dsum": "x_plus_z"}
@@ -27,16 +27,11 @@ def is_torch(value: object) -> bool:
 
 
 def as_numpy(value: Any) -> Array:
-    """The value as a NumPy array. bfloat16 becomes two-byte voids, as np.save leaves that of JAX."""
     if not is_torch(value):
         return np.asarray(value)
-    import torch
-
     from bnaudit.paths.torch_tensors import to_numpy
 
-    if value.dtype == torch.uint16:
-        return to_numpy(value.view(torch.int16))
-    return to_numpy(value).view("V2") if value.dtype == torch.bfloat16 else to_numpy(value)
+    return to_numpy(value)
 
 
 def to_array(name: str, value: Any, settings: CallSettings) -> Array:
@@ -54,13 +49,13 @@ def to_array(name: str, value: Any, settings: CallSettings) -> Array:
         array = array.astype(array.dtype.newbyteorder("="))
     if not array.flags.aligned or any(stride % (array.itemsize or 1) for stride in array.strides):
         array = array.copy()
-    if array.itemsize == 2 and kind == "V" and not array.dtype.names:
-        return array.view(np.uint16)
+    if array.itemsize == 2 and kind == "V" and not array.dtype.names:  # as np.save leaves bfloat16
+        return array.view(BF16.long_name)
     if array.itemsize == 2 and kind in "iu":
         if settings.dtype not in ("bf16", "fp16"):
             choices = f"{settings.option('dtype', 'bf16')} or {settings.option('dtype', 'fp16')}"
             raise InputError(f"{name} holds 16-bit integers; if those are the bits of floats, pass {choices}")
-        return array.view(FORMATS[settings.dtype].storage)
+        return array.view(FORMATS[settings.dtype].long_name)
     if kind in "iu" and name in VECTORS:  # such as weight=[1, 1]
         return array.astype(np.float64)
     if not is_float(array):
@@ -75,7 +70,7 @@ def narrowed(array: Array, fmt: Format) -> Array | None:
     head = decode(array.flat[:64])  # which usually settles it
     if not np.array_equal(round_to(head, fmt), head, equal_nan=True):
         return None
-    result = np.empty_like(array, fmt.storage)
+    result = np.empty_like(array, fmt.long_name)
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     with np.nditer([array, result], flags, [["readonly"], ["writeonly"]], buffersize=_PIECE) as pieces:
         for source, target in pieces:
@@ -146,21 +141,17 @@ def _channel_axis(shape: tuple[int, ...], vectors: Mapping[str, Array], settings
 @dataclass(frozen=True, eq=False)
 class AssembledCall:
     case: Case
-    outputs: dict[str, Array]  # keyed by bnaudit.outputs.OUTPUTS
+    outputs: dict[str, Array]  # keyed by bnaudit.norms.outputs.OUTPUTS
     channel_axis: int  # where the channels were, before they were moved to axis 1
 
 
 def _check_presence(names: set[str], settings: CallSettings) -> None:
     op = OPS[settings.own_op]
-    lacking = {
-        "dsum": op.name == BATCH_NORM,
-        "x_plus_z": op.name == BATCH_NORM,
-        **dict.fromkeys(("bias", "dbias", "save_mean"), not op.centred),
-        **dict.fromkeys(RUNNING_STATISTICS, not op.has_running),
-    }
-    for name in (name for name in sorted(names) if lacking.get(name)):
+    settings.check_conventions()
+    known = {*op.inputs, *(KEY_OF_OUTPUT[name] for name in op.outputs(fused=True)), "save_var"}
+    for name in sorted(names - known):
         raise InputError(f"{op.name} has no {name}")
-    if settings.relu and op.name != BATCH_NORM:
+    if settings.relu and not op.fuses_relu:
         raise InputError(f"{op.name} has no ReLU; z alone is added before it")
     for name in sorted(names & _NEEDS.keys()):
         if _NEEDS[name] not in names:
@@ -191,7 +182,7 @@ def _along_last_axis(arrays: Mapping[str, Array], settings: CallSettings) -> dic
 
 
 def _groups(channels: int, settings: CallSettings) -> int:
-    if settings.own_op != "group_norm":
+    if not OPS[settings.own_op].has_groups:
         return 0
     if not settings.num_groups or channels % settings.num_groups:
         option = settings.option("num_groups", "N").replace("'", "")
@@ -202,7 +193,7 @@ def _groups(channels: int, settings: CallSettings) -> int:
 def assemble(arrays: Mapping[str, Array], settings: CallSettings) -> AssembledCall:
     """Make a case and its outputs of `arrays`, which has x and y at least, under our names."""
     _check_presence(set(arrays), settings)
-    is_last = OPS[settings.own_op].axis == -1
+    is_last = not OPS[settings.own_op].has_channels
     if is_last and settings.channel_axis not in (None, -1, arrays["x"].ndim - 1):
         raise InputError(
             f"{settings.own_op} is judged along the last axis; move axis {settings.channel_axis} there"
@@ -212,7 +203,7 @@ def assemble(arrays: Mapping[str, Array], settings: CallSettings) -> AssembledCa
     if not 2 <= len(shape) <= 5 or 0 in shape:
         raise InputError(f"x has shape {shape}, and needs 2 to 5 axes, none of them empty")
     vectors = {name: array for name, array in arrays.items() if name not in FULL_SIZE_KEYS}
-    if settings.own_op != BATCH_NORM:  # whose saved statistics are each sample's
+    if not OPS[settings.own_op].spans_batch:  # whose saved statistics are each sample's
         vectors = {name: array for name, array in vectors.items() if name not in SAVED_KEYS}
     axis = len(shape) - 1 if is_last else _channel_axis(shape, vectors, settings)
     x, ready = _in_true_format(arrays["x"], settings), {}

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from bnaudit.errors import InputError
-from bnaudit.formats import FORMATS
-from bnaudit.machine import available_bytes, usable_cores
+from bnaudit.floats.formats import FORMATS
 from bnaudit.results import Plan
+from bnaudit.system.machine import available_bytes, usable_cores
 
 MOST_DEFAULT_JOBS = 8
 _WORKER_BYTES = 500 << 20

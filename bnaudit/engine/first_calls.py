@@ -1,26 +1,24 @@
 """A few calls of a user's kernel on the plainest inputs, to learn whether it is declared as it is written."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations
 
-from bnaudit.case import Conventions
+from bnaudit.cases.case import Conventions
+from bnaudit.cases.recipe import LAYOUTS, Recipe, Strides
 from bnaudit.executor import Call, Executor, Job, Observation
 from bnaudit.inputs.grid import GridPoint, plain_shape
-from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.recipe import LAYOUTS, Recipe, Strides
+from bnaudit.norms.ops import OPS
 from bnaudit.results import Measurement, PathInfo, Plan
 from bnaudit.results.declarations import NO_GRADIENT, Options, spelled
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 from bnaudit.wording import joined
 
 _RANKS_BY_PREFERENCE = (4, 3, 5, 2)
 _LAST_AXIS: Options = (("channel_axis", -1),)
 _AXIS_1: Options = (("channel_axis", 1),)
 _OF_RUNNING: Options = (("biased_running_var", True), ("momentum", "old"))
-_OF_OTHER_OPS: Options = (("one_plus_weight", True), ("rounds_before_weight", True))
 _SAFE_ON_ANY_AXIS = (3, 4, 4, 4, 4)  # a compiled kernel that takes another axis for C stays in bounds
-_NUMPY_GRADIENTS = ", with backward= if it has gradients"
 
 
 @dataclass(frozen=True)
@@ -65,16 +63,14 @@ def _has_no_usable_y(m: Measurement) -> bool:
 class _Caller:
     def __init__(self, executor: Executor, path: PathInfo, plan: Plan) -> None:
         self._executor, self._path, self._plan = executor, path, plan
-        op, is_other = OPS[plan.op], plan.op != BATCH_NORM
-        self.other_axis = _LAST_AXIS if op.axis == 1 else _AXIS_1
-        fusing = "fused_add" if is_other else "fused_add_relu"
-        self._ways_of_calling = ("arrays", "numpy"), *self.other_axis, (fusing, True)
-        self._conventions = (
-            *_OF_RUNNING * op.has_running,
-            ("saves_variance", True),
-            *_OF_OTHER_OPS * is_other,
-            *[("rounds_sum", True)] * (is_other and path.fused),
-        )
+        op = OPS[plan.op]
+        self.other_axis = _LAST_AXIS if op.has_channels else _AXIS_1
+        self._ways_of_calling = ("arrays", "numpy"), *self.other_axis, (op.fusion, True)
+        names = ["saves_variance", "one_plus_weight", "rounds_before_weight"]
+        if path.fused:
+            names.append("rounds_sum")
+        allowed = tuple((name, True) for name in names if op.allows(name))
+        self._conventions = (*_OF_RUNNING, *allowed) if op.has_running else allowed
 
     def observe(self, cases: Sequence[tuple[str, Recipe]]) -> list[Observation]:
         seen: list[Observation] = []
@@ -112,8 +108,10 @@ class _Caller:
 
     def mending_errors(self, failures: Sequence[Measurement]) -> Options:
         is_gross = any(map(_has_no_usable_y, failures))
-        conventions = () if is_gross and self._plan.op == BATCH_NORM else _subsets(self._conventions)
-        for options in filter(None, (self.other_axis * is_gross, *conventions)):
+        candidates = [self.other_axis] if is_gross else []
+        if not is_gross or OPS[self._plan.op].allows("one_plus_weight"):  # no other convention ruins y
+            candidates += _subsets(self._conventions)
+        for options in candidates:
             measured = self.under(options, failures)
             if (
                 measured
@@ -152,7 +150,7 @@ def _misfit(caller: _Caller, seen: Sequence[Observation]) -> str:
         # A backward pass that is missing in one mode alone is there, and has a fault.
         is_in_one_mode = len(unusable) < len(seen) and unusable[0].misfit == NO_GRADIENT
         return "" if is_in_one_mode else unusable[0].misfit
-    rest = _NUMPY_GRADIENTS * ("arrays" in dict(options))
+    rest = ", with backward= if it has gradients" if "arrays" in dict(options) else ""
     return f"it fails as declared, and runs with {spelled(options)}; declare that{rest}"
 
 
@@ -164,34 +162,33 @@ def first_calls(executor: Executor, path: PathInfo, plan: Plan, points: Sequence
     ranks = [rank for rank in dict.fromkeys((usual, *_RANKS_BY_PREFERENCE)) if rank in path.ranks]
     advice, refusals = "", tuple[Measurement, ...]()
     for rank in ranks:
-        seen = caller.observe(_plainest(replace(path, usual_rank=rank), plan, points))
+        seen = caller.observe(_plainest(path.but(usual_rank=rank), plan, points))
         if not seen or not all(o.measurement.is_declined for o in seen) or plan.shapes or plan.like:
             break
         refusals = refusals or tuple(o.measurement for o in seen)
         if (
             rank == usual
-            and OPS[plan.op].axis == 1
+            and OPS[plan.op].has_channels
             and (moved := caller.under(_LAST_AXIS, [seen[0].measurement]))
             and not moved[0].exceeds()
         ):
             advice = f"{path.name} declines rank 4, and takes it with {spelled(_LAST_AXIS)}."
     else:
         rank = ranks[0]
-    path, seen = replace(path, usual_rank=rank), [o for o in seen if not o.measurement.is_declined]
+    path, seen = path.but(usual_rank=rank), [o for o in seen if not o.measurement.is_declined]
     failures = [o.measurement for o in seen if o.measurement.exceeds()]
     if misfit := _misfit(caller, seen):
-        return FirstCalls(replace(path, misfit=misfit), tuple(failures))
+        return FirstCalls(path.but(misfit=misfit), tuple(failures))
     crashes = tuple(m for m in failures if m.verdict == "crashed")
-    # In 16 bits, other losses may hide what a convention mends. But some conventions show only there.
     groups = list(grouped((m for m in failures if m.outputs), lambda m: m.target).values())
-    mended = (
-        (group, caller.mending_errors(group)) for group in groups[: 1 if plan.op == BATCH_NORM else None]
-    )
+    # In 16 bits other losses may hide what a convention explains, but a declared rounding shows only there.
+    if not OPS[plan.op].allows("rounds_before_weight"):
+        groups = groups[:1]
+    mended = ((group, caller.mending_errors(group)) for group in groups)
     wrong, options = max(mended, key=lambda pair: len(pair[1]), default=([], ()))
-    if changed := next((m.message for m in failures if m.fault == "changed_input"), ""):
-        names = ",".join(name for name in ("x", "z", "dy") if name in changed.replace(",", " ").split())
-        mend = f"{path.name}: {changed}. If that is meant, declare {spelled((('overwrites', names),))}."
-        advice = mend if names else advice
+    if changed := [name for name in ("x", "z", "dy") if any(name in o.changed for o in seen)]:
+        declaration = spelled((("overwrites", ",".join(changed)),))
+        advice = f"{path.name}: the call changed {joined(changed)}. If that is meant, declare {declaration}."
     if not options:
         return FirstCalls(path, crashes, refusals, advice)
     outputs = joined(

@@ -3,16 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import fields, replace
-from functools import reduce
+from dataclasses import replace
 from pathlib import Path
 
 from bnaudit import store
-from bnaudit.diagnose.filing import diagnoses_of, filed
+from bnaudit.diagnose.write_up.merging import diagnoses_of, filed
 from bnaudit.errors import InputError
-from bnaudit.recipe import COUNTED_RANGES
-from bnaudit.results import Measurement, PathInfo, RunData, SafeLimits, SpotCheck
-from bnaudit.results.summary import grouped
+from bnaudit.results import PathInfo, RunData, SpotCheck
 
 
 def _modules(path: PathInfo) -> dict[str, str]:
@@ -25,7 +22,7 @@ def _modules(path: PathInfo) -> dict[str, str]:
 
 def difference(a: RunData, b: RunData) -> str:
     """Why two runs are not parts of one sweep; empty if they are."""
-    for key in (field.name for field in fields(a.plan) if field.compare):
+    for key in (name for name in a.plan.fields() if name != "named"):
         if (first := getattr(a.plan, key)) != (second := getattr(b.plan, key)):
             if key == "workloads":
                 return "they differ in their workloads' layers (see --workload and --every-layer)"
@@ -63,12 +60,6 @@ def _check(folders: Sequence[Path], runs: Sequence[RunData]) -> None:
             raise InputError(f"shard {index}/{counts[0]} is {'given more than once' if given else 'missing'}")
 
 
-def _clear_of(limits: SafeLimits, failures: Sequence[Measurement]) -> SafeLimits:
-    """One shard's limits, drawn in to leave out what the others saw fail. The plainest failures go first."""
-    recipes = sorted((m.recipe for m in failures), key=lambda r: (bool(r.offset), bool(r.scale)))
-    return reduce(SafeLimits.without, recipes, limits)
-
-
 def merge(given: Sequence[Path], out: Path, *, overwrite: bool = False) -> RunData:
     folders = [store.run_folder(place) for place in given]
     if any(out.resolve() == folder.resolve() for folder in folders):
@@ -76,18 +67,13 @@ def merge(given: Sequence[Path], out: Path, *, overwrite: bool = False) -> RunDa
     runs = [store.read_run(folder) for folder in folders]
     _check(folders, runs)
     filing = filed([diagnosis for run in runs for diagnosis in diagnoses_of(run)])
-    seen = [m for run in runs for m in (*run.measurements, *(finding.smallest for finding in run.findings))]
-    failures = grouped(
-        (m for m in seen if m.exceeds() and m.recipe.range in COUNTED_RANGES), lambda m: m.target
-    )
-    limits = [_clear_of(own, failures.get(own.target, [])) for run in runs for own in run.limits]
     merged = replace(
         runs[0],
         shard=None,
         measurements=tuple(m for run in runs for m in run.measurements),
         environments={key: value for run in runs for key, value in run.environments.items()},
         **filing._asdict(),
-        limits=tuple(sorted(limits, key=lambda x: runs[0].targets.index(x.target))),
+        limits=(),  # those of an old shard hold for its own cases alone
         timings_count=any(run.timings_count for run in runs),
         spot_check=SpotCheck.combined([run.spot_check for run in runs]),
         searched=sum(run.searched for run in runs),

@@ -5,34 +5,29 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from bnaudit import paths as registry
+from bnaudit.cases.recipe import CALL_AXES, LAYOUTS, MODES, MOST_THREADS, PARAMS, RANGES, Recipe
 from bnaudit.errors import DEFAULT_TIMEOUT, InputError, choose, listed
-from bnaudit.formats import parse_dtypes
+from bnaudit.floats.formats import parse_dtypes
 from bnaudit.inputs.grid import GridPoint
 from bnaudit.inputs.workloads import NETWORKS, networks_for, planned
-from bnaudit.ops import BATCH_NORM, parse_op
+from bnaudit.norms.ops import BATCH_NORM, parse_op
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.user import given_kernel
-from bnaudit.recipe import CALL_AXES, LAYOUTS, MODES, MOST_THREADS, PARAMS, RANGES, Recipe
 from bnaudit.results import Measurement, Plan, RunData
+from bnaudit.results.plan import Workload
 from bnaudit.results.strictness import Strictness
-from bnaudit.results.summary import grouped
-from bnaudit.results.workloads import Workload
+from bnaudit.results.tally import grouped
 from bnaudit.store.watches import watched_shapes
 
 NAMEABLE = ("dtypes", "params", "ranges", "layouts")  # choices that a gate must cover, if the user made them
 NO_WORKLOAD = "none"
-
-
-class _Unpinned(int):
-    """A count that was not chosen, which is told from an equal one that was."""
-
-
-UNPINNED = _Unpinned(1)  # the default of `threads`: one, except in the cases that are about threads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,19 +92,19 @@ class SweepRequest:
             "layouts": self.layout and choose("layout", self.layout, LAYOUTS),
             "preset": self.preset and self.preset.lower(),
             "shapes": parse_shapes(self.shape),
-            "threads": self.threads and int(self.threads),
+            "threads": self.threads,
         }
         chosen = {key: value for key, value in chosen.items() if value}
         if self.like and basis and chosen.get("op", basis.op) != basis.op:
             raise InputError(f"{self.like} is a run of {basis.op}, so --like cannot go with another --op")
-        plan = replace(basis or Plan(), **chosen)
+        plan = (basis or Plan()).but(**chosen)
         if not (self.resume and basis):  # which goes on as it began, whatever options are given again
-            pins_threads = plan.pins_threads or ("threads" in chosen and self.threads is not UNPINNED)
+            pins_threads = plan.pins_threads or "threads" in chosen
             named = (name for name in (*NAMEABLE, "workloads", "op") if name in chosen or name in plan.named)
-            plan = replace(plan, pins_threads=pins_threads, named=tuple(named))
+            plan = plan.but(pins_threads=pins_threads, named=tuple(named))
         if not any(plan.params_for(dtype) for dtype in plan.dtypes):
             raise InputError("fp64 data has only cast parameters; leave out --params fp32")
-        return plan if self.seed is None else replace(plan, seed=self.seed)
+        return plan if self.seed is None else plan.but(seed=self.seed)
 
     def with_workloads(self, plan: Plan, *, is_inherited: bool) -> Plan:
         """The plan with the workloads that were named; or else those of its basis, or the usual ones."""
@@ -127,7 +122,7 @@ class SweepRequest:
             if is_inherited and self.every_layer:
                 usual = planned([w.name for w in plan.workloads if w.name in NETWORKS], depth, plan.shapes)
             workloads = plan.workloads if is_inherited and not self.every_layer else usual
-            return replace(plan, workloads=workloads if "typical" in plan.ranges else ())
+            return plan.but(workloads=workloads if "typical" in plan.ranges else ())
         given = listed(self.workload)
         files = [Path(name).expanduser() for name in given if _is_a_watch(name)]
         others = [name for name in given if not _is_a_watch(name)]
@@ -137,12 +132,12 @@ class SweepRequest:
         if NO_WORKLOAD in names:
             if len(names) > 1 or files:
                 raise InputError(f"the workload {NO_WORKLOAD} cannot go with others")
-            return replace(plan, workloads=(), named=tuple(n for n in plan.named if n != "workloads"))
+            return plan.but(workloads=(), named=tuple(n for n in plan.named if n != "workloads"))
         if "typical" not in plan.ranges:
             raise InputError("workloads have typical values, so --range must include typical")
         named = (*(n for n in plan.named if n != "workloads"), "workloads")
-        return replace(
-            plan, workloads=(*_watched(files, plan.op), *planned(names, depth, plan.shapes)), named=named
+        return plan.but(
+            workloads=(*_watched(files, plan.op), *planned(names, depth, plan.shapes)), named=named
         )
 
     def paths(self, basis: RunData | None = None) -> list[str | KernelPath]:
@@ -228,8 +223,10 @@ def cases_digest(points: Sequence[GridPoint]) -> str:
     """Name a set of cases. Fields that a stored run may lack count only where they are used."""
 
     def fields(recipe: Recipe) -> dict[str, Any]:
-        used = (*recipe.call_axes, *("op", "groups") * (recipe.op != BATCH_NORM))
-        return {k: v for k, v in asdict(recipe).items() if k in used or k not in (*CALL_AXES, "op", "groups")}
+        unused = [name for name in (*CALL_AXES, "op", "groups") if name not in recipe.changed_fields()]
+        if recipe.op != BATCH_NORM:
+            unused = [name for name in unused if name != "groups"]
+        return {name: value for name, value in msgspec.to_builtins(recipe).items() if name not in unused}
 
     listed_points = [{"series": p.series, "recipes": [fields(r) for r in p.recipes]} for p in points]
     return hashlib.sha256(json.dumps(listed_points).encode()).hexdigest()[:16]

@@ -6,19 +6,19 @@ from itertools import product
 from threading import Semaphore
 from typing import Any, TypeVar
 
-from bnaudit.diagnose.filing import filed
+from bnaudit.cases.recipe import AUTOGRAD_MODES, TRAINED, Recipe
+from bnaudit.diagnose.write_up.merging import filed
 from bnaudit.engine.capacity import how_many_fit, why_no_room
 from bnaudit.engine.first_calls import FirstCalls
 from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.inputs import grid, workloads
 from bnaudit.inputs.grid import GridPoint
 from bnaudit.inputs.presets import PRESETS
-from bnaudit.progress import Progress
-from bnaudit.recipe import AUTOGRAD_MODES, TRAINED, Recipe
 from bnaudit.results import Measurement, PathInfo, RunData, Target
 from bnaudit.results.declarations import undeclared_limits
 from bnaudit.results.measurement import DEVICE_FULL
 from bnaudit.store import RunFolder
+from bnaudit.system.progress import Progress
 
 T = TypeVar("T")
 Answer = TypeVar("Answer")
@@ -47,7 +47,7 @@ class RunBuilder:
         before, observed = self._run, self._executor.environments
         new = {m.environment for m in measurements if m.environment} - before.environments.keys()
         loaded = self._executor.modules
-        paths = tuple(replace(p, modules=loaded.get(p.name, {}) | p.modules) for p in before.paths)
+        paths = tuple(p.but(modules=loaded.get(p.name, {}) | p.modules) for p in before.paths)
         if new or paths != before.paths:
             self._change(
                 environments=before.environments | {key: observed[key] for key in sorted(new)}, paths=paths
@@ -149,7 +149,7 @@ class RunBuilder:
         return [target for target in self._run.targets if target in measured]
 
     def search(self) -> None:
-        from bnaudit.search import climb
+        from bnaudit.engine.search import climb
 
         alive = self._alive()
 
@@ -163,12 +163,12 @@ class RunBuilder:
             self._change(searched=self._run.searched + tried)
 
     def diagnose(self) -> None:
-        from bnaudit.diagnose.study import Conclusions, implementations, study
+        from bnaudit.diagnose.implementation import Conclusions, diagnose, implementations
 
-        run, with_limits = self.run, self._share(self._run.targets)
+        run = self.run
 
         def task(paths: list[PathInfo]) -> Conclusions:
-            return study(self._executor, run, paths, with_limits)
+            return diagnose(self._executor, run, paths)
 
         def failing(paths: list[PathInfo]) -> int:
             return sum(m.exceeds() for p in paths for t in run.plan.targets(p) for m in run.by_target[t])
@@ -176,8 +176,7 @@ class RunBuilder:
         answers = list(self._each("diagnosis", task, sorted(implementations(run), key=failing, reverse=True)))
         self._add([m for answer in answers for m in answer.measurements])
         filing = filed([found for answer in answers for found in answer.diagnoses])
-        limits = sorted((x for a in answers for x in a.limits), key=lambda x: run.targets.index(x.target))
-        self._change(**filing._asdict(), limits=tuple(limits))
+        self._change(**filing._asdict())
 
     def measure_workloads(self, earlier: Sequence[Measurement] = ()) -> None:
         """Measure and time each layer, one call at a time since they would slow each other.

@@ -16,12 +16,12 @@ from bnaudit.engine.stages import RunBuilder
 from bnaudit.errors import InputError
 from bnaudit.executor import Supervisor, open_executor
 from bnaudit.inputs.grid import GridPoint, grid
-from bnaudit.machine import keeping_subnormals
 from bnaudit.paths.base import KernelPath
-from bnaudit.paths.importing import file_digest
+from bnaudit.paths.importing import file_digest, folder_of
 from bnaudit.paths.user.interpreter import is_interpreted
-from bnaudit.progress import Progress
 from bnaudit.results import Plan, RunData
+from bnaudit.system.machine import keeping_subnormals
+from bnaudit.system.progress import Progress
 
 
 @keeping_subnormals()
@@ -110,7 +110,7 @@ def _planned(
             f"{request.like} is not a whole run, so --like would cover too little; resume or merge it first"
         )
     points = points_of(model, plan)
-    return replace(plan, like=cases_digest(points)), points
+    return plan.but(like=cases_digest(points)), points
 
 
 def _executor(
@@ -123,7 +123,12 @@ def _executor(
     if request.jobs:
         paths = [path if isinstance(path, str) else path.source or path for path in paths]
     elif not in_workers:
-        paths = [p if is_interpreted(p) else registry.guarded(registry.resolve(p), plan.op) for p in paths]
+        paths = [
+            path
+            if folder_of(path) or is_interpreted(path)
+            else registry.guarded(registry.resolve(path), plan.op)
+            for path in paths
+        ]
         jobs = 1
     return open_executor(paths, jobs=jobs, timeout=request.timeout)
 
@@ -133,7 +138,7 @@ def _continued(earlier: RunData, fresh: RunData) -> RunData:
     kept = tuple(m for m in earlier.measurements if m.stage == "grid")
     return replace(
         fresh,
-        paths=tuple(replace(p, modules=earlier.path_info(p.name).modules | p.modules) for p in fresh.paths),
+        paths=tuple(p.but(modules=earlier.path_info(p.name).modules | p.modules) for p in fresh.paths),
         measurements=kept,
         environments=earlier.environments,
         command=earlier.command,

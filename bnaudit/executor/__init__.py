@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 from bnaudit.errors import DEFAULT_TIMEOUT, InputError
 from bnaudit.executor.base import Call, Executor, Job, Observation
 from bnaudit.executor.supervisor import Supervisor
-from bnaudit.executor.workers import WorkerPool
+from bnaudit.executor.worker_pool import WorkerPool
+from bnaudit.paths.importing import folder_of
 from bnaudit.paths.user.interpreter import is_interpreted
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 
 if TYPE_CHECKING:
     from bnaudit.paths.base import KernelPath
@@ -35,8 +36,8 @@ def open_executor(
     parts: list[Executor] = []
     if scheduler and here:
         raise InputError(f"a cluster cannot import {here[0].name}; define it at the top level of a module")
-    # A process that interprets one Triton kernel interprets all, so those have workers of their own.
-    for group in grouped(sources, is_interpreted).values():
+    # Two folders may each have a module `impl`, and interpreting one Triton kernel interprets them all.
+    for group in grouped(sources, lambda source: (folder_of(source), is_interpreted(source))).values():
         if scheduler:
             from bnaudit.executor.cluster import Cluster
 

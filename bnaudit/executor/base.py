@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
-from bnaudit.recipe import Recipe
+from bnaudit.cases.recipe import Recipe
 from bnaudit.results import Measurement, PathInfo
 from bnaudit.results.declarations import Options
-from bnaudit.results.run import Environment
+from bnaudit.results.plan import Environment
 
 if TYPE_CHECKING:
-    from bnaudit.arrays import Array
-    from bnaudit.case import Case
+    from bnaudit.cases.case import Case
+    from bnaudit.floats.arrays import Array
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -50,6 +50,7 @@ class Observation:
     environment: Environment = field(default_factory=dict)
     arrays: "dict[str, Array]" = field(default_factory=dict)  # only with Job.keep_outputs
     modules: dict[str, str] = field(default_factory=dict)  # as PathInfo.modules, whenever there are more
+    changed: tuple[str, ...] = ()  # the inputs that the call changed
     spoils_device: bool = False  # after an error, a CUDA context may fail every later call
     misfit: str = ""  # of a call that failed: what looks wrong with the kernel's signature or return value
 

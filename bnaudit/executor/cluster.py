@@ -9,9 +9,9 @@ from typing import Any
 
 from bnaudit.errors import InputError
 from bnaudit.executor.base import Executor, Job, Observation
-from bnaudit.executor.workers import WorkerPool
-from bnaudit.extras import require
+from bnaudit.executor.worker_pool import WorkerPool
 from bnaudit.results import PathInfo
+from bnaudit.system.extras import require
 
 _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 60

@@ -6,9 +6,9 @@ import platform
 from functools import cache
 from pathlib import Path
 
-from bnaudit import __version__
-from bnaudit.machine import usable_cores
-from bnaudit.results.run import Environment
+from bnaudit.results.plan import Environment
+from bnaudit.system.machine import usable_cores
+from bnaudit.system.version import __version__
 
 
 def _processor() -> str:

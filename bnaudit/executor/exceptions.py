@@ -5,7 +5,7 @@ import traceback
 from pathlib import Path
 from types import TracebackType
 
-from bnaudit.case import AuditLimitError, MisfitError
+from bnaudit.cases.case import AuditLimitError, MisfitError
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.cuda_device import is_device_fault
 from bnaudit.paths.importing import UserCode

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from bnaudit.executor.base import Executor, Job, Observation
 from bnaudit.executor.measuring import Measurer
-from bnaudit.machine import keeping_subnormals
 from bnaudit.paths.base import KernelPath
 from bnaudit.results import PathInfo
+from bnaudit.system.machine import keeping_subnormals
 
 
 class InProcess(Executor):

@@ -8,24 +8,24 @@ from functools import cache, cached_property, partial
 
 import torch
 
-from bnaudit.arrays import Array, same_bits
-from bnaudit.case import Case, Conventions, NoBackwardError, Outputs, RejectedCallError
+from bnaudit.cases.case import Case, Conventions, NoBackwardError, Outputs, RejectedCallError
+from bnaudit.cases.recipe import DENSE_LAYOUTS, Recipe
 from bnaudit.executor.base import Call, Job, Observation
 from bnaudit.executor.environment import environment_key, this_machine
 from bnaudit.executor.exceptions import crash_message, is_decline, misfit_in, our_limit_in
+from bnaudit.floats.arrays import Array, same_bits
 from bnaudit.inputs.expansion import digest, expand_distinct, with_residual
 from bnaudit.inputs.memory import StridedCase
-from bnaudit.machine import keeping_subnormals
 from bnaudit.measure.repeats import RepeatScorer
-from bnaudit.ops import OPS
+from bnaudit.norms.ops import OPS
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
 from bnaudit.paths.cuda_device import is_device_fault
 from bnaudit.paths.workarounds import CHANGES
-from bnaudit.recipe import DENSE_LAYOUTS, Recipe
 from bnaudit.results import LIMIT, Measurement, worst_verdict
 from bnaudit.results.measurement import FAULTS
-from bnaudit.results.run import Environment
+from bnaudit.results.plan import Environment
+from bnaudit.system.machine import keeping_subnormals
 
 REPEATED_UP_TO = 1 << 18  # elements; larger cases are called once
 _KEPT_ON_DEVICE = 1 << 24  # elements
@@ -176,14 +176,11 @@ class Measurer:
             errors = scorer.score(error.forward) if error.forward else {}
             if any(figure.exceeds() for figure in errors.values()):
                 verdict = worst_verdict(figure.verdict for figure in errors.values())
-                return Observation(replace(blank, verdict=verdict, outputs=errors), environment)
-            failed = replace(
-                blank, verdict=error.args[0], message=error.args[1], at_our_limit=error.at_our_limit
-            )
+                return Observation(blank.but(verdict=verdict, outputs=errors), environment)
+            failed = blank.but(verdict=error.args[0], message=error.args[1], at_our_limit=error.at_our_limit)
             return Observation(failed, environment, spoils_device=not error.is_harmless, misfit=error.misfit)
         errors = scorer.score(outputs)
-        measurement = replace(
-            blank,
+        measurement = blank.but(
             verdict=worst_verdict(error.verdict for error in errors.values()),
             outputs=errors,
             implementation=outputs.implementation,
@@ -199,7 +196,7 @@ class Measurer:
         try:
             if job.stage == "timing":
                 first, outputs = outputs.seconds, Outputs({})  # which frees their memory
-                measurement = replace(measurement, seconds=self._time(path, strided, threads, first))
+                measurement = measurement.but(seconds=self._time(path, strided, threads, first))
             elif again:
                 measurement = _with_second_call(
                     measurement, kept, self._call(path, strided, threads)[0], scorer
@@ -208,7 +205,7 @@ class Measurer:
             if error.args[0] != "unsupported":  # a shared GPU can fill up between the calls
                 measurement = _faulty(measurement, "second_call", f"the second call failed: {error.args[1]}")
                 return Observation(measurement, environment, spoils_device=not error.is_harmless)
-        return Observation(measurement, environment, kept if job.keep_outputs else {})
+        return Observation(measurement, environment, kept if job.keep_outputs else {}, changed=tuple(changed))
 
     def _time(
         self, path: KernelPath, strided: StridedCase, threads: int, first: float | None
@@ -253,7 +250,7 @@ def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
 
 
 def _faulty(measurement: Measurement, fault: str, message: str) -> Measurement:
-    return replace(measurement, verdict="wrong", fault=fault, message=message)
+    return measurement.but(verdict="wrong", fault=fault, message=message)
 
 
 def _with_second_call(
@@ -264,7 +261,7 @@ def _with_second_call(
         (again := second.arrays.get(name)) is not None and same_bits(a, again) for name, a in arrays.items()
     ):
         return first
-    errors, first = scorer.score(second), replace(first, repeatable=False)
+    errors, first = scorer.score(second), first.but(repeatable=False)
     # An output may not be offered the second time. One that is owed comes as None, which is a fault.
     pairs = {name: (before, errors.get(name, before)) for name, before in first.outputs.items()}
     for name, (before, after) in pairs.items():
@@ -276,7 +273,7 @@ def _with_second_call(
                 first, "second_call", f"{name} has a fault on the second call only: {FAULTS[after.fault]}"
             )
     worse = {name: max(pair, key=lambda error: error.severity) for name, pair in pairs.items()}
-    return replace(first, outputs=worse, verdict=worst_verdict(error.verdict for error in worse.values()))
+    return first.but(outputs=worse, verdict=worst_verdict(error.verdict for error in worse.values()))
 
 
 @keeping_subnormals()

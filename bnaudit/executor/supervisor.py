@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from bnaudit.errors import InputError
 from bnaudit.executor.base import Call, Executor, Job, Observation
-from bnaudit.ops import BATCH_NORM
+from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.results import PathInfo, Target
-from bnaudit.results.run import Environment
+from bnaudit.results.plan import Environment
 
 DEATHS_ALLOWED = 3
 _ALL = "its other cases"

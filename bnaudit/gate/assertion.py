@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bnaudit.engine.first_calls import first_calls
-from bnaudit.engine.request import UNPINNED
 from bnaudit.engine.stages import RunBuilder
 from bnaudit.executor import open_executor
 from bnaudit.gate.compare.comparison import replay_command, selector_for
 from bnaudit.gate.gated_path import is_glob, named
 from bnaudit.gate.options import applies, plan_for
 from bnaudit.inputs.grid import grid
-from bnaudit.progress import Progress
 from bnaudit.results import RunData
 from bnaudit.results.case_errors import CaseErrors
-from bnaudit.results.strictness import USUAL_LIMIT, Strictness
+from bnaudit.results.outcome import Outcome
+from bnaudit.results.strictness import Strictness
+from bnaudit.system.progress import Progress
 from bnaudit.wording import joined, number, printable
 
 
@@ -23,7 +23,7 @@ def assert_accurate(
     kernel: object,
     dtype: object = None,
     *,
-    limit: float = USUAL_LIMIT,
+    limit: float | None = None,
     max_ulp: float | None = None,
     params: str | Sequence[str] | None = None,
     range: str | Sequence[str] | None = None,
@@ -32,7 +32,7 @@ def assert_accurate(
     output: str | Sequence[str] | None = None,
     preset: str = "quick",
     seed: int = 0,
-    threads: int = UNPINNED,
+    threads: int | None = None,
     require_all: bool = False,
     interpret: bool = False,
     op: str | None = None,
@@ -72,7 +72,7 @@ def assert_accurate(
         threads=threads,
     )
     with open_executor(named(kernel, interpret, plan.op)) as executor:
-        plan = plan if "op" in plan.named else replace(plan, op=executor.own_op())
+        plan = plan if "op" in plan.named else plan.but(op=executor.own_op())
         points = grid(plan)
         tried = [
             first_calls(executor, path, plan, points) for path in executor.describe(plan.dtypes, plan.op)
@@ -87,7 +87,7 @@ def assert_accurate(
         builder.measure_grid(points)
         builder.advise()
         run = replace(builder.run, complete=True)
-    if failures := strictness.failures(run):
+    if failures := Outcome(run, strictness).failures:
         raise AssertionError(printable("\n".join([*failures, *run.remarks, *_examples(run, strictness)])))
     if scopes := _scopes(run):
         message = printable("\n".join(scopes))
@@ -125,7 +125,11 @@ def _examples(run: RunData, strictness: Strictness) -> list[str]:
         for name in strictness.outputs:
             if name in m.outputs and strictness.rejects(m.outputs[name]):
                 figure = replace(entry.figures[name], ratio=m.outputs[name].ratio)
-                ulps = f", up to {number(m.outputs[name].max_ulp)} ULPs" * (strictness.max_ulp is not None)
+                ulps = (
+                    f", up to {number(m.outputs[name].max_ulp)} ULPs"
+                    if strictness.max_ulp is not None
+                    else ""
+                )
                 # The element on record is the worst by the ratio, which need not be the one over in ULPs.
                 detail = figure.detail if strictness.max_ulp is None or m.outputs[name].exceeds() else ""
                 lines.append(f"  {name}: {figure}{f' ({detail})' if detail else ''}{ulps}")

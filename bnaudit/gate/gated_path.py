@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from bnaudit.cases.recipe import Recipe
 from bnaudit.engine.first_calls import FirstCalls, first_calls
 from bnaudit.executor import Call, Job, Supervisor, open_executor
 from bnaudit.gate.compare.comparison import merged
@@ -12,10 +13,9 @@ from bnaudit.inputs.grid import grid
 from bnaudit.paths import matching
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.user import given_kernel
-from bnaudit.recipe import Recipe
 from bnaudit.results import PathInfo, Plan
 from bnaudit.results.case_errors import CaseErrors
-from bnaudit.results.run import Environment
+from bnaudit.results.plan import Environment
 
 
 def is_glob(kernel: object) -> bool:

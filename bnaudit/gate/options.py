@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
+from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.engine.request import SweepRequest
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.file import LARGEST_CASE
 from bnaudit.paths.base import KernelPath
-from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import PathInfo, Plan
 
 

@@ -1,8 +1,8 @@
 """The inputs that kernels are audited on: which recipes, and the tensors that each stands for."""
 
-from bnaudit.case import Case
-from bnaudit.machine import keeping_subnormals
-from bnaudit.recipe import Recipe
+from bnaudit.cases.case import Case
+from bnaudit.cases.recipe import Recipe
+from bnaudit.system.machine import keeping_subnormals
 
 
 @keeping_subnormals()

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from bnaudit import jit
-from bnaudit.arrays import Array, decode, encode
-from bnaudit.case import Case
-from bnaudit.formats import FP64, Format
+from bnaudit.cases.case import Case
+from bnaudit.cases.recipe import DISTINCT_CHANNELS, OUTLIER_FEATURES, TRAINED, Recipe
+from bnaudit.floats.arrays import Array, decode, encode
+from bnaudit.floats.formats import FP64, Format
 from bnaudit.inputs import generator
-from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.recipe import DISTINCT_CHANNELS, OUTLIER_FEATURES, TRAINED, Recipe
+from bnaudit.norms.ops import BATCH_NORM, OPS
+from bnaudit.system import jit
 
 _STANDARD_DEVIATION = {
     "uniform": 0.2887,
@@ -45,7 +45,7 @@ def _fill(
     draw: tuple[str, int, int],
     echo: tuple[str, int, float] = ("normal", 0, 0.0),
 ) -> Array:
-    tensor, channels = np.empty(shape, fmt.storage), np.empty((2, shape[1]))
+    tensor, channels = np.empty(shape, fmt.long_name), np.empty((2, shape[1]))
     channels[0], channels[1] = centres, widths
     generator.fill(
         tensor.ctypes.data,
@@ -67,7 +67,7 @@ def _vectors(recipe: Recipe, stream: str, count: int, kind: str, length: int = 0
 
 def _tensor(recipe: Recipe, *how: Any) -> Array:
     """One of the recipe's shape, whose rows are drawn as a batch norm's channels are."""
-    if recipe.grouping.pools:
+    if recipe.grouping.spans_batch:
         return _fill(recipe.shape, recipe.format, *how)
     tensor = _fill((1, recipe.rows, recipe.n), recipe.format, *how).reshape(recipe.grouping.view[0], -1)
     if recipe.period:  # the samples repeat too
@@ -76,7 +76,7 @@ def _tensor(recipe: Recipe, *how: Any) -> Array:
 
 
 def _add_features(x: Array, recipe: Recipe, widths: Array) -> None:
-    is_hidden_state = recipe.values == TRAINED and OPS[recipe.op].axis == -1
+    is_hidden_state = recipe.values == TRAINED and not OPS[recipe.op].has_channels
     rows = x.reshape(recipe.rows, -1)
     for size in _FEATURE_SIZES[recipe.values] if recipe.values == OUTLIER_FEATURES or is_hidden_state else ():
         at, largest = _key(recipe, f"feature {size}") % recipe.n, recipe.format.largest
@@ -180,14 +180,14 @@ def expand_distinct(recipe: Recipe) -> Case:
     kind, share = _ADMIXTURES.get(recipe.values, ("normal", 0.0))
     draw = (_drawn_as(recipe), _key(recipe, "x"), recipe.period)
     x = _tensor(recipe, centres, widths, draw, (kind, _key(recipe, "slope"), share))
-    if not recipe.grouping.pools:
+    if not recipe.grouping.spans_batch:
         _add_features(x, recipe, widths)
     weight, bias = _parameters(recipe)
     running_mean, running_var = _running_statistics(recipe, centres, widths)
     return Case(
         _shared(x, recipe.strides.x),
-        weight,
-        bias if OPS[recipe.op].centred else None,
+        weight if "weight" in OPS[recipe.op].inputs else None,
+        bias if "bias" in OPS[recipe.op].inputs else None,
         running_mean,
         running_var,
         dy=_gradient(recipe),
@@ -214,7 +214,7 @@ def _with_sum(case: Case, recipe: Recipe) -> Case:
 
 def with_residual(case: Case, recipe: Recipe) -> Case:
     """The same case for a fused path. A post-ReLU z puts some pre-activations exactly on the kink."""
-    if recipe.op != BATCH_NORM:
+    if not OPS[recipe.op].fuses_relu:
         return _with_sum(case, recipe)
     kind = {"uniform": "uniform", "relu": "relu", "constant": "relu", "sparse": "relu", TRAINED: "relu"}.get(
         recipe.values, "normal"

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from bnaudit import jit
-from bnaudit.arrays import Array
-from bnaudit.formats import FP32
-from bnaudit.jit import Pointer
+from bnaudit.floats.arrays import Array
+from bnaudit.floats.formats import FP32
+from bnaudit.system import jit
+from bnaudit.system.jit import Pointer
 
 KINDS = (
     "normal", "uniform", "relu", "heavy_tailed", "sparse", "constant", "two_valued", "integers", "sorted",

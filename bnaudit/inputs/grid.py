@@ -8,14 +8,14 @@ from functools import cache
 from itertools import islice, product
 from typing import Any, TypeVar
 
-from bnaudit import recipe as axes
-from bnaudit.formats import FORMATS
+from bnaudit.cases import recipe as axes
+from bnaudit.cases.recipe import PLAIN_SHAPE, Recipe, Strides
+from bnaudit.floats.formats import FORMATS
 from bnaudit.inputs import other_ops, picking, shapes
-from bnaudit.inputs.dispatch import dispatch_cases, other_strides
 from bnaudit.inputs.presets import PRESETS, Preset
+from bnaudit.inputs.production_cases import dispatch_cases, other_strides
 from bnaudit.inputs.shapes import Shape
-from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.recipe import PLAIN_SHAPE, Recipe, Strides
+from bnaudit.norms.ops import OPS
 from bnaudit.results import Plan
 
 T = TypeVar("T")
@@ -265,7 +265,7 @@ def _dispatch_points(plain: Recipe, plan: Plan) -> Iterator[GridPoint]:
         if series == "sizes":
             # Past some size a kernel makes other strides dense, or takes a slow path.
             is_affordable = recipe.elements <= _LARGEST_STRIDED
-            layouts[2:] = [recipe.but(strides=other_strides(recipe))] * is_affordable
+            layouts[2:] = [recipe.but(strides=other_strides(recipe))] if is_affordable else []
         elif recipe.elements > _LARGEST_STRIDED and not plan.shapes:
             del layouts[2:]
         yield GridPoint(series, tuple(layouts))
@@ -301,7 +301,7 @@ def grid(plan: Plan) -> list[GridPoint]:
         for params in plan.params_for(dtype):
             plain = Recipe(dtype, params, PLAIN_SHAPE, seed=plan.seed)
             own = [*_numbered_points(plain, plan), *_dispatch_points(plain, plan)]
-            for point in own if plan.op == BATCH_NORM else _in_other_op(own, plain, plan):
+            for point in own if OPS[plan.op].spans_batch else _in_other_op(own, plain, plan):
                 wanted = [r for r in point.recipes if r.layout in plan.layouts and r.range in plan.ranges]
                 if wanted:
                     points.append(GridPoint(point.series, tuple(wanted)))

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnaudit.arrays import Array, bits, encode, format_of
-from bnaudit.case import Case
-from bnaudit.formats import Format
-from bnaudit.outputs import RUNNING_STATISTICS
-from bnaudit.recipe import Recipe, StorageOffsets, Strides
-from bnaudit.strides import element_strides
+from bnaudit.cases.case import Case
+from bnaudit.cases.recipe import Recipe, StorageOffsets, Strides
+from bnaudit.cases.strides import element_strides
+from bnaudit.floats.arrays import Array, bits, encode, format_of
+from bnaudit.floats.formats import Format
+from bnaudit.norms.outputs import RUNNING_STATISTICS
 
 _ALIGNMENT = 64  # as torch's allocator gives; kernels may count on it
 _PIECE_BYTES = 1 << 16

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from bnaudit.cases.recipe import OUTLIER_FEATURES, PLAIN_SHAPE, Recipe
 from bnaudit.inputs import picking, shapes
 from bnaudit.inputs.presets import Preset
 from bnaudit.inputs.shapes import Shape
-from bnaudit.ops import BATCH_NORM, OPS, USUAL_GROUPS
-from bnaudit.recipe import OUTLIER_FEATURES, PLAIN_SHAPE, Recipe
+from bnaudit.norms.ops import OPS, USUAL_GROUPS
 
 TERMS = "terms"  # the series in which the sums for the parameters' gradients grow
 WIDEST, _WIDEST_RAGGED = 1 << 16, 65521
@@ -42,7 +42,7 @@ _GROUPED = (
 
 def with_own_shape(recipe: Recipe, op: str, groups: int = 0) -> Recipe:
     """For a shape that is the op's already."""
-    if op == BATCH_NORM:
+    if OPS[op].spans_batch:
         return recipe
     return recipe.but(op=op, groups=groups or math.gcd(recipe.shape[1], USUAL_GROUPS))
 
@@ -50,7 +50,7 @@ def with_own_shape(recipe: Recipe, op: str, groups: int = 0) -> Recipe:
 def with_n_of(recipe: Recipe, op: str, shape: Shape) -> Recipe:
     """With the rows that a batch norm has on this shape, as long as the op's can be."""
     moved = with_own_shape(recipe, op).like(shape)
-    if OPS[op].axis == -1 and moved.n > WIDEST:
+    if not OPS[op].has_channels and moved.n > WIDEST:
         return moved.resized(moved.rows, _WIDEST_RAGGED if moved.n % 2 else WIDEST)
     return moved
 
@@ -58,7 +58,7 @@ def with_n_of(recipe: Recipe, op: str, shape: Shape) -> Recipe:
 def carried_over(recipe: Recipe, op: str) -> Recipe:
     """A case that is about n keeps that. One that is about its shape keeps its sizes."""
     shape, over = recipe.shape, OPS[op].over
-    if op == BATCH_NORM or shape in _BY_N:
+    if OPS[op].spans_batch or shape in _BY_N:
         return with_n_of(recipe, op, shape)
     if over == "last axis":
         # Mostly the channels are the features, as in a network. Otherwise the longest axis is.
@@ -76,7 +76,7 @@ def carried_over(recipe: Recipe, op: str) -> Recipe:
 def with_terms(recipe: Recipe, count: int) -> Recipe:
     """Short rows, and about so many terms in the gradient of each parameter. They share a sign."""
     recipe, n = recipe.but(gradient="offset"), 16 if count <= 1 << 16 else 4
-    if OPS[recipe.op].axis == -1:
+    if not OPS[recipe.op].has_channels:
         return recipe.resized(count, n)
     image = (2, 2) if count < 64 else (4, 4)
     return recipe.but(shape=(-(-count // math.prod(image)), 4, *image), groups=2)
@@ -84,7 +84,7 @@ def with_terms(recipe: Recipe, count: int) -> Recipe:
 
 def own_cases(plain: Recipe, preset: Preset) -> Iterator[tuple[str, Recipe]]:
     """`plain` is of the op already."""
-    yield from ((TERMS, with_terms(plain, count)) for count in _TERMS if count <= 2 * preset.largest_n)
+    yield from ((TERMS, with_terms(plain, count)) for count in _TERMS if count <= preset.most_terms)
     for rows, n in ((4, 105), (16, 1024)):
         outlying = plain.resized(rows, n).but(values=OUTLIER_FEATURES)
         yield from (("cover", outlying.but(scale=scale)) for scale in (-8, 0, 4))

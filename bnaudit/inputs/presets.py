@@ -18,7 +18,7 @@ class Preset:
     stride_rounds: int
     resnet_channel_cut: int  # its layers get this many times fewer channels; 0 for one small layer alone
     search_examples: int
-    largest_n: int  # how far the safe limit on n is sought
+    most_terms: int  # in the gradient of one parameter, for the ops that have cases about that
     spot_checks: int
     patience: int  # diagnosis stops after so many failures in a row that show no new cause
 
@@ -35,7 +35,7 @@ PRESETS = {
         stride_rounds=1,
         resnet_channel_cut=0,
         search_examples=60,
-        largest_n=1 << 17,
+        most_terms=1 << 18,
         spot_checks=3,
         patience=8,
     ),
@@ -50,7 +50,7 @@ PRESETS = {
         stride_rounds=2,
         resnet_channel_cut=32,
         search_examples=250,
-        largest_n=1 << 19,
+        most_terms=1 << 20,
         spot_checks=12,
         patience=8,
     ),
@@ -65,7 +65,7 @@ PRESETS = {
         stride_rounds=12,
         resnet_channel_cut=1,
         search_examples=4000,
-        largest_n=1 << 23,
+        most_terms=1 << 24,
         spot_checks=100,
         patience=40,
     ),

@@ -1,6 +1,6 @@
 """The shapes that the grid uses."""
 
-from bnaudit.recipe import PLAIN_SHAPE
+from bnaudit.cases.recipe import PLAIN_SHAPE
 
 Shape = tuple[int, ...]
 

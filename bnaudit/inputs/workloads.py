@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from bnaudit.cases.recipe import TRAINED, Recipe, Strides
 from bnaudit.inputs import picking
 from bnaudit.inputs.grid import fitted
 from bnaudit.inputs.other_ops import with_own_shape
 from bnaudit.inputs.shapes import Shape, resnet50
-from bnaudit.ops import BATCH_NORM
-from bnaudit.recipe import TRAINED, Recipe, Strides
+from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.results import PathInfo, Plan
-from bnaudit.results.workloads import OWN, Workload
+from bnaudit.results.plan import Workload
+from bnaudit.results.workloads import OWN
 
 _LARGE_BATCH = 256
 STEPS = "steps"  # the series of layers whose values are stepped up
@@ -146,7 +147,7 @@ def values_of(workload: Workload, shape: Shape, dtype: str, params: str, plan: P
         scale=_SCALE,
         spread=3,
         offset=_offset(plan.op),
-        running="matching" if plan.op == BATCH_NORM or not workload.training else "absent",
+        running="matching" if OPS[plan.op].spans_batch or not workload.training else "absent",
         gradient=TRAINED,
         gradient_scale=_GRADIENT_SCALE,
         training=workload.training,

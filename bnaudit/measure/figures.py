@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bnaudit.arrays import Array, format_of
+from bnaudit.floats.arrays import Array, format_of
 from bnaudit.measure.fused import tally
 from bnaudit.results import LIMIT, OutputError
 

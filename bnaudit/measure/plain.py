@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from bnaudit_reference import float64
 
-from bnaudit.arrays import Array, decode, round_to, ulp
-from bnaudit.case import Case, Conventions
-from bnaudit.formats import Format
-from bnaudit.ops import OPS
+from bnaudit.cases.case import Case, Conventions
+from bnaudit.floats.arrays import Array, decode, round_to, ulp
+from bnaudit.floats.formats import Format
+from bnaudit.norms.ops import OPS
 from bnaudit.results import LIMIT
 
 _ENOUGH = 1 << 14  # elements
@@ -28,7 +28,7 @@ def reference_arguments(case: Case, conventions: Conventions) -> dict[str, Any]:
         "eps": case.eps,
         "biased_running_var": conventions.biased_running_var,
     }
-    if case.grouping.pools:
+    if case.grouping.spans_batch:
         return {**tensors, **options, "relu": case.relu, "training": case.training}
     if conventions.one_plus_weight and "weight" in tensors:
         tensors["weight"] = 1 + tensors["weight"]
@@ -40,7 +40,7 @@ def reference_arguments(case: Case, conventions: Conventions) -> dict[str, Any]:
 def by_reference(
     reference: ModuleType, case: Case, conventions: Conventions, **more: Any
 ) -> dict[str, Array]:
-    function = reference.batch_norm if case.grouping.pools else reference.normalise
+    function = reference.batch_norm if case.grouping.spans_batch else reference.normalise
     answers: dict[str, Array] = function(**reference_arguments(case, conventions) | more)
     return answers
 
@@ -48,7 +48,7 @@ def by_reference(
 def is_rounded_before_weight(case: Case, conventions: Conventions, y: Array) -> bool:
     """Whether y has the very bits of that convention. Many a slight fault would only fit its allowance."""
     samples, groups, members, image = case.grouping.view
-    if case.weight is None or case.grouping.pools or case.format.itemsize > 2:
+    if case.weight is None or case.grouping.spans_batch or case.format.itemsize > 2:
         return False
     view = min(samples, -(-_ENOUGH // (case.x.size // samples))), groups, members, image
     few = {name: t.reshape(samples, -1)[: view[0]] for name, t in case.tensors().items() if t.ndim > 1}
@@ -90,11 +90,11 @@ class PlainMeasure:
             by_reference(float64, case, conventions, **mask),
             reference_arguments(case, conventions),
         )
-        view, pools, centred = case.grouping.view, case.grouping.pools, OPS[case.op].centred
+        view, spans_batch, centred = case.grouping.view, case.grouping.spans_batch, OPS[case.op].centred
         slack, tiny = LIMIT * self._accumulator.unit_roundoff, self._accumulator.smallest_normal
 
         def m(values: Array) -> Array:
-            return np.asarray(values.mean(axis=(0, 2, 3) if pools else (2, 3), keepdims=True))
+            return np.asarray(values.mean(axis=(0, 2, 3) if spans_batch else (2, 3), keepdims=True))
 
         def total(values: Array) -> Array:
             return np.asarray(values.sum(axis=(0, 3)))
@@ -121,7 +121,7 @@ class PlainMeasure:
             """Whether every sound kernel's version of a value rounds to the same number."""
             return np.asarray(rounded(values - slack * sensitivity) == rounded(values + slack * sensitivity))
 
-        x, z = (tensor("x"), tensor("z")) if pools else (tensor("x") + tensor("z"), 0.0)
+        x, z = (tensor("x"), tensor("z")) if spans_batch else (tensor("x") + tensor("z"), 0.0)
         weight, old_mean, old_var = vector("weight", 1.0), vector("running_mean"), vector("running_var")
         size = 1 + abs(weight - 1) if conventions.one_plus_weight else abs(weight)
         mean = m(x) * centred if case.training else old_mean
@@ -156,7 +156,7 @@ class PlainMeasure:
             if case.training:
                 through_variance = s_xh * abs(m(weight * dy * xh)) + (abs(xh) + slack * s_xh) * m(g * s_xh)
                 s["dx"] += r * (g + m(g) * centred + through_variance) + tiny * abs(c)
-            s["dz"] = abs(dy) if pools else s["dx"]
+            s["dz"] = abs(dy) if spans_batch else s["dx"]
             # In a sum, a declared rounding counts as what it comes to. Only unsure terms get a bound.
             sure = is_sure(weight * dy, g)
             moved, bound = sure * (rounded(weight * dy) - weight * dy), ~sure * half_ulp(g)

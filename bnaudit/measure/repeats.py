@@ -2,11 +2,11 @@
 
 from functools import cached_property
 
-from bnaudit.arrays import Array, is_float, same_bits
-from bnaudit.case import Case, Conventions, Outputs, first_channels
+from bnaudit.cases.case import Case, Conventions, Outputs, first_channels
+from bnaudit.floats.arrays import Array, is_float, same_bits
 from bnaudit.measure.row_scorer import scorer_for
 from bnaudit.measure.scorer import Scorer
-from bnaudit.outputs import OUTPUTS
+from bnaudit.norms.outputs import OUTPUTS
 from bnaudit.results import OutputError
 
 _PIECE = 1 << 18  # elements that are compared at once

@@ -3,18 +3,18 @@
 import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from bnaudit.arrays import Array, decode, encode, same_bits
-from bnaudit.case import Case, Conventions
+from bnaudit.cases.case import Case, Conventions
+from bnaudit.floats.arrays import Array, decode, encode, same_bits
 from bnaudit.measure.figures import blank_tallies, merged, output_error
 from bnaudit.measure.fused import affine, formulas, passes, strips, tiles
 from bnaudit.measure.fused import double_double as dd
 from bnaudit.measure.fused.lanes import WIDTH
 from bnaudit.measure.scorer import SAMPLE, Scorer, settings_of
-from bnaudit.outputs import BACKWARD, GRADIENT_SUMS, OUTPUT_NAMES, RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.norms.outputs import BACKWARD, GRADIENT_SUMS, OUTPUT_NAMES, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.results import OutputError
 
 # Rows are taken so many at a time: they are then still in the cache, and their table stays small.
@@ -24,7 +24,7 @@ _STATISTICS = slice(formulas.MEAN, formulas.INVSTD)  # the mean and the variance
 
 
 def scorer_for(case: Case, conventions: Conventions | None = None, threads: int = 1) -> Scorer:
-    return (Scorer if case.grouping.pools else RowScorer)(case, conventions, threads)
+    return (Scorer if case.grouping.spans_batch else RowScorer)(case, conventions, threads)
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class RowScorer(Scorer):
     def _in_own_axes(self, tally: Array, name: str) -> OutputError:
         error = output_error(tally, self._x.shape, name)
         flat = error.index[1] * self._grouping.n + error.index[2]
-        return replace(error, index=tuple(map(int, np.unravel_index(flat, self._shape))))
+        return error.but(index=tuple(map(int, np.unravel_index(flat, self._shape))))
 
     def _shares(self, arrays: Mapping[str, Array], keeps_statistics: bool) -> list[_Share]:
         case, rows = self._case, self._grouping.rows
@@ -173,7 +173,8 @@ class RowScorer(Scorer):
                     own.start,
                 )
             )
-            statistics += [table[:, _STATISTICS].copy()] * keeps_statistics
+            if keeps_statistics:
+                statistics.append(table[:, _STATISTICS].copy())
             largest_xh = max(largest_xh, (table[:, formulas.MAX_C] * table[:, formulas.INVSTD]).max())
         return _Share(tallies, saved, sums[: groups * blocks], statistics, largest_xh)
 

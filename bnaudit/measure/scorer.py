@@ -7,14 +7,14 @@ from copy import copy
 
 import numpy as np
 
-from bnaudit.arrays import Array, decode, is_float, same_bits
-from bnaudit.case import Case, Conventions
+from bnaudit.cases.case import Case, Conventions
 from bnaudit.errors import InputError
-from bnaudit.formats import FP64
+from bnaudit.floats.arrays import Array, decode, is_float, same_bits
+from bnaudit.floats.formats import FP64
 from bnaudit.measure.figures import blank_tallies, merged, output_error
 from bnaudit.measure.fused import formulas, passes, strips, tiles
-from bnaudit.ops import OPS
-from bnaudit.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, STATISTICS
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, STATISTICS
 from bnaudit.results import OutputError
 
 SAMPLE = 1 << 16  # about this many elements of a large output give its RMS, bias and histogram
@@ -132,7 +132,7 @@ class Scorer:
         if array.shape != self._case.shape_of(name):
             return "shape"
         # Some keep the residual stream in fp32.
-        any_format |= name == "x_plus_z" and array.dtype == self._case.format.accumulator.storage
+        any_format |= name == "x_plus_z" and array.dtype == self._case.format.accumulator.long_name
         if not is_float(array) or not (any_format or model is None or array.dtype == model.dtype):
             return "dtype"
         if name in RUNNING_STATISTICS and not self._case.training and model is not None:

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 from bnaudit_reference import exact
 
-from bnaudit.case import Case, Conventions
+from bnaudit.cases.case import Case, Conventions
+from bnaudit.cases.recipe import COUNTED_RANGES, Recipe
 from bnaudit.inputs import expand
 from bnaudit.measure.plain import by_reference
 from bnaudit.measure.row_scorer import scorer_for
-from bnaudit.recipe import COUNTED_RANGES, Recipe
 from bnaudit.results import LIMIT, SpotCheck
 
 _MOST_ELEMENTS = 512  # mpmath takes some 50 us for each

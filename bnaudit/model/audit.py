@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,8 @@ from torch import nn
 
 from bnaudit.errors import InputError
 from bnaudit.executor.environment import this_machine
-from bnaudit.model.casting import HALVES, float_tensors, unwrapped
 from bnaudit.model.data.batches import Batch
-from bnaudit.model.data.sources import DataSource, check_exists, open_data
+from bnaudit.model.data_sources import DataSource, check_exists, open_data
 from bnaudit.model.layers.kernels import Kernel, choose_paths, open_kernels
 from bnaudit.model.loading import LoadedModel, load_model
 from bnaudit.model.mode_audit import ModeAudit
@@ -24,25 +22,27 @@ from bnaudit.model.records import Assessment, Unaudited
 from bnaudit.model.request import AuditRequest, parse_formats, parse_operators, parse_policies, parse_shape
 from bnaudit.model.result import DataSummary, ModelAudit
 from bnaudit.model.running.isolation import own_settings
-from bnaudit.ops import BATCH_NORM, parse_op
-from bnaudit.progress import Progress, progress_bar
+from bnaudit.norms.ops import BATCH_NORM, parse_op
+from bnaudit.paths.importing import forgetting_imports
+from bnaudit.system.progress import Progress, progress_bar
+from bnaudit.tracing.modules import HALVES, float_tensors, unwrapped
 from bnaudit.wording import counted
 
 
 def audit_model(
     model: nn.Module | str,
-    batches: Any = None,
+    data: Any = None,
     *,
     dtype: object = "fp16",
     train: bool = False,
-    policies: str | Sequence[str] | None = None,
+    policy: str | Sequence[str] | None = None,
     low_precision_ops: str | Sequence[str] | None = None,
     advise: bool = False,
     steps: int = 5,
     max_error: float | None = None,
     max_accuracy_drop: float | None = None,
-    paths: str | Sequence[str] | None = None,
-    kernels: Kernel | Sequence[Kernel] | None = None,
+    path: str | Sequence[str] | None = None,
+    kernel: Kernel | Sequence[Kernel] | None = None,
     weights: str | os.PathLike[str] | None = None,
     batch_size: int = 16,
     samples: int | None = None,
@@ -51,40 +51,33 @@ def audit_model(
     seed: int = 0,
     threads: int | None = None,
     progress: bool = False,
-    data: Any = None,
-    policy: str | Sequence[str] | None = None,
-    path: str | Sequence[str] | None = None,
-    kernel: Kernel | Sequence[Kernel] | None = None,
     op: str | None = None,
 ) -> ModelAudit:
     """Measure which of a model's batch-norm layers survive fp16 or bf16. The model is left as it was.
 
     model: an fp32 module, or "hf:NAME", "timm:NAME", "torchvision:NAME" or "FILE.py:FACTORY".
-    batches: a tensor; an iterable of x, (x, labels) or dicts of keyword arguments, which is read once; the
+    data: a tensor; an iterable of x, (x, labels) or dicts of keyword arguments, which is read once; the
         path of an image folder or a tensor file; or None for random input.
     dtype: one or several of "fp16", "bf16" and "fp32".
     train: audit training as well as eval, for every batch and at least `steps` steps.
-    policies: those of "cast", "bn_fp32", "autocast", "ops" and "folded" that the bounds apply to, or "all".
+    policy: those of "cast", "bn_fp32", "autocast", "ops" and "folded" that the bounds apply to, or "all".
         The first two are the default, and always run.
     low_precision_ops: the operators of the policy "ops", such as "conv2d,linear".
     advise: search for few layers to keep in fp32, beyond trying none, the fragile ones and all.
     max_error, max_accuracy_drop: bounds on the output's relative error and on the percentage points of
         accuracy lost. The advice aims for them, and `failures` lists the policies that miss them.
-    paths, kernels: what to judge on each layer's tensors, as in `bnaudit.sweep`.
+    path, kernel: what to judge on each layer's tensors, as in `bnaudit.sweep`.
     weights: a file with a state dict, for a model given by name.
     batch_size, samples, input_shape: for a path or random input. `samples` is the most to use.
     native: leave 16-bit convolutions to torch's CPU kernels, however slow, and do not go by way of fp32.
     progress: draw a progress bar on stderr.
-    data, policy, path, kernel: the command's names for `batches`, `policies`, `paths` and `kernels`.
     op: "layer_norm", "rms_norm", "group_norm" or "instance_norm", to judge those layers and not batch norm.
     """
-    batches, policies = _either(batches=batches, data=data), _either(policies=policies, policy=policy)
-    paths, kernels = _either(paths=paths, path=path), _either(kernels=kernels, kernel=kernel)
     started, operators = time.monotonic(), parse_operators(low_precision_ops)
     request = AuditRequest(
         dtypes=parse_formats(dtype),
         train=train,
-        policies=parse_policies(policies, operators),
+        policies=parse_policies(policy, operators),
         operators=operators,
         advise=advise,
         steps=steps,
@@ -98,13 +91,12 @@ def audit_model(
         op=parse_op(op) or BATCH_NORM,
         threads=torch.get_num_threads() if threads is None else threads,
     )
-    check_exists(batches)
-    with own_settings(request.seed, request.threads), progress_bar(progress) as bar, ExitStack() as stack:
-        chosen, skipped = choose_paths(paths, kernels, request.op)
+    check_exists(data)
+    with own_settings(request.seed, request.threads), progress_bar(progress) as bar, forgetting_imports():
+        chosen, skipped = choose_paths(path, kernel, request.op)
         bar.start("loading the model")
         loaded = _loaded(model, weights)
-        stack.enter_context(loaded.code.running())
-        source = open_data(batches, loaded, request)
+        source = open_data(data, loaded, request)
         with open_kernels(chosen, skipped, request.dtypes, request.threads) as judges:
             passes = [ModeAudit(loaded.model, mode, request, judges, bar.detail) for mode in request.modes]
             bar.start(
@@ -127,13 +119,6 @@ def audit_model(
         environment=this_machine(),
         seconds=round(time.monotonic() - started, 1),
     )
-
-
-def _either(**spellings: Any) -> Any:
-    given = [value for value in spellings.values() if value is not None]
-    if len(given) > 1:
-        raise InputError(f"{' and '.join(spellings)} are one option; give only one")
-    return given[0] if given else None
 
 
 def _loaded(model: nn.Module | str, weights: str | os.PathLike[str] | None) -> LoadedModel:
@@ -172,7 +157,7 @@ def _data(source: DataSource, evaluated: ModeAudit, labelled: bool) -> DataSumma
         source.is_random,
         evaluated.samples,
         evaluated.steps,
-        source.labels * labelled,
+        source.labels if labelled else "",
         unreadable,
         source.strays,
     )

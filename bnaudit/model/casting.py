@@ -3,44 +3,25 @@
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from bnaudit.errors import InputError
-from bnaudit.formats import Format, parse_format
-from bnaudit.model.norm_layers import is_batch_norm, possible_ops
+from bnaudit.floats.formats import Format, parse_format
+from bnaudit.tracing.modules import HALVES, float_tensors, unwrapped
+from bnaudit.tracing.norm_layers import is_batch_norm, possible_ops
 from bnaudit.wording import counted
 
 Model = TypeVar("Model", bound=nn.Module)
 
-HALVES = (torch.float16, torch.bfloat16)
 STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def torch_dtype(fmt: Format) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, fmt.long_name)
     return dtype
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The module beneath torch.compile and data parallelism, whose names are those that its author knows."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    is_parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    inner = getattr(model, "module" if is_parallel else "_orig_mod", None)
-    return unwrapped(inner) if isinstance(inner, nn.Module) else model
-
-
-def float_tensors(module: nn.Module, *, recurse: bool = True) -> dict[str, Tensor]:
-    """Parameters and buffers by name. A shared one appears under each of its names."""
-    named = chain(
-        module.named_parameters(recurse=recurse, remove_duplicate=False),
-        module.named_buffers(recurse=recurse, remove_duplicate=False),
-    )
-    return {name: tensor for name, tensor in named if tensor.is_floating_point()}
 
 
 def keep_batchnorm_fp32(model: Model, dtype: object, layers: str | Iterable[str] | None = None) -> Model:

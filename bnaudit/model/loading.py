@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,11 @@ import numpy as np
 from torch import nn
 
 from bnaudit.errors import InputError
-from bnaudit.extras import require
 from bnaudit.model.data.batches import from_numpy
 from bnaudit.model.data.images import Preprocess
-from bnaudit.paths.importing import UserCode, import_source
+from bnaudit.paths.importing import import_source
 from bnaudit.store.tensor_files import read_whole
+from bnaudit.system.extras import require
 from bnaudit.wording import one_line
 
 SPEC_FORMS = "hf:NAME, timm:NAME, torchvision:NAME or FILE.py:FACTORY"
@@ -31,7 +31,6 @@ class LoadedModel:
     preprocess: Preprocess | None = None
     class_names: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    code: UserCode = field(default_factory=UserCode)  # which must be running whenever the model is
 
 
 def load_model(spec: str, weights: Path | None = None) -> LoadedModel:
@@ -70,7 +69,7 @@ def _state_dict(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} holds no state dict")
     is_parallel = all(str(key).startswith("module.") for key in stored)
     return {
-        str(key).removeprefix("module." * is_parallel): from_numpy(value)
+        str(key).removeprefix("module." if is_parallel else ""): from_numpy(value)
         if isinstance(value, np.ndarray)
         else value
         for key, value in stored.items()
@@ -91,10 +90,9 @@ def _restricted_pickle() -> Iterator[None]:
 
 
 def _from_factory(spec: str) -> LoadedModel:
-    factory, code = import_source(spec)
+    factory, _ = import_source(spec)
     try:
-        with code.running():
-            made = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
+        made = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
     except (Exception, SystemExit) as error:
         raise InputError(f"{spec} raised {one_line(error)}") from error
     model, preprocess = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
@@ -102,7 +100,7 @@ def _from_factory(spec: str) -> LoadedModel:
         raise InputError(
             f"{spec} must give a torch.nn.Module or (module, preprocess), not {type(made).__name__}"
         )
-    return LoadedModel(spec, model, preprocess, code=code)
+    return LoadedModel(spec, model, preprocess)
 
 
 def _from_hf(transformers: Any, spec: str, name: str, pretrained: bool) -> LoadedModel:

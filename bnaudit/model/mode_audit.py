@@ -8,24 +8,24 @@ import torch
 from torch import nn
 
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.formats import FORMATS
+from bnaudit.floats.formats import FORMATS
 from bnaudit.model.data.batches import Batch
+from bnaudit.model.layers.capture import Capture
 from bnaudit.model.layers.kernels import KernelJudge
 from bnaudit.model.layers.rounding import ExactLayer, worse_of
-from bnaudit.model.nested import tensors_in
-from bnaudit.model.norm_layers import is_batch_norm
+from bnaudit.model.layers.unaudited import HandWritten, unaudited
 from bnaudit.model.policies import advice
 from bnaudit.model.policies.builder import Policies
 from bnaudit.model.policies.comparison import PolicyRun, ReferenceStep, TrackedStatistics, correct
 from bnaudit.model.records import POLICIES, Assessment, Layer, PolicyResult, Unaudited
 from bnaudit.model.request import ALWAYS_RUN, AuditRequest
 from bnaudit.model.running.isolation import OriginalGuard, private_copy, set_mode
+from bnaudit.model.running.module_tracer import ModuleTracer
 from bnaudit.model.running.runner import ModelError, Runner, StepResult
-from bnaudit.model.tracing.call import CapturedCall
-from bnaudit.model.tracing.capture import Capture
-from bnaudit.model.tracing.modules import ModuleTracer
-from bnaudit.model.tracing.unaudited import HandWritten, unaudited
-from bnaudit.ops import BATCH_NORM, OPS
+from bnaudit.norms.ops import BATCH_NORM, OPS
+from bnaudit.tracing.call import CapturedCall
+from bnaudit.tracing.nested_tensors import tensors_in
+from bnaudit.tracing.norm_layers import is_batch_norm
 
 
 class ModeAudit:
@@ -207,7 +207,5 @@ class ModeAudit:
 def _nothing_to_audit(found: list[Unaudited], op: str) -> str:
     kinds = list(dict.fromkeys(f"{each.kind}: {each.reason}" for each in found))
     others = f". Not auditable: {advice.name_list([each.name for each in found])} ({'; '.join(kinds[:3])})"
-    return (
-        f"the model makes no {OPS[op].title.replace(' ', '-')} call, so there is nothing to audit"
-        + others * bool(found)
-    )
+    words = f"the model makes no {OPS[op].title.replace(' ', '-')} call, so there is nothing to audit"
+    return words + others if found else words

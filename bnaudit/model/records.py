@@ -2,26 +2,24 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
-from bnaudit.formats import FORMATS
+from bnaudit.floats.formats import FORMATS
 from bnaudit.results import worst_verdict
 from bnaudit.results.severity import Severity, is_visible
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 from bnaudit.wording import counted, joined
 
 POLICIES = {
     "fp32": "fp32 throughout",
     "cast": "all cast",
-    "bn_fp32": "BN kept fp32",
+    "bn_fp32": "norms kept in fp32",
     "autocast": "autocast",
     "ops": "chosen operators only",
-    "folded": "BN folded, then cast",
-    "chosen": "chosen BN kept fp32",
+    "folded": "norms folded, then cast",
+    "chosen": "chosen norms kept in fp32",
 }
 # Rounding x, four vectors and y costs an ordinary layer about one unit roundoff; see docs/model.md.
 FRAGILE_ROUNDOFFS = 16
-STALL_LIMIT = 0.1  # standard deviations
 
 
 @dataclass(frozen=True)
@@ -233,11 +231,11 @@ class Assessment:
                 if e.path == kernel and e.verdict != "unsupported"
             ]
             visible = [error.params for error in own if error.is_visible]
-            kinds = f" with {joined(list(dict.fromkeys(visible)))} parameters" * (self.dtype != "fp32")
+            kinds = f" with {joined(list(dict.fromkeys(visible)))} parameters" if self.dtype != "fp32" else ""
             how = (
                 f", which loses enough to see{kinds}"
                 if visible
-                else ", which loses too little to see" * bool(own)
+                else (", which loses too little to see" if own else "")
             )
             parts.append(f"{kernel} in {counted(len(layers), 'layer')}{how}")
         return f"On the CPU the model runs {'; and '.join(parts)}."
@@ -251,14 +249,3 @@ class Unaudited:
     name: str
     kind: str
     reason: str
-
-
-def standard_json(value: Any) -> Any:
-    """The value as standard JSON: inf becomes null, and floats keep six digits."""
-    if isinstance(value, dict):
-        return {key: standard_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [standard_json(item) for item in value]
-    if isinstance(value, float):
-        return float(f"{value:.6g}") if math.isfinite(value) else None
-    return value

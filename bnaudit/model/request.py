@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from bnaudit.errors import InputError, choose, listed
-from bnaudit.formats import parse_dtypes
-from bnaudit.ops import BATCH_NORM
+from bnaudit.floats.formats import parse_dtypes
+from bnaudit.norms.ops import BATCH_NORM
 
 CHOICES = ("cast", "bn_fp32", "autocast", "ops", "folded")
 ALWAYS_RUN = CHOICES[:2]  # the advice rests on these
@@ -68,7 +68,7 @@ def parse_operators(given: object) -> tuple[str, ...]:
 
 
 def parse_policies(given: object, operators: tuple[str, ...]) -> tuple[str, ...]:
-    names = [name.lower() for name in listed(given)] + ["ops"] * bool(operators)
+    names = [name.lower() for name in listed(given)] + (["ops"] if operators else [])
     chosen = choose("policy", names or list(ALWAYS_RUN), (*CHOICES, "all"))
     return CHOICES if "all" in chosen else chosen
 

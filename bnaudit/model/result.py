@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bnaudit.errors import InputError, unknown
-from bnaudit.extras import require
-from bnaudit.formats import parse_format
+from bnaudit.floats.formats import parse_format
 from bnaudit.model.policies.advice import Bounds
-from bnaudit.model.records import Advice, Assessment, Layer, Unaudited, standard_json
+from bnaudit.model.records import Advice, Assessment, Layer, Unaudited
 from bnaudit.model.request import AuditRequest
 from bnaudit.store import REPORT
 from bnaudit.store.files import PAGE, FileKind, FolderKind, write_atomically
-from bnaudit.store.versioned import StoredFormat
+from bnaudit.store.versioned import StoredFormat, standard_json
+from bnaudit.system.extras import require
 from bnaudit.wording import counted
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from importlib.metadata import EntryPoint, entry_points
 from pkgutil import iter_modules
 from typing import NoReturn
 
-from bnaudit.case import Case
+from bnaudit.cases.case import Case
 from bnaudit.errors import InputError, unknown
-from bnaudit.ops import BATCH_NORM
+from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.paths import builtin
 from bnaudit.paths.base import FATAL_IN_TORCH, KernelPath, Siblings
 from bnaudit.paths.builtin.torch_cpu import TORCH_CPU

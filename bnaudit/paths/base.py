@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from bnaudit.case import Case, Conventions, Outputs
+from bnaudit.cases.case import Case, Conventions, Outputs
+from bnaudit.cases.recipe import LAYOUTS, MODES, PARAMS, RANKS
 from bnaudit.errors import InputError
-from bnaudit.formats import FORMATS
-from bnaudit.ops import BATCH_NORM, OPS
+from bnaudit.floats.formats import FORMATS
+from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.paths.importing import UserCode
-from bnaudit.recipe import LAYOUTS, MODES, PARAMS, RANKS
 from bnaudit.results import PathInfo
 
 

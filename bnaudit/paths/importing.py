@@ -1,4 +1,7 @@
-"""Importing a user's code as `python FILE` would, apart from other users' files, and noting what it loads."""
+"""Importing a user's code as `python FILE` would, and noting which of their files it loads.
+
+The file's folder stays on sys.path, so the executor gives each folder worker processes of its own.
+"""
 
 import ast
 import hashlib
@@ -19,8 +22,9 @@ from typing import Any
 from bnaudit.errors import InputError
 from bnaudit.wording import one_line
 
-# A sibling never replaces these, which run the audit. torch is never the user's own code, even as a kernel.
+# torch is never the user's own code, even as a kernel.
 _NEVER_OWN = {"torch", "numpy", "bnaudit", "bnaudit_reference", "__main__", *sys.stdlib_module_names}
+_PRIVATE = "_bnaudit_user_"  # starts the name of a file's module, since the file may be called torch.py
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -43,53 +47,22 @@ def _top_level(name: str) -> str:
 
 
 def _location(module: object) -> str:
-    """A module's file, or a namespace package's folder. It avoids attribute hooks, which may import more."""
-    members = getattr(module, "__dict__", {})
-    return str(members.get("__file__") or next(iter(members.get("__path__") or ()), ""))
-
-
-_last_listed: list[str] = []
-
-
-def _is_current(names: list[str]) -> bool:
-    """Imports add to the end of sys.modules, so its length and its last name show any."""
-    return len(names) == len(sys.modules) and names[-1] == next(reversed(sys.modules))
-
-
-def _loaded_modules() -> list[str]:
-    """Listing torch's thousands of modules would take a tenth of a small call."""
-    global _last_listed
-    if not _is_current(_last_listed):
-        _last_listed = list(sys.modules)
-    return _last_listed
+    """A module's file. It avoids attribute hooks, which may import more."""
+    return str(getattr(module, "__dict__", {}).get("__file__") or "")
 
 
 class UserCode:
-    """The modules that make up a user's kernel or model.
+    """The modules that make up a user's kernel."""
 
-    With a `folder`, that comes first in sys.path while the code runs, and what is imported from there is in
-    sys.modules only then. Two folders can thus each have an `impl`, whatever else is installed.
-    """
-
-    def __init__(self, folder: Path | None = None, package: str = "", main: str = "") -> None:
+    def __init__(self, folder: Path | None = None, package: str = "") -> None:
         self.digests: dict[str, str] = {}  # by file, of every module of the user's that has been loaded
         self._package = package if package not in _NEVER_OWN else ""  # own code, even where it is installed
         self._folder = folder
-        self._entries = (
-            [str(folder)] if folder else []
-        )  # of sys.path: the folder, and those that the code adds
-        siblings = {module.name for module in pkgutil.iter_modules(self._entries)}
-        self._siblings = siblings - _NEVER_OWN - {main}  # a file called triton.py still gets the real Triton
-        self._passed_over = siblings - self._siblings
-        self._private: dict[str, ModuleType] = {}
 
     def owns(self, file: str, module: str) -> bool:
         """Whether this module is the user's, and not a library that their code calls."""
         is_beside = self._folder is not None and Path(file).parent == self._folder
         return _top_level(module) == self._package or is_beside or not is_installed(file)
-
-    def is_stale(self) -> bool:
-        return any(file_digest(file) != digest for file, digest in self.digests.items())
 
     def note(self, module: ModuleType | None) -> None:
         """Note a module that is loaded already, and those of the user's that its globals come from."""
@@ -105,63 +78,29 @@ class UserCode:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Let the user's code run, and import whatever it likes."""
-        path_before, hidden = list(sys.path), self._hide_namesakes()
-        sys.path[:0] = self._entries
-        # What a sibling must not replace is found where it usually is, before the folder is searched.
-        finder = _UsualPlace(self._passed_over, path_before)
-        sys.meta_path.insert(0, finder)
-        sys.modules.update(self._private)
-        before = _loaded_modules()
+        """Note whatever the user's code imports meanwhile. Imports add to the end of sys.modules."""
+        before = len(sys.modules)
         try:
             yield
         finally:
-            sys.meta_path.remove(finder)
-            new = set() if _is_current(before) else sys.modules.keys() - before
-            self._take_new_modules(new, path_before)
-            if self._folder:
-                self._entries += [
-                    e for e in dict.fromkeys(sys.path) if e not in (*path_before, *self._entries)
-                ]
-                sys.path[:] = path_before
-            sys.modules.update(hidden)
-
-    def _hide_namesakes(self) -> dict[str, ModuleType]:
-        """Take out of sys.modules whatever has the name of a sibling, and came from elsewhere."""
-        names = {
-            name
-            for name in self._siblings | set(map(_top_level, self._private))
-            if name in sys.modules and (name in self._private or not self._is_sibling(name))
-        }
-        return {n: sys.modules.pop(n) for n in list(sys.modules) if _top_level(n) in names} if names else {}
-
-    def _is_sibling(self, name: str) -> bool:
-        assert self._folder
-        file = Path(_location(sys.modules[name]))
-        return file.parent in (self._folder, self._folder / name)
-
-    def _take_new_modules(self, names: set[str], usual_path: list[str]) -> None:
-        fresh = names - self._private.keys()
-        for name in fresh:
-            self.note(sys.modules[name])
-        if self._folder and fresh:
-            own = [
-                Path(entry).absolute()
-                for entry in sys.path
-                if entry not in usual_path or entry == str(self._folder)
-            ]
-            roots = {top for top in map(_top_level, fresh) if _is_found_in(sys.modules.get(top), own)}
-            self._private |= {name: sys.modules[name] for name in fresh if _top_level(name) in roots}
-        for name in self._private:
-            sys.modules.pop(name, None)
+            if len(sys.modules) > before:
+                for module in list(sys.modules.values())[before:]:
+                    self.note(module)
 
 
-def _is_found_in(module: ModuleType | None, folders: list[Path]) -> bool:
-    """Whether a top-level module lies directly in one of these folders."""
-    if module is None or not (location := _location(module)):
-        return False
-    place = Path(location).absolute()
-    return (place.parent.parent if place.stem == "__init__" else place.parent) in folders
+@contextmanager
+def forgetting_imports() -> Iterator[None]:
+    """For a file that must be imported in the user's own process: its siblings are gone afterwards."""
+    path, known = list(sys.path), set(sys.modules)
+    try:
+        yield
+    finally:
+        folders = [os.path.abspath(entry) + os.sep for entry in sys.path if entry not in path]
+        for name in sys.modules.keys() - known:
+            file = _location(sys.modules[name])
+            if name.startswith(_PRIVATE) or (file.startswith(tuple(folders)) and not is_installed(file)):
+                del sys.modules[name]
+        sys.path[:] = path
 
 
 def _module_of(value: object) -> str:
@@ -169,20 +108,6 @@ def _module_of(value: object) -> str:
         return str(value.__module__)
     except Exception:  # a proxy object may raise anything
         return ""
-
-
-class _UsualPlace:
-    """An import finder for some top-level names, which looks only in the given folders."""
-
-    def __init__(self, names: set[str], folders: list[str]) -> None:
-        self._names, self._folders = names, folders
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        return importlib.machinery.PathFinder.find_spec(name, self._folders) if name in self._names else None
-
-
-_FILES: dict[Path, tuple[ModuleType, UserCode]] = {}
-_FOLDERS: dict[Path, UserCode] = {}
 
 
 def absolute_source(source: str) -> str:
@@ -200,8 +125,14 @@ def absolute_source(source: str) -> str:
     return f"{file}:{name}"
 
 
+def folder_of(source: object) -> Path | None:
+    """That of the file in FILE.py:NAME. None for any other way of giving a kernel."""
+    location = source.rpartition(":")[0] if isinstance(source, str) else ""
+    return Path(location).resolve().parent if location.endswith(".py") else None
+
+
 def import_source(source: str) -> tuple[Any, UserCode]:
-    """The object that FILE.py:NAME or MODULE:NAME names, and the code within which it must run."""
+    """The object that FILE.py:NAME or MODULE:NAME names, and the code that it is part of."""
     location, _, name = absolute_source(source).rpartition(":")
     try:
         module, code = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
@@ -237,24 +168,27 @@ def _import_module(name: str) -> tuple[ModuleType, UserCode]:
 
 def _import_file(given: Path) -> tuple[ModuleType, UserCode]:
     file = given.resolve()  # as Python does, so that a link finds the siblings of its target
-    if file.parent not in _FOLDERS or _FOLDERS[file.parent].is_stale():  # it may be edited between two calls
-        importlib.invalidate_caches()
-        _FOLDERS[file.parent] = UserCode(file.parent, main=file.stem)
-    code = _FOLDERS[file.parent]
-    if file not in _FILES or _FILES[file][1] is not code:
-        # A private name, since the file may be called torch.py.
-        module = ModuleType(f"_bnaudit_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}")
+    for sibling in pkgutil.iter_modules([str(file.parent)]):
+        other = "" if sibling.name in _NEVER_OWN else _location(sys.modules.get(sibling.name))
+        if other and not is_installed(other) and not Path(other).resolve().is_relative_to(file.parent):
+            raise ImportError(
+                f"its folder has a module {sibling.name}, and {other} is loaded under that name"
+            )
+    if str(file.parent) not in sys.path[:1]:
+        sys.path.insert(0, str(file.parent))
+    name = _PRIVATE + hashlib.sha256(bytes(file)).hexdigest()[:12]
+    code = UserCode(file.parent)
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(given)
-        sys.modules[module.__name__] = module
         try:
             with code.running():
                 exec(compile(file.read_bytes(), str(given), "exec", dont_inherit=True), vars(module))
-                code.note(module)
         except BaseException:
-            del sys.modules[module.__name__], _FOLDERS[file.parent]
+            del sys.modules[name]
             raise
-        _FILES[file] = module, code
-    return _FILES[file]
+    code.note(sys.modules[name])
+    return sys.modules[name], code
 
 
 def _relative_import_advice(error: BaseException, file: Path, name: str) -> str:

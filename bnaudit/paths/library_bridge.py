@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from bnaudit.arrays import decode, format_of
-from bnaudit.case import INPUTS, Case, Outputs
-from bnaudit.extras import install_hint
-from bnaudit.formats import FP32
-from bnaudit.ops import OPS
-from bnaudit.outputs import RUNNING_STATISTICS
+from bnaudit.cases.case import INPUTS, Case, Outputs
+from bnaudit.floats.arrays import format_of
+from bnaudit.floats.formats import FP32
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.outputs import RUNNING_STATISTICS
 from bnaudit.paths.base import KernelPath
+from bnaudit.system.extras import install_hint
 
 # Given the arguments of a script's `run`, `threads` and `only_y` as attributes, it returns a function that
 # computes the outputs, the name of what that runs, and the number of threads that the library really has.
@@ -108,8 +108,7 @@ def _run(prepare: Callable[[SimpleNamespace], Prepared], channel_axis: int, case
     given = case.tensors()
     parameter_format = next((format_of(t) for t in given.values() if t.ndim == 1), FP32)
     call = SimpleNamespace(
-        **dict.fromkeys(INPUTS)
-        | {name: decode(t) if t.dtype == np.uint16 else t for name, t in given.items()},
+        **dict.fromkeys(INPUTS) | given,
         op=case.op,
         groups=case.groups,
         training=case.training,
@@ -124,11 +123,10 @@ def _run(prepare: Callable[[SimpleNamespace], Prepared], channel_axis: int, case
         outputs, implementation, threads, seconds = call_library(prepare, call, channel_axis)
     except ImportError as error:  # a broken install says nothing about the kernel
         raise NotImplementedError(f"its library is installed but does not load: {error}") from error
-    arrays = {name: t.view(np.uint16) if t.dtype.name == "bfloat16" else t for name, t in outputs.items()}
     if threads == call.threads:
-        return Outputs({**arrays}, implementation, seconds)
+        return Outputs(outputs, implementation, seconds)
     note = f"ran on {threads} thread(s), not {call.threads}: this library fixes the count when it starts"
-    return Outputs({**arrays}, implementation, notes=(note,))
+    return Outputs(outputs, implementation, notes=(note,))
 
 
 def _script(prepare: partial[Prepared], helpers: Sequence[Callable[..., Any]], channel_axis: int) -> str:
@@ -164,7 +162,7 @@ def library_path(
 
     def in_other_op(op: str) -> dict[str, Any]:
         """These libraries' instance norms have no running statistics."""
-        own = in_layout("contiguous" if OPS[op].axis == -1 else layout)
+        own = in_layout("contiguous" if not OPS[op].has_channels else layout)
         return own | ({"modes": ("train",)} if OPS[op].has_running else {}) | dict(in_other_ops or {})
 
     defaults: dict[str, Any] = {"why_unavailable": library.why_missing, "libraries": library.versions}

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from bnaudit.case import AuditLimitError, Case, MisfitError, NoBackwardError, Outputs
-from bnaudit.ops import OPS
-from bnaudit.outputs import RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.cases.case import AuditLimitError, Case, MisfitError, NoBackwardError, Outputs
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.outputs import RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.paths.device_time import device_seconds
 from bnaudit.paths.torch_tensors import on_device
 from bnaudit.results.declarations import NO_GRADIENT
@@ -40,7 +40,7 @@ def _unpacked(returned: Any, case: Case) -> dict[str, Any]:
     for name in results.keys() & SAVED_STATISTICS:
         if not case.training:
             del results[name]
-        elif results[name] is not None and not case.grouping.pools:  # such as (N, G), or (B, T, 1)
+        elif results[name] is not None and not case.grouping.spans_batch:  # such as (N, G), or (B, T, 1)
             results[name] = results[name].flatten()
     return results
 
@@ -69,11 +69,11 @@ def run_callable(
             results = _unpacked(function(*arguments, **fused), case)
             y, total = results["y"], results.get("x_plus_z")
             if leaves and y.shape == tensors["dy"].shape and y.is_floating_point():
-                is_passed_on = total is not None and total.shape == y.shape and "dsum" in tensors
+                outputs = [(y, tensors["dy"])]
+                if total is not None and total.shape == y.shape and "dsum" in tensors:
+                    outputs.append((total, tensors["dsum"]))
                 try:
-                    results |= _gradients(
-                        leaves, (y, tensors["dy"]), *[(total, tensors.get("dsum"))] * is_passed_on
-                    )
+                    results |= _gradients(leaves, *outputs)
                 except NotImplementedError as error:
                     return results, error
             return results, None

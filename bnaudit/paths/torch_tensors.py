@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from bnaudit.arrays import Array
-from bnaudit.case import AuditLimitError, Case, Outputs, first_channels
-from bnaudit.outputs import OUTPUTS, RUNNING_STATISTICS
+from bnaudit.cases.case import AuditLimitError, Case, Outputs, first_channels
+from bnaudit.cases.strides import element_strides
+from bnaudit.floats.arrays import Array
+from bnaudit.floats.formats import BF16
+from bnaudit.norms.outputs import OUTPUTS, RUNNING_STATISTICS
 from bnaudit.results.measurement import DEVICE_FULL
-from bnaudit.strides import element_strides
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -30,7 +31,7 @@ def _storage(array: Array, offset: int) -> torch.Tensor:
 
 
 def _shared(array: Array) -> torch.Tensor:
-    if array.dtype == np.uint16:
+    if array.dtype == BF16.long_name:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -59,9 +60,8 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach()
     tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).cpu().resolve_neg()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(np.uint16)
-    # uint16 would be mistaken for bfloat16 bits.
-    return (tensor.int() if tensor.dtype == torch.uint16 else tensor).numpy()
+        return tensor.view(torch.int16).numpy().view(BF16.long_name)
+    return tensor.numpy()
 
 
 def equal_bits(first: torch.Tensor, second: torch.Tensor) -> bool:

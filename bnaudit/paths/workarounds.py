@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bnaudit.case import INPUTS, Case, Outputs
-from bnaudit.outputs import OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.cases.case import INPUTS, Case, Outputs
+from bnaudit.norms.ops import OPS, Op
+from bnaudit.norms.outputs import OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 
-_VECTORS = "weight, bias, running_mean, running_var"
+_VECTORS = "weight, bias{running}"  # filled in for the op
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Change:
     layout: str = ""  # that the path must take
     dtype: str = ""  # likewise
     needs_channels: bool = False  # as a batch norm has them
+    reshapes: bool = False
+
+    def torch_code(self, op: Op) -> str:
+        return self.code.format(running=f", {_RUNNING}" if op.has_running else "")
 
     def around(self, run: Callable[[Case], Outputs], case: Case) -> Outputs:
         """Run the changed call, and give its outputs the shapes and dtypes that the caller had before."""
@@ -29,7 +34,7 @@ class Change:
         before = tensors_of(case)
         names: dict[str, Any] = {**dict.fromkeys(INPUTS), **before, "momentum": case.momentum, "torch": torch}
         start = time.perf_counter()
-        exec(self.code, names)
+        exec(self.torch_code(OPS[case.op]), names)
         seconds = time.perf_counter() - start
         after = {name: names[name] for name in INPUTS if names[name] is not None}
         arrays: dict[str, Any] = {name: to_numpy(tensor) for name, tensor in after.items()}
@@ -127,11 +132,13 @@ CHANGES = {
         "Reshape x and dy to (N, C, -1, 1)",
         _each("x, dy, z", "t.reshape(*t.shape[:2], -1, 1)"),
         needs_channels=True,
+        reshapes=True,
     ),
     "rank 3": Change(
         "Reshape x and dy to (N, C, -1)",
         _each("x, dy, z", "t.reshape(*t.shape[:2], -1)"),
         needs_channels=True,
+        reshapes=True,
     ),
     "fp32": _widened("fp32", "float32"),
     "fp64": _widened("fp64", "float64"),

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from bnaudit.ops import OPS
+from bnaudit.norms.ops import OPS
 from bnaudit.report.choices import CHOICES, Cost, cost_of
 from bnaudit.report.grades import GradeGroup, GradeRow, grade_groups
 from bnaudit.report.recommendation import Sentence, best_row, recommendation
-from bnaudit.report.steps import StepTable, about_persistent_mode, step_tables
+from bnaudit.report.stepped_layers import StepTable, about_persistent_mode, step_tables
 from bnaudit.report.stress import StressGroup, ordinary_failures, stress_groups
 from bnaudit.results import PathInfo, RunData, Tally
 from bnaudit.results.severity import GRAVE_VERDICTS
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 from bnaudit.wording import abridged_list, counted, joined, relative
 
 _MOST_AVOIDED = 3
@@ -120,11 +120,10 @@ def _about_stress(run: RunData, recommended: Sequence[GradeRow]) -> Sentence:
     measured = [result for result in run.results if result.cases]
     if not measured:
         has_extreme = any(tally.cases for result in run.results for tally in result.by_range.values())
-        return Sentence(
-            f"Nothing was measured{' in a range that counts' * has_extreme},", "so nothing has passed."
-        )
+        lead = "Nothing was measured in a range that counts," if has_extreme else "Nothing was measured,"
+        return Sentence(lead, "so nothing has passed.")
     is_partial = any(not result.coverage.is_full for result in measured)
-    scope = " The stress test covers part of the work only; its table says which." * is_partial
+    scope = " The stress test covers part of the work only; its table says which." if is_partial else ""
     faulty = list(dict.fromkeys(result.path for result in measured if result.total.failing))
     if not faulty:
         cases = counted(sum(result.cases for result in measured), "deliberately hard case")
@@ -132,9 +131,8 @@ def _about_stress(run: RunData, recommended: Sequence[GradeRow]) -> Sentence:
     who = "every path" if len(faulty) == len({r.path for r in measured}) > 1 else abridged_list(faulty)
     every = [m for result in measured for m in run.counted(result.target)]
     chosen = [m for row in recommended for m in row.all_cases] or every
-    subject = (
-        "In all" if len(chosen) == len(every) else f"With the choice{'s' * (len(recommended) > 1)} above"
-    )
+    choices = "With the choices above" if len(recommended) > 1 else "With the choice above"
+    subject = "In all" if len(chosen) == len(every) else choices
     tally, wrong = Tally.of(chosen), ordinary_failures(chosen)[0]
     verb = "fails" if tally.failing < 2 else "fail"
     said = f"{subject}, {_count(tally.failing)} of {counted(tally.cases, 'case')} {verb}"

@@ -4,7 +4,7 @@ from base64 import b64encode
 from collections.abc import Sequence
 from functools import partial
 
-from bnaudit.recipe import COUNTED_RANGES
+from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.report import charts, overview, trend
 from bnaudit.report.causes import is_counted
 from bnaudit.report.cells import EVERY_OUTPUT, outputs_in
@@ -15,7 +15,6 @@ from bnaudit.report.speed import timing_tables
 from bnaudit.report.statistics import BIN_LABELS, PERCENTILES
 from bnaudit.results import RunData
 from bnaudit.results.bug_report import bug_report
-from bnaudit.results.contract import contracts
 from bnaudit.results.measurement import FAULTS
 from bnaudit.results.regression import Rule
 from bnaudit.results.root_causes import SAME_AS_TORCH
@@ -30,7 +29,6 @@ def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
         **overview.first_screen(run),
         series=_series(runs, names) if len(runs) > 1 else None,
         environment=overview.environment(run),
-        contracts=contracts(run) if run.root_causes else [],
         bug_report=bug_report,
         counted_findings=[finding for finding in run.findings if is_counted(finding)],
         SAME_AS_TORCH=SAME_AS_TORCH,

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from bnaudit.recipe import COUNTED_RANGES
+from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.results import Finding, RootCause, RunData
 from bnaudit.results.root_causes import KINDS, NONE_FOUND, STAGE_NAMES
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import OWN
 from bnaudit.wording import dimensions, joined
 

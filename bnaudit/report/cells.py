@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bnaudit.formats import Format
-from bnaudit.outputs import OUTPUT_NAMES
+from bnaudit.floats.formats import Format
+from bnaudit.norms.outputs import OUTPUT_NAMES
 from bnaudit.report.palette import SHARE_EDGES
 from bnaudit.results import LIMIT, Finding, Measurement, Tally, bits_lost
 from bnaudit.results.severity import Severity, too_small_to_see
@@ -98,7 +98,9 @@ class Cell:
             return "crash" if self.verdict == "crashed" else "NaN" if self.non_finite else "fault"
         if self.verdict == "sound" or self.share > 1:
             return "ok" if self.verdict == "sound" else ">100%"
-        return ("<1" if self.size_ulps < 1 else compact(self.size_ulps)) + "!" * (self.verdict == "wrong")
+        return ("<1" if self.size_ulps < 1 else compact(self.size_ulps)) + (
+            "!" if self.verdict == "wrong" else ""
+        )
 
     def describe(self) -> str:
         """The label in words."""
@@ -109,7 +111,7 @@ class Cell:
         if self.verdict == "sound" or self.share > 1:
             return "sound" if self.verdict == "sound" else "off by more than the output's size"
         if self.size_ulps < 1:
-            return "off by under 1 ULP" + ", too small to see" * self.too_small_to_see
+            return "off by under 1 ULP" + (", too small to see" if self.too_small_to_see else "")
         return f"off by {compact(self.size_ulps)} ULP"
 
 

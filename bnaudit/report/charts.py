@@ -6,9 +6,9 @@ from functools import partial
 
 from markupsafe import Markup
 
-from bnaudit.outputs import OUTPUT_NAMES
+from bnaudit.norms.outputs import OUTPUT_NAMES
 from bnaudit.report import plots
-from bnaudit.report.figures import SIZE, embed, embed_layers, new_figure, styled
+from bnaudit.report.figures import SIZE, embed, new_figure, styled
 from bnaudit.report.maps import growth, growth_with_terms, worst_growth
 from bnaudit.report.trend import mean_bits
 from bnaudit.results import RunData, Target
@@ -30,11 +30,13 @@ def growth_charts(run: RunData) -> dict[Target, Markup]:
         figure.subplots_adjust(_LEFT / SIZE[0], _BOTTOM / SIZE[1], 0.69, 1 - _TOP / SIZE[1])
         ax = figure.add_subplot()
         plots.growth_frame(ax, sizes, outputs)
-        layers = {
-            f"The ratio against n by {' '.join(target)}": plots.growth_curves(ax, own)
-            for target, own in curves.items()
-        }
-        return dict(zip(curves, embed_layers(figure, layers), strict=True))
+        drawn = {}
+        for target, own in curves.items():
+            artists = plots.growth_curves(ax, own)
+            drawn[target] = embed(figure, f"The ratio against n by {' '.join(target)}")
+            for artist in artists:
+                artist.remove()
+        return drawn
 
 
 def rival_growth_charts(run: RunData) -> dict[Target, Markup]:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bnaudit.paths import siblings_of
+from bnaudit.report.common_cases import shared
 from bnaudit.report.grades import GradeRow, in_prose
-from bnaudit.report.sharing import shared
 from bnaudit.report.speed import timings
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import Grading, graded
 from bnaudit.wording import relative, times
 

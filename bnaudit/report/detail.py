@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from bnaudit.recipe import RANGES
+from bnaudit.cases.recipe import RANGES
 from bnaudit.report.cells import Cell, outputs_in
 from bnaudit.report.grades import row_name
 from bnaudit.report.maps import on_grid
 from bnaudit.report.statistics import ErrorStatistics, error_statistics
 from bnaudit.results import Measurement, Result, RunData
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import Grading, WorkloadResult
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from bnaudit.ops import BATCH_NORM
-from bnaudit.outputs import BACKWARD
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.outputs import BACKWARD
 from bnaudit.report.stress import ordinary_failures
 from bnaudit.results import Measurement, RunData, Target
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import OWN, Grading, WorkloadResult, rounding_of, worst_grading
 from bnaudit.wording import joined, relative
 
@@ -74,8 +74,9 @@ class GradeRow:
         """How its work differs from the others'."""
         lacking = self.lacks_gradients
         passes = "forward only" + ("" if self.is_forward_only else f" on {joined(lacking)}")
-        has_relu = all(m.recipe.op == BATCH_NORM for m in self.measurements)
-        return "; ".join([*[f"with add{' and ReLU' * has_relu}"] * self.fused, *[passes] * bool(lacking)])
+        has_relu = all(OPS[m.recipe.op].fuses_relu for m in self.measurements)
+        fusion = "with add and ReLU" if has_relu else "with add"
+        return "; ".join(words for words, applies in ((fusion, self.fused), (passes, lacking)) if applies)
 
     def workloads(self, grade: str) -> list[str]:
         return [name for name, cell in self.cells.items() if cell.grade == grade]

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from bnaudit.inputs.other_ops import TERMS
-from bnaudit.outputs import GRADIENT_SUMS
+from bnaudit.norms.outputs import GRADIENT_SUMS
 from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
-from bnaudit.report.sharing import shared
+from bnaudit.report.common_cases import shared
 from bnaudit.results import Measurement, RunData, Target
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 from bnaudit.wording import compact, number
 
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from bnaudit.recipe import RANGES
+from bnaudit.cases.recipe import RANGES
 from bnaudit.report import causes, grades, stress
 from bnaudit.report.answer import Answer
 from bnaudit.report.cells import Cell
 from bnaudit.results import Finding, Result, RunData
-from bnaudit.results.workloads import Workload
+from bnaudit.results.plan import Workload
 from bnaudit.wording import dimensions, joined
 
 _MOST_SHAPES = 4  # that are spelled out, if they are all that there are
@@ -42,8 +42,10 @@ def share_of_layers(run: RunData) -> str:
     """Empty if every layer was taken."""
     taken = sum(min(len(workload.layers), workload.known_layers) for workload in run.plan.workloads)
     known = sum(workload.known_layers for workload in run.plan.workloads)
-    return f"The {run.plan.preset} preset takes {taken} of these networks' {known} layer shapes." * (
-        taken < known
+    return (
+        f"The {run.plan.preset} preset takes {taken} of these networks' {known} layer shapes."
+        if taken < known
+        else ""
     )
 
 
@@ -53,7 +55,9 @@ def layers_of(workload: Workload) -> str:
         batches = joined([f"{batch:,}" for batch in sorted({shape[0] for shape in workload.layers})])
         return f"all {workload.known_layers} shapes, at batch {batches}"
     shapes = joined([dimensions(shape) for shape in workload.layers])
-    return shapes + f" (of {workload.known_layers} shapes)" * (len(workload.layers) < workload.known_layers)
+    return shapes + (
+        f" (of {workload.known_layers} shapes)" if len(workload.layers) < workload.known_layers else ""
+    )
 
 
 def cases_with_verdict(run: RunData, result: Result) -> int:

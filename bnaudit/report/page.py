@@ -7,10 +7,11 @@ from functools import cache
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from bnaudit import __version__, wording
-from bnaudit.ops import OPS
+from bnaudit import wording
+from bnaudit.norms.ops import OPS
 from bnaudit.report import palette
 from bnaudit.results import LIMIT
+from bnaudit.system.version import __version__
 
 _FILTERS = (
     wording.number, wording.compact, wording.percent, wording.capped, wording.relative, wording.digits,

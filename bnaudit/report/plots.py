@@ -13,7 +13,8 @@ from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from bnaudit.outputs import OUTPUT_NAMES
+from bnaudit.norms.outputs import OUTPUT_NAMES
+from bnaudit.report.axes import legend
 from bnaudit.report.cells import TOP_BITS, Cell
 from bnaudit.report.maps import HeatMap
 from bnaudit.report.palette import DASHES, LIGHT, MARKERS, SERIES
@@ -29,13 +30,6 @@ def title(ax: Axes, text: str) -> None:
     ax.set_title(printable(text), parse_math=False, loc="left", fontsize="medium")
 
 
-def legend(ax: Axes, entries: Mapping[str, Artist], **placing: Any) -> None:
-    placing = placing or {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-    labels = [printable(name) for name in entries]
-    for text in ax.legend(list(entries.values()), labels, frameon=False, fontsize=10, **placing).get_texts():
-        text.set_parse_math(False)
-
-
 def heat_map(ax: Axes, data: HeatMap, across: str, down: str) -> None:
     ax.imshow(
         [[to_rgb(LIGHT[loss.fill if loss else "paper"]) for loss in row] for row in data.cells], aspect="auto"
@@ -46,10 +40,11 @@ def heat_map(ax: Axes, data: HeatMap, across: str, down: str) -> None:
                 ax.text(x, y, loss.label(), ha="center", va="center", fontsize=8, color=LIGHT[loss.ink])
     starred = {x for x, extreme in enumerate(data.extreme) if extreme}
     ax.set_xticks(
-        range(len(data.columns)), [name + "*" * (x in starred) for x, name in enumerate(data.columns)]
+        range(len(data.columns)),
+        [name + ("*" if x in starred else "") for x, name in enumerate(data.columns)],
     )
     ax.set_yticks(range(len(data.rows)), [printable(str(name)) for name in data.rows], parse_math=False)
-    ax.set(xlabel=across + " (* extreme: does not count)" * bool(starred), ylabel=down)
+    ax.set(xlabel=across + (" (* extreme: does not count)" if starred else ""), ylabel=down)
     ax.set_xticks([x + 0.5 for x in range(len(data.columns) - 1)], minor=True)
     ax.set_yticks([y + 0.5 for y in range(len(data.rows) - 1)], minor=True)
     ax.grid(visible=False)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from bnaudit.ops import BATCH_NORM
+from bnaudit.norms.ops import OPS
 from bnaudit.report.choices import Cost
 from bnaudit.report.grades import GradeRow, figure
 from bnaudit.results import RootCause, RunData, Target
@@ -103,7 +103,7 @@ def recommendation(
         for root in bugs[:1]
     )
     if best.fused:
-        formula = "relu(BN(x) + z)" if run.plan.op == BATCH_NORM else "norm(x + z)"
+        formula = "relu(BN(x) + z)" if OPS[run.plan.op].fuses_relu else "norm(x + z)"
         why.append(f"It computes {formula}, so it serves only such layers.")
     if peers := _peers(best, rows):
         why.append(f"Accurate on the same workloads: {abridged_list(peers)}.")

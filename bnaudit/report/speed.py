@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from bnaudit.report.cells import Cell
+from bnaudit.report.common_cases import Name, shared
 from bnaudit.report.grades import has_gradients, row_name
-from bnaudit.report.sharing import Name, shared
 from bnaudit.results import Measurement, RunData, Target
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 
 
 @dataclass(frozen=True)
@@ -89,5 +89,5 @@ def timing_tables(run: RunData) -> list[TimingTable]:
 
 
 def _timed_path(run: RunData, target: Target, layout: str, measurements: Sequence[Measurement]) -> TimedPath:
-    name = row_name(run, target.path, layout) + ", cast" * (target.chosen_params == "cast")
+    name = row_name(run, target.path, layout) + (", cast" if target.chosen_params == "cast" else "")
     return TimedPath(target, name, run.path_info(target.path).fused, _by_threads(measurements))

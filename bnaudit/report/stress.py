@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bnaudit.recipe import ORDINARY_RANGES
+from bnaudit.cases.recipe import ORDINARY_RANGES
 from bnaudit.report.cells import outputs_in
+from bnaudit.report.common_cases import shared
 from bnaudit.report.maps import on_grid
-from bnaudit.report.sharing import shared
 from bnaudit.results import Measurement, Result, RunData, Tally, Target
 from bnaudit.results.severity import GRAVE_VERDICTS
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from bnaudit.recipe import COUNTED_RANGES, Recipe
+from bnaudit.cases.recipe import COUNTED_RANGES, Recipe
 from bnaudit.report.cells import Cell
 from bnaudit.results import Finding, Measurement, Result, RunData, Target
 from bnaudit.results.case_errors import DECLINED, CaseErrors

@@ -2,12 +2,12 @@
 
 import re
 
-from bnaudit import __version__
-from bnaudit.ops import OPS
-from bnaudit.outputs import OUTPUTS
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.outputs import OUTPUTS
 from bnaudit.results.measurement import FAULTS, Measurement
 from bnaudit.results.root_causes import KINDS, NONE_FOUND, STAGE_NAMES, WORKAROUND_FLAG, RootCause
 from bnaudit.results.run import RunData
+from bnaudit.system.version import __version__
 from bnaudit.wording import abridged, counted, printable
 
 _MARKUP = re.compile(r"([\\`*_\[\]<>|&~#@])")
@@ -46,8 +46,11 @@ def bug_report(run: RunData, root: RootCause) -> str:
         + _text(", ".join(dict.fromkeys(str(finding.target) for finding in findings)))
         + ".",
         "To reproduce": _block(example.script, "python")
-        + f"\n\nIt reads its inputs from {_text(data)}, which must lie beside it under its own name."
-        * bool(data),
+        + (
+            f"\n\nIt reads its inputs from {_text(data)}, which must lie beside it under its own name."
+            if data
+            else ""
+        ),
         "Got and expected": _block(_got_and_expected(example.smallest, example.output)),
         "Cause": f"A {KINDS[root.kind]}, which starts in {STAGE_NAMES[root.stage]}. {_text(root.evidence)}"
         f"\n\nSuggested fix: {_text(root.remedy)}",

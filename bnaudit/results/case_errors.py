@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context, Decimal
 
-from bnaudit.recipe import Recipe
+from bnaudit.cases.recipe import Recipe
 from bnaudit.results import LIMIT, Measurement, OutputError, PathInfo, Severity
 from bnaudit.results.measurement import FAULTS
 from bnaudit.results.severity import WRONG_SHARE

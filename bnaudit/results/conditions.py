@@ -2,11 +2,11 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from bnaudit.results.facts import FLAGS, QUANTITIES, facts_of
+from bnaudit.results.call_facts import FLAGS, QUANTITIES, facts_of
 from bnaudit.results.measurement import Measurement
+from bnaudit.system.records import Record
 from bnaudit.wording import joined, number
 
 _ALWAYS = "on any input: no condition was found"
@@ -22,8 +22,7 @@ _RELATIONS: dict[str, Callable[[Any, float], Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Condition:
+class Condition(Record, frozen=True):
     fact: str
     relation: str
     value: float
@@ -58,8 +57,7 @@ _AS_ADVERBS = {
 }
 
 
-@dataclass(frozen=True)
-class Conditions:
+class Conditions(Record, frozen=True):
     """All are necessary. Together they need not be enough."""
 
     clauses: tuple[Clause, ...] = ()
@@ -88,5 +86,5 @@ class Conditions:
         # A comma marks where a clause with "or" or "and" in it ends.
         is_compound = any(" or " in words or " and " in words for words in others)
         listed = ", and ".join(others) if is_compound else joined(others)
-        parts = [*adverbs, *[f"when {listed}"] * bool(others)]
+        parts = [*adverbs, *([f"when {listed}"] if others else [])]
         return f"only {', '.join(parts)}" if parts else _ALWAYS if self.were_sought else _NOT_SOUGHT

@@ -3,15 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from bnaudit.ops import BATCH_NORM, OPS
-from bnaudit.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
-from bnaudit.recipe import COUNTED_RANGES, LAYOUTS, MODES, PARAMS, RANGES, Recipe
+from bnaudit.cases.recipe import COUNTED_RANGES, LAYOUTS, MODES, PARAMS, RANGES, Recipe
+from bnaudit.norms.ops import BATCH_NORM, OPS
+from bnaudit.norms.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.results.plan import PathInfo, Plan
 from bnaudit.wording import counted, joined
-
-if TYPE_CHECKING:
-    from bnaudit.results.run import PathInfo, Plan
 
 _MOST_SHAPES = 4  # that are spelled out
 _MOST_KINDS = 3  # of declined cases, likewise
@@ -58,7 +56,7 @@ class Coverage:
 
     @classmethod
     def of(
-        cls, attempts: Sequence[Attempt], path: "PathInfo", plan: "Plan", *, known_crashes: bool = False
+        cls, attempts: Sequence[Attempt], path: PathInfo, plan: Plan, *, known_crashes: bool = False
     ) -> "Coverage":
         """`known_crashes` is for a verdict that lets an old crash pass, which then is a gap."""
         ran = [attempt for attempt in attempts if not attempt.is_declined]
@@ -118,7 +116,7 @@ class Coverage:
             return self.scope
         layouts = joined([name.replace("_", "-") for name in self.layouts])
         other = f"C = {self.largest_channels:,}"
-        other = other if self.op == BATCH_NORM else f"{self.most_terms:,} terms in a parameter's gradient"
+        other = other if OPS[self.op].spans_batch else f"{self.most_terms:,} terms in a parameter's gradient"
         return f"{self.scope}; {layouts}, up to n = {self.largest_n:,} and {other}"
 
     def to_json(self) -> dict[str, Any]:
@@ -163,7 +161,8 @@ def _kinds_of(recipe: Recipe) -> Iterator[str]:
 def _declines(measured: Sequence[Recipe], declined: Sequence[Recipe]) -> Iterator[str]:
     """Name the kinds of case that were declined without exception, the largest first, and count the rest."""
     if not declined or not measured:
-        yield from [f"declined all {counted(len(declined), 'case')}"] * bool(declined)
+        if declined:
+            yield f"declined all {counted(len(declined), 'case')}"
         return
     taken = {kind for recipe in measured for kind in _kinds_of(recipe)}
     sizes: dict[str, Callable[[Recipe], int]] = {
@@ -192,19 +191,19 @@ def _declines(measured: Sequence[Recipe], declined: Sequence[Recipe]) -> Iterato
 def _is_owed(name: str, recipe: Recipe, fused: bool) -> bool:
     """Whether a complete kernel gives this output for the case."""
     output = OUTPUTS[name]
-    if name in ("dbias", "save_mean") and not OPS[recipe.op].centred:
+    if name not in OPS[recipe.op].outputs(fused):
         return False
     if output.role == "running":
         return (
             recipe.training and recipe.running != "absent" and recipe.n > 1 and recipe.autograd == "enabled"
         )
     if output.role == "gradient":
-        exists = recipe.weights != "absent" if output.per_channel else fused or name != "dz"
+        exists = recipe.weights != "absent" or not output.per_channel
         return exists and recipe.autograd == "enabled" and output.input not in recipe.frozen
     return output.role == "result" or (recipe.training and recipe.n > 1 and recipe.autograd == "enabled")
 
 
-def _missing_outputs(answered: Sequence[Attempt], path: "PathInfo") -> Iterator[str]:
+def _missing_outputs(answered: Sequence[Attempt], path: PathInfo) -> Iterator[str]:
     for group, names in _OUTPUT_GROUPS.items():
         owing = [
             (a, owed) for a in answered if (owed := {n for n in names if _is_owed(n, a.recipe, path.fused)})
@@ -216,7 +215,7 @@ def _missing_outputs(answered: Sequence[Attempt], path: "PathInfo") -> Iterator[
         if not short or (names is SAVED_STATISTICS and not given):  # those are optional, but not by halves
             continue
         if not given:
-            yield f"no {group}" + " (it is forward only)" * (names is BACKWARD and not path.backward)
+            yield f"no {group}" + (" (it is forward only)" if names is BACKWARD and not path.backward else "")
         elif modes:
             yield f"no {group} in {'training' if True in modes else 'eval'}"
         elif never:
@@ -226,7 +225,7 @@ def _missing_outputs(answered: Sequence[Attempt], path: "PathInfo") -> Iterator[
             yield f"{joined(lacking, 'or')} left out of {counted(len(short), 'case')}"
 
 
-def _declared_limits(path: "PathInfo", plan: "Plan") -> Iterator[str]:
+def _declared_limits(path: PathInfo, plan: Plan) -> Iterator[str]:
     # A built-in path with one layout stands for that layout, and its siblings have the others.
     if (path.is_kernel or len(path.layouts) > 1) and not set(plan.layouts) <= set(path.layouts):
         yield f"it takes only {joined([name.replace('_', '-') for name in path.layouts])} tensors"
@@ -235,7 +234,7 @@ def _declared_limits(path: "PathInfo", plan: "Plan") -> Iterator[str]:
         yield "few shapes, since it compiles each one"
 
 
-def _narrowing(plan: "Plan") -> Iterator[str]:
+def _narrowing(plan: Plan) -> Iterator[str]:
     if not set(COUNTED_RANGES) <= set(plan.ranges):
         yield f"only {joined(plan.ranges)} inputs"
     if plan.layouts != LAYOUTS:
@@ -245,7 +244,8 @@ def _narrowing(plan: "Plan") -> Iterator[str]:
     if len(plan.shapes) > _MOST_SHAPES:
         yield f"only the {len(plan.shapes)} shapes given"
     elif plan.shapes:
-        yield f"only shape{'s' * (len(plan.shapes) > 1)} {joined([str(shape) for shape in plan.shapes])}"
+        noun = "shapes" if len(plan.shapes) > 1 else "shape"
+        yield f"only {noun} {joined([str(shape) for shape in plan.shapes])}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -260,9 +260,7 @@ class Demands:
     require_all: bool = False  # no case may be declined, but by declaration
 
     @classmethod
-    def of(
-        cls, plan: "Plan", dtype: str, outputs: Sequence[str] = (), require_all: bool = False
-    ) -> "Demands":
+    def of(cls, plan: Plan, dtype: str, outputs: Sequence[str] = (), require_all: bool = False) -> "Demands":
         return cls(
             outputs=tuple(outputs),
             ranges=plan.ranges if "ranges" in plan.named else (),
@@ -276,7 +274,7 @@ class Demands:
         """Without the extreme range in fp16, all of whose values are within the wide one."""
         return replace(self, ranges=tuple(r for r in self.ranges if (r, dtype) != ("extreme", "fp16")))
 
-    def shared(self, path: "PathInfo", taken: Collection[str] = LAYOUTS) -> "Demands":
+    def shared(self, path: PathInfo, taken: Collection[str] = LAYOUTS) -> "Demands":
         """For a built-in path among others, which need not have the layouts that they have `taken`."""
         if path.is_kernel:
             return self

@@ -1,16 +1,13 @@
 """The declarations that would rule out a kernel's crashes and declines, as its measurements show them."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from bnaudit.formats import FORMATS
-from bnaudit.recipe import LAYOUTS, MODES, OPTIONAL_TENSORS, PARAMS, RANKS, Recipe
+from bnaudit.cases.recipe import LAYOUTS, MODES, OPTIONAL_TENSORS, PARAMS, RANKS, Recipe
+from bnaudit.floats.formats import FORMATS
 from bnaudit.results.measurement import Measurement
-from bnaudit.results.summary import grouped
+from bnaudit.results.run import RunData
+from bnaudit.results.tally import grouped
 from bnaudit.wording import counted, joined
-
-if TYPE_CHECKING:
-    from bnaudit.results.run import RunData
 
 Options = tuple[tuple[str, object], ...]  # of bnaudit.kernel
 NO_GRADIENT = (

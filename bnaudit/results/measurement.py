@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, fields
-from functools import cache
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
-from bnaudit.formats import Format
-from bnaudit.outputs import OUTPUT_NAMES
-from bnaudit.recipe import MOST_THREADS, Recipe
+from bnaudit.cases.recipe import MOST_THREADS, Recipe
+from bnaudit.floats.formats import Format
+from bnaudit.norms.outputs import OUTPUT_NAMES
 from bnaudit.results.severity import LIMIT, WRONG_SHARE, Severity, is_visible, worst_verdict
+from bnaudit.system.records import Record
 from bnaudit.wording import gist, joined, number
 
 MEASURE_VERSION = 2
@@ -34,17 +33,6 @@ FAULTS = {
     "changed_input": "the call changed its input",
     "second_call": "a second identical call is off",
 }
-
-
-@cache
-def _defaults(kind: Any) -> dict[str, Any]:
-    return {f.name: f.default for f in fields(kind)}
-
-
-def without_defaults(record: Any) -> dict[str, Any]:
-    """A dataclass's fields for storing, less those that reading would fill in the same way."""
-    defaults = _defaults(record.__class__)
-    return {name: value for name, value in vars(record).items() if value != defaults[name]}
 
 
 class Target(NamedTuple):
@@ -74,8 +62,7 @@ class Target(NamedTuple):
         return f"{self.path} {self.dtype}{' (cast parameters)' if self.chosen_params == 'cast' else ''}"
 
 
-@dataclass(frozen=True)
-class OutputError:
+class OutputError(Record, frozen=True):
     """How far one output is from exact. Every figure is finite, and is taken over the finite elements."""
 
     verdict: str
@@ -139,12 +126,11 @@ def why_inconclusive(outputs: Sequence[str], offset: float, n: int) -> str:
     )
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(Record, frozen=True):
     path: str
     recipe: Recipe
     verdict: str  # one of MEASURED_VERDICTS, or `unsupported`
-    outputs: dict[str, OutputError] = field(default_factory=dict)
+    outputs: dict[str, OutputError] = {}
     fault: str = ""  # of the call as a whole: `changed_input` or `second_call`
     message: str = ""  # a traceback, the reason for declining, or the detail of a fault
     digest: str = ""  # of the input bits
@@ -200,5 +186,5 @@ class Measurement:
         return any(self.outputs[name].exceeds(limit) for name in outputs if name in self.outputs)
 
     def to_json(self) -> dict[str, Any]:
-        outputs = {name: without_defaults(error) for name, error in self.outputs.items()}
-        return {**without_defaults(self), "recipe": self.recipe.to_json(), "outputs": outputs}
+        outputs = {name: error.changed_fields() for name, error in self.outputs.items()}
+        return {**self.changed_fields(), "recipe": self.recipe.to_json(), "outputs": outputs}

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bnaudit.cases.recipe import Recipe
 from bnaudit.errors import InputError, choose
-from bnaudit.outputs import OUTPUT_NAMES, SAVED_STATISTICS
-from bnaudit.recipe import Recipe
+from bnaudit.norms.outputs import OUTPUT_NAMES, SAVED_STATISTICS
 from bnaudit.results import LIMIT
 from bnaudit.results.case_errors import CRASHED, DECLINED, MEASURED, CaseErrors, CoarseError
 

@@ -1,14 +1,14 @@
 """One defect of one implementation, whichever paths, dtypes and params it shows in."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from bnaudit.ops import BATCH_NORM
-from bnaudit.outputs import STAGES
-from bnaudit.results.analysis import Finding
+from bnaudit.norms.ops import BATCH_NORM
+from bnaudit.norms.outputs import STAGES
 from bnaudit.results.conditions import Conditions
+from bnaudit.results.findings import Finding
 from bnaudit.results.measurement import Measurement
+from bnaudit.system.records import Record
 from bnaudit.wording import counted, number, relative
 
 KINDS = {"logic": "logic bug", "precision": "precision trade-off"}
@@ -25,8 +25,7 @@ NONE_FOUND = "none found"
 SAME_AS_TORCH = "PyTorch's own kernel fails this case too, in the same way."
 
 
-@dataclass(frozen=True)
-class Workaround:
+class Workaround(Record, frozen=True):
     """A change that the caller can make, and how it did on inputs that fail without it."""
 
     words: str
@@ -48,8 +47,7 @@ class Workaround:
         return f"{self.words}. It mends {share}; {error}{time}.{rest}"
 
 
-@dataclass(frozen=True)
-class RootCause:
+class RootCause(Record, frozen=True):
     id: str  # R1 is the most harmful
     kind: Literal["logic", "precision"]
     cause: str
@@ -57,14 +55,14 @@ class RootCause:
     title: str
     evidence: str
     remedy: str  # for the kernel's author
-    conditions: dict[str, Conditions] = field(repr=False)  # by path. The first is the one that `when` gives
-    identity: tuple[str, ...] = field(repr=False)  # equal in two shards that found the same defect
+    conditions: dict[str, Conditions]  # by path. The first is the one that `when` gives
+    identity: tuple[str, ...]  # equal in two shards that found the same defect
     findings: tuple[str, ...] = ()  # ids. The first holds the example
     repro: str = ""  # that finding's script
-    tested_workaround: Workaround | None = field(default=None, repr=False)
+    tested_workaround: Workaround | None = None
     inherited_by: tuple[str, ...] = ()  # the paths that have it from a kernel that they call
     same_as_torch: bool = False
-    op: str = field(default=BATCH_NORM, repr=False)
+    op: str = BATCH_NORM
 
     def __post_init__(self) -> None:
         if self.stage not in STAGES or not self.conditions:
@@ -105,8 +103,7 @@ class RootCause:
         if not own:
             return None
         conditions = {finding.path: self.conditions[finding.path] for finding in own}
-        return replace(
-            self,
+        return self.but(
             conditions=conditions,
             findings=tuple(finding.id for finding in own),
             evidence=self.evidence if own[0].id == self.findings[0] else own[0].evidence,
@@ -121,6 +118,3 @@ class RootCause:
             **{name: getattr(self, name) for name in names.split()},
             **{name: list(getattr(self, name)) for name in ("findings", "paths", "inherited_by")},
         }
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)

@@ -1,33 +1,19 @@
 """A path's grade on the layers of a real network."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from bnaudit.outputs import FULL_SIZE, OUTPUT_NAMES
-from bnaudit.recipe import Recipe
+from bnaudit.cases.recipe import Recipe
+from bnaudit.norms.outputs import FULL_SIZE, OUTPUT_NAMES
 from bnaudit.results.measurement import FAULTS, Measurement, OutputError, Target
-from bnaudit.results.summary import grouped
+from bnaudit.results.plan import PathInfo, Workload
 from bnaudit.wording import dimensions
-
-if TYPE_CHECKING:
-    from bnaudit.results.run import PathInfo, RunData
 
 OWN = "shape"  # the workload that --shape makes
 GRADES = ("accurate", "degraded", "not_run", "broken")  # a later one stands over an earlier
 ROUNDINGS_ALLOWED = 2
 BROKEN_ABOVE = 0.05
-
-
-@dataclass(frozen=True)
-class Workload:
-    """The layers that a run takes of one network."""
-
-    name: str
-    summary: str
-    layers: tuple[tuple[int, ...], ...]
-    known_layers: int  # the distinct shapes that the network has, at its usual batch
-    training: bool = True
 
 
 class Grading(NamedTuple):
@@ -142,8 +128,8 @@ class WorkloadResult:
         }
 
 
-def _in_layout(
-    workload: Workload, path: "PathInfo", measurements: Sequence[Measurement], why_missing: str
+def graded_layers(
+    workload: Workload, path: PathInfo, measurements: Sequence[Measurement], why_missing: str
 ) -> Grading:
     each = [graded(measurements)] if measurements else []
     tried = {m.recipe.shape for m in measurements}
@@ -151,24 +137,3 @@ def _in_layout(
         why = path.rules_out_call(Recipe(shape=missing[0], training=workload.training))
         each.append(Grading("not_run", reason=why or f"{dimensions(missing[0])} was not run: {why_missing}"))
     return worst_grading(each)
-
-
-def results_of(run: "RunData") -> Iterator[WorkloadResult]:
-    timed = [m for m in run.measurements if m.stage == "timing"]
-    groups = grouped(timed, lambda m: (m.series, m.target, m.threads))
-    counts = sorted({m.threads for m in timed}) or [run.plan.threads]
-    why_missing = "see the run's remarks" if run.whole else "this is not the whole run"
-    for workload in run.plan.workloads:
-        for target in run.targets:
-            path = run.path_info(target.path)
-            layouts = run.plan.workload_layouts(path)
-            why_not = path.unavailable.get(target.dtype) or run.why_not(target)
-            for threads in counts if path.device == "cpu" else [run.plan.threads]:
-                own = groups.get((workload.name, target, threads), [])
-                by_layout = {"": Grading("not_run", reason=why_not)}
-                if not why_not:
-                    in_each = grouped(own, lambda m: m.recipe.layout)
-                    by_layout = {
-                        n: _in_layout(workload, path, in_each.get(n, []), why_missing) for n in layouts
-                    }
-                yield WorkloadResult(workload.name, *target, threads, by_layout, own)

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.engine import sweeping
 from bnaudit.engine.request import SweepRequest
 from bnaudit.errors import InputError, unknown
 from bnaudit.inputs.grid import grid
-from bnaudit.progress import Progress
-from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import RunData, worst_verdict
-from bnaudit.results.run import KERNEL_PREFIX
+from bnaudit.results.plan import KERNEL_PREFIX
 from bnaudit.selftest import catalogue, usual_checks
 from bnaudit.selftest.two_pass import TwoPass
+from bnaudit.system.progress import Progress
 
 LEAST_RIGHT, MOST_WRONG = 0.90, 0.02  # shares of the faults, by the cause that they are given
 OWN_CHECK = "bnaudit"

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from bnaudit.arrays import decode
-from bnaudit.case import Case
+from bnaudit.cases.case import Case
+from bnaudit.cases.recipe import Recipe
+from bnaudit.floats.arrays import decode
 from bnaudit.inputs import expand
 from bnaudit.paths.torch_bridge import run_callable
 from bnaudit.paths.torch_tensors import to_torch
-from bnaudit.recipe import Recipe
 
 Kernel = Callable[..., Any]
 Tensors = dict[str, torch.Tensor]

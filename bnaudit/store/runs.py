@@ -6,14 +6,15 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Self
 
-from bnaudit import __version__, typed_json
+import msgspec
+
+from bnaudit.cases.recipe import COUNTED_RANGES, EXPANSION_VERSION, RANGES
 from bnaudit.errors import InputError, unknown
-from bnaudit.outputs import OUTPUTS
-from bnaudit.recipe import COUNTED_RANGES, EXPANSION_VERSION, RANGES
+from bnaudit.norms.outputs import OUTPUTS
 from bnaudit.results import (
     Finding,
     Measurement,
@@ -27,11 +28,13 @@ from bnaudit.results import (
 )
 from bnaudit.results.bug_report import bug_report
 from bnaudit.results.measurement import FAULTS, MEASURE_VERSION
-from bnaudit.results.run import Environment
+from bnaudit.results.plan import Environment
 from bnaudit.results.severity import MEASURED_VERDICTS
 from bnaudit.results.strictness import Strictness
 from bnaudit.store.files import REPORT, FileKind, FolderKind, write_atomically, writing
-from bnaudit.store.versioned import StoredFormat
+from bnaudit.store.versioned import StoredFormat, parse_json
+from bnaudit.system.records import Record
+from bnaudit.system.version import __version__
 
 FORMAT = StoredFormat(
     "bnaudit-run",
@@ -47,8 +50,7 @@ RUN_FOLDER = FolderKind(
 )
 
 
-@dataclass(frozen=True)
-class _Header:
+class _Header(Record, frozen=True):
     """The fields of run.json. They are those of RunData, with a count in place of the measurements."""
 
     environments: dict[str, Environment]
@@ -84,9 +86,6 @@ class _Header:
             own = {finding.id for finding in self.findings if finding.path in root.paths}
             if not root.findings or not set(root.findings) <= own:
                 raise ValueError(f"the findings of {root.id} cannot be {list(root.findings)}")
-        for limits in self.limits:
-            if limits.n is not None and None in (limits.offset, limits.min_scale, limits.max_scale):
-                raise ValueError(f"the limits of {limits.target} are incomplete")
 
 
 def _check_names(measurement: Measurement) -> None:
@@ -110,19 +109,9 @@ def _lines(measurements: Iterable[Measurement]) -> bytes:
 
 
 def _header(run: RunData) -> str:
-    stored = {
-        **FORMAT.header(),
-        "written_by": __version__,
-        **{key: getattr(run, key) for key in _Header.__annotations__},
-        "measurements": len(run.measurements) if run.complete else None,
-        "plan": asdict(run.plan),
-        "paths": [asdict(path) for path in run.paths],
-        "findings": [finding.to_json() for finding in run.findings],
-        "root_causes": [root.to_json() for root in run.root_causes],
-        "limits": [asdict(limits) for limits in run.limits],
-        "spot_check": asdict(run.spot_check),
-        "strictness": run.strictness and asdict(run.strictness),
-    }
+    fields = {name: getattr(run, name) for name in _Header.__struct_fields__}
+    fields["measurements"] = len(run.measurements) if run.complete else None
+    stored = {**FORMAT.header(), "written_by": __version__, **msgspec.to_builtins(fields)}
     return json.dumps(stored, indent=1, allow_nan=False) + "\n"
 
 
@@ -235,7 +224,9 @@ def read_run(given: str | os.PathLike[str]) -> RunData:
         raise FORMAT.damage(
             folder, f"it has {len(measurements)} measurements, and should have {header.measurements}"
         )
-    run = RunData(**{**vars(header), "measurements": measurements}, attachments=_attachments(folder, header))
+    run = RunData(
+        **{**header.fields(), "measurements": measurements}, attachments=_attachments(folder, header)
+    )
     return run if run.timings_count else replace(run, timings_count=_fails_only_when_timed(run))
 
 
@@ -267,7 +258,7 @@ def _read_measurements(folder: Path, header: _Header) -> Iterator[Measurement]:
 
 
 def _measurement(line: bytes, targets: set[Target]) -> Measurement:
-    measurement = typed_json.convert(typed_json.parse(line), Measurement)
+    measurement = msgspec.convert(parse_json(line), Measurement)
     _check_names(measurement)
     if measurement.target not in targets:
         raise ValueError(f"{measurement.target} is not part of this run")

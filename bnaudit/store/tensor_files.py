@@ -16,8 +16,8 @@ from typing import IO, Any
 from numpy.lib import format as npy
 
 from bnaudit.errors import InputError
-from bnaudit.extras import require
-from bnaudit.machine import available_bytes
+from bnaudit.system.extras import require
+from bnaudit.system.machine import available_bytes
 
 SUFFIXES = (".npz", ".safetensors", ".pt", ".pth")  # of the files that hold several named tensors
 _SAFE_OLD_FORMAT = (

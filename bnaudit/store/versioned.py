@@ -1,6 +1,7 @@
 """The reader of every JSON file that bnaudit stores: it checks the format, the versions and each field."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,10 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bnaudit import typed_json
-from bnaudit.errors import InputError
+import msgspec
 
-T = TypeVar("T")
+from bnaudit.errors import InputError
+from bnaudit.system.records import Record
+
+T = TypeVar("T", bound=Record)
 
 _CONFLICT_MARKER = re.compile(r"^(<{7}|={7}|>{7})(\s|$)", re.MULTILINE)
 
@@ -32,7 +35,7 @@ class StoredFormat:
         return {"format": self.name, **self.versions}
 
     def read(self, file: Path, model: type[T], shown: str = "") -> T:
-        """Read the fields that the dataclass `model` has. `shown` is the file's name in messages.
+        """Read the fields that `model` has. `shown` is the file's name in messages.
 
         Other top-level fields, such as a user's own note, are left alone.
         """
@@ -55,7 +58,7 @@ class StoredFormat:
             for key in self.versions:
                 if type(stored.get(key)) is not int or stored[key] < 1:
                     raise ValueError(f"{key} cannot be {stored.get(key)!r}")
-            return typed_json.convert({k: v for k, v in stored.items() if k in model.__annotations__}, model)
+            return msgspec.convert({k: v for k, v in stored.items() if k in model.__struct_fields__}, model)
 
     def damage(self, shown: object, cause: object, line: int | None = None) -> DamagedError:
         where, fix = f" at line {line}" if line else "", f"; {self.fix}" if self.fix else ""
@@ -77,4 +80,29 @@ def _parsed(content: bytes) -> Any:
         raise ValueError(f"it has merge-conflict markers, from line {line}")
     if not text.strip():
         raise ValueError("it is empty")
-    return typed_json.parse(text)
+    return parse_json(text)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return value
+
+
+def parse_json(content: str | bytes) -> Any:
+    # Not msgspec's parser, which refuses the lone surrogates that a user's file name can put in a message.
+    try:
+        return json.loads(content, parse_float=_finite, parse_constant=_finite)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def standard_json(value: Any) -> Any:
+    """The value as standard JSON: inf becomes null, and floats keep six digits."""
+    if isinstance(value, dict):
+        return {key: standard_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [standard_json(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else None
+    return value

@@ -1,20 +1,19 @@
 """The folder that a watch writes, and as much of its summary as a sweep reads."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from bnaudit.errors import InputError
 from bnaudit.store.files import PAGE, REPORT, FileKind, FolderKind, writing
 from bnaudit.store.versioned import StoredFormat
+from bnaudit.system.records import Record
 
 FORMAT = StoredFormat("bnaudit-watch", "watch", {"version": 1})
 SUMMARY, WORST_CALL = "watch.json", "worst_call.pt"
 WATCH_FOLDER = FolderKind(FileKind("a watch", f'"{FORMAT.name}"'), SUMMARY, (REPORT, WORST_CALL))
 
 
-@dataclass(frozen=True)
-class _Summary:
+class _Summary(Record, frozen=True):
     shapes: dict[str, dict[str, tuple[tuple[int, ...], ...]]]  # by op and mode
 
 
@@ -53,6 +52,6 @@ def watched_shapes(place: Path, op: str) -> dict[str, tuple[tuple[int, ...], ...
     """The shapes in `train` and in `eval`, from a watch's folder or its summary."""
     shapes = FORMAT.read(place / SUMMARY if place.is_dir() else place, _Summary).shapes
     if op not in shapes:
-        others = f"; give --op {' or '.join(shapes)}" * bool(shapes)
+        others = f"; give --op {' or '.join(shapes)}" if shapes else ""
         raise InputError(f"{place} holds no shapes, since that watch saw no call of {op}{others}")
     return shapes[op]

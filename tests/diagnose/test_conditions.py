@@ -3,13 +3,13 @@ import itertools
 import pytest
 import torch
 
-from bnaudit.diagnose.induction import columns, induced
-from bnaudit.diagnose.script_tensors import laid_out
+from bnaudit.cases.recipe import ALL_STRIDES, Recipe, StorageOffsets, Strides
+from bnaudit.diagnose.choosing_conditions import columns, induced
+from bnaudit.diagnose.write_up.script_tensors import laid_out
 from bnaudit.inputs import expand
 from bnaudit.paths.torch_tensors import tensors_of
-from bnaudit.recipe import ALL_STRIDES, Recipe, StorageOffsets, Strides
+from bnaudit.results.call_facts import FLAGS, QUANTITIES, facts_of
 from bnaudit.results.conditions import Condition, Conditions
-from bnaudit.results.facts import FLAGS, QUANTITIES, facts_of
 
 SHAPES = ((4, 3), (1, 3, 4), (3, 4, 5, 7), (2, 1, 3, 1), (3, 2, 1, 1), (1, 2, 2, 1, 2), (2, 3, 2, 3, 2))
 

@@ -34,18 +34,3 @@ def test_a_name_stays_text_in_the_script(tmp_path, run_script):
     )
     (finding,) = bnaudit.sweep(f"{file}:f", **SMALL, out=tmp_path / "run").findings
     assert run_script(tmp_path / "run" / finding.repro) == 1
-
-
-def test_safe_limits_stop_where_the_kernel_does():
-    def bounded(x, *arguments):
-        y, channel = catalogue.SOUND["two_pass"](x, *arguments), x.detach()[:, 0].double()
-        return y * 2 if channel.numel() > 5000 or channel.std() > 1.5 * 2**10 else y
-
-    (limits,) = bnaudit.sweep(bounded, **SMALL | {"dtype": "fp32"}).limits
-    assert (limits.n, limits.max_scale, limits.min_scale) == (4096, 10, -32)
-    assert set(limits.unbounded) == {"offset", "min_scale"}
-
-
-def test_a_kernel_that_is_never_sound_has_no_safe_limits():
-    (limits,) = bnaudit.sweep(catalogue.FAULTY["normalises_unbiased"], **SMALL).limits
-    assert limits.n is None and "no safe region" in limits.describe()

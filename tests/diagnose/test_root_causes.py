@@ -1,6 +1,5 @@
 import json
 import re
-from dataclasses import replace
 
 import pytest
 from diagnose import faults
@@ -8,15 +7,14 @@ from markdown_it import MarkdownIt
 
 import bnaudit
 from bnaudit import cli
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.diagnose.causes import RuledOut
+from bnaudit.diagnose.experiments.strides import _reads_gaps, by_strides
 from bnaudit.diagnose.lab import Lab
-from bnaudit.diagnose.structure import _reads_gaps, by_strides
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.executor import open_executor
 from bnaudit.paths.user import path_of
-from bnaudit.recipe import Recipe, Strides
 from bnaudit.results import Measurement, Plan
-from bnaudit.results.contract import contracts
 from bnaudit.selftest import catalogue
 
 SMALL = {"dtype": "fp16", "params": "fp32", "preset": "quick", "shape": (3, 4, 5, 7), "layout": "contiguous"}
@@ -187,10 +185,8 @@ def test_two_faults_are_two_root_causes_each_with_its_way_round():
     assert ["1 - momentum" in run.root_causes[0].workaround, "fp64" in run.root_causes[1].workaround] == [
         True
     ] * 2
-    (contract,) = contracts(run._data)
-    assert (list(contract.unless), contract.strays) == (["R1", "R2"], 0)
-    without_first = replace(run._data, root_causes=run.root_causes[1:])
-    assert "that no root cause accounts for" in contracts(without_first)[0].lead
+    failing = [m for m in run.measurements if m.exceeds() and m.recipe.range != "extreme"]
+    assert all(any(root.applies_to(m) for root in run.root_causes) for m in failing)
 
 
 def test_an_unknown_cause_has_its_stage_conditions_pattern_and_what_was_ruled_out():

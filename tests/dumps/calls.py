@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from bnaudit_reference import float64
 
-from bnaudit.arrays import decode, encode, format_of
 from bnaudit.cli import run
+from bnaudit.floats.arrays import decode, encode, format_of
 
 SHAPE = (4, 3, 5, 6)
 ALL_OUTPUTS = ["y", "save_mean", "save_invstd", "running_mean", "running_var", "dx", "dweight", "dbias"]

@@ -12,11 +12,11 @@ from bnaudit_reference import float64
 from dumps.calls import answer_to, command
 
 import bnaudit
-from bnaudit.arrays import decode, same_bits
+from bnaudit.cases.recipe import RANGES, Recipe
 from bnaudit.cli import summary
 from bnaudit.dumps import exporting
+from bnaudit.floats.arrays import decode, same_bits
 from bnaudit.inputs import expand
-from bnaudit.recipe import RANGES, Recipe
 
 HERE = Path(__file__).parent
 SMALL = ("--shape", "3,4,2,5")

@@ -10,7 +10,7 @@ from dumps.calls import ALL_OUTPUTS, SHAPE, channels_last, each, numpy_call, tor
 
 import bnaudit
 from bnaudit import check
-from bnaudit.recipe import Recipe
+from bnaudit.cases.recipe import Recipe
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from dumps.calls import command, numpy_call, only, torch_call
 
 from bnaudit import check, strategies
-from bnaudit.recipe import Recipe
+from bnaudit.cases.recipe import Recipe
 
 CALL = numpy_call()
 FORWARD = only(CALL, "x", "weight", "bias", "y")

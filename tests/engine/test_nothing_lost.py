@@ -14,6 +14,7 @@ from support.commands import SMALL, grid_results, kernels, start, wait_until
 
 import bnaudit
 from bnaudit import cli, store
+from bnaudit.results.outcome import Outcome
 from bnaudit.results.strictness import Strictness
 
 KERNELS = *kernels("misbehaving", "waits_midway"), *kernels("algorithms", "one_pass")
@@ -39,7 +40,7 @@ def assert_resumes(bnaudit_command, unbroken):
     partial = store.read_run("run")
     assert 0 < len(partial.measurements) < len(grid_results(unbroken))
     assert not bnaudit.load("run").summary()["complete"]
-    assert Strictness(limit=1e300).failures(partial) == ["the run is incomplete"]
+    assert Outcome(partial, Strictness(limit=1e300)).failures == ["the run is incomplete"]
     assert bnaudit_command("sweep", "--resume", "--out", "run", "--dtype", "fp16", "--jobs", "1").status == 2
     assert bnaudit_command("sweep", "--resume", "--out", "run", "--jobs", "1").status == 1
     assert grid_results("run") == grid_results(unbroken)
@@ -65,7 +66,11 @@ def test_an_interrupted_sweep_resumes(bnaudit_command, unbroken, hold, sent):
 @pytest.mark.slow
 def test_the_suggested_command_is_as_strict(bnaudit_command, hold):
     with start(
-        *SWEEP[:-1], "--strict", "--out", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        *SWEEP[:-1],
+        "--strict",
+        "--out",
+        "run",
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as command:
         wait_until(hold.read_text)
         command.send_signal(signal.SIGINT)

@@ -16,11 +16,11 @@ from bnaudit.inputs import workloads
 from bnaudit.inputs.workloads import NETWORKS
 from bnaudit.paths import resolve
 from bnaudit.paths.user import path_of
-from bnaudit.progress import Progress
 from bnaudit.report.interactive import Run
 from bnaudit.results import RunData
-from bnaudit.results.strictness import Strictness
+from bnaudit.results.outcome import Outcome
 from bnaudit.selftest import catalogue
+from bnaudit.system.progress import Progress
 
 SMALL = "8,40,12,12"
 
@@ -195,7 +195,7 @@ def test_a_layer_that_cannot_fit_is_left_out_aloud_and_fails_a_gate_that_named_i
     run = graded(altered(lambda y: y), preset="default", workload="resnet50", threads=1)
     assert (run.workloads[0].grade, len(run.measurements)) == ("not_run", 1)
     assert "shape (32, 64, 112, 112) needs" in run.remarks[0]
-    assert "the workload resnet50 was not measured" in Strictness().failures(run)[0]
+    assert "the workload resnet50 was not measured" in Outcome(run).failures[0]
 
 
 def test_beside_a_forward_only_kernel_the_others_are_timed_forward_too():

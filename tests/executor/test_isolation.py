@@ -4,9 +4,9 @@ import pytest
 from support.commands import HERE, SMALL, is_dead, kernels, start, wait_until
 
 import bnaudit
+from bnaudit.cases.recipe import Recipe
 from bnaudit.executor import Call, Job, open_executor
 from bnaudit.executor.supervisor import DEATHS_ALLOWED
-from bnaudit.recipe import Recipe
 
 TRAINING, EVAL = Recipe(), Recipe(training=False, running="matching")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from support.algorithms import two_pass
 
+from bnaudit.cases.recipe import Recipe
 from bnaudit.executor.measuring import measure_case
 from bnaudit.paths.user import path_of
-from bnaudit.recipe import Recipe
 
 
 def called_twice(first, second):

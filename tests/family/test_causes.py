@@ -28,6 +28,6 @@ def test_every_cause_that_is_named_has_a_seeded_fault(op):
 )
 def test_a_seeded_fault_gets_its_cause_and_no_other(op, kind):
     options = SMALL | OWN_OPTIONS.get(kind.cause, {})
-    shape, groups = bnaudit.ops.shape_for(op, *options.pop("size", (8, 108)))
+    shape, groups = bnaudit.norms.ops.shape_for(op, *options.pop("size", (8, 108)))
     run = bnaudit.sweep(kernels.kernel(op, kind), **options, shape=shape, groups=groups or None)
     assert {root.cause for root in run.root_causes} - {"unknown"} == {kind.cause}

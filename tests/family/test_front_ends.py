@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 import bnaudit
-from bnaudit.ops import OPS
+from bnaudit.norms.ops import OPS
 
 HERE = Path(__file__).parent
 SMALL = {"dtype": "fp32", "shape": (3, 4, 5, 14), "preset": "quick", "layout": "contiguous"}
@@ -173,7 +173,7 @@ def test_a_watch_names_a_layer_norm_whose_dbias_stalls(tmp_path, bnaudit_command
 def test_the_model_audit_judges_the_op_that_it_is_asked_for(op, name):
     model = network()
     batch = torch.randn(8, 4, 16), torch.arange(8) % 3
-    audit = bnaudit.audit_model(model, batch, op=op, train=True, steps=1, paths="torch.cpu.contiguous")
+    audit = bnaudit.audit_model(model, batch, op=op, train=True, steps=1, path="torch.cpu.contiguous")
     for mode in audit.summary()["results"]:
         assert [layer["name"] for layer in mode["layers"]] == [name]
 

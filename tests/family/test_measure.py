@@ -9,17 +9,17 @@ import torch
 import torch.nn.functional as F
 from bnaudit_reference import exact, float64
 
-from bnaudit.arrays import decode, encode
-from bnaudit.case import Case, Conventions
-from bnaudit.formats import BF16
+from bnaudit.cases.case import Case, Conventions
+from bnaudit.cases.recipe import ALL_STRIDES, BASIC_VALUES, WEIGHTS, Recipe, Strides
+from bnaudit.floats.arrays import decode, encode
+from bnaudit.floats.formats import BF16
 from bnaudit.inputs import expand
 from bnaudit.measure import row_scorer
 from bnaudit.measure.plain import PlainMeasure, by_reference
 from bnaudit.measure.row_scorer import scorer_for
 from bnaudit.measure.spot_check import spot_check_case
-from bnaudit.ops import OPS
-from bnaudit.outputs import FULL_SIZE
-from bnaudit.recipe import ALL_STRIDES, BASIC_VALUES, WEIGHTS, Recipe, Strides
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.outputs import FULL_SIZE
 
 OTHERS = list(OPS)[1:]
 each_op = pytest.mark.parametrize("op", OTHERS)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from bnaudit.cases.recipe import ALL_STRIDES, CALL_AXES, COUNTED_RANGES, GRADIENTS, LAYOUTS, VALUES, WEIGHTS
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.baseline.file import file_name, read_baseline, write_baseline
 from bnaudit.gate.options import plan_for
-from bnaudit.recipe import ALL_STRIDES, CALL_AXES, COUNTED_RANGES, GRADIENTS, LAYOUTS, VALUES, WEIGHTS
 from bnaudit.results import PathInfo
 from bnaudit.results.case_errors import CaseErrors, CoarseError
 from bnaudit.store.versioned import DamagedError
@@ -79,7 +79,7 @@ def test_ordinary_variations_read_the_same(tmp_path, saved):
         (
             '"shape":[3,4,5,7]',
             '"shape":[3,4,5,7],"scale":"big"',
-            r"got `str` - at `\$.cases\[\d+\].case.scale`",
+            r"in cases\[\d+\]: .* got `str` - at `\$.scale`",
         ),
         ('"version": 1', '"version": "one"', "version cannot be 'one'"),
     ],

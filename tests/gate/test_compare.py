@@ -1,10 +1,10 @@
 """`bnaudit compare`, on real runs."""
 
 import json
-from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
+from support.records import replace
 
 import bnaudit
 from bnaudit import cli, store

@@ -2,11 +2,11 @@
 
 import json
 
-from bnaudit import recipe as axes
-from bnaudit.formats import FORMATS
+from bnaudit.cases import recipe as axes
+from bnaudit.cases.recipe import Recipe, Strides
+from bnaudit.floats.formats import FORMATS
 from bnaudit.inputs import expand
 from bnaudit.inputs.expansion import digest
-from bnaudit.recipe import Recipe, Strides
 
 CHANGES = (
     *({"values": values, "offset": 100} for values in axes.BASIC_VALUES),

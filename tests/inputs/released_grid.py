@@ -7,7 +7,7 @@ import hashlib
 import json
 from itertools import product
 
-from bnaudit.formats import FORMATS
+from bnaudit.floats.formats import FORMATS
 from bnaudit.inputs.grid import grid
 from bnaudit.results import Plan
 

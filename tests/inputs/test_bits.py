@@ -14,11 +14,11 @@ import pytest
 from inputs import digests
 
 import bnaudit
-from bnaudit.arrays import bits
-from bnaudit.formats import FORMATS
+from bnaudit.cases.recipe import Recipe, Strides
+from bnaudit.floats.arrays import bits
+from bnaudit.floats.formats import FORMATS
 from bnaudit.inputs import expand
 from bnaudit.inputs.expansion import digest
-from bnaudit.recipe import Recipe, Strides
 
 PINNED = json.loads(Path(__file__).with_name("digests_v1.json").read_text())
 DRIFTING = ["a770db7f47dec61c", "ce2ef132ee740c75", "e42bd4470a2fc2b1", "5f201d8a53b7f140"]

@@ -10,13 +10,14 @@ from hypothesis import find, settings
 from support import partial
 
 import bnaudit
-from bnaudit import search, strategies
+from bnaudit import strategies
+from bnaudit.cases.recipe import CALL_AXES, Recipe, StorageOffsets
+from bnaudit.engine import search
 from bnaudit.executor.measuring import measure_case
 from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.options import plan_for
 from bnaudit.inputs.grid import grid
 from bnaudit.paths.user import path_of
-from bnaudit.recipe import CALL_AXES, Recipe, StorageOffsets
 from bnaudit.results import PathInfo
 
 PLAN = plan_for(dtype="fp16", params="fp32", layout="contiguous,channels_last")
@@ -99,12 +100,3 @@ def test_the_finding_names_the_call_and_its_script_shows_it(kernel, cause, tmp_p
     assert finding.cause == cause
     script = subprocess.run([sys.executable, tmp_path / finding.repro], capture_output=True, text=True)
     assert (script.returncode, script.stderr) == (1, "")
-
-
-@pytest.mark.slow
-def test_no_failure_lies_inside_the_safe_limits():
-    run = bnaudit.sweep(partial.off_on_a_fast_path, dtype="fp16", params="fp32", preset="quick")
-    (limits,) = run.limits
-    failing = [m.recipe for m in run.measurements if m.exceeds()]
-    assert len(failing) > 50 and not any(map(limits.contains, failing))
-    assert limits.n < 4096 and "n" not in limits.unbounded

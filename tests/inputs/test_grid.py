@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from inputs import released_grid
 
-from bnaudit import recipe as axes
-from bnaudit.formats import FORMATS
+from bnaudit.cases import recipe as axes
+from bnaudit.cases.recipe import Recipe
+from bnaudit.floats.formats import FORMATS
 from bnaudit.inputs import shapes
 from bnaudit.inputs.grid import grid
-from bnaudit.recipe import Recipe
 from bnaudit.results import Plan
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from bnaudit.arrays import same_bits
+from bnaudit.cases.recipe import ALL_STRIDES, Recipe, Strides
+from bnaudit.floats.arrays import same_bits
 from bnaudit.inputs import expand
 from bnaudit.inputs.expansion import expand_values
 from bnaudit.inputs.memory import GAP_VALUE, StridedCase
-from bnaudit.recipe import ALL_STRIDES, Recipe, Strides
 
 
 @pytest.mark.parametrize("name", ALL_STRIDES)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from measure.drawn import NARROW_DTYPES, wide_recipes
 
-from bnaudit.arrays import channel_rows, decode, encode
-from bnaudit.formats import FORMATS
+from bnaudit.cases.recipe import Recipe
+from bnaudit.floats.arrays import channel_rows, decode, encode
+from bnaudit.floats.formats import FORMATS
 from bnaudit.inputs import expand
-from bnaudit.recipe import Recipe
 
 LONG = Recipe("fp64", "cast", (50, 2, 1000))
 

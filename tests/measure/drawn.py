@@ -4,12 +4,12 @@ import random
 
 import numpy as np
 
-from bnaudit import recipe as axes
-from bnaudit.arrays import encode, format_of
-from bnaudit.case import Case
-from bnaudit.formats import FORMATS
+from bnaudit.cases import recipe as axes
+from bnaudit.cases.case import Case
+from bnaudit.cases.recipe import Recipe, StorageOffsets, Strides
+from bnaudit.floats.arrays import encode, format_of
+from bnaudit.floats.formats import FORMATS
 from bnaudit.inputs.memory import StridedCase
-from bnaudit.recipe import Recipe, StorageOffsets, Strides
 
 SMALL_SHAPES = ((2, 1), (3, 2), (7, 3), (2, 2, 5), (1, 2, 3, 2), (3, 1, 2, 2), (2, 2, 1, 3, 2), (1, 2, 1, 1))
 # Either side of the scorer's tile (256 values), group (64 channels), lanes and transposed square (8 by 8).

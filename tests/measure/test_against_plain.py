@@ -9,16 +9,16 @@ import pytest
 from bnaudit_reference import exact
 from measure.drawn import NARROW_DTYPES, SMALL_SHAPES, TILED_SHAPES, laid_out, noisy_outputs, wide_recipes
 
-from bnaudit.arrays import decode, encode, format_of, round_to, ulp
-from bnaudit.case import Case, Conventions, Outputs
-from bnaudit.formats import FORMATS, FP64
+from bnaudit.cases.case import Case, Conventions, Outputs
+from bnaudit.cases.recipe import ALL_STRIDES, Recipe, Strides
+from bnaudit.floats.arrays import decode, encode, format_of, round_to, ulp
+from bnaudit.floats.formats import FORMATS, FP64
 from bnaudit.inputs import expand
 from bnaudit.measure import scorer
 from bnaudit.measure.plain import PlainMeasure, reference_arguments
 from bnaudit.measure.repeats import RepeatScorer
 from bnaudit.measure.scorer import Scorer
 from bnaudit.measure.spot_check import spot_check_case
-from bnaudit.recipe import ALL_STRIDES, Recipe, Strides
 from bnaudit.results import LIMIT, ULP_BIN_EDGES
 
 CONVENTIONS = (
@@ -80,7 +80,7 @@ def test_the_plain_figures_agree(dtype, strides):
 
 def unsampled(errors):
     sampled = ("rms_abs", "rms_rel", "rms_ulp", "bias_ulp", "histogram", "rounding", "index")
-    return {name: {k: v for k, v in vars(e).items() if k not in sampled} for name, e in errors.items()}
+    return {name: {k: v for k, v in e.fields().items() if k not in sampled} for name, e in errors.items()}
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
@@ -101,7 +101,7 @@ def test_going_across_the_channels_changes_no_figure(dtype, fused, noise, monkey
     assert across["dx"].index == (2, 37, 5, 6)
     for name, error in along.items():
         assert (across[name].index, across[name].histogram) == (error.index, error.histogram)
-        for figure, value in vars(error).items():
+        for figure, value in error.fields().items():
             assert getattr(across[name], figure) == (close(value) if isinstance(value, float) else value), (
                 figure
             )
@@ -174,7 +174,7 @@ def test_fp64_is_not_judged_by_float64():
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_every_16_bit_pattern_is_read_rightly(dtype):
     fmt = FORMATS[dtype]
-    patterns = np.arange(1 << 16, dtype=np.uint16).view(fmt.storage)
+    patterns = np.arange(1 << 16, dtype=np.uint16).view(fmt.long_name)
     x = patterns[np.isfinite(decode(patterns))].reshape(1, -1)
 
     means = Scorer(Case(x)).channel_statistics()["mean"]

@@ -1,12 +1,12 @@
 import pytest
 from support import algorithms
 
+from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.executor import Call, Job
 from bnaudit.executor.in_process import InProcess
-from bnaudit.formats import FORMATS
+from bnaudit.floats.formats import FORMATS
 from bnaudit.inputs.grid import grid
 from bnaudit.paths.user import path_of
-from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import Plan
 
 PATHS = [path_of(getattr(algorithms, name), default_name=name) for name in algorithms.SOUND]

@@ -4,8 +4,8 @@ from bnaudit_reference import exact
 from support.algorithms import two_pass
 
 import bnaudit
+from bnaudit.cases.recipe import Recipe
 from bnaudit.measure.spot_check import spot_check
-from bnaudit.recipe import Recipe
 
 
 @pytest.fixture(params=[1 + 1e-5, np.nan])

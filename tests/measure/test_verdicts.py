@@ -1,20 +1,19 @@
 """What the scorer concludes, on errors placed by hand and on faults seen in real kernels."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 from measure.drawn import laid_out, rounded_outputs
+from support.records import replace
 
-from bnaudit.arrays import decode, encode
-from bnaudit.case import Case, Conventions
+from bnaudit.cases.case import Case, Conventions
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.errors import InputError
-from bnaudit.formats import BF16, FORMATS, FP16, FP32
+from bnaudit.floats.arrays import decode, encode
+from bnaudit.floats.formats import BF16, FORMATS, FP16, FP32
 from bnaudit.inputs import expand
 from bnaudit.measure.plain import PlainMeasure
 from bnaudit.measure.scorer import Scorer
-from bnaudit.recipe import Recipe, Strides
 from bnaudit.results import LIMIT
 
 
@@ -126,7 +125,7 @@ def test_the_largest_outputs_leave_every_figure_finite():
     case = Case(np.zeros((600, 1)))
     error = judged(case, y=np.full((600, 1), np.finfo(float).max))
     assert error.verdict == "wrong"
-    assert all(np.isfinite(v) for v in vars(error).values() if isinstance(v, float))
+    assert all(np.isfinite(v) for v in error.fields().values() if isinstance(v, float))
 
 
 @pytest.mark.parametrize(("share", "verdict"), [(0.009, "lossy"), (0.011, "wrong")])

@@ -14,7 +14,7 @@ import bnaudit
 from bnaudit.model.policies import advice
 from bnaudit.model.records import PolicyResult
 
-QUICK = {"paths": "torch.cpu.contiguous"}
+QUICK = {"path": "torch.cpu.contiguous"}
 
 
 def error_of(cast, original, x, dtype=torch.float16):
@@ -58,9 +58,7 @@ def test_bf16_holds_what_overflows_fp16():
 
 
 def test_a_ruined_input_is_not_passed_off_as_cured():
-    result = bnaudit.audit_model(
-        networks.offset(), inputs(), policies="folded", advise=True, **QUICK
-    ).result()
+    result = bnaudit.audit_model(networks.offset(), inputs(), policy="folded", advise=True, **QUICK).result()
     assert result.fragile == ("bn1",)
     assert (result.advice.verdict, result.advice.code) == ("not_enough", "")
     assert "Within the bound: BN folded" in result.advice.text
@@ -131,8 +129,8 @@ def test_bounds_apply_to_the_chosen_policies():
         return bnaudit.audit_model(networks.overflowing(), inputs(), **options, **QUICK).failures
 
     assert ["all cast" in line for line in failures(max_error=0.01)] == [True]
-    assert failures(max_error=0.01, policies="bn_fp32") == ()
-    assert len(failures(max_error=1e-9, policies="bn_fp32")) == 1
+    assert failures(max_error=0.01, policy="bn_fp32") == ()
+    assert len(failures(max_error=1e-9, policy="bn_fp32")) == 1
     assert len(failures(max_error=1e-12, dtype="fp32")) == 1
 
 
@@ -182,8 +180,6 @@ def test_advice_for_eval_says_what_training_would_meet_and_which_kernel_runs():
         "Training was not checked" in audit.advice.text and "1 of 2 layers could stall" in audit.advice.text
     )
     assert "the model runs torch.cpu.channels_last in 2 layers, which loses" in str(audit)
-    with pytest.raises(ValueError, match="one option"):
-        bnaudit.audit_model(model, x, policy="cast", policies="cast")
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,11 @@ from torch.utils.checkpoint import checkpoint
 
 import bnaudit
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.model.tracing.capture import Capture
-from bnaudit.model.tracing.modules import ModuleTracer
+from bnaudit.model.layers.capture import Capture
+from bnaudit.model.running.module_tracer import ModuleTracer
 from bnaudit.paths import registered
 
-QUICK = {"paths": "torch.cpu.contiguous"}
+QUICK = {"path": "torch.cpu.contiguous"}
 
 
 def calls_of(model, x, dy=None):
@@ -113,7 +113,7 @@ def test_kernels_get_the_models_own_strides_and_every_layout():
         return functional.batch_norm(*arguments) * 1.05
 
     model = Custom(lambda m, x: m.bn(x[:, :, ::2].transpose(2, 3)), bn=nn.BatchNorm2d(3))
-    (layer,) = bnaudit.audit_model(model, inputs(), kernels=[spy, biased]).result().layers
+    (layer,) = bnaudit.audit_model(model, inputs(), kernel=[spy, biased]).result().layers
     assert layer.strides == (192, 64, 1, 16) and layer.strides in seen and len(seen) == 4
     assert {(k.path, k.verdict) for k in layer.kernels if k.params == "fp32"} == {
         ("kernel.spy", "sound"),
@@ -127,7 +127,7 @@ def test_a_kernel_with_a_wrong_gradient_is_caught_only_in_training():
         return functional.batch_norm(x.detach(), *rest) + 0 * x
 
     audit = bnaudit.audit_model(
-        networks.plain(1), inputs(), dtype="fp32", train=True, steps=1, kernels=detached
+        networks.plain(1), inputs(), dtype="fp32", train=True, steps=1, kernel=detached
     )
     evaluated, trained = (result.layers[0] for result in audit.results)
     assert evaluated.kernel_verdict == "sound"
@@ -183,7 +183,7 @@ def test_the_model_and_the_process_are_left_as_they_were():
     before = state()
     loader = torch.utils.data.DataLoader(x, batch_size=8, shuffle=True)
     threads = 1 + (torch.get_num_threads() == 1)
-    audit = bnaudit.audit_model(model, loader, train=True, steps=2, policies="all", threads=threads, **QUICK)
+    audit = bnaudit.audit_model(model, loader, train=True, steps=2, policy="all", threads=threads, **QUICK)
     assert state() == before
     assert [layer.training for layer in audit.result(mode="train").layers] == [False, True, True]
 

@@ -36,7 +36,7 @@ def test_the_planted_layer_fails_the_gate_and_random_input_is_announced(run):
     assert status == 1 and "Failed fp16 eval, all cast" in err
     assert "bnaudit.keep_batchnorm_fp32(model, 'fp16', layers=['bn1'])" in out and "RANDOM NOISE" in out
     (page,) = Path("bnaudit-runs").glob("*/index.html")
-    assert "<b>No data was given" in page.read_text() and page.read_text().count("<svg") == 4
+    assert "<b>No data was given" in page.read_text() and page.read_text().count("<img") == 4
 
 
 def keys_of(value, prefix=""):
@@ -102,7 +102,7 @@ def test_names_stay_text_and_odd_layers_still_draw(tmp_path):
     model.add_module(name, nn.BatchNorm2d(3))
     model.add_module("bare", nn.BatchNorm2d(3, affine=False, track_running_stats=False))
     audit = bnaudit.audit_model(
-        model, networks.inputs() * 1e5, train=True, steps=2, paths="torch.cpu.contiguous"
+        model, networks.inputs() * 1e5, train=True, steps=2, path="torch.cpu.contiguous"
     )
     audit.to_html(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
@@ -114,6 +114,6 @@ def test_names_stay_text_and_odd_layers_still_draw(tmp_path):
 def test_the_plot_shows_each_layers_error():
     from matplotlib.figure import Figure
 
-    audit = bnaudit.audit_model(networks.overflowing(), networks.inputs(), paths="torch.cpu.contiguous")
+    audit = bnaudit.audit_model(networks.overflowing(), networks.inputs(), path="torch.cpu.contiguous")
     ax = audit.plot("error", ax=Figure().add_subplot())
     assert list(ax.lines[0].get_ydata()) == [layer.cast_error for layer in audit.result().layers]

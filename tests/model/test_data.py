@@ -15,7 +15,7 @@ from bnaudit.errors import InputError, NothingMeasuredError
 from bnaudit.model.data import images, sample_files
 from bnaudit.model.data.batches import as_batch
 
-QUICK = {"paths": "torch.cpu.contiguous"}
+QUICK = {"path": "torch.cpu.contiguous"}
 
 
 def picture(mode="RGB", colour=(200, 100, 50), size=(12, 10)):

@@ -10,7 +10,7 @@ from bnaudit.errors import InputError
 from bnaudit.model.loading import load_model
 
 pytestmark = pytest.mark.cuda_build
-QUICK = {"paths": "torch.cpu.contiguous"}
+QUICK = {"path": "torch.cpu.contiguous"}
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_timms_fused_activation_and_torchvisions_frozen_layer():
 
     x = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0))
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), BatchNormAct2d(3), FrozenBatchNormAct2d(3))
-    audit = bnaudit.audit_model(model, x, policies="folded", **QUICK)
+    audit = bnaudit.audit_model(model, x, policy="folded", **QUICK)
     assert [layer.kind for layer in audit.result().layers] == ["BatchNormAct2d", "FrozenBatchNormAct2d"]
     assert not audit.unaudited and audit.result().policy("folded").error < 2e-3
     (frozen,) = bnaudit.audit_model(FrozenBatchNorm2d(3), x, **QUICK).result().layers

@@ -15,7 +15,7 @@ from bnaudit.errors import InputError
 from bnaudit.model.policies.operators import LowPrecisionOperators
 from bnaudit.model.running.arithmetic import Arithmetic
 
-QUICK = {"paths": "torch.cpu.contiguous"}
+QUICK = {"path": "torch.cpu.contiguous"}
 
 
 def distance(got, exact):
@@ -47,7 +47,7 @@ def test_eval_figures_match_direct_runs(dtype):
         "ops": by_operator,
         "folded": fused.to(dtype)(x.to(dtype)),
     }
-    result = bnaudit.audit_model(model, x, dtype=dtype, policies="all", native=True, **QUICK).result()
+    result = bnaudit.audit_model(model, x, dtype=dtype, policy="all", native=True, **QUICK).result()
     expected = {name: pytest.approx(distance(y, exact), rel=1e-6) for name, y in direct.items()}
     assert {policy.policy: policy.error for policy in result.policies} == expected
 
@@ -95,9 +95,7 @@ def test_every_format_drops_the_same_units():
         return y * (1 + torch.rand(8, 1, 1, 1, dtype=y.dtype)) + torch.randn_like(y)
 
     model = Custom(forward, bn=nn.BatchNorm2d(3), drop=nn.Dropout())
-    result = bnaudit.audit_model(model, inputs(), train=True, steps=1, policies="autocast", **QUICK).results[
-        1
-    ]
+    result = bnaudit.audit_model(model, inputs(), train=True, steps=1, policy="autocast", **QUICK).results[1]
     assert max(policy.error for policy in result.policies) < 2e-3
 
 
@@ -183,9 +181,7 @@ def test_folding_follows_the_data(forward, detail):
             norm.running_var.uniform_(0.5, 2), norm.running_mean.normal_()
         return Custom(forward, linear=nn.Linear(4, 2), **layers, **norms)
 
-    folded = (
-        bnaudit.audit_model(seeded(build), inputs(), policies="folded", **QUICK).result().policy("folded")
-    )
+    folded = bnaudit.audit_model(seeded(build), inputs(), policy="folded", **QUICK).result().policy("folded")
     assert (folded.detail, folded.failure) == (f"{detail} calls folded", "")
     assert folded.error < 2e-3
 
@@ -254,7 +250,7 @@ def test_the_reference_stays_float64_where_the_model_asks_for_fp32():
 def test_autocast_reaches_into_torchs_attention():
     layer = seeded(lambda: nn.TransformerEncoderLayer(8, 2, 8, batch_first=True))
     audit = bnaudit.audit_model(
-        nn.Sequential(nn.BatchNorm1d(8), layer), inputs()[:, 0], policies="autocast", **QUICK
+        nn.Sequential(nn.BatchNorm1d(8), layer), inputs()[:, 0], policy="autocast", **QUICK
     )
     assert audit.result().policy("autocast").error > 100 * audit.result().policy("fp32").error
     assert torch.backends.mha.get_fastpath_enabled()

@@ -42,7 +42,7 @@ def test_resnet50_survives_both_formats(photos, tmp_path, capsys):
     layers = summary["results"][0]["layers"]
     assert 150 < sum(layer["underflowing"] for layer in layers) < 180
     assert max(layer["largest_running_var"] for layer in layers) == pytest.approx(2889.7, rel=1e-4)
-    assert (tmp_path / "index.html").read_text().count("<svg") == 8
+    assert (tmp_path / "index.html").read_text().count("<img") == 8
 
 
 def test_a_layer_planted_in_resnet50_is_the_one_named(photos):
@@ -58,7 +58,7 @@ def test_a_layer_planted_in_resnet50_is_the_one_named(photos):
     batch = AutoImageProcessor.from_pretrained(RESNET50)(
         Image.open(min(photos.glob("espresso/*"))), return_tensors="pt"
     )
-    result = bnaudit.audit_model(model, batch, advise=True, paths="torch.cpu.contiguous").result()
+    result = bnaudit.audit_model(model, batch, advise=True, path="torch.cpu.contiguous").result()
     assert (
         result.fragile == result.advice.layers == ("resnet.encoder.stages.2.layers.0.layer.1.normalization",)
     )

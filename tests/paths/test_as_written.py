@@ -14,9 +14,9 @@ from support.as_written import Exact, Exact3d, Frozen, Textbook, exact, nhwc_gra
 from torch import nn
 
 import bnaudit
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.executor.measuring import measure_case
 from bnaudit.paths.user import path_of
-from bnaudit.recipe import Recipe, Strides
 
 EVERYTHING = {"y", "running_mean", "running_var", "dx", "dweight", "dbias"}
 PLAIN = Recipe(shape=(3, 4, 5, 7), running="matching", offset=2, eps=1e-3, momentum=0.3)

@@ -9,11 +9,11 @@ import torch
 from bnaudit_reference import exact, float64
 from measure.drawn import NARROW_DTYPES, wide_recipes
 
-from bnaudit.case import Conventions
-from bnaudit.formats import FP64
+from bnaudit.cases.case import Conventions
+from bnaudit.cases.recipe import Recipe
+from bnaudit.floats.formats import FP64
 from bnaudit.inputs import expand
 from bnaudit.measure.plain import PlainMeasure, reference_arguments
-from bnaudit.recipe import Recipe
 
 
 def worst_share_of_allowance(case, conventions):

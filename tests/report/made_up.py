@@ -1,10 +1,12 @@
 """Runs whose every figure is chosen by the test, and a reader for the pages made from them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from html.parser import HTMLParser
 from itertools import product
 
-from bnaudit.recipe import Recipe, Strides
+from support.records import replace
+
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.report.assembly import report_page
 from bnaudit.results import (
     LIMIT,
@@ -17,7 +19,7 @@ from bnaudit.results import (
     SafeLimits,
     worst_verdict,
 )
-from bnaudit.results.workloads import Workload
+from bnaudit.results.plan import Workload
 
 AWKWARD = '=<b id=mine>$\\frac{1$ & "q" {{ 7 * 7 }} </script></pre></svg> [red] 核'
 NARROW = {"values": "uniform", "weights": "uniform", "gradient": "uniform", "running": "initial"}
@@ -195,7 +197,7 @@ class _Reader(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.handle_startendtag(tag, attributes)
-        if tag not in ("meta", "link", "br", "wbr", "input"):
+        if tag not in ("meta", "link", "br", "wbr", "input", "img"):
             self.open.append(self.open[-1].children[-1])
 
     def handle_endtag(self, tag):

@@ -1,7 +1,5 @@
 """The sentences that lead every report, and the equal terms on which paths are compared."""
 
-from dataclasses import replace
-
 import pytest
 from matplotlib.figure import Figure
 from report.made_up import (
@@ -15,6 +13,7 @@ from report.made_up import (
     swept,
     timed,
 )
+from support.records import replace
 
 from bnaudit.report.answer import Answer
 from bnaudit.report.interactive import Run

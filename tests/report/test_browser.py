@@ -152,7 +152,7 @@ def test_it_works_with_scripts_off(browser, awkward):
         assert len(shown) == 4
         assert all(label.startswith("The error in dx") for label in shown)
         page.locator("#path-1 > summary").click()
-        assert page.locator("#path-1 svg").is_visible()
+        assert page.locator("#path-1 .chart").is_visible()
         assert page.locator("button, select").count() == 0
 
 
@@ -161,7 +161,7 @@ def test_nothing_sticks_out_of_a_phone(browser, which, request):
     with opened(browser, request.getfixturevalue(which), viewport={"width": 360, "height": 740}) as page:
         page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") == 360
-        for table in page.locator(".grades, .stress, .limits").all():
+        for table in page.locator(".grades, .stress").all():
             assert table.evaluate("table => table.scrollWidth") <= 360
 
 
@@ -171,6 +171,10 @@ def test_the_page_and_its_plots_follow_the_colour_scheme(browser, awkward):
         return int(colour.removeprefix("rgb(").split(",")[0])
 
     with opened(browser, awkward) as page:
-        assert brightness("body", "backgroundColor") > 200 > 120 > brightness("svg text", "fill")
+        chart = page.locator(".chart").first
+        assert chart.evaluate("image => image.naturalWidth") > 0
+        assert brightness("body", "backgroundColor") > 200
+        assert chart.evaluate("e => getComputedStyle(e).filter") == "none"
         page.emulate_media(color_scheme="dark")
-        assert brightness("body", "backgroundColor") < 50 < 120 < brightness("svg text", "fill")
+        assert brightness("body", "backgroundColor") < 50
+        assert "invert(1)" in chart.evaluate("e => getComputedStyle(e).filter")

@@ -3,14 +3,14 @@
 import csv
 import io
 import sys
-from dataclasses import replace
 
 import pytest
 from matplotlib.figure import Figure
 from report.made_up import AWKWARD, crashed, error, finding, full_run, measured, parsed, run_of
+from support.records import replace
 
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.recipe import Recipe, Strides
 from bnaudit.report.interactive import Run
 
 RUN = Run(full_run())

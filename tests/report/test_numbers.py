@@ -1,16 +1,15 @@
 """The numbers that the report derives from measurements."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from report.made_up import crashed, error, measured, run_of, swept
+from support.records import replace
 
 from bnaudit import wording
+from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.gate.compare.runs import compare_runs
 from bnaudit.paths import built_in
-from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.report.cells import Cell
 from bnaudit.report.maps import growth, magnitude_map
 from bnaudit.report.palette import COLOURS, LIGHT

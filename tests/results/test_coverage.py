@@ -9,9 +9,9 @@ from support import partial
 from support.algorithms import two_pass
 
 import bnaudit
+from bnaudit.cases.recipe import Recipe
 from bnaudit.executor.measuring import measure_case
 from bnaudit.paths.user import path_of
-from bnaudit.recipe import Recipe
 
 SMALL = {"dtype": "fp32", "shape": (3, 4, 5, 7), "range": "typical"}
 
@@ -52,7 +52,6 @@ def test_the_scope_stands_beside_the_verdict_wherever_it_is_shown(tmp_path):
     assert row["coverage"]["text"].startswith(f"{cases} eval cases; declined all training; ")
     for shown in (repr(run), run._repr_html_(), (tmp_path / "run/index.html").read_text()):
         assert "declined all training" in shown
-    assert run.limits[0].describe().startswith("not measured")
 
 
 def test_a_whole_kernel_has_no_gap():

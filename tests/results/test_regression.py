@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bnaudit.cases.recipe import Recipe
 from bnaudit.errors import InputError
-from bnaudit.recipe import Recipe
 from bnaudit.results import OutputError
 from bnaudit.results.case_errors import CaseErrors, CoarseError, coarse
 from bnaudit.results.regression import Rule

@@ -1,8 +1,8 @@
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 from report.made_up import crashed, error, measured
+from support.records import replace
 
 from bnaudit.model.records import KernelError
 from bnaudit.report.cells import Cell

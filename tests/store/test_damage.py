@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from bnaudit import store
+from bnaudit.cases.recipe import RANGES
 from bnaudit.dumps.exporting import read_manifest
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.file import read_baseline
 from bnaudit.gate.compare.runs import compare_runs
-from bnaudit.recipe import RANGES
 from bnaudit.results.regression import Rule
+from bnaudit.results.summary import summary_of
 
 TESTS = Path(__file__).parents[1]
 RUN = TESTS / "store" / "run_v1"
@@ -69,7 +70,7 @@ def test_any_field_of_a_run(small_run, name):
 
     def use():
         run = store.read_run(small_run)
-        json.dumps(run.summary(), allow_nan=False)
+        json.dumps(summary_of(run), allow_nan=False)
         compare_runs(whole, run, Rule(), RANGES)
 
     file = small_run / name
@@ -95,7 +96,7 @@ def test_any_field_of_a_baseline_or_an_export(tmp_path, sample, name, read):
     [
         ('"verdict":"sound","ratio":', '"verdict":"sound","ratio":"12","max_ulp":', ".ratio`"),
         ('"verdict":"sound","ratio":', '"verdict":"sound","ratio":null,"max_ulp":', "got `null`"),
-        ('"recipe":{', '"recipe":{"axis":3,', "unknown field 'axis'"),
+        ('"recipe":{', '"recipe":{"axis":3,', "unknown field `axis`"),
     ],
 )
 def test_a_wrong_type_is_exit_2_with_its_place_and_a_fix(bnaudit_command, command, old, new, words):

@@ -6,10 +6,10 @@ import pytest
 
 import bnaudit
 from bnaudit import store
+from bnaudit.cases.recipe import Recipe
 from bnaudit.engine.request import cases_digest, points_of
 from bnaudit.inputs import expand
 from bnaudit.inputs.expansion import digest
-from bnaudit.recipe import Recipe, Strides
 
 SAMPLE = Path(__file__).parent / "run_v1"  # as bnaudit 0.1 wrote it; never made again
 SAMPLES = [pytest.param(SAMPLE.with_name(name), id=name) for name in ("run_v1", "run_v2")]
@@ -50,14 +50,6 @@ def test_a_released_run_still_gives_its_inputs(sample):
 def test_a_released_run_that_took_its_cases_from_another_can_be_resumed():
     run = store.read_run(SAMPLE)
     assert cases_digest(points_of(run, run.plan)) == "2e2a2004d3cffa24"
-
-
-def test_a_record_that_was_read_has_every_field_in_order():
-    recipe = store.read_run(SAMPLE).measurements[0].recipe
-    assert list(vars(recipe).items()) == list(vars(recipe.but()).items())
-    assert vars(Recipe.from_json({"shape": [2, 2], "strides": {"dy": "stepped"}}).strides) == vars(
-        Strides(dy="stepped")
-    )
 
 
 def test_a_whole_number_may_be_written_as_a_float():

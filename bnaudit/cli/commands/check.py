@@ -104,6 +104,7 @@ def command(
     """
     from dataclasses import replace
 
+    from bnaudit.cases.case import Conventions
     from bnaudit.cli import terminal
     from bnaudit.dumps import exporting, names
     from bnaudit.dumps.judging import check_file
@@ -118,12 +119,14 @@ def command(
         channel_axis=channel_axis,
         dtype=dtype,
         params=params,
-        biased_running_var=biased_running_var,
-        momentum_weights_old=momentum_weights_old,
-        saves_variance=saves_variance,
-        rounds_before_weight=rounds_before_weight,
-        one_plus_weight=one_plus_weight,
-        rounds_sum=rounds_sum,
+        conventions=Conventions(
+            biased_running_var=biased_running_var,
+            momentum_weights_old=momentum_weights_old,
+            saves_variance=saves_variance,
+            rounds_before_weight=rounds_before_weight,
+            one_plus_weight=one_plus_weight,
+            rounds_sum=rounds_sum,
+        ),
         op=op,
         num_groups=groups,
         from_terminal=True,
@@ -148,8 +151,9 @@ def command(
 
     from bnaudit import store
     from bnaudit.cli import summary
-    from bnaudit.dumps.answers import gather
-    from bnaudit.progress import progress_bar
+    from bnaudit.dumps.export_answers import gather
+    from bnaudit.results.outcome import Outcome
+    from bnaudit.system.progress import progress_bar
 
     of_one_call = {"eps": eps, "momentum": momentum, "training or --eval": training, "relu": relu}
     _refuse(
@@ -171,7 +175,7 @@ def command(
     folder = out.expanduser() if out else options.new_folder()
     store.write_run(folder, run, overwrite=overwrite)
     summary.conclude(run, folder, as_json)
-    if failures := strictness.failures(run):
+    if failures := Outcome(run, strictness).failures:
         for line in failures:
             terminal.say("check failed: ", line, stderr=True)
         raise typer.Exit(EXIT_GATE_FAILED)

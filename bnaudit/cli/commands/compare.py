@@ -46,10 +46,10 @@ def command(
 ) -> None:
     """Show what got worse and what got better between two stored runs. Exit 1 if anything is worse."""
     from bnaudit import store
+    from bnaudit.cases.recipe import RANGES
     from bnaudit.cli import terminal
     from bnaudit.gate.compare import documents
     from bnaudit.gate.compare.runs import ADVICE, compare_runs
-    from bnaudit.recipe import RANGES
     from bnaudit.results.regression import Rule
     from bnaudit.store.files import PAGE
 
@@ -64,7 +64,7 @@ def command(
         if file:
             kind.check(file, overwrite=overwrite)
 
-    from bnaudit.ops import OPS
+    from bnaudit.norms.ops import OPS
 
     result = compare_runs(
         before := store.read_run(old), store.read_run(new), rule, counting, require or require_all
@@ -113,7 +113,7 @@ def _print(result: "RunComparison") -> None:
     from bnaudit.gate.compare import documents, text
     from bnaudit.gate.compare.runs import ADVICE
     from bnaudit.results.regression import BETTER, NOT_COMPARABLE
-    from bnaudit.results.summary import grouped
+    from bnaudit.results.tally import grouped
 
     for c in result.comparisons:
         lines = text.worst_cases(c, most=2) + [f"note: {note}" for note in c.notes]

@@ -30,9 +30,7 @@ def command(
     seed: options.Seed = None,
     fused: Annotated[
         bool,
-        typer.Option(
-            "--fused-add-relu", "--fused-add", help="Add z, for relu(BN(x) + z), or another op's norm(x + z)."
-        ),
+        typer.Option("--fused-add-relu", help="Add z, for relu(BN(x) + z), or another op's norm(x + z)."),
     ] = False,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -47,7 +45,7 @@ def command(
     from bnaudit.dumps.exporting import export
     from bnaudit.engine.capacity import workers_for
     from bnaudit.engine.request import SweepRequest
-    from bnaudit.progress import progress_bar
+    from bnaudit.system.progress import progress_bar
     from bnaudit.wording import counted
 
     request = SweepRequest(

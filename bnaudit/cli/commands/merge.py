@@ -28,5 +28,5 @@ def command(
     strictness = options.strictness(strict, require_all, limit, max_ulp, output)
     run = merge(runs, out.expanduser(), overwrite=overwrite)
     is_bare_sweep = {path.name for path in run.paths} == {path.name for path in paths.matching([])}
-    run = replace(run, strictness=strictness and replace(strictness, names_paths=not is_bare_sweep))
+    run = replace(run, strictness=strictness and strictness.but(names_paths=not is_bare_sweep))
     summary.conclude(run, out.expanduser(), as_json, exit_zero=exit_zero)

@@ -88,14 +88,14 @@ def command(
             dtype=dtype,
             op=op,
             train=train,
-            policies=policy,
+            policy=policy,
             low_precision_ops=low_precision_ops,
             advise=advise,
             steps=steps,
             max_error=max_error,
             max_accuracy_drop=max_accuracy_drop,
-            paths=path,
-            kernels=kernel,
+            path=path,
+            kernel=kernel,
             weights=weights,
             batch_size=batch_size,
             samples=samples,
@@ -136,7 +136,6 @@ def _print_list(lines: list[str], *, stderr: bool = False) -> None:
 def _print_result(result: "Assessment", op: str) -> None:
     from bnaudit.cli import terminal
     from bnaudit.model.layers.kernel_totals import kernel_columns
-    from bnaudit.ops import OPS
     from bnaudit.wording import counted, number, percent
 
     terminal.say()
@@ -159,12 +158,9 @@ def _print_result(result: "Assessment", op: str) -> None:
     figures = {name: column for name, column in figures.items() if column}
     table = terminal.table("against float64", *figures, right_from=1)
     for policy, *row in zip(ran, *figures.values(), strict=True):
-        title = OPS[op].in_its_words(policy.title)
-        table.add_row(terminal.text(title + f" ({policy.detail})" * bool(policy.detail)), *row)
+        table.add_row(terminal.text(policy.title + (f" ({policy.detail})" if policy.detail else "")), *row)
     terminal.console().print(table)
-    _print_list(
-        [f"{OPS[op].in_its_words(p.title)} did not run: {p.failure}" for p in result.policies if p.failure]
-    )
+    _print_list([f"{p.title} did not run: {p.failure}" for p in result.policies if p.failure])
 
     columns = kernel_columns(result.layers)
     visible = [c for c in columns if c.worst.is_visible]

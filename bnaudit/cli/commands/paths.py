@@ -6,8 +6,8 @@ def command(op: options.Op = None, as_json: options.Json = False) -> None:
     from bnaudit import paths
     from bnaudit.cli import terminal
     from bnaudit.executor import open_executor
-    from bnaudit.formats import FORMATS
-    from bnaudit.ops import parse_op
+    from bnaudit.floats.formats import FORMATS
+    from bnaudit.norms.ops import parse_op
 
     registered = {path.name: path for path in paths.matching(["*"], parse_op(op))}
     with open_executor(list(registered)) as executor:

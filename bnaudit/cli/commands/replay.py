@@ -27,19 +27,20 @@ def command(
     """Run one finding again, and print got and expected. Exits 1 while anything is wrong on its input."""
     from dataclasses import replace
 
-    from bnaudit import store, typed_json
+    from bnaudit import store
+    from bnaudit.cases.recipe import Recipe
     from bnaudit.cli import terminal
     from bnaudit.engine.capacity import check_fits
     from bnaudit.engine.request import SweepRequest
     from bnaudit.executor import Call, Job, open_executor
-    from bnaudit.recipe import Recipe
     from bnaudit.results.measurement import FAULTS
+    from bnaudit.store.versioned import parse_json
     from bnaudit.wording import joined
 
     stored, output, digest, own_threads = None, "", "", threads
     if case is not None and run is None and (path or kernel):
         try:
-            recipe = Recipe.from_json(typed_json.parse(case))
+            recipe = Recipe.from_json(parse_json(case))
         except ValueError as problem:
             example = '{"dtype":"fp16","shape":[3,4,5,7],"eps":1e-5}'
             raise InputError(f"--case is not a recipe: {problem}; write it like {example}") from None

@@ -49,8 +49,8 @@ def command(
     from bnaudit.cli import terminal
     from bnaudit.engine.request import SweepRequest
     from bnaudit.errors import listed
-    from bnaudit.progress import progress_bar
     from bnaudit.selftest.scoreboard import selftest
+    from bnaudit.system.progress import progress_bar
 
     request = SweepRequest(dtype=dtype, preset=preset, seed=seed, jobs=jobs)
     with progress_bar() as progress:

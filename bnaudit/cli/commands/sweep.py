@@ -71,10 +71,10 @@ def command(
     from bnaudit.cli import summary, terminal
     from bnaudit.engine import sweeping
     from bnaudit.engine.request import SweepRequest
-    from bnaudit.progress import progress_bar
+    from bnaudit.system.progress import progress_bar
 
     strictness = options.strictness(strict, require_all, limit, max_ulp, output, range)
-    strictness = strictness and replace(strictness, names_paths=bool(path or kernel))
+    strictness = strictness and strictness.but(names_paths=bool(path or kernel))
     request = SweepRequest(
         op=op,
         groups=groups,

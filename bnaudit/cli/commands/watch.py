@@ -13,7 +13,7 @@ from bnaudit.cli import options
 from bnaudit.errors import EXIT_GATE_FAILED, EXIT_NOTHING_MEASURED, InputError
 
 if TYPE_CHECKING:
-    from bnaudit.model.watching.watch import Watch
+    from bnaudit.watching.watch import Watch
 
 CONTEXT = {"allow_interspersed_args": False}  # all that follows the script is its own
 
@@ -46,10 +46,10 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Run your training script, and judge the batch-norm calls that it makes. Options go before SCRIPT."""
-    from bnaudit.cli.script import finish_script, once_imported, report_ending, run_script
-    from bnaudit.model.watching.abrupt_exit import before_abrupt_exit
-    from bnaudit.ops import parse_ops
+    from bnaudit.cli.run_script import finish_script, once_imported, report_ending, run_script
+    from bnaudit.norms.ops import parse_ops
     from bnaudit.store.watches import claim_folder, launched_rank
+    from bnaudit.watching.abrupt_exit import before_abrupt_exit
 
     ops = parse_ops(op)
     if not as_module and not Path(script).is_file() and not (Path(script) / "__main__.py").is_file():
@@ -61,7 +61,7 @@ def command(
     stdout, process = sys.stdout, os.getpid()
 
     def start() -> None:
-        from bnaudit.model.watching.watch import Watch
+        from bnaudit.watching.watch import Watch
 
         line = shlex.join(["bnaudit", *context.obj])
         watch = Watch(
@@ -69,7 +69,7 @@ def command(
         )
         started.append(watch.__enter__())
 
-    def conclude(status: int) -> int:
+    def conclude(status: int, cut_off_by: str = "") -> int:
         """Once the watch has ended: from the script's status to the command's."""
         if as_json and started:
             print(json.dumps(started[0].summary(), indent=2, allow_nan=False), file=stdout, flush=True)

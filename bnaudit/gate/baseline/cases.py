@@ -2,12 +2,18 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
 
-from bnaudit.inputs.dispatch import SERIES
+from bnaudit.cases.recipe import (
+    DENSE_LAYOUTS,
+    LAYOUTS,
+    SHARING_STRIDES,
+    TENSOR_STRIDES,
+    TYPICAL_OFFSET,
+    Recipe,
+)
 from bnaudit.inputs.grid import grid, suits_compiling
+from bnaudit.inputs.production_cases import SERIES
 from bnaudit.inputs.shapes import LAYERS
-from bnaudit.recipe import DENSE_LAYOUTS, LAYOUTS, SHARING_STRIDES, TENSOR_STRIDES, TYPICAL_OFFSET, Recipe
 from bnaudit.results import PathInfo, Plan
 
 # Past 2,048 an fp16 count stalls, and past 65,504 it overflows.
@@ -61,7 +67,7 @@ def _stride_traits(recipe: Recipe) -> Iterator[Hashable]:
 def _dispatch_traits(recipe: Recipe) -> Iterator[Hashable]:
     """What a kernel may choose its code by, within the branch for a layout and a mode."""
     branch, is_large = (recipe.layout, recipe.training), recipe.elements >= _LARGE
-    shifted = {name: offset % 8 == 0 for name, offset in vars(recipe.storage).items() if offset}
+    shifted = {name: offset % 8 == 0 for name, offset in recipe.storage.nonzero().items()}
     yield "storage", recipe.training, *shifted.items()
     x, dy = recipe.strides.x, recipe.strides.dy
     yield from (
@@ -91,7 +97,7 @@ def _dispatch_traits(recipe: Recipe) -> Iterator[Hashable]:
 
 def _traits_across_rows(recipe: Recipe) -> Iterator[Hashable]:
     """The other ops have a second length, and may have groups."""
-    if not recipe.grouping.pools:
+    if not recipe.grouping.spans_batch:
         yield "terms", recipe.terms.bit_length() // 2, recipe.params, recipe.gradient == "offset"
         yield "groups", *(min(size, 2) + size.bit_count() // 2 for size in recipe.grouping.view[1:3])
 
@@ -105,7 +111,7 @@ def gate_cases(path: PathInfo, plan: Plan) -> list[Recipe]:
     """
     variants: dict[Recipe, list[Recipe]] = {}
     kinds: dict[Recipe, Callable[[Recipe], Iterator[Hashable]]] = {}
-    for point in grid(replace(plan, layouts=LAYOUTS)):
+    for point in grid(plan.but(layouts=LAYOUTS)):
         values = point.recipes[0].but(params="fp32")
         if point.series in SERIES:
             kinds.setdefault(values, _dispatch_traits)

@@ -4,13 +4,13 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bnaudit.cases.recipe import Recipe
 from bnaudit.engine.first_calls import FirstCalls
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.baseline.file import OPTIONS, Baseline, read_baseline, write_baseline
 from bnaudit.gate.compare.comparison import Comparison, differences, paired, selector_for
 from bnaudit.gate.gated_path import GatedPath
-from bnaudit.recipe import Recipe
 from bnaudit.results import PathInfo, Plan
 from bnaudit.results.case_errors import CRASHED, MEASURED, CaseErrors
 from bnaudit.results.coverage import Coverage, Demands
@@ -126,7 +126,7 @@ def _kinds_lacking(plan: Plan, path: PathInfo, recipes: list[Recipe]) -> list[st
     taken = (name for name in plan.params_for(dtype) if not path.why_not(dtype, name))
     kinds += [f"{name} parameters" for name in taken if name not in params]
     if not path.compiles and not any(recipe.call_axes for recipe in recipes):
-        kinds += ["storage offsets", "partial gradients", *["production sizes"] * (not plan.shapes)]
+        kinds += ["storage offsets", "partial gradients", *(["production sizes"] if not plan.shapes else [])]
     return kinds
 
 
@@ -143,7 +143,7 @@ def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
     if first.path.misfit:
         raise InputError(f"{first.path.misfit}; no baseline was written")
     recipes = list(dict.fromkeys([*gate_cases(first.path, gate.plan), *(m.recipe for m in first.refusals)]))
-    old, notes = None, [first.advice] * bool(first.advice)
+    old, notes = None, [first.advice] if first.advice else []
     try:
         old = read_baseline(gate.file, gate.shown) if gate.file.exists() else None
     except DamagedError as error:

@@ -3,23 +3,26 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta
 
-from bnaudit import typed_json
+from bnaudit.cases.recipe import EXPANSION_VERSION, Recipe, Strides
 from bnaudit.errors import unknown
-from bnaudit.ops import BATCH_NORM
-from bnaudit.outputs import OUTPUTS
-from bnaudit.recipe import EXPANSION_VERSION, Recipe, Strides
+from bnaudit.norms.ops import BATCH_NORM
+from bnaudit.norms.outputs import OUTPUTS
 from bnaudit.results import Plan
 from bnaudit.results.case_errors import MEASURED, CaseErrors, CoarseError
 from bnaudit.results.measurement import FAULTS, MEASURE_VERSION
-from bnaudit.results.run import Environment
+from bnaudit.results.plan import Environment
 from bnaudit.store.files import write_atomically
 from bnaudit.store.versioned import StoredFormat
+from bnaudit.system.records import Record
 
 FORMAT = StoredFormat(
     "bnaudit-baseline",
@@ -34,14 +37,12 @@ _LONGEST_NAME = 100
 _Ratio = Annotated[float, Meta(ge=1)]
 
 
-@dataclass(frozen=True)
-class _NonFinite:
+class _NonFinite(Record, frozen=True):
     non_finite: Annotated[int, Meta(ge=0)]
     ratio: _Ratio
 
 
-@dataclass(frozen=True)
-class _StoredBaseline:
+class _StoredBaseline(Record, frozen=True):
     path: str
     dtype: str
     options: dict[str, Any]
@@ -51,8 +52,7 @@ class _StoredBaseline:
     groups: int = 0
 
 
-@dataclass(frozen=True)
-class _StoredCase:
+class _StoredCase(Record, frozen=True):
     """A line, less its outputs."""
 
     case: dict[str, Any]
@@ -86,13 +86,22 @@ def _figure_to_json(figure: CoarseError) -> object:
     return figure.fault or ratio
 
 
-def _figure_from_json(stored: Any, at: str) -> CoarseError:
+def _figure_from_json(stored: Any) -> CoarseError:
     if isinstance(stored, str):
         return CoarseError(1.0, _fault(stored))
     if not isinstance(stored, dict):
-        return CoarseError(typed_json.convert(stored, _Ratio, at))
-    counted = typed_json.convert(stored, _NonFinite, at)
+        return CoarseError(msgspec.convert(stored, _Ratio))
+    counted = msgspec.convert(stored, _NonFinite)
     return CoarseError(counted.ratio, "non_finite" if counted.non_finite else "", counted.non_finite)
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    """Say where in the file a ValueError lies."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"in {place}: {error}") from None
 
 
 def _fault(name: str) -> str:
@@ -108,12 +117,12 @@ def _case_to_json(recipe: Recipe) -> dict[str, Any]:
     return stored | ({"strides": recipe.layout} if recipe.layout == "channels_last" else {})
 
 
-def _case_from_json(stored: dict[str, Any], dtype: str, at: str) -> Recipe:
+def _case_from_json(stored: dict[str, Any], dtype: str) -> Recipe:
     strides = stored.get("strides", {})
-    spelled_out = vars(Strides.uniform(strides)) if isinstance(strides, str) else strides
-    recipe = typed_json.convert({**stored, "dtype": dtype, "strides": spelled_out}, Recipe, at)
+    spelled_out = Strides.uniform(strides).fields() if isinstance(strides, str) else strides
+    recipe = msgspec.convert({**stored, "dtype": dtype, "strides": spelled_out}, Recipe)
     if recipe.elements > LARGEST_CASE:
-        raise ValueError(f"shape cannot be {recipe.shape} - at `{at}`")
+        raise ValueError(f"shape cannot be {recipe.shape}")
     return recipe
 
 
@@ -128,16 +137,14 @@ def _line(entry: CaseErrors) -> str:
     return "{" + ", ".join(fields) + "}"
 
 
-def _entry(stored: dict[str, Any], dtype: str, at: str) -> CaseErrors:
-    fields = _StoredCase.__annotations__
-    line = typed_json.convert({key: stored[key] for key in stored if key in fields}, _StoredCase, at)
-    for name in stored.keys() - fields.keys() - OUTPUTS.keys():
-        raise ValueError(f"{unknown('output', name, OUTPUTS)} - at `{at}`")
-    figures = {name: _figure_from_json(stored[name], f"{at}.{name}") for name in stored if name in OUTPUTS}
-    if line.state == MEASURED and not (line.digest and figures):
-        raise ValueError(f"a measured case needs a digest and errors - at `{at}`")
-    recipe = _case_from_json(line.case, dtype, f"{at}.case")
-    return CaseErrors(recipe, line.digest, line.state, figures, line.fault and _fault(line.fault))
+def _entry(stored: dict[str, Any], dtype: str, index: int) -> CaseErrors:
+    with _at(f"cases[{index}]"):
+        line = msgspec.convert({key: stored[key] for key in stored if key not in OUTPUTS}, _StoredCase)
+        figures = {name: _figure_from_json(stored[name]) for name in stored if name in OUTPUTS}
+        if line.state == MEASURED and not (line.digest and figures):
+            raise ValueError("a measured case needs a digest and errors")
+        recipe = _case_from_json(line.case, dtype)
+        return CaseErrors(recipe, line.digest, line.state, figures, line.fault and _fault(line.fault))
 
 
 def _order(entry: CaseErrors) -> tuple[object, ...]:
@@ -149,9 +156,8 @@ def write_baseline(file: Path, baseline: Baseline) -> None:
     header = {
         **FORMAT.header(),
         "path": baseline.path,
-        **(
-            {} if baseline.plan.op == BATCH_NORM else {"op": baseline.plan.op, "groups": baseline.plan.groups}
-        ),
+        "op": baseline.plan.op,
+        "groups": baseline.plan.groups,
         "dtype": baseline.plan.dtypes[0],
         "options": {name: getattr(baseline.plan, name) for name in OPTIONS},
         "environment": dict(sorted(baseline.environment.items())),
@@ -168,8 +174,9 @@ def read_baseline(file: Path, shown: str) -> Baseline:
         if stored.options.keys() != set(OPTIONS):
             raise ValueError(f"its options must be {', '.join(OPTIONS)}")
         chosen = {"dtypes": [stored.dtype], "op": stored.op, "groups": stored.groups, **stored.options}
-        plan = typed_json.convert(chosen, Plan, "$.options")
-        entries = tuple(_entry(case, stored.dtype, f"$.cases[{i}]") for i, case in enumerate(stored.cases))
+        with _at("options"):
+            plan = msgspec.convert(chosen, Plan)
+        entries = tuple(_entry(case, stored.dtype, i) for i, case in enumerate(stored.cases))
         if any(entry.recipe.op != plan.op for entry in entries):
             raise ValueError(f"it holds a case that is not of {plan.op}")
         if len({entry.recipe for entry in entries}) < len(entries):

@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from bnaudit.recipe import ORDINARY_RANGES, Recipe
+from bnaudit.cases.recipe import ORDINARY_RANGES, Recipe
 from bnaudit.results import PathInfo
 from bnaudit.results.case_errors import MEASURED, CaseErrors
 from bnaudit.results.coverage import Coverage, Demands
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE, Change, Rule
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 from bnaudit.wording import counted
 
 SAME, SKIPPED, UPDATED, FAILED = "same", "skipped", "updated", "failed"

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.errors import InputError
 from bnaudit.gate.compare.comparison import Comparison, differences, merged, paired, selector_for
-from bnaudit.recipe import COUNTED_RANGES
 from bnaudit.results import Measurement, PathInfo, Plan, RunData
 from bnaudit.results.case_errors import CaseErrors
 from bnaudit.results.coverage import Coverage, Demands
 from bnaudit.results.regression import NOT_COMPARABLE, WORSE, Change, Rule
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 from bnaudit.wording import counted
 
 ADVICE = "measure the new side with `bnaudit sweep --like OLD`, which replays the old run's cases"

@@ -15,7 +15,7 @@ from bnaudit.gate.plugin.fixture import GateFixture, gate_config
 from bnaudit.gate.plugin.summary import results_of
 from bnaudit.paths import matching
 from bnaudit.paths.importing import absolute_source
-from bnaudit.results.run import KERNEL_PREFIX
+from bnaudit.results.plan import KERNEL_PREFIX
 
 
 def listed_gates(settings: GateConfig) -> dict[str, str]:

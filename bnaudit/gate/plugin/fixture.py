@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from bnaudit.engine.request import UNPINNED
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.checking import Gate, run_gate
 from bnaudit.gate.baseline.file import file_name
@@ -18,7 +17,7 @@ from bnaudit.gate.compare.text import failure_message
 from bnaudit.gate.gated_path import GatedPath, is_glob, named, open_gated
 from bnaudit.gate.options import applies, plan_for
 from bnaudit.gate.plugin.config import FOLDER, GateConfig, read_config
-from bnaudit.ops import BATCH_NORM
+from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.paths.user import given_kernel
 from bnaudit.results import Plan
 from bnaudit.results.coverage import Demands
@@ -61,7 +60,7 @@ class GateFixture:
         layout: str | Sequence[str] | None = None,
         shape: Sequence[int] | Sequence[Sequence[int]] | None = None,
         output: str | Sequence[str] | None = None,
-        threads: int = UNPINNED,
+        threads: int | None = None,
         factor: float | None = None,
         noise: float | None = None,
         require_all: bool | None = None,
@@ -113,13 +112,13 @@ class GateFixture:
         try:
             for path in named(kernel, op=plan.op):
                 with open_gated(path, plan.dtypes, plan.op if "op" in plan.named else "") as gated:
-                    plan = replace(plan, op=gated.info.op)
+                    plan = plan.but(op=gated.info.op)
                     stem = f"{name}.{gated.info.name}" if is_glob(kernel) else name
                     every_dtype = "dtypes" in plan.named and (gated.info.is_kernel or not among_others)
                     for dtype in plan.dtypes:
                         demands = Demands.of(plan, dtype, rule.named_outputs, rule.require_all)
                         demands = demands.shared(gated.info) if among_others else demands
-                        gate = self._gate(replace(plan, dtypes=(dtype,)), rule, demands, folder, stem)
+                        gate = self._gate(plan.but(dtypes=(dtype,)), rule, demands, folder, stem)
                         if every_dtype or applies(gated.info, plan, dtype) or gate.file.exists():
                             self._results.append(self._run(gate, gated))
             if len(self._results) == done:
@@ -131,7 +130,7 @@ class GateFixture:
             pytest.fail("\n\n".join(failures), pytrace=False)
 
     def _gate(self, plan: Plan, rule: Rule, demands: Demands, folder: Path, stem: str) -> Gate:
-        (dtype,), stem = plan.dtypes, stem + f".{plan.op}" * (plan.op != BATCH_NORM)
+        (dtype,), stem = plan.dtypes, stem + (f".{plan.op}" if plan.op != BATCH_NORM else "")
         self._calls[stem, dtype] += 1
         again = f".{self._calls[stem, dtype]}" if self._calls[stem, dtype] > 1 else ""
         machine = f"@{file_name(self._machine)}" if self._machine else ""

@@ -4,14 +4,14 @@ import json
 from collections.abc import Generator
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from bnaudit import typed_json
 from bnaudit.errors import InputError
 from bnaudit.gate.compare import text
 from bnaudit.gate.compare.comparison import FAILED, SAME, SKIPPED, UPDATED, Comparison
 from bnaudit.results.regression import BETTER
-from bnaudit.results.summary import grouped
+from bnaudit.results.tally import grouped
 from bnaudit.wording import abridged_list, printable
 
 _RESULTS = pytest.StashKey[list[Comparison]]()
@@ -73,7 +73,7 @@ def _properties(result: Comparison) -> list[tuple[str, str]]:
 
 def _received(reports: list[str]) -> list[Comparison]:
     results = [
-        result for report in reports for result in typed_json.convert(json.loads(report), list[Comparison])
+        result for report in reports for result in msgspec.convert(json.loads(report), list[Comparison])
     ]
     results.sort(key=lambda result: result.where)
     # Workers cannot see each other's writes.

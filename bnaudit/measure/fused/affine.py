@@ -6,8 +6,6 @@ None, and numba leaves all of this out of what it compiles.
 
 from typing import NamedTuple
 
-from bnaudit import jit
-from bnaudit.jit import Pointer
 from bnaudit.measure.fused import double_double as dd
 from bnaudit.measure.fused import formulas as f
 from bnaudit.measure.fused import lanes
@@ -15,6 +13,8 @@ from bnaudit.measure.fused.double_double import Pair
 from bnaudit.measure.fused.lanes import WIDTH, Lanes, Mask, larger
 from bnaudit.measure.fused.tiles import ALONE, TILE
 from bnaudit.results import LIMIT
+from bnaudit.system import jit
+from bnaudit.system.jit import Pointer
 
 WEIGHT, BIAS, SIZE = range(3)  # rows of float64, each with a value for every parameter, and spare lanes
 STRIP = ALONE * TILE + WIDTH  # the length of those rows once they are spread over a strip's positions

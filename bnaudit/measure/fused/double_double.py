@@ -2,8 +2,8 @@
 
 import math
 
-from bnaudit import jit
 from bnaudit.measure.fused.lanes import Lanes, fma
+from bnaudit.system import jit
 
 Pair = tuple[Lanes, Lanes]  # of plain floats, or of lanes
 

@@ -6,13 +6,13 @@ With the setting PRECISE, which fp64 data needs, single elements are double-doub
 
 import math
 
-from bnaudit import jit
-from bnaudit.jit import Pointer
 from bnaudit.measure.fused import double_double as dd
 from bnaudit.measure.fused import lanes
 from bnaudit.measure.fused.double_double import Pair
 from bnaudit.measure.fused.lanes import Lanes, Mask
 from bnaudit.results import LIMIT
+from bnaudit.system import jit
+from bnaudit.system.jit import Pointer
 
 WEIGHT, BIAS, OLD_MEAN, OLD_VAR = range(4)
 # Sums and maxima over the channel, with c = x - mean. The first four are starred.

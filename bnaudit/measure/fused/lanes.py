@@ -13,8 +13,8 @@ from llvmlite import ir
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from bnaudit import jit
-from bnaudit.jit import types
+from bnaudit.system import jit
+from bnaudit.system.jit import types
 
 Lanes = Any
 Mask = Any  # a truth value in each lane
@@ -65,7 +65,9 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any, flags: tuple[st
 
 def _operator(function: Any, operand: Any, result: Any, build: Callable[..., Any]) -> None:
     """Teach numba a function of two, of which at least one is a vector."""
-    pairs = [(operand, operand), *[(_LANES, types.float64), (types.float64, _LANES)] * (operand == _LANES)]
+    pairs = [(operand, operand)]
+    if operand == _LANES:
+        pairs += (_LANES, types.float64), (types.float64, _LANES)
     type_callable(function)(lambda _: lambda a, b: result if (a, b) in pairs else None)
     for pair in pairs:
         lower_builtin(function, *pair)(lambda _, b, __, values: build(b, *(_spread(b, v) for v in values)))

@@ -1,14 +1,14 @@
 """The passes over a case. Each call takes a range of channels, so that threads can share one case."""
 
-from bnaudit import jit
-from bnaudit.arrays import Array
-from bnaudit.jit import Pointer
+from bnaudit.floats.arrays import Array
 from bnaudit.measure.fused import formulas as f
 from bnaudit.measure.fused import strips, tally, tiles
 from bnaudit.measure.fused.affine import Affine, placed
 from bnaudit.measure.fused.lanes import WIDTH, larger
 from bnaudit.measure.fused.strips import DX, DY, DZ, Strip, X, Y, descriptor, has
 from bnaudit.measure.fused.tiles import PITCH, TILE
+from bnaudit.system import jit
+from bnaudit.system.jit import Pointer
 
 # The steps, and how many of the tensors each reads.
 VALUES, DEVIATIONS, MASKED_GRADIENTS, JUDGE = range(4)

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnaudit import jit
-from bnaudit.arrays import Array
-from bnaudit.jit import Pointer
+from bnaudit.floats.arrays import Array
 from bnaudit.measure.fused import affine as weights
 from bnaudit.measure.fused import double_double as dd
 from bnaudit.measure.fused import formulas as f
@@ -16,6 +14,8 @@ from bnaudit.measure.fused.affine import Affine
 from bnaudit.measure.fused.double_double import Pair
 from bnaudit.measure.fused.lanes import WIDTH, Lanes, larger, where
 from bnaudit.measure.fused.tiles import DESCRIPTOR, GROUP, PITCH, TILE, Reader, read
+from bnaudit.system import jit
+from bnaudit.system.jit import Pointer
 
 TENSORS = ("x", "dy", "z", "y", "dz", "dx")
 X, DY, Z, Y, DZ, DX = range(len(TENSORS))

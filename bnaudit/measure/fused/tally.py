@@ -5,12 +5,12 @@ A tally is a row of float64 with the fields below. The first three describe the 
 
 import math
 
-from bnaudit import jit
-from bnaudit.jit import Pointer
 from bnaudit.measure.fused import formulas
 from bnaudit.measure.fused.lanes import Lanes, Mask, binade, larger, smaller
 from bnaudit.results import LIMIT, ULP_BIN_EDGES
 from bnaudit.results.severity import WRONG_SHARE
+from bnaudit.system import jit
+from bnaudit.system.jit import Pointer
 
 UNIT_ROUNDOFF, SMALLEST_NORMAL, OVERFLOW = range(3)  # from OVERFLOW on, a value rounds to inf
 RATIO, MAX_ABS, MAX_REL, MAX_ULP, SIZE_ULPS, IS_WRONG = range(3, 9)

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from bnaudit import jit
-from bnaudit.arrays import Array, format_of
-from bnaudit.jit import Pointer
+from bnaudit.floats.arrays import Array, format_of
 from bnaudit.measure.fused import lanes
 from bnaudit.measure.fused.lanes import WIDTH, Lanes
+from bnaudit.system import jit
+from bnaudit.system.jit import Pointer
 
 TILE = 256
 PITCH = TILE + 16  # not a power of two, or the rows would compete for the same cache sets

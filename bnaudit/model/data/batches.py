@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bnaudit.errors import InputError
-from bnaudit.model.nested import floats_in, map_tensors, tensors_in
+from bnaudit.tracing.nested_tensors import floats_in, map_tensors, tensors_in
 
 NO_LABEL = -1
 LABEL_KEYS = ("labels", "label")

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from bnaudit.errors import InputError
-from bnaudit.extras import require
 from bnaudit.model.data.batches import NO_LABEL, Batch
+from bnaudit.system.extras import require
 from bnaudit.wording import counted, one_line
 
 Preprocess = Callable[[Any], Tensor]  # from a PIL image in RGB

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bnaudit.arrays import Array
-from bnaudit.case import VECTORS, Case
+from bnaudit.cases.case import VECTORS, Case
+from bnaudit.cases.recipe import PARAMS, Recipe, Strides
 from bnaudit.errors import InputError, listed
 from bnaudit.executor import Call, Executor, Job, open_executor
 from bnaudit.executor.measuring import measure_values
-from bnaudit.formats import FP16, Format
+from bnaudit.floats.arrays import Array
+from bnaudit.floats.formats import FP16, Format
 from bnaudit.model.casting import torch_dtype
 from bnaudit.model.records import KernelError
-from bnaudit.model.tracing.call import CapturedCall
 from bnaudit.paths import matching, resolve
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.user import path_of
-from bnaudit.recipe import PARAMS, Recipe, Strides
 from bnaudit.results import Measurement
 from bnaudit.results.measurement import FAULTS
+from bnaudit.tracing.call import CapturedCall
 
 CAPTURED = "captured"  # the layout that has the model's own strides, where they are neither usual kind
 _STRIDES = {"contiguous": "contiguous", "channels_last": "channels_last", "strided": "cropped"}

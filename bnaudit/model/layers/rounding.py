@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bnaudit.arrays import Array, round_to, ulp
-from bnaudit.formats import Format
+from bnaudit.floats.arrays import Array, round_to, ulp
+from bnaudit.floats.formats import Format
 from bnaudit.model.casting import torch_dtype
 from bnaudit.model.layers.kernel_totals import worse_kernels
-from bnaudit.model.norm_layers import held_vectors
-from bnaudit.model.records import STALL_LIMIT, Layer
+from bnaudit.model.records import Layer
 from bnaudit.model.running.isolation import private_copy
-from bnaudit.model.tracing.boundary import by_formula
-from bnaudit.model.tracing.call import CapturedCall
-from bnaudit.outputs import RUNNING_STATISTICS
+from bnaudit.norms.outputs import RUNNING_STATISTICS
+from bnaudit.tracing.boundary import by_formula
+from bnaudit.tracing.call import CapturedCall
+from bnaudit.tracing.drift import STALL_LIMIT
+from bnaudit.tracing.norm_layers import held_vectors
 
 _LARGEST_IS_WORST = (
     "n", "offset", "largest", "largest_std", "largest_running_var", "overflowing_inputs", "overflowing",
@@ -32,12 +33,6 @@ def relative(difference: float, size: float) -> float:
     if not difference:
         return 0.0
     return difference / size if size and math.isfinite(difference) else math.inf
-
-
-def shifts(got: Tensor, exact: Tensor, eps: float) -> Tensor:
-    """How far running statistics move a normalised value of 0 or 1. Each has two rows, mean and variance."""
-    spread = (exact[1] + eps).sqrt()
-    return torch.stack([got[0] - exact[0], (got[1] + eps).sqrt() - spread]).abs() / spread
 
 
 def _normalise(call: CapturedCall, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -66,7 +61,7 @@ class ExactLayer:
         wide = call.x.double()
         self._y = by_formula(call, wide, torch.float64)
         self._size = float(torch.linalg.vector_norm(self._y))
-        if call.grouping.pools:
+        if call.grouping.spans_batch:
             mean, var = torch.batch_norm_update_stats(wide, None, None, 0.0)
         else:
             var, mean = torch.var_mean(call.grouping.as_rows(wide), 1, correction=0)

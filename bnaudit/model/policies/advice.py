@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from bnaudit.formats import FORMATS
-from bnaudit.model.records import STALL_LIMIT, Advice, Layer, PolicyResult
+from bnaudit.floats.formats import FORMATS
+from bnaudit.model.records import Advice, Layer, PolicyResult
 from bnaudit.model.request import AuditRequest
-from bnaudit.ops import OPS
+from bnaudit.norms.ops import OPS
+from bnaudit.tracing.drift import STALL_LIMIT
 from bnaudit.wording import counted, joined, number
 
 # With no bound from the user, casting is harmful if it makes the output this much worse than keeping all.
@@ -142,7 +143,7 @@ def advise(
     ruined = [layer.name for layer in layers if layer.is_ruined_on_arrival]
     rounded = [layer.name for layer in layers if layer.is_ruined_on_arrival and not layer.overflowing_inputs]
     may_fold = kept.gradient_error is None and "folded" not in request.policies
-    folding = " Folding never rounds a layer's input; --policy folded tries it." * may_fold
+    folding = " Folding never rounds a layer's input; --policy folded tries it." if may_fold else ""
     norm = OPS[request.op].title
     everything = "" if default_keeps_all else f", layers={list(kept.kept)!r}"
 
@@ -213,7 +214,8 @@ def _on_overflow(layers: Sequence[Layer], dtype: str, norm: str) -> str:
 def _on_classes(result: PolicyResult, kept: PolicyResult) -> str:
     changed, total = result.changed, result.classified
     text = f" The top class changes for {changed:,} of {counted(total, 'sample')}"
-    text += _beside(result, kept, f"{kept.changed:,}") * bool(changed or kept.changed)
+    if changed or kept.changed:
+        text += _beside(result, kept, f"{kept.changed:,}")
     if total < ENOUGH_SAMPLES:
         text += (
             f": too few samples to tell, as the true share could be up to {_upper_share(changed, total):.0%}"

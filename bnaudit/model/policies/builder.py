@@ -10,16 +10,17 @@ import torch
 from torch import nn
 
 from bnaudit.errors import InputError
-from bnaudit.formats import FORMATS
+from bnaudit.floats.formats import FORMATS
 from bnaudit.model.casting import keep_batchnorm_fp32, torch_dtype
 from bnaudit.model.policies.comparison import PolicyRun, ReferenceStep
 from bnaudit.model.policies.folding import Fold, FoldFinder, SkipFolded, fold_in
-from bnaudit.model.policies.operators import LowPrecisionOperators, plain_name
+from bnaudit.model.policies.operators import LowPrecisionOperators
 from bnaudit.model.records import PolicyResult
 from bnaudit.model.request import DEFAULT_OPERATORS, AuditRequest
+from bnaudit.model.running.dispatch import plain_name
 from bnaudit.model.running.isolation import private_copy
+from bnaudit.model.running.module_tracer import ModuleTracer
 from bnaudit.model.running.runner import FP16_LOSS_SCALE, Runner
-from bnaudit.model.tracing.modules import ModuleTracer
 from bnaudit.wording import counted
 
 _FOLDING_SLACK = 1e-9  # folding in float64 moves the output by rounding alone, which is far less

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from bnaudit.model.casting import float_tensors
 from bnaudit.model.data.batches import Batch
-from bnaudit.model.layers.rounding import relative, shifts
+from bnaudit.model.layers.rounding import relative
 from bnaudit.model.records import PolicyResult
 from bnaudit.model.running.runner import ModelError, Runner, StepResult, class_scores
+from bnaudit.tracing.drift import shifts
+from bnaudit.tracing.modules import float_tensors
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from bnaudit.case import VECTORS
-from bnaudit.model.casting import float_tensors
-from bnaudit.model.nested import address, tensors_in
-from bnaudit.model.tracing.capture import is_forward
-from bnaudit.model.tracing.dispatch import Interceptor, named_arguments, operator_name
-from bnaudit.model.tracing.modules import ModuleTracer
+from bnaudit.cases.case import VECTORS
+from bnaudit.model.layers.capture import is_forward
+from bnaudit.model.running.dispatch import Interceptor, named_arguments, operator_name
+from bnaudit.model.running.module_tracer import ModuleTracer
+from bnaudit.tracing.modules import float_tensors
+from bnaudit.tracing.nested_tensors import address, tensors_in
 
 _PRODUCERS = {"convolution": _ConvNd, "addmm": nn.Linear, "mm": nn.Linear}
 

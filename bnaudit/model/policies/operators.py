@@ -7,19 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bnaudit.model.nested import floats_in, map_floats
-
-_OPERATOR_METHODS = {
-    f"{prefix}{method}": name
-    for method, name in (*((n, n) for n in ("add", "sub", "mul", "div", "matmul", "pow")), ("truediv", "div"))
-    for prefix in ("", "i", "r")
-}
-
-
-def plain_name(name: str) -> str:
-    """An operator's plain name: `add` for add_, __iadd__ and add.Tensor."""
-    stripped = name.partition(".")[0].strip("_")
-    return _OPERATOR_METHODS.get(stripped, stripped)
+from bnaudit.model.running.dispatch import plain_name
+from bnaudit.tracing.nested_tensors import floats_in, map_floats
 
 
 class LowPrecisionOperators(TorchFunctionMode):

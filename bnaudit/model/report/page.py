@@ -2,22 +2,18 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
-from bnaudit.formats import FORMATS
+from bnaudit.floats.formats import FORMATS
 from bnaudit.model.layers.kernel_totals import kernel_columns
-from bnaudit.model.records import FRAGILE_ROUNDOFFS, STALL_LIMIT, Assessment, KernelError
+from bnaudit.model.records import FRAGILE_ROUNDOFFS, Assessment, KernelError
 from bnaudit.model.report.plots import PLOTS
-from bnaudit.ops import OPS
 from bnaudit.report.cells import Cell
 from bnaudit.report.figures import chart
 from bnaudit.report.page import render
 from bnaudit.store.files import write_atomically
-
-if TYPE_CHECKING:
-    from bnaudit.model.result import ModelAudit
+from bnaudit.tracing.drift import STALL_LIMIT
 
 _CAPTIONS = {
     "error": (
@@ -66,8 +62,7 @@ def _figures(result: Assessment) -> list[tuple[str, str, Markup]]:
     ]
 
 
-def write_model_report(audit: "ModelAudit", file: Path) -> None:
+def write_model_report(audit: object, file: Path) -> None:
     helpers = {"figures": _figures, "kernel_columns": kernel_columns, "loss": loss}
-    helpers["in_its_words"] = OPS[audit.request.op].in_its_words
     limits = {"FRAGILE_ROUNDOFFS": FRAGILE_ROUNDOFFS, "STALL_LIMIT": STALL_LIMIT}
     write_atomically(file, render("model.html", "bnaudit.model.report", audit=audit, **helpers, **limits))

@@ -1,48 +1,17 @@
 """The layer-by-layer pictures, each drawn on a given Axes."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from bnaudit.formats import FORMATS
-from bnaudit.model.records import POLICIES, STALL_LIMIT, Assessment
-from bnaudit.report.palette import LIGHT, MARKERS, SERIES
-from bnaudit.report.plots import legend
-from bnaudit.wording import number
+from bnaudit.floats.formats import FORMATS
+from bnaudit.model.records import POLICIES, Assessment
+from bnaudit.report.axes import legend_above, log_axis, series
+from bnaudit.report.palette import LIGHT
+from bnaudit.tracing.drift import STALL_LIMIT
 
 _LOWEST_VARIANCE = 1e-12  # far below any usual eps; dead channels go on down to 1e-45
-
-
-def series(index: int) -> dict[str, Any]:
-    return {"color": SERIES[index], "marker": MARKERS[index], "markersize": 3.5, "linewidth": 0.9}
-
-
-def log_axis(ax: Axes, values: Sequence[float], label: str) -> Callable[[float], float]:
-    """Fit the y axis to `values`. Returns what puts 0 and inf, which it cannot show, on its edges."""
-    shown = [value for value in values if 0 < value < math.inf] or [1.0]
-    low, high = min(shown) / 1.6, max(shown) * (1.6 if max(values) < math.inf else 10)
-    ax.set(yscale="log", ylim=(low / 1.1, high * 1.1), ylabel=label)
-    ax.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 200 * low else (1, 2, 5), numticks=8))
-    ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value).replace(".0e", "e")))
-    ax.yaxis.set_minor_locator(NullLocator())
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return lambda value: min(max(value, low), high)
-
-
-def legend_above(ax: Axes, entries: dict[str, Artist], columns: int = 3) -> None:
-    legend(
-        ax,
-        entries,
-        loc="lower left",
-        bbox_to_anchor=(0, 1),
-        ncols=4 if len("".join(entries)) < 40 else columns,
-        columnspacing=1,
-        borderaxespad=0.2,
-    )
 
 
 def _by_layer(

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnaudit.model.casting import HALVES
-from bnaudit.model.nested import floats_in, map_floats
-from bnaudit.model.tracing.dispatch import Interceptor, operator_name
+from bnaudit.model.running.dispatch import Interceptor, operator_name
+from bnaudit.tracing.modules import HALVES
+from bnaudit.tracing.nested_tensors import floats_in, map_floats
 
 _PRODUCTS = {
     "convolution", "_convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm",

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from bnaudit.errors import InputError
-from bnaudit.machine import keeping_subnormals
-from bnaudit.model.nested import address, tensors_in
-from bnaudit.model.tracing.dispatch import Interceptor
+from bnaudit.model.running.dispatch import Interceptor
+from bnaudit.system.machine import keeping_subnormals
+from bnaudit.tracing.nested_tensors import address, tensors_in
 from bnaudit.wording import one_line
 
 

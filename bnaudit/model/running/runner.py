@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from bnaudit.errors import InputError
 from bnaudit.model.data.batches import Batch
-from bnaudit.model.nested import floats_in
 from bnaudit.model.running.arithmetic import Arithmetic, Float64Throughout
 from bnaudit.model.running.isolation import default_dtype, seeded
+from bnaudit.tracing.nested_tensors import floats_in
 from bnaudit.wording import one_line
 
 FP16_LOSS_SCALE = 2.0**16  # where torch.amp.GradScaler starts

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from bnaudit.case import Conventions
+from bnaudit.cases.case import Conventions
 from bnaudit.paths.library_bridge import Library, Prepared, library_path
 
 FLAX = Library("flax", {"flax": "flax", "jax": "jax", "jaxlib": "jaxlib"})

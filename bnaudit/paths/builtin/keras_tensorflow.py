@@ -5,9 +5,9 @@ from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from bnaudit.case import Conventions
-from bnaudit.extras import install_hint
+from bnaudit.cases.case import Conventions
 from bnaudit.paths.library_bridge import Library, Prepared, library_path
+from bnaudit.system.extras import install_hint
 
 KERAS = Library("keras", {"keras": "keras", "tensorflow": "tensorflow"})
 
@@ -64,7 +64,7 @@ def prepare_keras(call: SimpleNamespace, xla: bool) -> Prepared:
         center=affine,
         dtype=call.dtype if call.dtype == call.parameter_dtype else f"mixed_{call.dtype}",
     )
-    layer.set_weights([call.weight, call.bias] * affine + [call.running_mean, call.running_var])
+    layer.set_weights(([call.weight, call.bias] if affine else []) + [call.running_mean, call.running_var])
     x, dy = tf.constant(call.x), None if call.dy is None else tf.constant(call.dy)
     implementation = f"keras.layers.BatchNormalization on TensorFlow, {'XLA' if xla else 'eager'}"
     return lambda: step(x, dy), implementation, tf.config.threading.get_intra_op_parallelism_threads()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bnaudit.case import Conventions
+from bnaudit.cases.case import Conventions
 from bnaudit.paths.library_bridge import Library, Prepared, library_path
 
 ONNX_RUNTIME = Library("onnxruntime", {"onnx": "onnx", "onnxruntime": "onnxruntime"})

@@ -5,7 +5,7 @@ from importlib import metadata
 from types import SimpleNamespace
 from typing import Any
 
-from bnaudit.case import Conventions
+from bnaudit.cases.case import Conventions
 from bnaudit.paths.base import Siblings
 from bnaudit.paths.cuda_device import UNTRIED
 from bnaudit.paths.library_bridge import Library, Prepared, library_path

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from bnaudit.case import Case, Outputs
-from bnaudit.ops import BATCH_NORM
+from bnaudit.cases.case import Case, Outputs
+from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
 

@@ -4,9 +4,9 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from bnaudit.case import Case, Conventions, Outputs
-from bnaudit.formats import FORMATS
-from bnaudit.ops import BATCH_NORM
+from bnaudit.cases.case import Case, Conventions, Outputs
+from bnaudit.floats.formats import FORMATS
+from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.paths.base import KernelPath, Siblings
 
 TORCH_CPU, TORCH_CUDA = "torch.cpu", "torch.cuda"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from bnaudit.case import Case, Outputs
+from bnaudit.cases.case import Case, Outputs
 from bnaudit.paths.base import KernelPath, Siblings
 from bnaudit.paths.builtin.torch_cpu import (
     ADD_RELU_SCRIPT,

@@ -7,17 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bnaudit.case import Case, Outputs
+from bnaudit.cases.case import Case, Outputs
+from bnaudit.cases.recipe import RANKS
 from bnaudit.errors import InputError
-from bnaudit.ops import BATCH_NORM, OPS
+from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.paths.base import FATAL_IN_TORCH, KernelPath
 from bnaudit.paths.cuda_device import device_versions
 from bnaudit.paths.importing import UserCode, absolute_source, code_of, file_digest, import_source
 from bnaudit.paths.user import interpreter
 from bnaudit.paths.user.declaration import Declaration, taken_apart
 from bnaudit.paths.user.script import loading_script
-from bnaudit.recipe import RANKS
-from bnaudit.results.run import KERNEL_PREFIX
+from bnaudit.results.plan import KERNEL_PREFIX
 
 _UNLABELLED = "TRITON_INTERPRET is set, so any Triton kernel was interpreted; --interpret does that safely"
 
@@ -73,7 +73,7 @@ def _as_declared(
     def redeclared(changes: Mapping[str, Any]) -> KernelPath:
         if as_given.op and changes.get("op", as_given.op) != as_given.op:
             raise InputError(f"{name} computes {as_given.op}, and not {changes['op']}")
-        return _as_declared(function, replace(as_given, **changes), name, source, code)
+        return _as_declared(function, as_given.with_options(changes), name, source, code)
 
     def why_unavailable(dtype: str) -> str | None:
         if is_interpreted and dtype not in interpreter.DTYPES:
@@ -81,9 +81,9 @@ def _as_declared(
         return _why_no_device(declared.device)
 
     return KernelPath(
-        KERNEL_PREFIX + name + ".interpreted" * is_interpreted,
+        KERNEL_PREFIX + name + (".interpreted" if is_interpreted else ""),
         run,
-        "your kernel" + ", in Triton's interpreter" * is_interpreted,
+        "your kernel" + (", in Triton's interpreter" if is_interpreted else ""),
         dtypes=declared.dtypes,
         params=declared.params,
         layouts=declared.layouts_of_cases,
@@ -121,7 +121,7 @@ def _why_no_device(device: str) -> str | None:
     try:
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError) as error:
-        hint = f"; {interpreter.ADVICE}" * ("triton" in sys.modules)
+        hint = f"; {interpreter.ADVICE}" if "triton" in sys.modules else ""
         return f"torch cannot use the device {device!r} here: {str(error).splitlines()[0]}{hint}"
     return None
 

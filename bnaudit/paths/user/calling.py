@@ -5,18 +5,19 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from bnaudit.case import AuditLimitError, Case, Conventions, MisfitError, Outputs
-from bnaudit.ops import OPS
+from bnaudit.cases.case import AuditLimitError, Case, Conventions, MisfitError, Outputs
+from bnaudit.cases.recipe import MODES, OPTIONAL_TENSORS
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.outputs import BACKWARD
 from bnaudit.paths.torch_bridge import run_callable
 from bnaudit.paths.user import adapters
 from bnaudit.paths.user.declaration import Declaration
 from bnaudit.paths.user.modules import Layer, RankProbe, builds_modules, order_of_sizes
 from bnaudit.paths.user.signatures import backward_arguments, misfit_of
-from bnaudit.recipe import MODES, OPTIONAL_TENSORS
 
 
 def _checked(backward: Callable[..., Any], declared: Declaration) -> Callable[..., Any]:
-    owed = ("dx", "dweight", *["dbias"] * OPS[declared.op].centred, *["dz"] * declared.is_fused)
+    owed = [name for name in OPS[declared.op].outputs(declared.is_fused) if name in BACKWARD]
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         returned = backward(*arguments, **keywords)
@@ -61,7 +62,8 @@ class Calling:
     @property
     def conventions(self) -> Conventions:
         lacks_bias = self.layer and self._op.centred and "bias" not in self.layer.places
-        return replace(self._declared, bias=self._declared.bias and not lacks_bias).conventions
+        declared = self._declared.conventions
+        return replace(declared, no_bias=True) if lacks_bias else declared
 
     @property
     def requires(self) -> tuple[str, ...]:
@@ -73,9 +75,8 @@ class Calling:
         on_arrays = "on_numpy({})" if declared.arrays == "numpy" else "{}"
         text = on_arrays.format("kernel")
         if self.layer:
-            axis = declared.axis
-            order = order_of_sizes(self._function, self._op)
-            how = self._op.arguments, self.layer.keywords, self.layer.places, axis, *[order] * (order < 0)
+            how = [self._op.arguments, self.layer.keywords, self.layer.places, declared.axis]
+            how.append(order_of_sizes(self._function, self._op))
             text = f"from_module(kernel, {', '.join(map(str, how))})"
         if declared.backward:
             by_place, by_name = backward_arguments(declared.backward, declared)
@@ -93,7 +94,7 @@ class Calling:
         if not self._is_callable:
             raise MisfitError(self.misfit)
         declared = self._declared
-        momentum = 1 - case.momentum if declared.momentum == "old" else case.momentum
+        momentum = 1 - case.momentum if declared.conventions.momentum_weights_old else case.momentum
         case = self.conventions.as_received(case)
         if self.layer:
             why = self.layer.why_not(case, momentum) or ("" if declared.ranks else self._ranks.why_not(case))

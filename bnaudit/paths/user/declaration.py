@@ -1,18 +1,17 @@
 """`@bnaudit.kernel`: how a user's kernel differs from torch.nn.functional.batch_norm."""
 
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, overload
 
-from bnaudit.case import Conventions
+from bnaudit.cases.case import Conventions
+from bnaudit.cases.recipe import LAYOUTS, MODES, OPTIONAL_TENSORS, PARAMS, RANKS
 from bnaudit.errors import InputError, choose, listed, unknown
-from bnaudit.formats import FORMATS, parse_dtypes
-from bnaudit.ops import BATCH_NORM, OPS, parse_op
-from bnaudit.recipe import LAYOUTS, MODES, OPTIONAL_TENSORS, PARAMS, RANKS
+from bnaudit.floats.formats import FORMATS, parse_dtypes
+from bnaudit.norms.ops import OPS, parse_op
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_OF_OTHER_OPS = ("fused_add", "rounds_sum", "rounds_before_weight", "one_plus_weight")
 _ON_CLASS = "_bnaudit_declaration"
 
 
@@ -34,46 +33,33 @@ class Declaration:
     ranks: tuple[int, ...] | None = None
     requires: tuple[str, ...] = ()
     track_running_stats: bool = True
-    biased_running_var: bool = False
-    momentum: str = "new"
-    saves_variance: bool = False
     fused_add: bool = False
-    rounds_sum: bool = False
-    rounds_before_weight: bool = False
-    one_plus_weight: bool = False
-    bias: bool = True
-    overwrites: tuple[str, ...] = ()
+    conventions: Conventions = field(default_factory=Conventions)
 
     @property
     def is_fused(self) -> bool:
         return self.fused_add_relu or self.fused_add
 
-    @property
-    def conventions(self) -> Conventions:
-        own = (
-            "biased_running_var",
-            "saves_variance",
-            "rounds_sum",
-            "rounds_before_weight",
-            "one_plus_weight",
-        )
-        return Conventions(
-            momentum_weights_old=self.momentum == "old",
-            no_bias=not self.bias,
-            **{name: getattr(self, name) for name in own},
-            **{f"overwrites_{name}": True for name in self.overwrites},
-        )
-
     def in_op(self, op: str) -> "Declaration":
         """Checked against the op, which may be known only once a run names it."""
-        theirs = [name for name in _OF_OTHER_OPS if getattr(self, name)]
-        if op == BATCH_NORM and theirs:
-            raise InputError(f"{theirs[0]} is not for batch norm; declare op= too")
-        if op != BATCH_NORM and self.fused_add_relu:
+        foreign = [name for name in self.conventions.declared() if not OPS[op].allows(name)]
+        if self.fused_add and OPS[op].fuses_relu:
+            foreign.insert(0, "fused_add")
+        if foreign:
+            raise InputError(f"{foreign[0]} is not for {OPS[op].title}; declare op= too")
+        if self.fused_add_relu and not OPS[op].fuses_relu:
             raise InputError(f"fused_add_relu is for batch norm; for {op}(x + z), declare fused_add=True")
         if not OPS[op].has_running and (self.modes or "running_statistics" in self.requires):
             raise InputError(f"{op} has no modes and no running statistics")
         return replace(self, op=op)
+
+    def with_options(self, options: Mapping[str, Any]) -> "Declaration":
+        """With some options of bnaudit.kernel changed."""
+        named = dict(options)
+        if "momentum" in named:
+            named["momentum_weights_old"] = named.pop("momentum") == "old"
+        conventions = {name: named.pop(name) for name in list(named) if hasattr(Conventions, name)}
+        return replace(self, **named, conventions=replace(self.conventions, **conventions))
 
     @property
     def axis(self) -> int:
@@ -87,7 +73,7 @@ class Declaration:
     @property
     def layouts_of_cases(self) -> tuple[str, ...]:
         """What is contiguous as (N, ..., C) is a channels-last case."""
-        if self.axis == 1 or OPS[self.op].axis == -1:
+        if self.axis == 1 or not OPS[self.op].has_channels:
             return self.layouts or LAYOUTS
         own = self.layouts or ("contiguous",)
         return tuple(dict.fromkeys("channels_last" if name == "contiguous" else name for name in own))
@@ -126,12 +112,8 @@ def _is_being_defined(target: object) -> bool:
 
 
 def _check(declared: Declaration) -> None:
-    for kind, given, known in (
-        ("momentum convention", declared.momentum, ("new", "old")),
-        ("kind of arrays", declared.arrays, ("torch", "numpy")),
-    ):
-        if given not in known:
-            raise unknown(kind, given, known)
+    if declared.arrays not in ("torch", "numpy"):
+        raise unknown("kind of arrays", declared.arrays, ("torch", "numpy"))
     if declared.channel_axis not in (None, 1, -1):
         raise InputError(f"channel_axis is 1 or -1, not {declared.channel_axis!r}")
     if declared.backward is not None and not callable(declared.backward):
@@ -140,7 +122,7 @@ def _check(declared: Declaration) -> None:
         )
     if declared.backward and declared.forward_only:
         raise InputError("a kernel with backward= is not forward_only; leave out one of them")
-    if declared.rounds_sum and not declared.fused_add:
+    if declared.conventions.rounds_sum and not declared.fused_add:
         raise InputError("rounds_sum is for a kernel with fused_add=True")
     needs_them = "running_statistics" in declared.requires or "eval" in (declared.modes or ())
     if needs_them and not declared.track_running_stats:
@@ -223,6 +205,19 @@ def kernel(  # type: ignore[misc]
     """
     if function is not None and not callable(function):
         raise InputError(f"bnaudit.kernel decorates a function, not {function!r}; its options are keywords")
+    if momentum not in ("new", "old"):
+        raise unknown("momentum convention", momentum, ("new", "old"))
+    overwritten = choose("tensor", overwrites, ("x", "z", "dy")) if overwrites else ()
+    conventions = Conventions(
+        biased_running_var=biased_running_var,
+        momentum_weights_old=momentum == "old",
+        saves_variance=saves_variance,
+        rounds_sum=rounds_sum,
+        rounds_before_weight=rounds_before_weight,
+        one_plus_weight=one_plus_weight,
+        no_bias=not bias,
+        **{f"overwrites_{name}": True for name in overwritten},
+    )
     spelled_modes = ["train" if mode == "training" else mode for mode in listed(modes)]
     declaration = Declaration(
         name=name,
@@ -240,16 +235,9 @@ def kernel(  # type: ignore[misc]
         ranks=None if ranks is None else _ranks(ranks),
         requires=choose("requirement", requires, OPTIONAL_TENSORS) if requires else (),
         track_running_stats=track_running_stats,
-        biased_running_var=biased_running_var,
-        momentum=momentum,
-        saves_variance=saves_variance,
         op=parse_op(op),
         fused_add=fused_add,
-        rounds_sum=rounds_sum,
-        rounds_before_weight=rounds_before_weight,
-        one_plus_weight=one_plus_weight,
-        bias=bias,
-        overwrites=choose("tensor", overwrites, ("x", "z", "dy")) if overwrites else (),
+        conventions=conventions,
     )
     _check(declaration.in_op(declaration.op) if declaration.op else declaration)
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from bnaudit.case import AuditLimitError
+from bnaudit.cases.case import AuditLimitError
 from bnaudit.errors import InputError
-from bnaudit.extras import require
+from bnaudit.system.extras import require
 
 SUFFIX = "@interpreted"  # of a kernel's source, so that a stored run or a command line keeps the choice
 # The interpreter holds bf16 as integers and truncates to it, and it passes scalars as fp32.

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from bnaudit.aliases import recognise
-from bnaudit.case import Case, MisfitError
-from bnaudit.ops import OPS, Op
+from bnaudit.cases.case import Case, MisfitError
+from bnaudit.cases.recipe import RANKS
+from bnaudit.norms.ops import OPS, Op
+from bnaudit.norms.tensor_names import recognise
 from bnaudit.paths.torch_tensors import to_torch
 from bnaudit.paths.user.signatures import binds, signature_of
-from bnaudit.recipe import RANKS
 from bnaudit.wording import joined, one_line
 
 _OPTIONS = ("eps", "momentum", "affine", "track_running_stats")
@@ -47,13 +47,14 @@ def _mentions_a_module(function: Callable[..., Any]) -> bool:
 def order_of_sizes(build: Callable[..., Any], op: Op) -> int:
     """-1 for a group norm whose constructor takes the channels before the groups."""
     signature = signature_of(build)
-    names = list(signature.parameters)[1:2] if signature and op.over == "group" else []
+    names = list(signature.parameters)[1:2] if signature and op.has_groups else []
     return -1 if any("group" in name for name in names) else 1
 
 
 def _sizes(build: Callable[..., Any], op: Op) -> tuple[int, ...]:
     """The constructor's first arguments, for a probe."""
-    return (*[_PROBE_GROUPS] * (op.over == "group"), _PROBE_SHAPE[1])[:: order_of_sizes(build, op)]
+    sizes = (_PROBE_GROUPS, _PROBE_SHAPE[1]) if op.has_groups else (_PROBE_SHAPE[1],)
+    return sizes[:: order_of_sizes(build, op)]
 
 
 def builds_modules(function: Callable[..., Any], op: Op) -> bool:
@@ -84,7 +85,7 @@ def _keywords(build: Callable[..., Any], op: Op) -> dict[str, str]:
     signature = signature_of(build)
     parameters = list(signature.parameters.values()) if signature else []
     torchs = {name: name for name in _OPTIONS if op.has_running or name in ("eps", "affine")}
-    torchs["affine"] = "elementwise_affine" if op.axis == -1 else "affine"
+    torchs["affine"] = "elementwise_affine" if not op.has_channels else "affine"
     own = {recognise(p.name) or p.name.removeprefix("elementwise_"): p.name for p in parameters[1:]}
     takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in parameters)
     return {name: own.get(name, keyword) for name, keyword in torchs.items() if name in own or takes_any}
@@ -115,8 +116,9 @@ def _built(build: Callable[..., Any], op: Op) -> torch.nn.Module:
     signature, options = signature_of(build), _usual_options(build, op)
     first = next(iter(signature.parameters.values()), None) if signature else None
     if first and (first.kind is Parameter.KEYWORD_ONLY or recognise(first.name) in _OPTIONS):
+        argument = f"the keyword {first.name}" if first.kind is Parameter.KEYWORD_ONLY else first.name
         raise MisfitError(
-            f"its first argument is {'the keyword ' * (first.kind is Parameter.KEYWORD_ONLY)}{first.name}; "
+            f"its first argument is {argument}; "
             "give `lambda width, **options: ...`, or for a lazy layer the class that it becomes"
         )
     try:

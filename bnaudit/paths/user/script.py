@@ -43,8 +43,9 @@ def loading_script(source: str, name: str, declared: Declaration, expression: st
     if declared.backward:
         lines.append("backward = kernel.backward" if source else "backward = kernel  # and this one too")
     lines += [text for name, text in functions_in(_HERE / "adapters.py").items() if f"{name}(" in expression]
-    if declared.momentum == "old":
-        lines += [f"kernel = {expression}"] * (expression != "kernel")
+    if declared.conventions.momentum_weights_old:
+        if expression != "kernel":
+            lines.append(f"kernel = {expression}")
         expression = (
             "lambda *a, **k: kernel(*a[:6], 1 - a[6], a[7], **k)  # its momentum weights the old value"
         )

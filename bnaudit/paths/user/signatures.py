@@ -5,9 +5,9 @@ from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any
 
-from bnaudit.aliases import recognise
-from bnaudit.case import MisfitError
-from bnaudit.ops import BATCH_NORM, OPS
+from bnaudit.cases.case import MisfitError
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.tensor_names import recognise
 from bnaudit.paths.user.declaration import Declaration
 
 _RESULTS = ("y", "x_plus_z", "save_mean", "save_invstd", "dsum")  # and the gradient of the second
@@ -54,12 +54,12 @@ def _spelled(signature: Signature) -> str:
 def _check_saved(signature: Signature, declared: Declaration) -> None:
     """The forward function's third result has one meaning, which the backward one must share."""
     for own, name in _meanings(signature, {}).items():
-        if name in ("var", "save_var") and not declared.saves_variance:
+        if name in ("var", "save_var") and not declared.conventions.saves_variance:
             raise MisfitError(
                 f"its backward function takes {own}, and what the forward one saves is taken for 1/std; "
                 "declare @bnaudit.kernel(saves_variance=True), or call it save_invstd"
             )
-        if name == "save_invstd" and declared.saves_variance:
+        if name == "save_invstd" and declared.conventions.saves_variance:
             raise MisfitError(
                 f"its backward function takes {own}, but it saves the variance; call it save_var"
             )
@@ -70,7 +70,7 @@ def backward_arguments(
 ) -> tuple[tuple[str, ...], dict[str, str]]:
     """What to pass to a backward function: by place, and by its own keywords. Raises MisfitError."""
     signature, in_order = signature_of(backward), ("dy", *OPS[declared.op].arguments)
-    z = ("z",) * declared.is_fused
+    z = ("z",) if declared.is_fused else ()
     if signature is None:
         return in_order, dict(zip(z, z, strict=True))
     meanings, parameters = _meanings(signature, _AS_SAVED), signature.parameters.values()
@@ -100,9 +100,9 @@ def misfit_of(function: Callable[..., Any], declared: Declaration) -> str:
     name = getattr(function, "__name__", type(function).__name__)
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
         return f"it is an autograd.Function; give {name}.apply"
-    signature, fused = signature_of(function), ("z",) * declared.is_fused
+    signature, fused = signature_of(function), ("z",) if declared.is_fused else ()
     op, order = OPS[declared.op], OPS[declared.op].arguments
-    option = "fused_add_relu" if declared.op == BATCH_NORM else "fused_add"
+    option = OPS[declared.op].fusion
     if signature is None:
         return ""
     if binds(signature, len(order), *fused) and _is_in_order(signature, order):

@@ -1,11 +1,11 @@
 """`Run.plot`: the report's pictures for a notebook."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from matplotlib.axes import Axes
 
+from bnaudit.cases.recipe import RANGES
 from bnaudit.errors import InputError, NothingMeasuredError, choose, unknown
-from bnaudit.recipe import RANGES
 from bnaudit.report import maps, plots
 from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
 from bnaudit.report.speed import timing_tables
@@ -13,10 +13,12 @@ from bnaudit.report.statistics import error_statistics
 from bnaudit.report.trend import mean_bits
 from bnaudit.results import Measurement, RunData, Target
 
-if TYPE_CHECKING:
-    from bnaudit.report.interactive.run import Run
-
 _IN_ULPS = "The largest error, in ULPs at the output's size"
+
+
+class _HasPlots(Protocol):
+    @property
+    def plot(self) -> "Plots": ...
 
 
 class Plots:
@@ -98,9 +100,9 @@ class Plots:
         plots.speed(ax, table)
         return ax
 
-    def trend(self, *earlier: "Run", ax: Axes | None = None) -> Axes:
+    def trend(self, *earlier: _HasPlots, ax: Axes | None = None) -> Axes:
         """Each path's mean ratio in the earlier runs and then in this one, on the cases they share."""
-        runs = [*(run._data for run in earlier), self._data]
+        runs = [*(run.plot._data for run in earlier), self._data]
         lines = {str(target): own for target in self._data.targets if (own := mean_bits(runs, target))}
         _require(lines, "case in common with the earlier runs")
         ax = _titled(ax, "", wide=True)

@@ -7,19 +7,19 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bnaudit.cases.recipe import COUNTED_RANGES, PARAMS, RANGES
 from bnaudit.errors import InputError, NothingMeasuredError, choose, unknown
-from bnaudit.extras import require
-from bnaudit.formats import parse_dtypes
-from bnaudit.ops import BATCH_NORM
-from bnaudit.outputs import OUTPUT_NAMES
-from bnaudit.recipe import COUNTED_RANGES, PARAMS, RANGES
+from bnaudit.floats.formats import parse_dtypes
+from bnaudit.norms.outputs import OUTPUT_NAMES
 from bnaudit.report import write_report
 from bnaudit.report.answer import Answer
 from bnaudit.report.interactive import table
 from bnaudit.results import Finding, Measurement, Result, RootCause, RunData, SafeLimits, Tally, Target
-from bnaudit.results.summary import grouped
+from bnaudit.results.summary import summary_of
+from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import WorkloadResult
 from bnaudit.store.files import PAGE
+from bnaudit.system.extras import require
 from bnaudit.wording import counted, gist
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Run:
 
     @property
     def limits(self) -> tuple[SafeLimits, ...]:
-        """How far n, |mean|/std and the magnitude each went before a path stopped being sound."""
+        """The safe limits that a run of version 1 or 2 stored. A newer run has none."""
         return self._data.limits
 
     @property
@@ -72,7 +72,7 @@ class Run:
 
     def summary(self) -> dict[str, Any]:
         """The object that `bnaudit sweep --json` prints."""
-        return self._data.summary()
+        return summary_of(self._data)
 
     def select(self, path: str = "*", dtype: object = None, params: str | None = None) -> "Run":
         """The part of this run about some paths (a name or a glob), dtypes and params."""
@@ -95,7 +95,7 @@ class Run:
         findings = {finding.id: finding for finding in data.findings if wanted(finding.target)}
         part = replace(
             data,
-            plan=replace(data.plan, dtypes=tuple(dict.fromkeys(target.dtype for target in targets))),
+            plan=data.plan.but(dtypes=tuple(dict.fromkeys(target.dtype for target in targets))),
             paths=tuple(info for info in data.paths if info.name in paths),
             targets=targets,
             measurements=tuple(m for m in data.measurements if wanted(m.target)),
@@ -132,19 +132,16 @@ class Run:
         built = expand(measured.recipe, fused=fused)
         if measured.digest and digest(built.one_copy(measured.recipe.distinct_channels)) != measured.digest:
             raise InputError("the recipe does not give the tensors that were measured: their digests differ")
-        tensors = tensors_of(built)
-        return (
-            tensors | built.options() | ({"relu": built.relu} if built.op == BATCH_NORM else {"op": built.op})
-        )
+        return tensors_of(built) | built.options() | built.settings()
 
     def to_dataframe(self) -> Any:
         """A pandas row for each path, case and output. Its `measurement` indexes `self.measurements`."""
         pandas = require("pandas", "pandas", "to_dataframe, unlike to_csv,")
         return pandas.DataFrame(list(table.rows(self.measurements)), columns=table.COLUMNS)
 
-    def to_csv(self, file: str | PathLike[str]) -> None:
-        """Write the rows of `to_dataframe`."""
-        table.write_csv(self.measurements, Path(file))
+    def to_csv(self, file: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the rows of `to_dataframe`. Another kind of file is replaced only with `overwrite`."""
+        table.write_csv(self.measurements, Path(file).expanduser(), overwrite=overwrite)
 
     def to_html(self, file: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write the report. A file that is not a page of bnaudit's is replaced only with `overwrite`."""
@@ -161,7 +158,8 @@ class Run:
             verdicts += f"\n  not run, or not in every format: {names} ({reason})"
         verdicts += "".join(f"\n  {remark}" for remark in self._data.remarks)
         counts = f"{counted(len(self.measurements), 'measurement')}, {counted(len(self.findings), 'finding')}"
-        counts += f", {counted(len(self.root_causes), 'root cause')}" * bool(self.root_causes)
+        if self.root_causes:
+            counts += f", {counted(len(self.root_causes), 'root cause')}"
         answer = "".join(f"\n  {lead} {rest}" for lead, rest in Answer.of(self._data).sentences)
         return f"<bnaudit run: {counts}{state}{answer}{verdicts}>"
 

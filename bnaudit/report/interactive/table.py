@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bnaudit.results import Measurement, OutputError, bits_lost
-from bnaudit.store.files import writing
+from bnaudit.store.files import FileKind, writing
 from bnaudit.wording import dimensions
 
 _OF_RECIPE = (
@@ -24,6 +24,7 @@ COLUMNS = (
     "shape", "strides", *_OF_RECIPE[4:], *_OF_MEASUREMENT,
     "storage", "frozen", "autograd", "relative", "op", "groups", "terms",
 )  # fmt: skip
+_TABLE = FileKind("a table", ",".join(COLUMNS[:4]), within=100)
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -34,7 +35,7 @@ def rows(measurements: Sequence[Measurement]) -> Iterator[dict[str, Any]]:
             "measurement": index,
             "path": m.path,
             "shape": dimensions(m.recipe.shape),
-            "strides": " ".join(f"{tensor}:{name}" for tensor, name in vars(m.recipe.strides).items()),
+            "strides": " ".join(f"{tensor}:{name}" for tensor, name in m.recipe.strides.fields().items()),
             "storage": " ".join(
                 f"{tensor}:{offset}" for tensor, offset in m.recipe.storage.nonzero().items()
             ),
@@ -57,7 +58,8 @@ def _figures(error: OutputError) -> dict[str, Any]:
     return figures
 
 
-def write_csv(measurements: Sequence[Measurement], file: Path) -> None:
+def write_csv(measurements: Sequence[Measurement], file: Path, *, overwrite: bool) -> None:
+    _TABLE.check(file, overwrite=overwrite, option="overwrite=True")
     with (
         writing(file),
         file.open("w", newline="", encoding="utf-8", errors="backslashreplace") as stream,

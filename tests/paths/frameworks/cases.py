@@ -1,7 +1,7 @@
 """Cases for one path, in the layout that it takes."""
 
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.executor.measuring import measure_case
-from bnaudit.recipe import Recipe, Strides
 
 
 def recipe_for(path, dtype="fp32", params="fp32", **changes):

@@ -9,15 +9,14 @@ from functools import partial
 
 import numpy as np
 
-from bnaudit.arrays import decode, format_of
-from bnaudit.case import Outputs
+from bnaudit.cases.case import Outputs
+from bnaudit.floats.arrays import decode, format_of
 from bnaudit.paths import resolve
 
 
 def _typed(array):
-    import ml_dtypes
 
-    return np.array(array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array, order="C")
+    return np.array(array, order="C")
 
 
 def _last(array):
@@ -207,8 +206,6 @@ def direct_path(name, **options):
         arrays = {key: np.array(t) for key, t in DIRECT[name](case, **options).items() if t is not None}
         if case.running_mean is None:
             arrays = {key: array for key, array in arrays.items() if not key.startswith("running")}
-        return Outputs(
-            {key: a.view(np.uint16) if a.dtype.name == "bfloat16" else a for key, a in arrays.items()}
-        )
+        return Outputs(arrays)
 
     return replace(resolve(name), name=f"direct.{name}", run=run)

@@ -1,15 +1,16 @@
 """Each path against its real library, on inputs where any loss would be the adapter's."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 from paths.frameworks.cases import measured, ratios, recipe_for
 from paths.frameworks.direct import DIRECT, direct_path
+from support.records import replace
 
-from bnaudit.arrays import decode
-from bnaudit.case import INPUTS
+from bnaudit.cases.case import INPUTS
 from bnaudit.executor.measuring import measure_case
+from bnaudit.floats.arrays import decode
 from bnaudit.inputs.expansion import expand_values
 from bnaudit.paths import resolve
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bnaudit.case import Case
+from bnaudit.cases.case import Case
 from bnaudit.paths import library_bridge, matching, resolve
 from bnaudit.paths.library_bridge import Library, library_path
 

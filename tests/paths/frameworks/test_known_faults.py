@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from paths.frameworks.direct import direct_path
 
-from bnaudit.arrays import decode, encode, format_of
-from bnaudit.case import Case
+from bnaudit.cases.case import Case
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.executor.measuring import measure_values
-from bnaudit.formats import FORMATS, FP32
+from bnaudit.floats.arrays import decode, encode, format_of
+from bnaudit.floats.formats import FORMATS, FP32
 from bnaudit.paths import resolve
-from bnaudit.recipe import Recipe, Strides
 
 pytestmark = pytest.mark.frameworks
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from paths.frameworks.cases import measured, ratios, recipe_for
 
-from bnaudit.arrays import same_bits
+from bnaudit.cases.recipe import Strides
+from bnaudit.floats.arrays import same_bits
 from bnaudit.inputs.expansion import expand_values
 from bnaudit.paths import resolve
 from bnaudit.paths.torch_bridge import run_callable
-from bnaudit.recipe import Strides
 
 CPU, CUDA = resolve("torch.compile.cpu"), resolve("torch.compile.cuda")
 

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from bnaudit.arrays import decode, encode
-from bnaudit.formats import BF16, FP16, FP32
+from bnaudit.floats.arrays import decode, encode
+from bnaudit.floats.formats import BF16, FP16, FP32
 from bnaudit.paths.builtin.cudnn.library import PROTOTYPES, RETURNS
 
 BAD_PARAM, NOT_SUPPORTED, EXECUTION_FAILED, OVERFLOW = 2000, 3000, 5000, 1007
@@ -146,7 +146,7 @@ class HostCudnn:
         size = tensor.format.itemsize
         span = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True))
         strides = [size * stride for stride in tensor.strides]
-        return np.ndarray(tensor.shape, tensor.format.storage, _memory(address, span * size), 0, strides)
+        return np.ndarray(tensor.shape, tensor.format.long_name, _memory(address, span * size), 0, strides)
 
     def _read(self, descriptor, address):
         return decode(self._view(descriptor, address))

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from bnaudit.cases.recipe import Recipe, StorageOffsets, Strides
 from bnaudit.executor import Call, Job
 from bnaudit.executor.measuring import Measurer
 from bnaudit.paths import profiler, resolve
 from bnaudit.paths.builtin.cudnn import adapter
 from bnaudit.paths.torch_bridge import run_callable
-from bnaudit.recipe import Recipe, StorageOffsets, Strides
 
 NHWC = Strides.uniform("channels_last")
 PLAIN = Recipe(shape=(3, 8, 5, 7), running="matching", offset=2, gradient="offset", eps=1e-3, momentum=0.3)

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,19 +9,20 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from support.records import replace
 
 import bnaudit
-from bnaudit.arrays import same_bits
-from bnaudit.case import AuditLimitError
+from bnaudit.cases.case import AuditLimitError
+from bnaudit.cases.recipe import ALL_STRIDES, DENSE_LAYOUTS, Recipe, StorageOffsets, Strides
 from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.executor.in_process import InProcess
 from bnaudit.executor.measuring import Measurer, measure_case
+from bnaudit.floats.arrays import same_bits
 from bnaudit.inputs import expand
 from bnaudit.paths import cuda_device, device_time, torch_tensors
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.torch_tensors import on_device, to_numpy
 from bnaudit.paths.user import path_of
-from bnaudit.recipe import ALL_STRIDES, DENSE_LAYOUTS, Recipe, StorageOffsets, Strides
 
 PLAIN = Recipe(shape=(3, 8, 5, 7), running="matching", offset=2)
 LAYER = Recipe(

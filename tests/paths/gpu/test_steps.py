@@ -1,14 +1,11 @@
 """The workloads with their values stepped up, and what else only a path on a device gets."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from report.made_up import page_of
+from support.records import replace
 
 import bnaudit
-from bnaudit.diagnose.lab import Lab
-from bnaudit.diagnose.limits import safe_limits
 from bnaudit.engine.request import SweepRequest
 from bnaudit.engine.stages import RunBuilder
 from bnaudit.executor import open_executor
@@ -18,13 +15,12 @@ from bnaudit.paths import resolve
 from bnaudit.paths.base import Siblings
 from bnaudit.paths.builtin.cudnn import adapter
 from bnaudit.paths.user import path_of
-from bnaudit.progress import Progress
-from bnaudit.recipe import Recipe
 from bnaudit.report import choices
 from bnaudit.report.answer import Answer
-from bnaudit.results import Plan, RunData, Target
+from bnaudit.results import Plan, RunData
 from bnaudit.results.measurement import DEVICE_FULL
 from bnaudit.selftest.sound import InFloat64
+from bnaudit.system.progress import Progress
 
 two_pass = InFloat64()
 SMALL = Plan(
@@ -142,17 +138,6 @@ def test_a_step_that_met_a_full_card_runs_again_alone():
     assert [m.message == DEVICE_FULL for m in builder.run.measurements] == [False] * 7 * 2
 
 
-def test_safe_limits_hold_at_a_real_width():
-    @bnaudit.kernel(device="cpu:0", layouts="contiguous")
-    def by_width(x, *arguments):
-        is_wide_and_long = x.shape[1] >= 64 and x[:, 0].numel() > 1024
-        return two_pass(x, *arguments) * (1.1 if is_wide_and_long else 1)
-
-    executor = open_executor([path_of(by_width)])
-    (info,) = executor.describe(SMALL.dtypes)
-    assert safe_limits(Lab(executor, [info], SMALL), Target(info.name, "fp16", "fp32")).n == 1024
-
-
 def test_lost_updates_of_strided_running_statistics_are_a_root_cause_apart():
     @bnaudit.kernel(device="cpu:0")
     def as_torch_calls_cudnn(x, mean, var, *arguments):
@@ -162,10 +147,7 @@ def test_lost_updates_of_strided_running_statistics_are_a_root_cause_apart():
     builder = building([path_of(as_torch_calls_cudnn)], plan)
     builder.measure_grid([point for point in grid(plan) if point.recipes[0].elements < 1000])
     builder.diagnose()
-    (root,), (limits,) = builder.run.root_causes, builder.run.limits
+    (root,) = builder.run.root_causes
     assert (root.cause, root.stage) == ("stride_handling", "running_update")
     assert root.title == "It never writes back running statistics that are not contiguous"
     assert "running_mean and running_var" in root.tested_workaround.words
-    assert limits.describe().endswith("with contiguous running statistics")
-    assert limits.contains(Recipe("fp16"))
-    assert not any(limits.contains(m.recipe) for m in builder.run.measurements if m.exceeds())

@@ -1,18 +1,18 @@
 """PyTorch's CUDA paths, and what only a GPU can show of the support that all GPU paths share."""
 
 import re
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from support.records import replace
 
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.executor.measuring import measure_case
 from bnaudit.paths import cuda_device, resolve
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
 from bnaudit.paths.builtin.torch_cuda import run_native
 from bnaudit.paths.torch_bridge import run_callable
-from bnaudit.recipe import Recipe, Strides
 
 PLAIN = Recipe(shape=(3, 8, 5, 7), running="matching", offset=2, eps=1e-3, momentum=0.3)
 

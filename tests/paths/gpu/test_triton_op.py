@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.executor.measuring import measure_case
 from bnaudit.paths import resolve
 from bnaudit.paths.torch_bridge import run_callable
 from bnaudit.paths.user import load_kernel
-from bnaudit.recipe import Recipe, Strides
 
 pytestmark = pytest.mark.gpu
 

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bnaudit.case import Case, Outputs
+from bnaudit.cases.case import Case, Outputs
 from bnaudit.paths.base import KernelPath, Siblings
 from bnaudit.paths.builtin.cudnn import library
 from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-from bnaudit.case import Case, Outputs, RejectedCallError
-from bnaudit.outputs import GRADIENT_OF, RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.cases.case import Case, Outputs, RejectedCallError
+from bnaudit.norms.outputs import GRADIENT_OF, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.paths import profiler
 from bnaudit.paths.builtin.cudnn.call import BatchNormCall, lies_as
 from bnaudit.paths.builtin.cudnn.library import (
@@ -159,7 +159,7 @@ def _placed(case: Case, device: str) -> Iterator[OnDevice]:
 def run_spatial(cudnn: Cudnn, case: Case, device: str) -> Outputs:
     with _placed(case, device) as placed:
         run = _CaseRun(cudnn, BATCHNORM_SPATIAL, case, placed.tensors)
-        return run.outputs(placed, run.passes(), [_BOTH_LAYOUTS] * _is_mislabelled(case, run.call.x))
+        return run.outputs(placed, run.passes(), [_BOTH_LAYOUTS] if _is_mislabelled(case, run.call.x) else [])
 
 
 def run_persistent(cudnn: Cudnn, case: Case, device: str) -> Outputs:

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from bnaudit.case import Case, Outputs
+from bnaudit.cases.case import Case, Outputs
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
 from bnaudit.paths.standalone import inlined

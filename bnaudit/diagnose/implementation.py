@@ -1,0 +1,139 @@
+"""Diagnosing one implementation: the paths that run one function, in every dtype."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnaudit.diagnose.assign import assign, likeliest
+from bnaudit.diagnose.choosing_conditions import Columns, columns
+from bnaudit.diagnose.cluster import Failure, clearest_first, cluster
+from bnaudit.diagnose.defect import Defect, Defects
+from bnaudit.diagnose.induce import challenge, induce, is_tested
+from bnaudit.diagnose.lab import Lab
+from bnaudit.diagnose.prove import confirm, prove, without_explained
+from bnaudit.diagnose.symptom import Symptom
+from bnaudit.diagnose.write_up.merging import Diagnosis
+from bnaudit.diagnose.write_up.root_cause import WriteUp
+from bnaudit.diagnose.write_up.signature_mismatch import of_misfit
+from bnaudit.executor import Executor
+from bnaudit.inputs.presets import PRESETS
+from bnaudit.results import Measurement, PathInfo, RunData, Tally
+from bnaudit.results.call_facts import facts_of
+from bnaudit.results.tally import grouped
+
+_UNEXPLAINED = 8  # of the experiments' own failures that meet no known conditions, so many are looked into
+_TIE_BREAKERS = 512  # of the run's cases, evenly spaced
+_PROOFS_FOR_EACH_PATIENCE = 6  # bounds the work on a kernel whose every failure looks new
+
+
+@dataclass(frozen=True)
+class Conclusions:
+    diagnoses: list[Diagnosis]
+    measurements: list[Measurement]  # of the experiments' calls, any that make a verdict worse
+
+
+def implementations(run: RunData) -> list[list[PathInfo]]:
+    """The paths that were measured, with those that run one function together."""
+    measured = {m.path for m in run.measurements if not m.is_declined}
+    return list(grouped((p for p in run.paths if p.name in measured), lambda p: p.backend or p.name).values())
+
+
+def _is_chosen(run: RunData, m: Measurement) -> bool:
+    """Whether the user's choices take this case in."""
+    plan, recipe = run.plan, m.recipe
+    is_drawn = recipe.range in plan.ranges and recipe.layout in plan.layouts
+    return is_drawn and bool(run.by_target.get(m.target)) and recipe.shape in (plan.shapes or [recipe.shape])
+
+
+def _worse(failures: Sequence[Measurement], known: Sequence[Measurement]) -> list[Measurement]:
+    """For each verdict that does not yet show it, the worst of these."""
+    before = grouped(known, lambda m: m.target)
+    worst = (Tally.of(group).worst for group in grouped(failures, lambda m: m.target).values())
+    ranks = {target: max(m.severity_in().rank for m in group) for target, group in before.items()}
+    return [m for m in worst if m and m.severity_in().rank > ranks.get(m.target, -1)]
+
+
+class _Loop:
+    """Takes one lab's failures through cluster, prove and induce, for as long as that finds anything new."""
+
+    def __init__(self, lab: Lab, cases: Columns) -> None:
+        self._lab, self._cases = lab, cases
+        self._patience = PRESETS[lab.plan.preset].patience
+        self._proofs_left, self._fruitless = _PROOFS_FOR_EACH_PATIENCE * self._patience, 0
+        self._given_up: set[Symptom] = set()
+
+    def explain(self, failures: Sequence[Failure], defects: Defects) -> Defects:
+        while True:
+            for failure in failures:
+                while symptom := self._unaccounted(failure, defects):
+                    defects = self._trace(symptom, defects)
+            untested = [defect.number for defect in defects if not is_tested(defect)]
+            if not untested:
+                return defects
+            for number in untested:  # which may narrow their conditions, and so leave failures outside
+                defects = challenge(self._lab, defects.by_number[number], defects, self._cases)
+
+    def _unaccounted(self, failure: Failure, defects: Defects) -> Symptom | None:
+        owners = cluster(failure, defects)
+        return next(
+            (symptom for symptom in failure if not owners[symptom] and symptom not in self._given_up), None
+        )
+
+    def _trace(self, symptom: Symptom, defects: Defects) -> Defects:
+        lab = self._lab
+        defect = (
+            confirm(lab, symptom, defects) or self._proved(symptom, defects) or likeliest(symptom, defects)
+        )
+        if not defect:
+            self._given_up.add(symptom)
+            return defects
+        is_new = defect.number not in defects.by_number
+        defects = induce(lab, defect.with_member(symptom), defects, self._cases)
+        if not is_new:
+            return defects
+        defects = without_explained(lab, defects.by_number[defect.number], defects)
+        return induce(lab, defects.by_number[defect.number], defects, self._cases)
+
+    def _proved(self, symptom: Symptom, defects: Defects) -> Defect | None:
+        """None once proofs keep finding what is already known."""
+        if not self._proofs_left or (defects.reaching(symptom) and self._fruitless >= self._patience):
+            return None
+        defect = prove(self._lab, symptom, defects)
+        was_known = defect.number in defects.by_number and defect.applies(symptom.measurement)
+        self._proofs_left, self._fruitless = self._proofs_left - 1, self._fruitless + 1 if was_known else 0
+        return defect
+
+
+@np.errstate(all="ignore")  # a faulty kernel's outputs may be anything
+def diagnose(executor: Executor, run: RunData, paths: Sequence[PathInfo]) -> Conclusions:
+    known = [m for path in paths for target in run.plan.targets(path) for m in run.counted(target)]
+    if paths[0].misfit:
+        return Conclusions([of_misfit(Lab(executor, paths, run.plan), known)] if known else [], [])
+    varies = any(not m.repeatable or m.fault == "second_call" for m in known)
+    groups = grouped(sorted(paths, key=lambda path: path.fused), lambda path: path.fused)
+    labs = [Lab(executor, group, run.plan, twice=varies) for group in groups.values()]
+    # In an order of their own, so that it does not matter how the sweep's work was split.
+    measured = sorted((m for m in known if not m.is_declined), key=lambda m: (m.path, repr(m.recipe)))
+    cases = columns([facts_of(m.recipe, m.threads) for m in measured[:: len(measured) // _TIE_BREAKERS + 1]])
+
+    def met(*among: Lab) -> list[Measurement]:
+        return [m for lab in among for m in lab.failures() if _is_chosen(run, m)]
+
+    defects, failures, added = Defects(), dict[Lab, list[Failure]](), list[Measurement]()
+    for lab in labs:
+        loop, failures[lab] = _Loop(lab, cases), clearest_first(m for m in measured if lab.runs(m.path))
+        defects = loop.explain(failures[lab], defects)
+        # The experiments may have met another defect.
+        unexplained = [m for m in met(lab) if not defects.touching(m)]
+        unexplained.sort(key=lambda m: m.severity_in(), reverse=True)
+        if more := list({id(m): m for m in (*_worse(met(lab), known), *unexplained[:_UNEXPLAINED])}.values()):
+            added += more
+            failures[lab] += clearest_first(more)
+            defects = loop.explain(failures[lab], defects)
+    assigned: dict[Defect, list[Symptom]] = {defect: [] for defect in defects}
+    for lab in labs:
+        for defect, symptoms in assign(failures[lab], defects.of_paths(lab.path.fused)).items():
+            assigned[defect] += symptoms
+    diagnoses = WriteUp(labs, defects, assigned).diagnoses()
+    return Conclusions(diagnoses, [*added, *_worse(met(*labs), [*known, *added])])

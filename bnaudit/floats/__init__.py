@@ -1,0 +1,1 @@
+"""The floating-point formats, and rounding arrays to them."""

@@ -1,0 +1,1 @@
+"""What a normalisation is: the five ops, their outputs, and the names that people give their tensors."""

@@ -1,0 +1,219 @@
+"""What a user can read off a call's arguments. Conditions are stated on these, never on a recipe's names."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from bnaudit.cases.recipe import Recipe
+from bnaudit.cases.strides import element_strides, lies_as
+from bnaudit.norms.ops import OPS
+
+Facts = dict[str, float]
+
+_OUTLIER = 1000  # standard deviations, as the generator draws it
+_TAIL, _HEAVY_TAIL = 4, 32  # about how many standard deviations the other values reach
+_FEW_VALUES = 8  # so few may lie any distance from 0, in units of their own spread
+_FEW_IF_SPARSE = 64
+_VECTOR_BYTES = 16
+
+
+class Flag(NamedTuple):
+    """The words for each value. Without words, that value is never a condition."""
+
+    true: str
+    false: str = ""
+
+
+# Sizes, which have thresholds and divisors, and then other quantities, which have thresholds.
+SIZES = {"n": "n", "C": "C", "N": "N", "HW": "H·W", "W": "W", "elements": "x.numel()"}
+# Each is 0 for an op that does not have it.
+SIZES |= {"rows": "the number of rows", "NHW": "N·H·W", "groups": "the number of groups", "K": "C/groups"}
+QUANTITIES = {
+    **SIZES,
+    "rank": "the rank",
+    "threads": "the thread count",
+    "offset": "|mean|/std",
+    "largest_std": "the largest std",
+    "smallest_std": "the smallest std",
+    "largest_x": "the largest |x|",
+    "largest_dy": "the largest |dy|",
+    "eps": "eps",
+    "momentum": "momentum",
+}
+LAYOUT_FLAGS = {
+    "x_contiguous": Flag("x is contiguous", "x is not contiguous"),
+    "x_channels_last": Flag("x is channels-last"),
+    "channels_innermost": Flag("x is channels-last or H·W = 1", "x is not channels-last, and H·W > 1"),
+    "x_like_channels_last": Flag("no axis of x has a smaller stride than C, as in channels-last"),
+    "x_dense": Flag("x is contiguous or channels-last", "x is neither contiguous nor channels-last"),
+    "dy_contiguous": Flag("dy is contiguous", "dy is not contiguous"),
+    "dy_channels_last": Flag("dy is channels-last"),
+    "dy_dense": Flag("", "dy is neither contiguous nor channels-last"),
+    "one_dense_layout": Flag(
+        "x and dy are both contiguous or both channels-last",
+        "x and dy are not both contiguous or both channels-last",
+    ),
+    "one_memory_format": Flag(
+        "", "x and dy do not have the same dense strides (contiguous, or at rank 4 or 5 channels-last)"
+    ),
+    "same_strides": Flag("x and dy have the same strides", "x and dy have different strides"),
+}
+# Of two that tell the same cases apart, the earlier is chosen.
+FLAGS = {
+    "training": Flag("it is training", "it is in eval mode"),
+    "half": Flag("x is 16-bit"),
+    "fp16": Flag("x is fp16"),
+    "bf16": Flag("x is bf16"),
+    "fp32": Flag("x is fp32"),
+    "all_half": Flag(
+        "x is 16-bit and no parameter is fp32 (they are cast too, or the call is without parameters or "
+        "running statistics)"
+    ),
+    "mixed": Flag("x is 16-bit beside fp32 parameters"),
+    "has_weight": Flag("there is a weight", "there is no weight"),
+    "has_running": Flag("there are running statistics", "there are no running statistics"),
+    "negative_weight": Flag("a weight is negative"),
+    "zero_weight": Flag("a weight is 0"),
+    "small_weight": Flag("a weight is at or near 0"),
+    "large_weight": Flag("a weight is in the thousands"),
+    "trained_weight": Flag("the weight is not 1 or the bias not 0"),
+    **LAYOUT_FLAGS,
+    "x_expanded": Flag("x has a stride of 0"),
+    "dy_expanded": Flag("dy has a stride of 0"),
+    "strided_parameters": Flag("the weight and bias are not contiguous"),
+    "strided_running": Flag("the running statistics are not contiguous"),
+    "strided_vectors": Flag("the parameters or the running statistics are not contiguous"),
+    "size_one_axis": Flag("x has an axis of size 1"),
+    "power_of_two": Flag("", "n is not a power of two"),
+    "square": Flag("", "H ≠ W"),
+    "x_offset": Flag("x starts inside its storage"),
+    "dy_offset": Flag("dy starts inside its storage"),
+    "any_offset": Flag("a tensor starts inside its storage"),
+    "x_unaligned": Flag(f"x is not aligned to {_VECTOR_BYTES} bytes"),
+    "any_unaligned": Flag(f"a tensor is not aligned to {_VECTOR_BYTES} bytes"),
+    "frozen_x": Flag("x needs no gradient"),
+    "frozen_weight": Flag("the weight needs no gradient"),
+    "frozen_bias": Flag("the bias needs no gradient"),
+    "fixed_weight": Flag("the weight is absent or needs no gradient"),
+    "fixed_parameter": Flag("the weight or the bias is absent or needs no gradient"),
+    "no_autograd": Flag("autograd is off"),
+    "outlier_first": Flag("a channel starts with an outlier"),
+    "usual_eps": Flag("", "eps is not 1e-5"),
+    "usual_momentum": Flag("", "momentum is not 0.1"),
+}
+
+
+def _of_values(recipe: Recipe) -> Facts:
+    """Estimates from how the values are drawn. Where chance decides, each takes its harshest value."""
+    width, batch = 2.0**recipe.scale, recipe.shape[0]
+    shared = {"pooled": batch, "expanded": recipe.n // batch}.get(recipe.strides.x, recipe.n)
+    if not recipe.grouping.spans_batch:
+        is_pooled = recipe.strides.x == "pooled" and len(recipe.shape) > 2
+        shared = (recipe.grouping.view[2] if recipe.groups else 1) if is_pooled else recipe.n
+    distinct = 1 if recipe.values == "constant" else min(shared, recipe.period or shared)
+    may_be_constant = distinct < (_FEW_IF_SPARSE if recipe.values == "sparse" else _FEW_VALUES)
+    tail = _OUTLIER if recipe.has_outlier else _HEAVY_TAIL if recipe.values == "heavy_tailed" else _TAIL
+    return {
+        "offset": math.inf if may_be_constant else recipe.offset,
+        "largest_std": width * max(1, recipe.has_outlier * _OUTLIER / math.sqrt(recipe.n)),
+        "smallest_std": 0 if may_be_constant else width / 2.0**recipe.spread,
+        "largest_x": width * (recipe.offset + tail),
+        "largest_dy": 2.0**recipe.gradient_scale * _TAIL,
+        "outlier_first": recipe.values == "outlier_first",
+        "negative_weight": recipe.weights in ("negative", "uniform"),
+        "zero_weight": recipe.weights == "zero",
+        "small_weight": recipe.weights in ("zero", "tiny", "uniform"),
+        "large_weight": recipe.weights == "large",
+        "trained_weight": recipe.weights not in ("initial", "absent"),
+    }
+
+
+def _of_memory(recipe: Recipe) -> Facts:
+    shape, strides = recipe.shape, recipe.strides
+    (x_steps, x_start), (dy_steps, dy_start) = (element_strides(s, shape) for s in (strides.x, strides.dy))
+    x_first, dy_first = (lies_as(s, "contiguous", shape) for s in (strides.x, strides.dy))
+    x_last, dy_last = (lies_as(s, "channels_last", shape) for s in (strides.x, strides.dy))
+    starts = {**recipe.storage.fields(), "x": x_start + recipe.storage.x, "dy": dy_start + recipe.storage.dy}
+    formats = dict.fromkeys(("parameters", "running"), recipe.parameter_format)
+    unaligned = {
+        name: start * formats.get(name, recipe.format).itemsize % _VECTOR_BYTES > 0
+        for name, start in starts.items()
+    }
+    parameters = strides.parameters != "contiguous" and recipe.weights != "absent"
+    running = strides.running != "contiguous" and recipe.running != "absent"
+    return {
+        "x_contiguous": x_first,
+        "x_channels_last": x_last and not x_first,
+        "channels_innermost": (x_last and not x_first)
+        or (math.prod(shape[2:]) == 1 and OPS[recipe.op].has_channels),
+        # Torch's group norm takes such an x as channels-last, dense or not.
+        "x_like_channels_last": recipe.groups > 0 and x_steps[1] == min(x_steps[1:]),
+        "x_dense": x_first or x_last,
+        "dy_contiguous": dy_first,
+        "dy_channels_last": dy_last and not dy_first,
+        "dy_dense": dy_first or dy_last,
+        "one_dense_layout": (x_first and dy_first) or (x_last and dy_last),
+        "one_memory_format": x_steps == dy_steps and (x_first or (x_last and len(shape) > 3)),
+        "same_strides": x_steps == dy_steps,
+        "x_expanded": 0 in x_steps,
+        "dy_expanded": 0 in dy_steps,
+        "strided_parameters": parameters,
+        "strided_running": running,
+        "strided_vectors": parameters or running,
+        "x_offset": starts["x"] > 0,
+        "dy_offset": starts["dy"] > 0,
+        "any_offset": any(starts.values()),
+        "x_unaligned": unaligned["x"],
+        "any_unaligned": any(unaligned.values()),
+    }
+
+
+def _of_axes(recipe: Recipe) -> Facts:
+    shape, (_, groups, members, image) = recipe.shape, recipe.grouping.view
+    has_channels = OPS[recipe.op].has_channels
+    named = {"C": recipe.channels, "N": shape[0], "HW": image, "W": shape[-1] if shape[2:] else 1}
+    return {
+        **{name: size * has_channels for name, size in named.items()},
+        "elements": recipe.elements,
+        "rows": recipe.rows * (not has_channels),
+        "NHW": recipe.terms if has_channels and not OPS[recipe.op].spans_batch else 0,
+        "groups": groups * bool(recipe.groups),
+        "K": members * bool(recipe.groups),
+    }
+
+
+@lru_cache(maxsize=1 << 14)
+def facts_of(recipe: Recipe, threads: int) -> Facts:
+    """A value for each of QUANTITIES and FLAGS."""
+    shape, is_half = recipe.shape, recipe.format.itemsize == 2
+    has_weight, has_running = recipe.weights != "absent", recipe.running != "absent"
+    is_mixed = is_half and recipe.params == "fp32" and (has_weight or has_running)
+    return {
+        "n": recipe.n,
+        **_of_axes(recipe),
+        "rank": len(shape),
+        "size_one_axis": 1 in shape,
+        "square": len(shape) < 4 or not OPS[recipe.op].has_channels or shape[-1] == shape[-2],
+        "power_of_two": OPS[recipe.op].spans_batch
+        or recipe.n.bit_count() == 1,  # no batch norm has needed it
+        "threads": threads,
+        "training": recipe.training,
+        "half": is_half,
+        **{name: recipe.dtype == name for name in ("fp16", "bf16", "fp32")},
+        "all_half": is_half and not is_mixed,
+        "mixed": is_mixed,
+        "has_weight": has_weight,
+        "has_running": has_running,
+        "frozen_x": "x" in recipe.frozen,
+        "frozen_weight": has_weight and "weight" in recipe.frozen,
+        "frozen_bias": has_weight and "bias" in recipe.frozen,
+        "fixed_weight": not has_weight or "weight" in recipe.frozen,
+        "fixed_parameter": not has_weight or "weight" in recipe.frozen or "bias" in recipe.frozen,
+        "no_autograd": recipe.autograd != "enabled",
+        "eps": recipe.eps,
+        "momentum": recipe.momentum,
+        "usual_eps": recipe.eps == 1e-5,
+        "usual_momentum": recipe.momentum == 0.1,
+        **_of_values(recipe),
+        **_of_memory(recipe),
+    }

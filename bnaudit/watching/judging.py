@@ -1,0 +1,120 @@
+"""Scoring a few channels of a real call."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from bnaudit.cases.case import Conventions
+from bnaudit.errors import InputError
+from bnaudit.floats.formats import parse_format
+from bnaudit.measure.plain import is_rounded_before_weight
+from bnaudit.measure.row_scorer import scorer_for
+from bnaudit.norms.ops import OPS
+from bnaudit.norms.outputs import BACKWARD, RUNNING_STATISTICS
+from bnaudit.results import OutputError
+from bnaudit.results.workloads import Grading, graded_outputs
+from bnaudit.tracing.call import CapturedCall, dense_array
+
+_ENOUGH_VALUES = 1024  # of a channel, to rank it by its statistics
+
+
+@dataclass(frozen=True, eq=False)
+class Judged:
+    call: CapturedCall  # on the host, and only the channels and tensors that were judged
+    errors: dict[str, OutputError]
+    offset: float
+    rounds_before_weight: bool
+
+    @property
+    def grading(self) -> Grading:
+        return graded_outputs(self.errors)
+
+    @property
+    def ill_conditioned(self) -> list[str]:
+        """The outputs that this call's input cannot tell from garbage."""
+        fmt = parse_format(self.call.x.dtype)
+        return [name for name, error in self.errors.items() if error.is_inconclusive(fmt)]
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return math.isfinite(total(tensor).item()) or bool(tensor.isfinite().all())
+
+
+def total(tensor: Tensor) -> Tensor:
+    """Finite only if every element is. It is the quickest pass that tells, in any layout."""
+    return tensor.sum(dtype=torch.float32 if tensor.dtype == torch.float16 else None)
+
+
+def rough_statistics(call: CapturedCall) -> tuple[Tensor, Tensor]:
+    """Each unit's mean and variance, from the first samples of the batch."""
+    if not call.training:
+        return call.vectors["running_mean"].float(), call.vectors["running_var"].float()
+    if not call.grouping.spans_batch:
+        return torch.var_mean(call.grouping.as_rows(call.x)[: call.units].float(), 1, correction=0)[::-1]
+    x = call.x[: math.ceil(_ENOUGH_VALUES * len(call.x) / call.n)].float()
+    axes = (0, *range(2, x.ndim))
+    mean = x.mean(axes, keepdim=True)
+    return mean.flatten(), (x - mean).square_().mean(axes)
+
+
+def headrooms(call: CapturedCall, var: Tensor) -> dict[str, float]:
+    """The factor by which each tensor may grow before it overflows its format. For a variance, that of x."""
+    tensors = {"x": call.x, "y": call.outputs["y"]}
+    sizes = {
+        name: float(torch.maximum(t.amax(), -t.amin())) / torch.finfo(t.dtype).max
+        for name, t in tensors.items()
+    }
+    if call.training and "running_var" in call.vectors:
+        sizes["running_var"] = math.sqrt(
+            float(var.max())
+            * call.n
+            / max(call.n - 1, 1)
+            / torch.finfo(call.vectors["running_var"].dtype).max
+        )
+    return {name: 1 / size for name, size in sizes.items() if 0 < size < math.inf}
+
+
+def _without(call: CapturedCall, names: tuple[str, ...]) -> CapturedCall:
+    vectors, outputs = (
+        {k: t for k, t in own.items() if k not in names} for own in (call.vectors, call.outputs)
+    )
+    return replace(call, vectors=vectors, outputs=outputs, dy=None if "dy" in names else call.dy)
+
+
+def has_gradients(call: CapturedCall) -> bool:
+    """Any to judge. In fp16 an overflow is left to loss scaling, and counts if it reaches the weights."""
+    gradients = [tensor for name, tensor in call.outputs.items() if name in BACKWARD]
+    if call.dy is None or not gradients:
+        return False
+    return is_finite(call.dy) and (call.x.dtype != torch.float16 or all(map(is_finite, gradients)))
+
+
+def judge(call: CapturedCall) -> Judged | None:
+    """None where there is no exact answer, as for an input that holds NaN.
+
+    On centred rows a layer norm and an RMS norm have the same y, so there the gradients tell which it is.
+    """
+    judged = _judge_as_given(call)
+    is_either = call.boundary is not None and not OPS[call.op].has_channels and "bias" not in call.vectors
+    if judged and is_either and judged.grading.grade != "accurate":
+        other = _judge_as_given(replace(call, op="rms_norm" if OPS[call.op].centred else "layer_norm"))
+        return other if other and other.grading.grade == "accurate" else judged
+    return judged
+
+
+def _judge_as_given(call: CapturedCall) -> Judged | None:
+    if not has_gradients(call):
+        call = _without(call, ("dy", *BACKWARD))
+    statistics = [call.vectors[name] for name in RUNNING_STATISTICS if name in call.vectors]
+    if call.training and (call.boundary is not None or not all(map(is_finite, statistics))):
+        call = _without(call, RUNNING_STATISTICS)  # a hand-written layer has its own rule for them
+    try:
+        case, outputs = call.as_case(), {name: dense_array(t) for name, t in call.outputs.items()}
+        rounds = call.boundary is not None and is_rounded_before_weight(case, Conventions(), outputs["y"])
+        scorer = scorer_for(case, Conventions(rounds_before_weight=rounds))
+        errors = scorer.score(outputs, any_format=True)
+    except InputError:
+        return None
+    return Judged(replace(call, boundary=None), errors, scorer.largest_offset(), rounds)
