@@ -1,26 +1,26 @@
 """Set a sweep's root causes beside an answer key that was written with the kernels, before any sweep.
 
-python benchmarks/unseen_kernels.py KERNELS.py ANSWERS.json
+python benchmarks/unseen_kernels.py ANSWERS.toml [NAME...]
 
-The key maps each kernel's name to its faults: [{"causes": [...], "stage": ..., "when": ...}]. Any of `causes`
-is right. This scores causes and stages; the conditions are printed, to be compared by reading.
+tests/regression/answers.toml shows the form of the key. This scores causes and stages; the conditions are
+printed, to be compared by reading.
 """
 
-import json
 import sys
+import tomllib
 from collections import Counter
 from pathlib import Path
 
 import bnaudit
 
 
-def main(kernels, answers, *names):
-    key, counts = json.loads(Path(answers).read_text()), Counter()
+def main(answers, *names):
+    key, counts = tomllib.loads(Path(answers).read_text(encoding="utf-8")), Counter()
     names = names or list(key)
     options = {"dtype": "fp16", "params": "fp32", "preset": "quick", "workload": "none", "jobs": 2}
-    run = bnaudit.sweep([f"{kernels}:{name}" for name in names], **options)
     for name in names:
-        faults, roots = key[name], [root for root in run.root_causes if f"kernel.{name}" in root.paths]
+        faults, source = key[name]["faults"], f"{Path(answers).with_name(key[name]['file'])}:{name}"
+        roots = bnaudit.sweep(source, op=key[name]["op"], **options).root_causes
         named = {root.cause for root in roots} - {"unknown"}
         marks = {
             "caught": bool(roots),

@@ -1,11 +1,33 @@
 import json
+import re
+import runpy
 import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 from gate.project import Project
 
 from bnaudit import cli
+from bnaudit.executor.in_process import InProcess
+from bnaudit.paths import resolve
+from bnaudit.paths.importing import forgetting_imports
+
+
+class NoWorkers(InProcess):
+    def __init__(self, sources, *_):
+        super().__init__([resolve(source) for source in sources])
+
+    def start(self):
+        pass
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Runs kernels here, for tests that are not about workers. Each worker takes seconds to import torch."""
+    monkeypatch.setattr("bnaudit.executor.WorkerPool", NoWorkers)
+    with forgetting_imports():
+        yield
 
 
 @pytest.fixture
@@ -37,3 +59,25 @@ def project(pytester, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.delenv("BNAUDIT_MACHINE", raising=False)
     return Project(pytester)
+
+
+@pytest.fixture
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def run_script(one_thread, monkeypatch):
+    """The exit status of a finding's script."""
+
+    def run(file, *arguments):
+        monkeypatch.setattr("sys.argv", [str(file), *arguments])
+        assert not re.search(r"^(import|from) bnaudit", file.read_text(), re.MULTILINE)
+        with pytest.raises(SystemExit) as ended:
+            runpy.run_path(str(file), run_name="__main__")
+        return ended.value.code
+
+    return run

@@ -70,6 +70,7 @@ def test_two_kernels_of_one_name_are_refused():
         bnaudit.sweep([algorithms.two_pass, algorithms.one_pass], **SMALL)
 
 
+@pytest.mark.slow
 def test_the_search_climbs_past_the_grid_and_leaves_no_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

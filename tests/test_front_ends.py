@@ -3,14 +3,13 @@
 import shutil
 import tempfile
 import warnings
+from itertools import product
 from pathlib import Path
 from textwrap import dedent
 
 import numpy as np
 import pytest
 from dumps.calls import answer_to
-from hypothesis import HealthCheck, example, given, settings
-from hypothesis import strategies as st
 
 import bnaudit
 from bnaudit.engine import sweeping
@@ -52,7 +51,7 @@ def kernel_file(folder, condition="False", action="pass"):
 
 
 @pytest.fixture
-def outcomes(bnaudit_command, project, monkeypatch):
+def outcomes(bnaudit_command, project, monkeypatch, in_this_process):
     """Yields each front end's name, whether it passed, and all that it said."""
     for stage in ("diagnose", "spot_check"):
         monkeypatch.setattr(f"bnaudit.engine.stages.RunBuilder.{stage}", lambda _: None)
@@ -114,8 +113,6 @@ def outcomes(bnaudit_command, project, monkeypatch):
         if holds := PARTS[part][1]:
             yield "check", *of_export(folder, holds, action, flags)
 
-    sweep = sweeping.sweep  # in this process, since a worker takes seconds to start
-    monkeypatch.setattr(sweeping, "sweep", lambda *given, **_: sweep(*given, in_workers=False))
     sound = kernel_file(project.path)
     bnaudit.sweep(sound, **OPTIONS, out=project.path / "sound")
     assert (
@@ -127,13 +124,19 @@ def outcomes(bnaudit_command, project, monkeypatch):
     return run
 
 
-@settings(
-    max_examples=10, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+QUICK = [
+    ("training", "decline", False),
+    ("eval", "omit", False),
+    ("eval", "decline", True),
+    ("offset", "spoil", False),
+]
+OTHERS = [each for each in product(PARTS, ACTIONS, (False, True)) if each not in QUICK][::3]
+
+
+@pytest.mark.parametrize(
+    ("part", "action", "required"),
+    [*QUICK, *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHERS)],
 )
-@given(st.sampled_from(list(PARTS)), st.sampled_from(list(ACTIONS)), st.booleans())
-@example("training", "decline", False)
-@example("eval", "omit", False)
-@example("eval", "decline", True)
 def test_no_front_end_passes_in_silence(outcomes, part, action, required):
     for front_end, passed, said in outcomes(part, action, required):
         if action == "decline":

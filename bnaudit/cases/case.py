@@ -184,8 +184,8 @@ class RejectedCallError(RuntimeError):
     """A library rejected a call that it documents as valid. Nothing ran, so the process is unharmed."""
 
 
-class MisfitError(TypeError):
-    """A kernel cannot be called, or its result read, as it is declared. The message gives the mend."""
+class SignatureError(TypeError):
+    """A kernel cannot be called, or its result read, as it is declared. The message gives the fix."""
 
 
 class AuditLimitError(NotImplementedError):

@@ -153,7 +153,7 @@ def _print_cause(group: CauseGroup) -> None:
             group.reach,
             SAME_AS_TORCH if root.same_as_torch else "",
         )
-        lines = [" ".join(filter(None, sentences)), f"Way round: {group.way_round}."]
+        lines = [" ".join(filter(None, sentences)), f"Workaround: {group.workaround}."]
     if worst.verdict == "crashed":
         lines[1:] = gist(example.smallest.reason, 200), example.remedy
     for line in lines:

@@ -94,8 +94,8 @@ CAUSES = {
     "gradient_formula": Cause(
         "logic",
         "The backward pass computes another formula",
-        "With g = weight * dy, dx = (g - mean(g) - xh * mean(g * xh)) / std, less the term of any statistic "
-        "that is not taken from x. dbias = sum(dy) and dweight = sum(dy * xh).",
+        "With g = weight * dy, dx = (g - mean(g) - xh * mean(g * xh)) / std. In eval mode dx = g / std, and "
+        "an RMS norm has no mean(g). dbias = sum(dy) and dweight = sum(dy * xh).",
     ),
     "stride_handling": Cause(
         "logic",

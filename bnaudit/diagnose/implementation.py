@@ -15,7 +15,7 @@ from bnaudit.diagnose.prove import confirm, prove, without_explained
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.diagnose.write_up.merging import Diagnosis
 from bnaudit.diagnose.write_up.root_cause import WriteUp
-from bnaudit.diagnose.write_up.signature_mismatch import of_misfit
+from bnaudit.diagnose.write_up.signature_mismatch import of_mismatch
 from bnaudit.executor import Executor
 from bnaudit.inputs.presets import PRESETS
 from bnaudit.results import Measurement, PathInfo, RunData, Tally
@@ -108,8 +108,8 @@ class _Loop:
 @np.errstate(all="ignore")  # a faulty kernel's outputs may be anything
 def diagnose(executor: Executor, run: RunData, paths: Sequence[PathInfo]) -> Conclusions:
     known = [m for path in paths for target in run.plan.targets(path) for m in run.counted(target)]
-    if paths[0].misfit:
-        return Conclusions([of_misfit(Lab(executor, paths, run.plan), known)] if known else [], [])
+    if paths[0].signature_mismatch:
+        return Conclusions([of_mismatch(Lab(executor, paths, run.plan), known)] if known else [], [])
     varies = any(not m.repeatable or m.fault == "second_call" for m in known)
     groups = grouped(sorted(paths, key=lambda path: path.fused), lambda path: path.fused)
     labs = [Lab(executor, group, run.plan, twice=varies) for group in groups.values()]

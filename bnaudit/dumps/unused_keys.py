@@ -44,13 +44,13 @@ class Unread:
         # One that has a name of ours was put aside on purpose.
         others = {key: value for key, value in entries.items() if key not in used and not recognise(key)}
         files = (f.relative_to(place) for f in sorted((*place.glob("*"), *place.glob("*/*"))) if f.is_file())
-        strays = tuple(
+        unread = tuple(
             str(file)
             for file in files
             if (file.suffix.lower() != ".npy" or file.parent.name)
             and not any(p[0] == "." for p in file.parts)
         )
-        return cls(place, others, strays, choices.keys())
+        return cls(place, others, unread, choices.keys())
 
     def _array(self, key: str) -> Array | None:
         with suppress(InputError, TypeError, ValueError, RuntimeError):
@@ -123,7 +123,7 @@ def absent_outputs(case: Case, present: Collection[str]) -> list[str]:
     possible = OPS[case.op].outputs(fused=case.z is not None)
     given = {names.OUTPUT_OF_KEY.get(key) for key in present} | (OUTPUTS.keys() - possible)
     if case.running_mean is None and "save_mean" not in given:
-        given |= set(RUNNING_STATISTICS)  # so that a stray mean is taken for the batch's
+        given |= set(RUNNING_STATISTICS)  # so that an unread mean is taken for the batch's
     return [
         key
         for key, name in names.OUTPUT_OF_KEY.items()

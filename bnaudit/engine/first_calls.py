@@ -23,8 +23,10 @@ _SAFE_ON_ANY_AXIS = (3, 4, 4, 4, 4)  # a compiled kernel that takes another axis
 
 @dataclass(frozen=True)
 class FirstCalls:
-    path: PathInfo  # with its `usual_rank`, and any `misfit`
-    failures: tuple[Measurement, ...] = ()  # all of a misfit's; and any crash, which need not be risked again
+    path: PathInfo  # with its `usual_rank`, and any `mismatch`
+    failures: tuple[
+        Measurement, ...
+    ] = ()  # all of a mismatch's; and any crash, which need not be risked again
     refusals: tuple[Measurement, ...] = ()  # at rank 4, which coverage must show though it gets no more
     advice: str = ""  # a sentence on the declaration under which a failure vanishes
 
@@ -95,7 +97,7 @@ class _Caller:
         measured = self._executor.measure(job)
         return measured if len(measured) == len(calls) and all(m.outputs for m in measured) else []
 
-    def mending_crashes(self, crashes: Sequence[Measurement]) -> Options:
+    def fixing_crashes(self, crashes: Sequence[Measurement]) -> Options:
         """The first declaration under which y is right; or else, the first under which there is one."""
         running: list[Options] = []
         for options in _subsets(self._ways_of_calling):
@@ -106,7 +108,7 @@ class _Caller:
                 running.append(tuple(option for option in options if option not in self.other_axis))
         return next(iter(running), ())
 
-    def mending_errors(self, failures: Sequence[Measurement]) -> Options:
+    def fixing_errors(self, failures: Sequence[Measurement]) -> Options:
         is_gross = any(map(_has_no_usable_y, failures))
         candidates = [self.other_axis] if is_gross else []
         if not is_gross or OPS[self._plan.op].allows("one_plus_weight"):  # no other convention ruins y
@@ -138,7 +140,7 @@ class _Caller:
         return y is not None and is_rounded_before_weight(case, conventions, y)
 
 
-def _misfit(caller: _Caller, seen: Sequence[Observation]) -> str:
+def _mismatch(caller: _Caller, seen: Sequence[Observation]) -> str:
     """Why the kernel cannot be called as declared, if that is so in every dtype and params."""
     unusable = [o for o in seen if _has_no_usable_y(o.measurement)]
     if not unusable or {o.measurement.target for o in unusable} != {o.measurement.target for o in seen}:
@@ -146,10 +148,10 @@ def _misfit(caller: _Caller, seen: Sequence[Observation]) -> str:
     crashes = [o.measurement for o in unusable if o.measurement.verdict == "crashed"]
     crashes = [m for m in crashes if m.target == crashes[0].target]
     is_free_to_try = crashes and not any(m.fatal for m in crashes)
-    if not (options := caller.mending_crashes(crashes) if is_free_to_try else ()):
+    if not (options := caller.fixing_crashes(crashes) if is_free_to_try else ()):
         # A backward pass that is missing in one mode alone is there, and has a fault.
-        is_in_one_mode = len(unusable) < len(seen) and unusable[0].misfit == NO_GRADIENT
-        return "" if is_in_one_mode else unusable[0].misfit
+        is_in_one_mode = len(unusable) < len(seen) and unusable[0].signature_mismatch == NO_GRADIENT
+        return "" if is_in_one_mode else unusable[0].signature_mismatch
     rest = ", with backward= if it has gradients" if "arrays" in dict(options) else ""
     return f"it fails as declared, and runs with {spelled(options)}; declare that{rest}"
 
@@ -177,15 +179,15 @@ def first_calls(executor: Executor, path: PathInfo, plan: Plan, points: Sequence
         rank = ranks[0]
     path, seen = path.but(usual_rank=rank), [o for o in seen if not o.measurement.is_declined]
     failures = [o.measurement for o in seen if o.measurement.exceeds()]
-    if misfit := _misfit(caller, seen):
-        return FirstCalls(path.but(misfit=misfit), tuple(failures))
+    if mismatch := _mismatch(caller, seen):
+        return FirstCalls(path.but(signature_mismatch=mismatch), tuple(failures))
     crashes = tuple(m for m in failures if m.verdict == "crashed")
     groups = list(grouped((m for m in failures if m.outputs), lambda m: m.target).values())
     # In 16 bits other losses may hide what a convention explains, but a declared rounding shows only there.
     if not OPS[plan.op].allows("rounds_before_weight"):
         groups = groups[:1]
-    mended = ((group, caller.mending_errors(group)) for group in groups)
-    wrong, options = max(mended, key=lambda pair: len(pair[1]), default=([], ()))
+    fixed = ((group, caller.fixing_errors(group)) for group in groups)
+    wrong, options = max(fixed, key=lambda pair: len(pair[1]), default=([], ()))
     if changed := [name for name in ("x", "z", "dy") if any(name in o.changed for o in seen)]:
         declaration = spelled((("overwrites", ",".join(changed)),))
         advice = f"{path.name}: the call changed {joined(changed)}. If that is meant, declare {declaration}."

@@ -69,7 +69,7 @@ class RunBuilder:
     @property
     def _paths(self) -> list[PathInfo]:
         """Those that can be called."""
-        return [path for path in self._run.paths if not path.misfit]
+        return [path for path in self._run.paths if not path.signature_mismatch]
 
     def take(self, tried: Sequence[FirstCalls]) -> None:
         """Keep what the first calls showed. A shard leaves their crashes to the one whose cases they are."""
@@ -77,7 +77,7 @@ class RunBuilder:
         for first in tried:
             shard, kept = self._run.shard, first.refusals
             if not shard or shard[0] == 1:
-                kept += first.failures if first.path.misfit or not shard else ()
+                kept += first.failures if first.path.signature_mismatch or not shard else ()
                 self._add([m for m in kept if Call(m.path, m.recipe) not in done])
         self._change(remarks=(*self._run.remarks, *(first.advice for first in tried if first.advice)))
 

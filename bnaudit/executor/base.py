@@ -52,7 +52,8 @@ class Observation:
     modules: dict[str, str] = field(default_factory=dict)  # as PathInfo.modules, whenever there are more
     changed: tuple[str, ...] = ()  # the inputs that the call changed
     spoils_device: bool = False  # after an error, a CUDA context may fail every later call
-    misfit: str = ""  # of a call that failed: what looks wrong with the kernel's signature or return value
+    # Of a call that failed: what looks wrong with the kernel's signature or return value.
+    signature_mismatch: str = ""
 
 
 class Executor(ABC):

@@ -5,7 +5,7 @@ import traceback
 from pathlib import Path
 from types import TracebackType
 
-from bnaudit.cases.case import AuditLimitError, MisfitError
+from bnaudit.cases.case import AuditLimitError, SignatureError
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.cuda_device import is_device_fault
 from bnaudit.paths.importing import UserCode
@@ -59,9 +59,9 @@ def our_limit_in(error: BaseException) -> str:
     return ""
 
 
-def misfit_in(error: BaseException) -> str:
-    """The mend, where the exception shows that the kernel was not called as it should be."""
-    if isinstance(error, MisfitError):
+def mismatch_in(error: BaseException) -> str:
+    """The fix, where the exception shows that the kernel was not called as it should be."""
+    if isinstance(error, SignatureError):
         return str(error)
     modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
     if "triton.runtime.driver" in modules:
@@ -72,7 +72,7 @@ def misfit_in(error: BaseException) -> str:
 
 def crash_message(error: BaseException) -> str:
     """The traceback from the first frame that is not bnaudit's own, with a hint where one is due."""
-    if isinstance(error, MisfitError):  # ours, so its frames would tell the user nothing
+    if isinstance(error, SignatureError):  # ours, so its frames would tell the user nothing
         return f"TypeError: {error}"
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):

@@ -12,7 +12,7 @@ from bnaudit.cases.case import Case, Conventions, NoBackwardError, Outputs, Reje
 from bnaudit.cases.recipe import DENSE_LAYOUTS, Recipe
 from bnaudit.executor.base import Call, Job, Observation
 from bnaudit.executor.environment import environment_key, this_machine
-from bnaudit.executor.exceptions import crash_message, is_decline, misfit_in, our_limit_in
+from bnaudit.executor.exceptions import crash_message, is_decline, mismatch_in, our_limit_in
 from bnaudit.floats.arrays import Array, same_bits
 from bnaudit.inputs.expansion import digest, expand_distinct, with_residual
 from bnaudit.inputs.memory import StridedCase
@@ -71,7 +71,7 @@ class _CallError(Exception):
     forward: Outputs | None = None  # where only the backward pass declined
     is_harmless = True  # to the process's device
     at_our_limit = False
-    misfit = ""
+    signature_mismatch = ""
 
 
 @contextmanager
@@ -139,8 +139,8 @@ class Measurer:
                     plain if plain.relu or plain.z is not None else with_residual(plain, recipe)
                 )
             observation = self._observe(path, recipe, shared[path.fused], job)
-            if path.misfit and observation.measurement.exceeds():
-                observation = replace(observation, misfit=path.misfit)
+            if path.signature_mismatch and observation.measurement.exceeds():
+                observation = replace(observation, signature_mismatch=path.signature_mismatch)
             is_large = recipe.elements > _KEPT_ON_DEVICE
             if is_large and path.device.startswith("cuda") and not observation.spoils_device:
                 torch.cuda.empty_cache()  # or each worker would keep its largest layer's memory
@@ -178,7 +178,12 @@ class Measurer:
                 verdict = worst_verdict(figure.verdict for figure in errors.values())
                 return Observation(blank.but(verdict=verdict, outputs=errors), environment)
             failed = blank.but(verdict=error.args[0], message=error.args[1], at_our_limit=error.at_our_limit)
-            return Observation(failed, environment, spoils_device=not error.is_harmless, misfit=error.misfit)
+            return Observation(
+                failed,
+                environment,
+                spoils_device=not error.is_harmless,
+                signature_mismatch=error.signature_mismatch,
+            )
         errors = scorer.score(outputs)
         measurement = blank.but(
             verdict=worst_verdict(error.verdict for error in errors.values()),
@@ -245,7 +250,7 @@ def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
         return _CallError("unsupported", f"it refuses one value per {OPS[case.op].unit}")
     crash = _CallError("crashed", crash_message(error))
     crash.is_harmless = path.device == "cpu" or isinstance(error, RejectedCallError)
-    crash.misfit = misfit_in(error)
+    crash.signature_mismatch = mismatch_in(error)
     return crash
 
 

@@ -139,7 +139,7 @@ def _copy(source: int, target: int, itemsize: int, count: int, stride: int) -> N
 
 @jit.strict
 def _round(values: Pointer, count: int, precision: int, smallest_normal: float, largest: float) -> None:
-    """Round to nearest even by adding and removing a number so large that the spare bits fall off."""
+    """Round to nearest even by adding and removing a number so large that the low bits fall off."""
     lift = 1.5 * jit.f64_from_bits((1023 + 53 - precision) << 52)
     for i in range(count):
         value = largest if values[i] > largest else -largest if values[i] < -largest else values[i]

@@ -145,7 +145,7 @@ class PlainMeasure:
             "running_mean": abs(old_mean) + case.momentum * s_mean.mean(0) + flipped * abs(mean.mean(0)),
             "running_var": abs(old_var) + bessel * (case.momentum * s_var + flipped * var).mean(0),
         }
-        spare = {"y": abs(weight) * half_ulp(xh) + ("bias" in given) * half_ulp(weight * xh)}
+        excused = {"y": abs(weight) * half_ulp(xh) + ("bias" in given) * half_ulp(weight * xh)}
         if conventions.saves_variance and case.training:
             exact["save_invstd"] = var.ravel()
         if "dx" in exact:
@@ -161,18 +161,22 @@ class PlainMeasure:
             sure = is_sure(weight * dy, g)
             moved, bound = sure * (rounded(weight * dy) - weight * dy), ~sure * half_ulp(g)
             of_mean, along = abs(m(moved)) + m(bound), abs(m(moved * xh)) + m(bound * abs(xh))
-            spare["dx"] = spare["dz"] = invstd * (half_ulp(g) + of_mean * centred + abs(xh) * along)
+            excused["dx"] = excused["dz"] = invstd * (half_ulp(g) + of_mean * centred + abs(xh) * along)
             sure = is_sure(xh, s_xh)
             terms = dy * rounded(xh), rounded(dy * rounded(xh))
             shift = np.maximum(*(abs(total(sure * (term - dy * xh))) for term in terms))
-            spare["dweight"] = shift + total(~sure * (abs(dy) * half_ulp(xh) + (dy != 0) * half_ulp(dy * xh)))
+            excused["dweight"] = shift + total(
+                ~sure * (abs(dy) * half_ulp(xh) + (dy != 0) * half_ulp(dy * xh))
+            )
         self.exact = exact
         self.sensitivity = {name: s[name].reshape(value.shape) for name, value in exact.items()}
-        self._spare = {name: spare[name].reshape(exact[name].shape) for name in spare.keys() & exact.keys()}
+        self._excused = {
+            name: excused[name].reshape(exact[name].shape) for name in excused.keys() & exact.keys()
+        }
 
     def _rounding(self, name: str, fmt: Format) -> Array:
-        spare = self._spare.get(name, 0.0)
-        return np.asarray(ulp(abs(self.exact[name]) + spare, fmt) / 2 + spare)
+        excused = self._excused.get(name, 0.0)
+        return np.asarray(ulp(abs(self.exact[name]) + excused, fmt) / 2 + excused)
 
     def _unit(self, name: str) -> Array:
         u, tiny = self._accumulator.unit_roundoff, self._accumulator.smallest_normal

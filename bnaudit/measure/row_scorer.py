@@ -183,7 +183,7 @@ class RowScorer(Scorer):
         case, (samples, groups, members, image) = self._case, self._grouping.view
         if not (judged := {n: arrays[n] for n in (*RUNNING_STATISTICS, *GRADIENT_SUMS) if n in arrays}):
             return {}
-        table, spares = np.zeros((case.channels, formulas.COLUMNS)), {}
+        table, excused = np.zeros((case.channels, formulas.COLUMNS)), {}
         table[:, formulas.COPIES] = 1.0
         if not judged.keys().isdisjoint(GRADIENT_SUMS):
             sums = np.array([share.sums for share in shares])  # by thread, block, kind and lane
@@ -199,7 +199,7 @@ class RowScorer(Scorer):
                 figures = *_total(sums[at], sums[at + 1]), sums[size].sum(0), sums[affine.MAX_DY].max(0)
                 table[:, column : column + 4] = np.transpose(figures)
             shifts = sums[[affine.SHIFT_BY_XH, affine.SHIFT_BY_PRODUCT]].sum(1)
-            spares["dweight"] = np.abs(shifts).max(0) + sums[affine.UNSURE].sum(0)
+            excused["dweight"] = np.abs(shifts).max(0) + sums[affine.UNSURE].sum(0)
         if not judged.keys().isdisjoint(RUNNING_STATISTICS):
             each = np.concatenate([part for share in shares for part in share.statistics]).reshape(
                 samples, groups, 2, 4
@@ -209,5 +209,5 @@ class RowScorer(Scorer):
             for name, column in zip(RUNNING_STATISTICS, (formulas.OLD_MEAN, formulas.OLD_VAR), strict=True):
                 table[:, column] = 0.0 if getattr(case, name) is None else decode(getattr(case, name))
             passes.settle_averages(table, self._settings, samples)
-        tallies = self._tally_vectors(table, judged, 0, spares)
+        tallies = self._tally_vectors(table, judged, 0, excused)
         return {name: output_error(tally, (case.channels,), name) for name, tally in tallies.items()}

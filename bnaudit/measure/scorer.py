@@ -212,7 +212,7 @@ class Scorer:
         table: Array,
         arrays: Mapping[str, Array],
         first: int = 0,
-        spares: Mapping[str, Array] | None = None,
+        excused: Mapping[str, Array] | None = None,
     ) -> dict[str, Array]:
         columns = {name: column for name, column in _COLUMNS.items() if name in arrays}
         if not columns:
@@ -221,8 +221,8 @@ class Scorer:
             columns["save_invstd"] = formulas.VAR
         got = np.zeros((len(columns), 2, len(table)))
         got[:, 0] = _as_rows([arrays[name] for name in columns])
-        for row, name in enumerate(columns if spares else ()):
-            got[row, 1] = (spares or {}).get(name, 0.0)
+        for row, name in enumerate(columns if excused else ()):
+            got[row, 1] = (excused or {}).get(name, 0.0)
         tallies = blank_tallies(tuple(arrays[name].dtype for name in columns)).copy()
         at = np.array(list(columns.values()), np.int64)
         passes.judge_vectors(got, at, table, self._settings, tallies, strips.workspace(0), first)

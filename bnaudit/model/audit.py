@@ -159,7 +159,7 @@ def _data(source: DataSource, evaluated: ModeAudit, labelled: bool) -> DataSumma
         evaluated.steps,
         source.labels if labelled else "",
         unreadable,
-        source.strays,
+        source.other_files,
     )
 
 

@@ -43,7 +43,7 @@ class DataSource:
     is_random: bool = False
     labels: str = ""  # where they came from
     warnings: tuple[str, ...] = ()
-    strays: int = 0
+    other_files: int = 0
     unreadable: dict[str, str] = field(default_factory=dict)  # filled as the batches are read
 
     def batches(self, loaded: LoadedModel) -> Iterator[Batch]:
@@ -147,7 +147,7 @@ def _image_source(path: Path, loaded: LoadedModel, request: AuditRequest) -> Dat
         math.ceil(samples / request.batch_size),
         labels=origin,
         warnings=tuple(warnings),
-        strays=listing.strays,
+        other_files=listing.other_files,
         unreadable=unreadable,
     )
 

@@ -72,7 +72,8 @@ class KernelPath:
     isolated: bool = False  # can take its process down, so it runs in a worker even from Python
     code: UserCode | None = None  # of a user's kernel
     redeclared: Callable[[Mapping[str, object]], "KernelPath"] | None = None  # it, with these options changed
-    misfit: str = ""  # what looks wrong with its signature, and the mend. It counts once a call has failed
+    # What looks wrong with its signature, and the fix. It counts once a call has failed.
+    signature_mismatch: str = ""
     source: str = ""
     source_digest: str = ""
     script: str = ""

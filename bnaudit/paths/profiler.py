@@ -19,7 +19,7 @@ _SMALL_CASES_SHARE = 4  # they get one session in so many, which leaves the rest
 _MARGIN = 0.001
 MARKER = "spin_kernel"  # what torch.cuda._sleep launches
 _MOST_FAILURES = 4  # in a row. Each doubles the markers, and so the time to parse them
-_SPARE_MARKERS, _MOST_MARKERS = 16, 2048
+_EXTRA_MARKERS, _MOST_MARKERS = 16, 2048
 
 Launch = Callable[[], object]
 Names = tuple[str, ...]
@@ -32,7 +32,7 @@ class NoProfileError(Exception):
 class Profiler:
     def __init__(self) -> None:
         self.sessions = self._for_small_cases = self._failed_in_a_row = 0
-        self._markers = _SPARE_MARKERS
+        self._markers = _EXTRA_MARKERS
         self._seen: dict[Hashable, list[Names]] = {}
 
     def kernels(self, choice: Hashable, launches: Sequence[Launch], *, is_workload: bool) -> list[Names]:
@@ -67,7 +67,7 @@ class Profiler:
             else:
                 between[-1].append(name)
         lost = self._markers + len(launches) - (len(between) - 1)
-        self._markers = min(2 * lost + _SPARE_MARKERS, _MOST_MARKERS)
+        self._markers = min(2 * lost + _EXTRA_MARKERS, _MOST_MARKERS)
         groups = between[-len(launches) - 1 : -1]
         # Every launch runs some kernel, so an empty group means that a later marker was lost.
         if len(between) < len(launches) + 2 or between[-1] or not all(groups):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bnaudit.cases.case import AuditLimitError, Case, MisfitError, NoBackwardError, Outputs
+from bnaudit.cases.case import AuditLimitError, Case, NoBackwardError, Outputs, SignatureError
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.paths.device_time import device_seconds
@@ -35,7 +35,7 @@ def _unpacked(returned: Any, case: Case) -> dict[str, Any]:
         kinds = ", ".join(type(value).__name__ for value in values)
         what = f"a tuple of {len(values)} ({kinds})" if isinstance(returned, tuple) else kinds
         others = " or ".join(f"({', '.join(form)})" for form in forms.values() if form[1:])
-        raise MisfitError(f"the kernel returned {what}; it must return a tensor y, or {others}")
+        raise SignatureError(f"the kernel returned {what}; it must return a tensor y, or {others}")
     results = dict(zip(forms[len(values)], values, strict=True))
     for name in results.keys() & SAVED_STATISTICS:
         if not case.training:
@@ -108,7 +108,7 @@ class _Loss(torch.autograd.Function):
 def _gradients(leaves: dict[str, torch.Tensor], *outputs: tuple[Any, Any]) -> dict[str, torch.Tensor | None]:
     """Each output comes with its own gradient."""
     if not outputs[0][0].requires_grad:
-        raise MisfitError(NO_GRADIENT)
+        raise SignatureError(NO_GRADIENT)
     losses = [_Loss.apply(*pair) for pair in outputs if pair[0].requires_grad]  # type: ignore[no-untyped-call]
     gradients = torch.autograd.grad(losses, list(leaves.values()), allow_unused=True)
     # To autograd, no gradient means zero, which is the right answer at times: for x when n is 1, say.

@@ -42,7 +42,7 @@ class Answer:
         best = {dtype: best_row(own, wrong) for dtype, own in by_dtype.items()}
         rounding = {g.kind.dtype: max(filter(None, g.rounding.values()), default=None) for g in grades}
         sentences = [
-            *(_about_misfit(path) for path in run.paths if path.misfit),
+            *(_about_mismatch(path) for path in run.paths if path.signature_mismatch),
             *([_NO_WORKLOAD] if not rows and any(result.cases for result in run.results) else []),
             *(recommendation(run, row, by_dtype[dtype], rounding[dtype]) for dtype, row in best.items()),
             *_about_parameters(OPS[run.plan.op].title, by_dtype, best),
@@ -51,13 +51,13 @@ class Answer:
             *_what_to_avoid(rows),
             _about_stress(run, [row for row in best.values() if row.is_usable]),
         ]
-        if run.paths and all(path.misfit for path in run.paths):
+        if run.paths and all(path.signature_mismatch for path in run.paths):
             sentences = sentences[: len(run.paths)]
         return cls(sentences, grades, stress, steps)
 
 
-def _about_misfit(path: PathInfo) -> Sentence:
-    return Sentence(f"{path.name} was not audited:", f"{path.misfit}.")
+def _about_mismatch(path: PathInfo) -> Sentence:
+    return Sentence(f"{path.name} was not audited:", f"{path.signature_mismatch}.")
 
 
 def _in_each(said: dict[str, str]) -> str:

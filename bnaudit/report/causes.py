@@ -47,7 +47,7 @@ class CauseGroup:
         return f"A {KINDS[self.root.kind]} in {STAGE_NAMES[self.root.stage]}" if self.root else ""
 
     @property
-    def way_round(self) -> str:
+    def workaround(self) -> str:
         way = self.root and self.root.tested_workaround
         return way.words if way else NONE_FOUND
 

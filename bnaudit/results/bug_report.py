@@ -60,7 +60,7 @@ def bug_report(run: RunData, root: RootCause) -> str:
                 f.cause: f for f in reversed(findings) if f.cause not in (root.cause, "unknown")
             }.values()
         },
-        "Way round": f"{_text(str(way))} The script applies it when run with `{WORKAROUND_FLAG}`."
+        "Workaround": f"{_text(str(way))} The script applies it when run with `{WORKAROUND_FLAG}`."
         if way
         else f"{NONE_FOUND.capitalize()}.",
         "Versions": "\n".join(f"- {_text(name)}: {_text(str(value))}" for name, value in versions.items()),

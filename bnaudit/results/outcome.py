@@ -73,15 +73,15 @@ class Outcome:
             return [Objection("inconclusive", why)]
         found = [
             Objection(
-                "fail" if path.misfit == NO_GRADIENT else "inconclusive",
-                f"{path.name} was not audited: {path.misfit}",
+                "fail" if path.signature_mismatch == NO_GRADIENT else "inconclusive",
+                f"{path.name} was not audited: {path.signature_mismatch}",
                 (path.name,),
             )
             for path in self._run.paths
-            if path.misfit
+            if path.signature_mismatch
         ]
         for about, results in grouped(self._run.results, lambda result: (result.path, result.dtype)).items():
-            if not self._run.path_info(about[0]).misfit:
+            if not self._run.path_info(about[0]).signature_mismatch:
                 found += [*self._inaccuracies(results), *self._declines(*about)]
                 found += (Objection("inconclusive", line, about) for line in self._omissions(results))
         found += dict.fromkeys(self._workloads_left_out())

@@ -1,5 +1,7 @@
 """What a sweep is to measure: its plan, and what each of its paths declares."""
 
+from msgspec import field
+
 from bnaudit.cases.recipe import DENSE_LAYOUTS, LAYOUTS, MODES, PARAMS, RANGES, RANKS, Recipe
 from bnaudit.errors import InputError, unknown
 from bnaudit.floats.formats import FORMATS
@@ -27,7 +29,8 @@ class PathInfo(Record, frozen=True):
     requires: tuple[str, ...] = ()  # of OPTIONAL_TENSORS
     usual_rank: int = 4  # that it gets the cases of its op's usual rank in, if it takes none of those
     most_elements: int | None = None  # that an interpreter can afford
-    misfit: str = ""  # why its first calls failed and what would mend that. It then gets no other
+    # Why its first calls failed, and what would fix that. It then gets no other.
+    signature_mismatch: str = field(default="", name="misfit")
     device: str = "cpu"
     accelerated: bool = False
     fused: bool = False

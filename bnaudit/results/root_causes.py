@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from msgspec import field
+
 from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.norms.outputs import STAGES
 from bnaudit.results.conditions import Conditions
@@ -20,7 +22,7 @@ STAGE_NAMES = {
     "backward_sums": "the backward sums",
     "dx": "dx",
 }
-WORKAROUND_FLAG = "--workaround"  # with it, a script applies its way round
+WORKAROUND_FLAG = "--workaround"  # with it, a script applies its workaround
 NONE_FOUND = "none found"
 SAME_AS_TORCH = "PyTorch's own kernel fails this case too, in the same way."
 
@@ -31,20 +33,20 @@ class Workaround(Record, frozen=True):
     words: str
     code: str
     tried: int
-    mended: int
+    fixed: int = field(name="mended")
     error_before: float | None  # relative, on the script's input; None for NaN or a fault
     error: float
     slowdown: float | None  # its time over that of the call without it, on the largest input tried
-    otherwise: str = ""  # a costlier change that mends them all, where this one does not
+    otherwise: str = ""  # a costlier change that fixes them all, where this one does not
 
     def __str__(self) -> str:
         inputs = counted(self.tried, "failing input")
-        share = f"{self.mended} of {inputs}" if self.mended < self.tried else f"the {inputs} tried"
+        share = f"{self.fixed} of {inputs}" if self.fixed < self.tried else f"the {inputs} tried"
         before = "a fault" if self.error_before is None else relative(self.error_before)
         time = f", in {number(float(f'{self.slowdown:.2g}'))} times the time" if self.slowdown else ""
         rest = self.otherwise and f" For the rest: {self.otherwise[0].lower()}{self.otherwise[1:]}."
         error = f"the error goes from {before} to {relative(self.error)}"
-        return f"{self.words}. It mends {share}; {error}{time}.{rest}"
+        return f"{self.words}. It fixes {share}; {error}{time}.{rest}"
 
 
 class RootCause(Record, frozen=True):

@@ -58,7 +58,7 @@ class RunData:
         path = self.path_info(target.path)
         if why := path.why_not(target.dtype, target.params):
             return why
-        if path.misfit:
+        if path.signature_mismatch:
             return "its first calls failed"
         has_layout = set(path.layouts) & set(self.plan.layouts)
         return "" if has_layout else f"it takes only {' and '.join(path.layouts)} tensors"

@@ -9,6 +9,7 @@ import bnaudit
 from bnaudit import store
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_a_sweep_prints_a_summary_and_leaves_a_run_and_a_report(bnaudit_command, tmp_path):
     done = bnaudit_command("sweep", *SMALL)
     (folder,) = (tmp_path / "bnaudit-runs").iterdir()
@@ -22,6 +23,7 @@ def test_a_sweep_prints_a_summary_and_leaves_a_run_and_a_report(bnaudit_command,
     assert [path.name for path in tmp_path.iterdir()] == ["bnaudit-runs"]
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_from_a_faulty_kernel_to_its_fix(bnaudit_command, tmp_path):
     chosen = kernels("algorithms", "one_pass", "two_pass")
     done = bnaudit_command("sweep", *SMALL, *chosen, "--out", "run", "--json", "--strict")
@@ -52,6 +54,7 @@ def test_from_a_faulty_kernel_to_its_fix(bnaudit_command, tmp_path):
     assert grid_results("again") == grid_results("run")
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_a_path_that_measures_nothing_never_passes(bnaudit_command):
     done = bnaudit_command("sweep", *SMALL, *kernels("misbehaving", "declines"), "--json", "--strict")
     assert done.status == 3 and "not for this tensor" in done.err
@@ -100,6 +103,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(bnaudit_command, tmp_path, a
     assert [path.name for path in tmp_path.iterdir()] == ["broken.py"]
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_a_file_with_a_relative_import_is_told_its_name_as_a_module(bnaudit_command, tmp_path):
     (package := tmp_path / "acme_ops" / "norm").mkdir(parents=True)
     for file, text in {
@@ -123,6 +127,7 @@ def test_nothing_is_overwritten_in_silence(bnaudit_command, tmp_path, name):
     assert (tmp_path / name).read_text() == "mine"
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_paths_says_what_runs_and_why_the_rest_does_not(bnaudit_command):
     paths = {path["name"]: path for path in bnaudit_command("paths", "--json").json["paths"]}
     assert paths["torch.cpu.contiguous"]["available"]
@@ -135,6 +140,7 @@ def test_paths_says_what_runs_and_why_the_rest_does_not(bnaudit_command):
     assert all(path["available"] != bool(path["reason"]) for path in paths.values())
 
 
+@pytest.mark.slow
 def test_a_package_adds_a_path_through_its_entry_point(tmp_path):
     (tmp_path / "acme.py").write_text("from torch.nn.functional import batch_norm\n")
     (metadata := tmp_path / "acme-1.dist-info").mkdir()
@@ -160,6 +166,7 @@ def test_help_and_import_load_nothing_heavy():
     assert done.stdout.startswith(f"bnaudit {bnaudit.__version__}\n") and "--dtype" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_reader_that_stops_early_does_not_fail_the_gate(tmp_path):
     with start("sweep", *SMALL, *kernels("algorithms", "two_pass"), "--strict", cwd=tmp_path) as command:
         command.stdout.close()
@@ -167,6 +174,7 @@ def test_a_reader_that_stops_early_does_not_fail_the_gate(tmp_path):
     assert command.returncode == 0
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_strict_asks_for_no_dtype_that_was_neither_named_nor_declared(bnaudit_command, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(HERE.parent))
     options = (*kernels("partial", "only_fp16"), "--shape", "3,4,5", "--range", "narrow", "--strict")
@@ -179,6 +187,7 @@ TINY = *SMALL, "--range", "narrow", "--layout", "contiguous", "--json"
 
 
 @pytest.mark.parametrize(("options", "status"), [((), 1), (("--exit-zero",), 0)])
+@pytest.mark.usefixtures("in_this_process")
 def test_a_failing_kernel_sets_the_exit_status(bnaudit_command, tmp_path, options, status):
     (tmp_path / "mine.py").write_text(HALVED)
     done = bnaudit_command("sweep", "--kernel", "mine.py:halved", *TINY, *options)

@@ -27,6 +27,7 @@ def test_one_fault_gives_one_finding_whose_script_fails_until_it_is_fixed(name, 
     assert run_script(script) == 0
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_a_name_stays_text_in_the_script(tmp_path, run_script):
     (file := tmp_path / 'it\'s "odd".py').write_text(
         "import bnaudit\nfrom bnaudit.selftest.catalogue import eps_outside_root\n"

@@ -5,13 +5,8 @@ from diagnose.known_faults import KNOWN, accumulator_overflow, strided_running_s
 import bnaudit
 
 
-@pytest.mark.parametrize(
-    "is_there",
-    [
-        pytest.param(f, marks=[pytest.mark.slow] * (KNOWN[f][0] == "strided" or "fp16" in KNOWN[f]))
-        for f in KNOWN
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("is_there", KNOWN)
 def test_a_quick_sweep_explains_what_a_direct_calculation_shows(is_there, tmp_path, run_script):
     if not is_there():
         pytest.skip("this torch does not have the fault")
@@ -60,7 +55,7 @@ def test_what_a_kernel_has_from_pytorch_is_said_to_be_pytorchs(paths):
     }
     run = bnaudit.sweep(faults.torch_in_eval, path=paths or None, **options)
     own = [root for root in run.root_causes if "kernel.torch_in_eval" in root.paths]
-    assert (own[0].cause, own[0].inherited_by) == ("variance_convention", ()) or paths
+    assert [root.cause for root in own if not root.inherited_by] == ["variance_convention"]
     (shared,) = (root for root in run.root_causes if "running statistics are not contiguous" in root.when)
     assert (set(shared.paths), shared.inherited_by) == (
         {"kernel.torch_in_eval", *paths},

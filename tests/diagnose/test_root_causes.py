@@ -8,9 +8,9 @@ from markdown_it import MarkdownIt
 import bnaudit
 from bnaudit import cli
 from bnaudit.cases.recipe import Recipe, Strides
-from bnaudit.diagnose.causes import RuledOut
-from bnaudit.diagnose.experiments.strides import _reads_gaps, by_strides
+from bnaudit.diagnose.experiments.strides import TENSOR_STRIDES, _reads_gaps
 from bnaudit.diagnose.lab import Lab
+from bnaudit.diagnose.proof import REFUTED
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.executor import open_executor
 from bnaudit.paths.user import path_of
@@ -123,7 +123,7 @@ def test_a_failure_that_needs_equal_values_is_not_blamed_on_a_stride_of_0():
     lab = lab_of(faults.statistics_of_first_samples)
     shared = lab.measure(Recipe("fp16", shape=(1025, 2), strides=Strides(x="expanded", dy="expanded")))
     assert shared.outputs["dx"].exceeds()
-    assert isinstance(by_strides(lab, Symptom(shared, "dx")), RuledOut)
+    assert TENSOR_STRIDES.outcome(lab, Symptom(shared, "dx")) is REFUTED
 
 
 def test_an_error_that_fades_as_x_shrinks_is_no_overflow():
@@ -131,6 +131,7 @@ def test_an_error_that_fades_as_x_shrinks_is_no_overflow():
     assert {root.cause for root in run.root_causes} == {"unknown"}
 
 
+@pytest.mark.slow
 def test_a_count_that_overflows_fp16_is_a_count_and_not_a_sum_or_a_convention():
     run = bnaudit.sweep(faults.BesselInFp16(), **SMALL | {"shape": (65536, 2), "range": "typical"})
     assert any(m.outputs["running_var"].non_finite for m in run.measurements)
@@ -170,13 +171,13 @@ def test_a_bug_that_the_workloads_miss_stands_beside_the_answer():
     assert "is accurate, but for R1. " in said and "wrong only in eval mode, when autograd is off" in said
 
 
-def test_no_way_round_hides_an_output_of_the_wrong_dtype():
+def test_no_workaround_hides_an_output_of_the_wrong_dtype():
     (root,) = bnaudit.sweep(faults.widens_in_eval, **SMALL).root_causes
     assert (root.title, root.stage) == ("y has the wrong dtype", "call")
     assert root.workaround.startswith("Widen")
 
 
-def test_two_faults_are_two_root_causes_each_with_its_way_round():
+def test_two_faults_are_two_root_causes_each_with_its_workaround():
     run = bnaudit.sweep(faults.TwoFaults(), **SMALL)
     assert [(r.id, r.cause) for r in run.root_causes] == [
         ("R1", "momentum_convention"),
@@ -204,7 +205,7 @@ def test_an_unknown_cause_has_its_stage_conditions_pattern_and_what_was_ruled_ou
     assert list(map(root.applies_to, cases)) == [True, False, False]
 
 
-def test_no_way_round_is_said_so(tmp_path):
+def test_no_workaround_is_said_so(tmp_path):
     run = bnaudit.sweep(f"{catalogue.__name__}:eps_outside_root", **SMALL, out=tmp_path)
     (entry,) = run.summary()["root_causes"]
     assert entry["workaround"] is None and "None found." in (tmp_path / entry["bug_report"]).read_text()
@@ -219,14 +220,15 @@ def test_a_bug_report_has_every_part_and_keeps_a_name_as_text(tmp_path):
     title, *headings = (tokens[i + 1] for i, token in enumerate(tokens) if token.type == "heading_open")
     assert {part.type for part in title.children} == {"text"}
     assert name in "".join(part.content for part in title.children)
-    wanted = ["Conditions", "To reproduce", "Got and expected", "Cause", "Way round", "Versions"]
+    wanted = ["Conditions", "To reproduce", "Got and expected", "Cause", "Workaround", "Versions"]
     assert [heading.content for heading in headings] == wanted
     script, figures = (token.content for token in tokens if token.type == "fence")
     assert script == run.findings[0].script and ": got " in figures
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_replay_says_what_is_still_wrong(tmp_path, capsys):
-    (file := tmp_path / "half_mended.py").write_text(
+    (file := tmp_path / "half_fixed.py").write_text(
         "from bnaudit.selftest.catalogue import backward_lacks_variance_term as kernel\n"
     )
     bnaudit.sweep(f"{catalogue.__name__}:normalises_unbiased", **SMALL, out=tmp_path / "run")
@@ -236,6 +238,7 @@ def test_replay_says_what_is_still_wrong(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_this_process")
 def test_shards_that_find_one_defect_give_one_root_cause(tmp_path, capsys):
     options = ["--kernel", f"{catalogue.__name__}:dropped_tail", "--dtype", "fp32", "--shape", "3,4,5,7"]
     for shard in "12":

@@ -6,6 +6,7 @@ import subprocess
 from collections import namedtuple
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from bnaudit_reference import float64
@@ -23,13 +24,14 @@ SMALL = ("--shape", "3,4,2,5")
 
 
 def read(folder):
-    return {file.stem: np.load(file) for file in folder.glob("*.npy")}
+    arrays = {file.stem: np.load(file) for file in folder.glob("*.npy")}
+    return {name: a.view(ml_dtypes.bfloat16) if a.dtype == np.uint16 else a for name, a in arrays.items()}
 
 
 def answer(export, **conventions):
     for folder in export.glob("0*"):
         for name, array in answer_to(read(folder), **conventions):
-            np.save(folder / name, array)
+            np.save(folder / name, array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array)
 
 
 def listed(export):
@@ -187,12 +189,12 @@ def test_a_spoilt_case_is_refused(answered, first, spoil, message, refusal):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "comes from a newer bnaudit"),
+        ('"version": 2', '"version": 3', "comes from a newer bnaudit"),
         ('"cases"', '"case"', "missing required field `cases`"),
         (
             '"series"',
             '"note": 1, "series"',
-            "unknown field 'note': choose from folder, series, recipe, digest",
+            "unknown field `note`",
         ),
         ('"00001"', '"../00001"', "numbered folders"),
         ('"digest": "', '"digest": "0', "does not match its digest"),

@@ -25,6 +25,11 @@ def test_a_key_that_looks_like_a_gradient_is_a_question(key, refusal, checked):
     assert "no dx or dweight" in judged["coverage"]["text"]
 
 
+def test_a_backward_pass_under_other_names_is_a_question(refusal):
+    np.savez("d.npz", **FORWARD, go=CALL["dy"], gi=2 * CALL["dx"])
+    assert "--key" in refusal("check", "d.npz")
+
+
 def test_a_file_that_looks_like_a_gradient_is_a_question(refusal):
     Path("d").mkdir()
     for name, array in (FORWARD | only(CALL, "dy", "dbias")).items():
@@ -43,8 +48,16 @@ def test_dy_with_no_gradient_is_a_question(gradient, refusal, checked):
     np.savez("d.npz", **FORWARD, dy=CALL["dy"], **gradient)
     assert "dy is there, but no gradient is" in refusal("check", "d.npz")
     assert checked("d.npz", "--output", "y")[0] == checked("d.npz", "--key", "dy=")[0] == 0
-    with pytest.raises(ValueError, match="no gradient"):
-        check(**FORWARD, dy=CALL["dy"], **gradient)
+
+
+def test_dy_alone_is_a_forward_call_in_python_and_the_coverage_says_so():
+    assert "gradients" in check(**FORWARD, dy=CALL["dy"]).coverage.text
+
+
+def test_a_gradient_of_none_is_refused_for_a_tensor_that_requires_one():
+    call = torch_call()
+    with pytest.raises(ValueError, match="dweight is None"):
+        check(**call | {"weight": call["weight"].requires_grad_(), "dweight": None})
 
 
 def test_a_gradient_that_went_missing_is_a_question_even_for_drawn_inputs():

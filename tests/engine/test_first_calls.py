@@ -1,4 +1,4 @@
-"""A kernel that is not declared as it is written gets the mend, and no grid."""
+"""A kernel that is not declared as it is written gets the fix, and no grid."""
 
 import pytest
 import torch
@@ -42,7 +42,7 @@ class ByKeyword(nn.BatchNorm2d):
         super().__init__(width)
 
 
-MISFITS = {
+MISMATCHES = {
     'kernel(arrays="numpy"); declare that, with backward=': nchw_numpy,
     'kernel(arrays="numpy", channel_axis=-1)': nhwc_numpy,
     "kernel(channel_axis=-1)": nhwc,
@@ -69,17 +69,18 @@ MISFITS = {
 
 
 @pytest.mark.filterwarnings("ignore:.*should not be instantiated", "ignore:.*jit.script")
-@pytest.mark.parametrize("mend", MISFITS)
-def test_a_misfit_is_told_its_mend_and_gets_no_grid(mend):
-    run = bnaudit.sweep(MISFITS[mend], **SMALL)
+@pytest.mark.parametrize("fix", MISMATCHES)
+def test_a_mismatch_is_told_its_fix_and_gets_no_grid(fix):
+    run = bnaudit.sweep(MISMATCHES[fix], **SMALL)
     (root,) = run.root_causes
-    assert mend.lower() in root.remedy.lower()
+    assert fix.lower() in root.remedy.lower()
     assert 1 <= len(run.measurements) <= 2
     assert run.results[0].verdict == "crashed"
     assert [workload.grade for workload in run.workloads] == ["not_run"] * len(run.workloads)
 
 
-def test_the_command_leads_with_the_mend_and_keeps_its_exit_statuses(bnaudit_command):
+@pytest.mark.usefixtures("in_this_process")
+def test_the_command_leads_with_the_fix_and_keeps_its_exit_statuses(bnaudit_command):
     sweep = (
         "sweep",
         "--kernel",
@@ -98,7 +99,7 @@ def test_the_command_leads_with_the_mend_and_keeps_its_exit_statuses(bnaudit_com
     assert 'arrays="numpy"' in done.err and 'arrays="numpy"' in done.json["findings"][0]["remedy"]
 
 
-def test_assert_accurate_and_the_gate_give_the_mend(project):
+def test_assert_accurate_and_the_gate_give_the_fix(project):
     with pytest.raises(AssertionError, match=r'^kernel.nchw_numpy was not audited: .*arrays="numpy"'):
         bnaudit.assert_accurate(nchw_numpy, "fp32", shape=(3, 4, 5, 7))
     call = "bn_audit(nchw_numpy, 'fp32', shape=(3, 4, 5, 7))"

@@ -47,7 +47,8 @@ def assert_resumes(bnaudit_command, unbroken):
     assert bnaudit.load("run").summary()["findings"] == bnaudit.load(unbroken).summary()["findings"]
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_sweep_resumes(bnaudit_command, unbroken, hold, sent):
     with start(
         *SWEEP, "--out", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)

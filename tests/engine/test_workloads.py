@@ -19,6 +19,7 @@ from bnaudit.paths.user import path_of
 from bnaudit.report.interactive import Run
 from bnaudit.results import RunData
 from bnaudit.results.outcome import Outcome
+from bnaudit.results.summary import summary_of
 from bnaudit.selftest import catalogue
 from bnaudit.system.progress import Progress
 
@@ -160,7 +161,7 @@ def declines(y):
     ],
 )
 def test_grades(change, grade, reason):
-    rows = graded(altered(change), shape=SMALL).summary()["workloads"]
+    rows = summary_of(graded(altered(change), shape=SMALL))["workloads"]
     assert [(row["name"], row["threads"], row["grade"]) for row in rows] == [
         ("shape", n, grade) for n in (1, 2)
     ]
@@ -178,7 +179,7 @@ def test_the_error_is_measured_on_each_thread_count_and_in_each_layout():
         return catalogue.SOUND["two_pass"](x, *arguments) * (1.1 if is_off else 1)
 
     run = graded(kernel, shape=SMALL)
-    assert [row["by_layout"] for row in run.summary()["workloads"]] == [
+    assert [row["by_layout"] for row in summary_of(run)["workloads"]] == [
         {"contiguous": "accurate", "channels_last": grade} for grade in ("accurate", "broken")
     ]
     assert run.results[0].verdict == "wrong"
@@ -186,7 +187,7 @@ def test_the_error_is_measured_on_each_thread_count_and_in_each_layout():
 
 
 def test_a_path_that_cannot_be_asked_is_not_run_and_says_why():
-    (row,) = graded(bnaudit.kernel(F.batch_norm, dtypes="fp16"), shape=SMALL).summary()["workloads"]
+    (row,) = summary_of(graded(bnaudit.kernel(F.batch_norm, dtypes="fp16"), shape=SMALL))["workloads"]
     assert (row["grade"], row["reason"], row["errors"]) == ("not_run", "it does not take fp32 data", {})
 
 
@@ -210,8 +211,8 @@ def test_beside_a_forward_only_kernel_the_others_are_timed_forward_too():
 def test_a_stored_run_has_the_same_grades_and_another_can_imitate_it(tmp_path):
     options = {"path": "torch.cpu.contiguous", "dtype": "fp32", "range": "typical"}
     first = bnaudit.sweep(**options, shape=SMALL, preset="quick", out=tmp_path)
-    assert store.read_run(tmp_path).summary()["workloads"] == first.summary()["workloads"] != []
-    assert bnaudit.sweep(like=tmp_path).summary()["workloads"] == first.summary()["workloads"]
+    assert summary_of(store.read_run(tmp_path))["workloads"] == summary_of(first)["workloads"] != []
+    assert bnaudit.sweep(like=tmp_path).summary()["workloads"] == summary_of(first)["workloads"]
 
 
 @pytest.mark.slow

@@ -5,7 +5,8 @@ from family import kernels
 from family.kernels import FAULTY, OTHER_OPS
 
 import bnaudit
-from bnaudit.diagnose.causes import CAUSES, is_named
+from bnaudit.diagnose.causes import CAUSES
+from bnaudit.norms.ops import OPS, shape_for
 
 SMALL = {"dtype": "fp16", "params": "fp32", "preset": "quick", "layout": "contiguous", "workload": "none"}
 # Rows, and the values in each.
@@ -19,15 +20,17 @@ OWN_OPTIONS = {
 
 @pytest.mark.parametrize("op", OTHER_OPS)
 def test_every_cause_that_is_named_has_a_seeded_fault(op):
-    assert {cause for cause in CAUSES if is_named(cause, op)} - {"unknown"} <= {kind.cause for kind in FAULTY}
+    assert {cause for cause in CAUSES if CAUSES[cause].is_named_for(OPS[op])} - {"unknown"} <= {
+        kind.cause for kind in FAULTY
+    }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("op", "kind"), [(op, k) for op in OTHER_OPS for k in FAULTY if is_named(k.cause, op)]
+    ("op", "kind"), [(op, k) for op in OTHER_OPS for k in FAULTY if CAUSES[k.cause].is_named_for(OPS[op])]
 )
 def test_a_seeded_fault_gets_its_cause_and_no_other(op, kind):
     options = SMALL | OWN_OPTIONS.get(kind.cause, {})
-    shape, groups = bnaudit.norms.ops.shape_for(op, *options.pop("size", (8, 108)))
+    shape, groups = shape_for(op, *options.pop("size", (8, 108)))
     run = bnaudit.sweep(kernels.kernel(op, kind), **options, shape=shape, groups=groups or None)
     assert {root.cause for root in run.root_causes} - {"unknown"} == {kind.cause}

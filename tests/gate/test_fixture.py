@@ -20,7 +20,7 @@ def gated(project):
     return project
 
 
-def test_a_missing_baseline_fails_with_a_command_that_mends_it(project):
+def test_a_missing_baseline_fails_with_a_command_that_fixes_it(project):
     project.gate(SOUND)
     _, *arguments = command_after("write it with: ", project.fails())
     assert not project.baselines()
@@ -58,6 +58,7 @@ def test_a_loss_fails_with_all_that_is_needed_to_act(gated):
     gated.run(*replay).assert_outcomes(skipped=1)  # one case alone is never a pass
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_the_replay_command_of_an_importable_kernel_runs(gated, capsys):
     from bnaudit import cli
 
@@ -176,7 +177,7 @@ def test_an_update_that_measured_nothing_fails_and_keeps_the_baseline(gated, ker
     assert gated.baselines() == before
 
 
-def test_an_update_mends_a_conflict_but_spares_a_newer_file(gated):
+def test_an_update_fixes_a_conflict_but_spares_a_newer_file(gated):
     good = gated.baseline.read_text()
     gated.baseline.write_text(f"<<<<<<< HEAD\r\n{good}=======\r\n>>>>>>> theirs\r\n")
     assert "merge-conflict markers" in gated.fails()
@@ -341,7 +342,9 @@ def test_a_project_that_does_not_use_it_sees_nothing(pytester):
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         result = pytester.runpytest_subprocess("-q", *PLUGIN)
     assert result.ret == 0
-    assert result.outlines[2:] == ["loaded: bnaudit bnaudit.pytest_plugin"]
+    assert result.outlines[2:] == [
+        "loaded: bnaudit bnaudit.pytest_plugin bnaudit.system bnaudit.system.version"
+    ]
 
 
 DECLINING = """

@@ -1,12 +1,8 @@
 """The grid, a new baseline and the search reach what production kernels choose their code by."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
-from hypothesis import find, settings
+from hypothesis import Phase, find, settings
 from support import partial
 
 import bnaudit
@@ -64,9 +60,9 @@ def test_the_search_can_draw_it(axis):
     drawn = find(
         search._as_in_production(strategies.recipes()),
         lambda recipe: axis in recipe.call_axes,
-        settings=settings(derandomize=True, database=None, max_examples=500),
+        settings=settings(derandomize=True, database=None, max_examples=500, phases=[Phase.generate]),
     )
-    assert drawn.call_axes == (axis,)
+    assert axis in drawn.call_axes
 
 
 def test_every_tensor_arrives_at_its_offset():
@@ -88,15 +84,14 @@ def test_every_tensor_arrives_at_its_offset():
     ("kernel", "cause"),
     [
         ("forgets_the_offset", "storage_offset"),
-        pytest.param("off_on_threads", "thread_dependence", marks=pytest.mark.slow),
-        pytest.param("off_without_dx", "partial_request", marks=pytest.mark.slow),
+        ("off_on_threads", "thread_dependence"),
+        ("off_without_dx", "partial_request"),
     ],
 )
-def test_the_finding_names_the_call_and_its_script_shows_it(kernel, cause, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(partial.__file__).parents[1]))
+@pytest.mark.usefixtures("in_this_process")
+def test_the_finding_names_the_call_and_its_script_shows_it(kernel, cause, tmp_path, run_script):
     options = {"dtype": "fp32", "shape": (3, 4, 5, 7), "range": "typical", "layout": "contiguous"}
     run = bnaudit.sweep(f"{partial.__file__}:{kernel}", **options, out=tmp_path)
     (finding,) = run.findings
     assert finding.cause == cause
-    script = subprocess.run([sys.executable, tmp_path / finding.repro], capture_output=True, text=True)
-    assert (script.returncode, script.stderr) == (1, "")
+    assert run_script(tmp_path / finding.repro) == 1

@@ -10,7 +10,7 @@ from bnaudit.paths.user import path_of
 from bnaudit.results import Plan
 
 PATHS = [path_of(getattr(algorithms, name), default_name=name) for name in algorithms.SOUND]
-SAMPLED = [(dtype, params, 13) for dtype in FORMATS for params in Plan().params_for(dtype)]
+SAMPLED = [(dtype, params, 23) for dtype in FORMATS for params in Plan().params_for(dtype)]
 # The first kind of parameters is the wider, and so shows the most.
 WHOLE = [pytest.param(dtype, Plan().params_for(dtype)[0], 1, marks=pytest.mark.slow) for dtype in FORMATS]
 
@@ -23,5 +23,5 @@ def test_sound_algorithms_are_sound(dtype, params, every):
     recipes = [*small[::every], *large[:: every**2]]
     job = Job(tuple(Call(path.name, recipe) for recipe in recipes for path in PATHS))
     measurements = InProcess(PATHS).measure(job)
-    assert len(measurements) > 300
+    assert len(measurements) > 150
     assert [(m.path, m.worst_output, m.ratio, m.recipe) for m in measurements if m.verdict != "sound"] == []

@@ -7,8 +7,8 @@ import pytest
 import torch
 from model import networks
 from model.networks import inputs
-from model.watching.runs import ByHand, Frozen, network
 from torch import nn
+from watching.runs import ByHand, Frozen, network
 
 import bnaudit
 from bnaudit.model.policies import advice
@@ -61,7 +61,7 @@ def test_a_ruined_input_is_not_passed_off_as_cured():
     result = bnaudit.audit_model(networks.offset(), inputs(), policy="folded", advise=True, **QUICK).result()
     assert result.fragile == ("bn1",)
     assert (result.advice.verdict, result.advice.code) == ("not_enough", "")
-    assert "Within the bound: BN folded" in result.advice.text
+    assert "Within the bound: norms folded" in result.advice.text
     assert result.policy("folded").error < 2e-3 < 0.02 < result.policy("bn_fp32").error
 
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 from model import networks
 from model.networks import Custom, inputs
-from model.watching.runs import ByHand
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from watching.runs import ByHand
 
 import bnaudit
 from bnaudit.errors import InputError, NothingMeasuredError

@@ -187,7 +187,7 @@ def test_training_leaves_out_a_last_batch_of_one():
         (inputs(), {"max_accuracy_drop": 1}, "needs labels"),
         (inputs(), {"max_error": float("nan")}, "finite number"),
         (inputs(), {"dtype": "fp64"}, "is the reference"),
-        (inputs(), {"policies": "fold"}, "did you mean folded"),
+        (inputs(), {"policy": "fold"}, "did you mean folded"),
         (inputs(), {"steps": 0}, "at least 1"),
         (None, {"input_shape": "3,-1"}, "input shape"),
         (None, {"input_shape": "3x99999x99999"}, "over the limit"),

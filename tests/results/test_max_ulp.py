@@ -52,6 +52,7 @@ def test_assert_accurate_takes_it():
         bnaudit.assert_accurate(one_up, max_ulp=1, range="typical", **SMALL)
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_a_strict_sweep_takes_it_and_keeps_it(bnaudit_command):
     options = "--dtype fp32 --shape 3,4,5,7 --range typical --preset quick --workload none --jobs 1 --out run"
     done = bnaudit_command(

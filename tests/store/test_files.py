@@ -96,3 +96,13 @@ def test_to_html_replaces_only_our_own_page(tmp_path):
         result.to_html(file, overwrite=True)
         result.to_html(file)
         assert "bnaudit" in file.read_text()
+
+
+def test_to_csv_replaces_only_our_own_table(tmp_path):
+    run = bnaudit.load(Path(__file__).with_name("run_v2"))
+    (file := tmp_path / "scores.csv").write_text("mine")
+    with pytest.raises(ValueError, match="overwrite=True"):
+        run.to_csv(file)
+    assert file.read_text() == "mine"
+    run.to_csv(file, overwrite=True)
+    run.to_csv(file)

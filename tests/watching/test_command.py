@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-TESTS = Path(__file__).parents[2]
+TESTS = Path(__file__).parents[1]
 TRAINING = "from watching.runs import *\ntrain(network(), 3)\n"
 FAULTY = "from watching.runs import *\ntrain(network(lambda n: ByHand(n, lambda y: 1.02 * y)), 1)\n"
 ENVIRONMENT = os.environ | {
@@ -98,7 +98,7 @@ def test_it_ends_with_the_scripts_status_or_else_its_own(script, flags, status, 
     ("ending", "status", "ended"),
     [
         ("_exit(0)", 1, "finished"),
-        ("kill(getpid(), 9)", -signal.SIGKILL, "running"),
+        pytest.param("kill(getpid(), 9)", -signal.SIGKILL, "running", marks=pytest.mark.slow),
         pytest.param("kill(getpid(), 1)", -signal.SIGHUP, "SIGHUP", marks=pytest.mark.slow),
         pytest.param("kill(getpid(), 15)", -signal.SIGTERM, "SIGTERM", marks=pytest.mark.slow),
     ],
@@ -110,6 +110,13 @@ def test_whatever_ends_it_what_was_seen_is_kept_and_no_pass_is_left(ending, stat
     assert python(script, *WATCH, "--strict", "--overwrite", "train.py").returncode == status
     summary = summary_in(tmp_path / "seen")
     assert (summary["ended"], summary["passed"], summary["layers"][0]["grade"]) == (ended, False, "degraded")
+
+
+@pytest.mark.slow
+def test_a_script_that_becomes_another_program_leaves_what_was_seen_and_no_pass(python, tmp_path):
+    python(f"import os\n{TRAINING}os.execvp('true', ['true'])", *WATCH, "train.py")
+    summary = summary_in(tmp_path / "seen")
+    assert summary["layers"] and not summary["passed"]
 
 
 def test_an_earlier_pass_is_gone_before_the_script_starts(python, tmp_path):

@@ -169,7 +169,7 @@ def test_a_backward_pass_that_overwrites_dy_is_not_accused():
             return dy.copy_(torch.autograd.functional.vjp(rms, ctx.saved_tensors[0], dy.clone())[1])
 
     layer, x = Norm(lambda x, w: InPlace.apply(x)), torch.randn(4, 8, requires_grad=True)
-    nn.init.ones_(layer.weight)
+    nn.init.ones_(layer.weight).requires_grad_(False)
     with watch(layer, op="rms_norm") as watched:
         layer(x).backward(torch.randn(4, 8))
     assert watched.passed and "dx" in watched.layers[0].errors

@@ -79,7 +79,7 @@ def _fixing_layout(lab: Lab, symptom: Symptom) -> str:
 
 
 def _fixing_vectors(lab: Lab, *symptoms: Symptom) -> str:
-    """Which vectors mend these symptoms when they are made contiguous."""
+    """Which vectors fix these symptoms when they are made contiguous."""
     strides = symptoms[0].recipe.strides
     for which in (which for which in _VECTORS if getattr(strides, which) != "contiguous"):
         dense = strides.but(**{which: "contiguous"})
@@ -89,7 +89,7 @@ def _fixing_vectors(lab: Lab, *symptoms: Symptom) -> str:
 
 
 def _is_still_fixed(lab: Lab, symptom: Symptom, known: Proof) -> Proof | None:
-    """A known misreading needs no second sign: it is enough that the same change mends a large error."""
+    """A known misreading needs no second sign: it is enough that the same change fixes a large error."""
     if not (fresh := on_fresh_plain_values(lab, symptom)):
         return None
     if which := _fixing_vectors(lab, fresh):

@@ -8,7 +8,7 @@ from bnaudit.cases.recipe import Recipe
 from bnaudit.diagnose.causes import CAUSES
 from bnaudit.diagnose.formulas import logic, reductions, rounding
 from bnaudit.diagnose.formulas.reductions import Sums
-from bnaudit.diagnose.formulas.steps import total
+from bnaudit.diagnose.formulas.steps import Steps, total
 from bnaudit.diagnose.formulas.variant import Variant
 from bnaudit.floats.formats import Format
 from bnaudit.norms.ops import OPS, Grouping
@@ -56,6 +56,11 @@ def _is_of_sums(variant: Variant) -> bool:
     return variant.steps.dbias_sum is not total or variant.steps.dweight_sum is not total
 
 
+def _rounds_the_mean(variant: Variant) -> bool:
+    is_changed = (variant.steps.mean, variant.steps.used_mean) != (Steps.mean, Steps.used_mean)
+    return is_changed and variant.cause == "low_precision_statistics"
+
+
 def _carried_over(op: str, grouping: Grouping, threads: int, data: Format) -> Iterator[Variant]:
     """Its rows are a batch norm's channels. The sums for dx run along them, and the parameters' across."""
     yield from logic.of_other_ops(OPS[op])
@@ -67,7 +72,7 @@ def _carried_over(op: str, grouping: Grouping, threads: int, data: Format) -> It
                 steps, g_sum=steps.dbias_sum, g_xh_sum=steps.dweight_sum, dbias_sum=total, dweight_sum=total
             )
             yield replace(variant, stage="dx", mechanism="", words=f"{variant.words}, for dx", steps=steps)
-        else:
+        elif OPS[op].centred or not _rounds_the_mean(variant):
             yield variant
     samples, _, _, image = grouping.view
     sample = "sample" if OPS[op].has_channels else "row"

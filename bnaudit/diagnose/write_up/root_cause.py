@@ -15,7 +15,7 @@ from bnaudit.diagnose.symptom import GROSS, Symptom
 from bnaudit.diagnose.write_up.merging import Diagnosis, Example
 from bnaudit.diagnose.write_up.script import standalone_script
 from bnaudit.diagnose.write_up.smallest_example import smallest
-from bnaudit.diagnose.write_up.workaround import Failure, mended, way_round
+from bnaudit.diagnose.write_up.workaround import Failure, best_workaround, fixed_by
 from bnaudit.norms.outputs import FULL_SIZE, SAVED_STATISTICS, STAGES
 from bnaudit.paths.workarounds import CHANGES
 from bnaudit.results import Finding, RootCause, Target
@@ -25,7 +25,7 @@ from bnaudit.results.tally import grouped
 from bnaudit.wording import joined
 
 _EXAMPLES_TRIED = 8  # for one on which the defect's own test succeeds
-_WAYS_ROUND_TRIED_ON = 7  # inputs, beside the example
+_WORKAROUNDS_TRIED_ON = 7  # inputs, beside the example
 _SHOWS_A_PATTERN = 8  # values in a channel
 _SAME_ERROR = 0.01  # two kernels whose largest errors are so close, on two inputs, ran the same code
 _UNPROVED = "It meets this root cause's conditions, but no experiment confirmed the cause on these inputs."
@@ -202,9 +202,9 @@ class WriteUp:
         return shown
 
     def _failures(self, shown: Sequence[_Shown]) -> list[Failure]:
-        """Failing inputs of every size, on which no other defect could undo a way round."""
+        """Failing inputs of every size, on which no other defect could undo a workaround."""
         every = [(own.defect, s) for own in shown for s in own.symptoms if s.recipe.elements <= 16 * CHEAP]
-        step = len(every) // (8 * _WAYS_ROUND_TRIED_ON) + 1
+        step = len(every) // (8 * _WORKAROUNDS_TRIED_ON) + 1
         alone = [s for defect, s in every[::step] if not self._others(defect, s)] or [
             s for _, s in every[::step]
         ]
@@ -212,8 +212,8 @@ class WriteUp:
             {s.measurement.path + repr(s.recipe): s for s in alone}.values(), key=lambda s: s.recipe.elements
         )
         picked = (
-            alone[i * (len(alone) - 1) // (_WAYS_ROUND_TRIED_ON - 1)]
-            for i in range(_WAYS_ROUND_TRIED_ON)
+            alone[i * (len(alone) - 1) // (_WORKAROUNDS_TRIED_ON - 1)]
+            for i in range(_WORKAROUNDS_TRIED_ON)
             if alone
         )
         return [(self._lab(s), s) for s in dict.fromkeys(picked)]
@@ -233,7 +233,7 @@ class WriteUp:
         cause, title = (
             (proof.cause, shown.defect.proof.title) if proof else ("unknown", CAUSES["unknown"].title)
         )
-        is_fixed = change and mended((lab, small), change)
+        is_fixed = change and fixed_by((lab, small), change)
         script, inputs = standalone_script(lab, small, title, CHANGES[change] if is_fixed else None)
         evidence = [proof.evidence if proof else _UNPROVED]
         if small.recipe.params == "fp32" and all(
@@ -282,7 +282,7 @@ class WriteUp:
         shown.sort(key=lambda own: own is not lead)
         defect, lab = lead.defect, self._lab(lead.example)
         is_steady = defect.proof.mechanism != "history"  # or any second call might pass
-        change, workaround = (is_steady and way_round((lab, lead.example), self._failures(shown))) or (
+        change, workaround = (is_steady and best_workaround((lab, lead.example), self._failures(shown))) or (
             "",
             None,
         )

@@ -98,7 +98,7 @@ def _allowance(lab: Lab, symptom: Symptom, case: Case, stored: Format) -> float:
 def _around_call(
     lab: Lab, symptom: Symptom, case: Case, call: list[str], value: str
 ) -> tuple[list[str], list[str]]:
-    """The lines before any way round, and those after it: the call and its verdict."""
+    """The lines before any workaround, and those after it: the call and its verdict."""
     output, fault = symptom.output, symptom.fault
     if fault == "crashed":
         return [], [*call, 'print("got a result, as expected")']
@@ -219,10 +219,10 @@ def standalone_script(
         inputs.append(
             f"dtype, parameter_dtype = {recipe.format.long_name!r}, {recipe.parameter_format.long_name!r}"
         )
-    way_round = (
+    optional = (
         [f'if "{WORKAROUND_FLAG}" in sys.argv:', textwrap.indent(workaround, "    ")] if workaround else []
     )
-    body = "\n".join([*inputs, *before, *way_round, *after])
+    body = "\n".join([*inputs, *before, *optional, *after])
     modules = [
         "sys",
         *(["numpy"] if "numpy." in body or not is_torch else []),

@@ -13,8 +13,8 @@ from bnaudit.results.tally import grouped
 _TITLE = "It is not declared as it is written"
 
 
-def of_misfit(lab: Lab, failures: Sequence[Measurement]) -> Diagnosis:
-    remedy = f"{lab.path.misfit[0].upper()}{lab.path.misfit[1:]}."
+def of_mismatch(lab: Lab, failures: Sequence[Measurement]) -> Diagnosis:
+    remedy = f"{lab.path.signature_mismatch[0].upper()}{lab.path.signature_mismatch[1:]}."
     examples = []
     for own in grouped(failures, lambda m: m.target).values():
         worst = max(own, key=lambda m: m.severity_in())
@@ -47,7 +47,7 @@ def of_misfit(lab: Lab, failures: Sequence[Measurement]) -> Diagnosis:
         lead.evidence,
         remedy,
         conditions={lab.path.name: Conditions(were_sought=False)},
-        identity=(lab.path.name, "misfit"),
+        identity=(lab.path.name, "signature"),
         op=lab.plan.op,
     )
     return Diagnosis(root, tuple(examples))

@@ -26,7 +26,7 @@ def _is_open(failure: Failure, change: Change) -> bool:
     return bool(code_for(lab, change)) and (not change.layout or lab.takes_layout(change.layout))
 
 
-def mended(failure: Failure, name: str) -> Measurement | None:
+def fixed_by(failure: Failure, name: str) -> Measurement | None:
     """The call with this change, if the symptom is then gone altogether."""
     lab, symptom = failure
     after = lab.worked_around(symptom.recipe, name) if _is_open(failure, CHANGES[name]) else None
@@ -44,27 +44,27 @@ def _slowdown(failure: Failure, name: str) -> float | None:
     return after / before if before and after else None
 
 
-def way_round(example: Failure, others: Sequence[Failure]) -> tuple[str, Workaround] | None:
-    """The least intrusive change that mends the example and at least half of all, and its key in CHANGES."""
+def best_workaround(example: Failure, others: Sequence[Failure]) -> tuple[str, Workaround] | None:
+    """The least intrusive change that fixes the example and at least half of all, and its key in CHANGES."""
     lab, symptom = example
     failures, counts = [example, *others], {}
     for name in () if symptom.measurement.fatal else CHANGES:
-        if mended(example, name):
-            counts[name] = sum(bool(mended(failure, name)) for failure in failures)
+        if fixed_by(example, name):
+            counts[name] = sum(bool(fixed_by(failure, name)) for failure in failures)
             if counts[name] == len(failures):
                 break
     if not counts:
         return None
     best = max(counts, key=counts.__getitem__)
     name = next((name for name in counts if 2 * counts[name] >= len(failures)), best)
-    after, output = mended(example, name), symptom.output or "y"
+    after, output = fixed_by(example, name), symptom.output or "y"
     assert after
-    largest = max((f for f in failures if mended(f, name)), key=lambda f: f[1].recipe.elements)
+    largest = max((f for f in failures if fixed_by(f, name)), key=lambda f: f[1].recipe.elements)
     return name, Workaround(
         CHANGES[name].words,
         code_for(lab, CHANGES[name]),
         tried=len(failures),
-        mended=counts[name],
+        fixed=counts[name],
         error_before=None if symptom.severity.fault else symptom.error.relative,
         error=after.outputs[output].relative,
         slowdown=_slowdown(largest, name),

@@ -66,7 +66,7 @@ def run_gate(gate: Gate, gated: GatedPath, *, update: bool, require: bool, only:
 
 
 def _with_advice(comparison: Comparison, first: FirstCalls) -> Comparison:
-    advice = filter(None, (first.path.misfit, first.advice))
+    advice = filter(None, (first.path.signature_mismatch, first.advice))
     return replace(comparison, notes=(*comparison.notes, *advice))
 
 
@@ -140,8 +140,8 @@ def _lacking(plan: Plan, path: PathInfo, stored: list[Recipe]) -> list[str]:
 
 def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:
     first = gated.first_calls(gate.plan)
-    if first.path.misfit:
-        raise InputError(f"{first.path.misfit}; no baseline was written")
+    if first.path.signature_mismatch:
+        raise InputError(f"{first.path.signature_mismatch}; no baseline was written")
     recipes = list(dict.fromkeys([*gate_cases(first.path, gate.plan), *(m.recipe for m in first.refusals)]))
     old, notes = None, [first.advice] if first.advice else []
     try:

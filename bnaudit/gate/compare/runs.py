@@ -183,8 +183,7 @@ class _Sides:
     def _shared_plan(self, ranges: Sequence[str]) -> Plan:
         """The choices that both runs made."""
         old, new = self.old.plan, self.new.plan
-        return replace(
-            new,
+        return new.but(
             ranges=tuple(name for name in ranges if name in old.ranges and name in new.ranges) or new.ranges,
             layouts=tuple(name for name in new.layouts if name in old.layouts) or new.layouts,
             shapes=new.shapes or old.shapes,

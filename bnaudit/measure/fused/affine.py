@@ -16,7 +16,7 @@ from bnaudit.results import LIMIT
 from bnaudit.system import jit
 from bnaudit.system.jit import Pointer
 
-WEIGHT, BIAS, SIZE = range(3)  # rows of float64, each with a value for every parameter, and spare lanes
+WEIGHT, BIAS, SIZE = range(3)  # rows of float64, each with a value for every parameter, and padding lanes
 STRIP = ALONE * TILE + WIDTH  # the length of those rows once they are spread over a strip's positions
 # The sums for the parameters' gradients come in blocks, with lanes for each of these. Two are double-doubles.
 DWEIGHT, DBIAS, S_DWEIGHT, S_DBIAS, MAX_DY = 0, 2, 4, 5, 6
@@ -114,8 +114,8 @@ def y_from(
 ) -> tuple[Lanes, Lanes, Lanes]:
     """y, its sensitivity, and what the declared roundings may cost it."""
     weight, bias = parameter(affine, WEIGHT, step), parameter(affine, BIAS, step)
-    spare = abs(weight) * half_ulp(settings, xh) + settings[f.HAS_BIAS] * half_ulp(settings, weight * xh)
-    return weight * xh + bias, parameter(affine, SIZE, step) * s_xh + abs(bias), spare
+    excused = abs(weight) * half_ulp(settings, xh) + settings[f.HAS_BIAS] * half_ulp(settings, weight * xh)
+    return weight * xh + bias, parameter(affine, SIZE, step) * s_xh + abs(bias), excused
 
 
 @jit.strict
@@ -126,7 +126,7 @@ def y_precisely(affine: Affine, step: int, xh: Pair) -> Pair:
 
 
 @jit.pruned
-def dx_spare(affine: Affine | None, settings: Pointer) -> tuple[float, float, float]:
+def dx_excused(affine: Affine | None, settings: Pointer) -> tuple[float, float, float]:
     """What rounding weight * dy may cost dx: a constant, and factors for |x - mean| and for that product."""
     if affine is None:
         return 0.0, 0.0, 0.0

@@ -180,8 +180,8 @@ def judge_vectors(
         for c in range(channels):
             at = jit.address(table) + 8 * (f.COLUMNS * c + columns[output])
             given = jit.address(got) + 8 * (2 * output * channels + c)
-            value, spare = jit.f64_at(given), jit.f64_at(given + 8 * channels)
-            reference = jit.f64_at(at), jit.f64_at(at + 8), jit.f64_at(at + 8 * f.SENSITIVITY), spare
+            value, excused = jit.f64_at(given), jit.f64_at(given + 8 * channels)
+            reference = jit.f64_at(at), jit.f64_at(at + 8), jit.f64_at(at + 8 * f.SENSITIVITY), excused
             kept[tally.COPIES] = jit.f64_at(jit.address(table))[f.COLUMNS * c + f.COPIES]
             tally.examine(counts, kept, settings, value, reference, (first + c, 0, 1))
             tally.sample(address, kept, value, reference, bins, 1)

@@ -25,8 +25,8 @@ _STRIP, _ROW = 8 * WIDTH * PITCH, 8 * tiles.ALONE * PITCH
 _NONE = -1
 # The workspace, in bytes. Its coefficients have a row for each, so that a strip's channels are neighbours.
 _ZEROS = 0
-_SPARE = _ZEROS + 8 * WIDTH  # a fifth row to those of _WRITTEN, which for batch norm stays 0
-_KEPT = _SPARE + _ROW  # the tallies of each channel and output
+_EXCUSED = _ZEROS + 8 * WIDTH  # a fifth row to those of _WRITTEN, which for batch norm stays 0
+_KEPT = _EXCUSED + _ROW  # the tallies of each channel and output
 _COEFFICIENTS = _KEPT + 8 * GROUP * 3 * tally.PER_CHANNEL  # the mean*, and a form for each output
 BINS = _COEFFICIENTS + 8 * GROUP * (2 + 3 * _FORM)
 _GATE = BINS + 8 * PITCH  # 1 where the ReLU lets dy through, and otherwise 0
@@ -115,7 +115,7 @@ def _steps(strip: Strip) -> int:
 
 @jit.contracted
 def _is_ragged(code: int, strip: Strip, step: int) -> bool:
-    """Whether the step has spare lanes. Only the loops for any format are given such strips."""
+    """Whether the step has padding lanes. Only the loops for any format are given such strips."""
     return code == jit.ANY_CODE and not strip.across and step == strip.positions // WIDTH
 
 
@@ -271,7 +271,7 @@ def _expected(
     affine: Affine | None, strip: Strip, settings: Pointer, about: Any, step: int, x: Lanes, v: Lanes
 ) -> tuple[Lanes, Lanes, Lanes, Lanes]:
     """The exact values, their low parts, their sensitivities, and what declared roundings may cost."""
-    code, output, form, mean, (spare_base, spare_by_c, spare_by_g) = about
+    code, output, form, mean, (excused_base, excused_by_c, excused_by_g) = about
     zero, precise = lanes.full(0.0), code == jit.ANY_CODE and settings[f.PRECISE] != 0
     low = zero
     if affine is None:
@@ -281,10 +281,10 @@ def _expected(
         return exact, low, sensitivity, -zero  # which the compiler knows to add nothing
     if output == Y:
         xh, s_xh = f.evaluate(form, mean[0], x, zero)
-        exact, sensitivity, spare = weights.y_from(affine, settings, step, xh, s_xh)
+        exact, sensitivity, excused = weights.y_from(affine, settings, step, xh, s_xh)
         if precise:
             exact, low = weights.y_precisely(affine, step, f.evaluate_precisely(form, mean, x, (zero, zero)))
-        return exact, low, sensitivity, spare
+        return exact, low, sensitivity, excused
     if output == DZ:  # its place is taken by x + z, and that of z by the gradient of that sum
         return x, zero, abs(x), zero
     (g, size), passed_on = (
@@ -296,13 +296,13 @@ def _expected(
     if precise:
         own = f.evaluate_precisely(form, mean, x, weights.weighted_precisely(affine, step, v))
         exact, low = dd.add(own, (passed_on, zero))
-    return exact, low, sensitivity, spare_base + spare_by_c * abs(x - mean[0]) + spare_by_g * size
+    return exact, low, sensitivity, excused_base + excused_by_c * abs(x - mean[0]) + excused_by_g * size
 
 
 @jit.pruned
-def _write_spare(affine: Affine | None, work: int, step: int, spare: Lanes) -> None:
+def _write_excused(affine: Affine | None, work: int, step: int, excused: Lanes) -> None:
     if affine is not None:
-        lanes.write(work + _SPARE + 8 * WIDTH * step, spare)
+        lanes.write(work + _EXCUSED + 8 * WIDTH * step, excused)
 
 
 @jit.for_each_format
@@ -351,7 +351,7 @@ def _screen(
     xs, vs, gots = _reader(strip, X), _reader(strip, Z if output == Y else DY), _reader(strip, output)
     is_gated, floor = strip.is_gated and output != Y, 0.0 if output == Y and settings[f.RELU] else -math.inf
     has_operand = has(strip.tensors, Z if output == Y else DY)
-    about = code, output, form, mean, weights.dx_spare(strip.affine, settings)
+    about = code, output, form, mean, weights.dx_excused(strip.affine, settings)
     zero, ordinary = lanes.full(0.0), lanes.first(WIDTH)
     largest = largest_exact = ill = squared_error = squared_exact = zero
     for step in range(_steps(strip)):
@@ -359,22 +359,22 @@ def _screen(
         v = read(vs, step, code) if has_operand else zero
         if is_gated:
             v = v * _gate(strip, step)
-        exact, low, sensitivity, spare = _expected(strip.affine, strip, settings, about, step, x, v)
+        exact, low, sensitivity, excused = _expected(strip.affine, strip, settings, about, step, x, v)
         if code == jit.ANY_CODE and settings[f.PRECISE]:
             low = where(exact > floor, low, zero)
         exact = larger(exact, floor)
-        if _is_ragged(code, strip, step):  # spare lanes become exact zeros, which count as ill-conditioned
+        if _is_ragged(code, strip, step):  # padding lanes become exact zeros, which count as ill-conditioned
             live = lanes.first(strip.positions % WIDTH)
             got, exact, low = where(live, got, zero), where(live, exact, zero), where(live, low, zero)
             sensitivity, ill = where(live, sensitivity, zero), where(live, ill, ill - 1.0)
-            spare = where(live, spare, zero)
+            excused = where(live, excused, zero)
         if written != _NONE:
             _write(strip, 0, step, got, written)
             _write(strip, 1, step, exact, written)
             _write(strip, 2, step, low, written)
             _write(strip, 3, step, sensitivity, written)
-            _write_spare(strip.affine, strip.work, step, spare)
-        is_ordinary, is_ill, off = tally.screen(so_far, got, exact, low, sensitivity, spare)
+            _write_excused(strip.affine, strip.work, step, excused)
+        is_ordinary, is_ill, off = tally.screen(so_far, got, exact, low, sensitivity, excused)
         ordinary, ill = ordinary & is_ordinary, where(is_ill, ill + 1.0, ill)
         largest, largest_exact = larger(off, largest), larger(abs(exact), largest_exact)
         squared_error, squared_exact = squared_error + off * off, squared_exact + exact * exact
@@ -395,7 +395,7 @@ def _written(work: int, tile: int) -> tuple[Pointer, tally.Reference]:
     """The rows that `_screen` wrote, from one of their tiles on."""
     at = work + _WRITTEN + 8 * TILE * tile
     exact, low, sensitivity = jit.f64_at(at + _ROW), jit.f64_at(at + 2 * _ROW), jit.f64_at(at + 3 * _ROW)
-    return jit.f64_at(at), (exact, low, sensitivity, jit.f64_at(work + _SPARE + 8 * TILE * tile))
+    return jit.f64_at(at), (exact, low, sensitivity, jit.f64_at(work + _EXCUSED + 8 * TILE * tile))
 
 
 @jit.strict

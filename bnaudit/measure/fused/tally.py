@@ -52,15 +52,15 @@ def records(tally: Pointer, settings: Pointer) -> Records:
 
 @jit.contracted
 def screen(
-    so_far: Records, got: Lanes, exact: Lanes, low: Lanes, sensitivity: Lanes, spare: Lanes
+    so_far: Records, got: Lanes, exact: Lanes, low: Lanes, sensitivity: Lanes, excused: Lanes
 ) -> tuple[Mask, Mask, Lanes]:
     """Which elements set no record, which are ill-conditioned, and their errors. It never divides."""
     u, tiny, half_ulp, smallest_normal, ratio, relative, half_ulps = so_far
     size, off = abs(exact), _distance(got, exact, low)
     floored = larger(size, smallest_normal)
     rounding, unit = binade(floored) * half_ulp, u * sensitivity + tiny
-    most = smaller(rounding + spare + ratio * unit, smaller(relative * floored, half_ulps * rounding))
-    return off <= most, size <= rounding + spare + LIMIT * unit, off  # NaN and inf are never within `most`
+    most = smaller(rounding + excused + ratio * unit, smaller(relative * floored, half_ulps * rounding))
+    return off <= most, size <= rounding + excused + LIMIT * unit, off  # NaN and inf are never within `most`
 
 
 @jit.strict
@@ -93,7 +93,7 @@ def examine(
     where: tuple[int, int, int],
 ) -> None:
     """Tally a row one element at a time. `where` is (channel, first position, count)."""
-    exact, low, sensitivity, spare = reference
+    exact, low, sensitivity, excused = reference
     channel, start, count = where
     u, tiny = settings[formulas.U], settings[formulas.TINY]
     half_ulp, smallest_normal = tally[UNIT_ROUNDOFF], tally[SMALLEST_NORMAL]
@@ -104,7 +104,7 @@ def examine(
         size, off = abs(exact[i]), _distance(got[i], exact[i], low[i])
         floored, largest_exact = larger(size, smallest_normal), larger(size, largest_exact)
         # A declared rounding may carry the value into the next binade, where storing it costs more.
-        rounding = binade(larger(size + spare[i], smallest_normal)) * half_ulp + spare[i]
+        rounding = binade(larger(size + excused[i], smallest_normal)) * half_ulp + excused[i]
         unit = u * sensitivity[i] + tiny
         allowance = rounding + LIMIT * unit
         ill_conditioned += allowance >= size
@@ -148,7 +148,7 @@ def _plain_errors(tally: Pointer, got: float, exact: float, low: float) -> tuple
 
 @jit.strict
 def _rounding_error(tally: Pointer, exact: float, low: float) -> float:
-    """What storing the exact value costs. Adding a far larger number makes the spare bits fall off."""
+    """What storing the exact value costs. Adding a far larger number makes the low bits fall off."""
     lift = 1.5 * 2.0**53 * tally[UNIT_ROUNDOFF] * binade(larger(abs(exact), tally[SMALLEST_NORMAL]))
     return low if tally[UNIT_ROUNDOFF] == 2.0**-53 else exact - ((exact + lift) - lift)
 

@@ -34,14 +34,14 @@ _CROP_SHARE = 0.875
 class Listing:
     root: Path
     images: tuple[Path, ...]  # relative to `root`
-    strays: int
+    other_files: int
 
 
 def list_images(root: Path, seed: int) -> Listing:
     """Every image beneath `root`, shuffled the same way on any machine so that batches mix the classes."""
     if root.is_file():
         return Listing(root.parent, (Path(root.name),), 0)
-    images, strays = [], 0
+    images, other_files = [], 0
 
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot list {error.filename}: {error.strerror}")
@@ -55,11 +55,11 @@ def list_images(root: Path, seed: int) -> Listing:
         ]
         found = [name for name in files if name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith(".")]
         images += [Path(folder, name).relative_to(root) for name in found]
-        strays += len(files) - len(found)
+        other_files += len(files) - len(found)
     if not images:
-        raise InputError(f"no images in {root}; it has {counted(strays, 'other file')}")
+        raise InputError(f"no images in {root}; it has {counted(other_files, 'other file')}")
     images.sort(key=lambda path: hashlib.sha256(os.fsencode(f"{seed}/{path.as_posix()}")).digest())
-    return Listing(root, tuple(images), strays)
+    return Listing(root, tuple(images), other_files)
 
 
 def _pillow() -> Any:

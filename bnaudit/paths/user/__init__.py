@@ -102,7 +102,7 @@ def _as_declared(
         libraries=interpreter.versions if is_interpreted else partial(device_versions, declared.device),
         code=code,
         redeclared=redeclared,
-        misfit=calling.misfit,
+        signature_mismatch=calling.signature_mismatch,
         source=source,
         source_digest=_source_digest(source),
         script=loading_script(source, name, declared, calling.expression),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from bnaudit.cases.case import AuditLimitError, Case, Conventions, MisfitError, Outputs
+from bnaudit.cases.case import AuditLimitError, Case, Conventions, Outputs, SignatureError
 from bnaudit.cases.recipe import MODES, OPTIONAL_TENSORS
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import BACKWARD
@@ -13,7 +13,7 @@ from bnaudit.paths.torch_bridge import run_callable
 from bnaudit.paths.user import adapters
 from bnaudit.paths.user.declaration import Declaration
 from bnaudit.paths.user.modules import Layer, RankProbe, builds_modules, order_of_sizes
-from bnaudit.paths.user.signatures import backward_arguments, misfit_of
+from bnaudit.paths.user.signatures import backward_arguments, mismatch_of
 
 
 def _checked(backward: Callable[..., Any], declared: Declaration) -> Callable[..., Any]:
@@ -24,7 +24,7 @@ def _checked(backward: Callable[..., Any], declared: Declaration) -> Callable[..
         is_sequence = isinstance(returned, tuple | list)
         if not is_sequence or len(returned) != len(owed):
             what = f"{len(returned)} values" if is_sequence else type(returned).__name__
-            raise MisfitError(f"its backward function returned {what}; it must return ({', '.join(owed)})")
+            raise SignatureError(f"its backward function returned {what}; it must return ({', '.join(owed)})")
         return returned
 
     return call
@@ -37,15 +37,15 @@ class Calling:
         self._function, self._declared, self._implementation = function, declared, implementation
         self._op = OPS[declared.op]
         self.layer: Layer | None = None
-        self.misfit, self.expression, self._is_callable = "", "kernel", True
+        self.signature_mismatch, self.expression, self._is_callable = "", "kernel", True
         try:
             if declared.arrays == "torch" and not declared.backward and builds_modules(function, self._op):
                 self.layer = Layer.of(function, self._op)
             else:
-                self.misfit = misfit_of(function, declared)
+                self.signature_mismatch = mismatch_of(function, declared)
             self.expression = self._expression()
-        except MisfitError as error:
-            self.misfit, self._is_callable = str(error), False
+        except SignatureError as error:
+            self.signature_mismatch, self._is_callable = str(error), False
         self._batch_norm = self._adapted(function)
         # A time must not include the building of the layer, so a timed case keeps it for its next call.
         self._timed = self._adapted(lru_cache(1)(function)) if self.layer else self._batch_norm
@@ -92,7 +92,7 @@ class Calling:
 
     def run(self, case: Case) -> Outputs:
         if not self._is_callable:
-            raise MisfitError(self.misfit)
+            raise SignatureError(self.signature_mismatch)
         declared = self._declared
         momentum = 1 - case.momentum if declared.conventions.momentum_weights_old else case.momentum
         case = self.conventions.as_received(case)

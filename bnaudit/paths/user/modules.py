@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from bnaudit.cases.case import Case, MisfitError
+from bnaudit.cases.case import Case, SignatureError
 from bnaudit.cases.recipe import RANKS
 from bnaudit.norms.ops import OPS, Op
 from bnaudit.norms.tensor_names import recognise
@@ -105,7 +105,7 @@ def _places(layer: torch.nn.Module, op: Op) -> dict[str, str]:
     found = {name: [place for place in held if meanings[place] == name] for name in op.vectors}
     found = {name: places for name, places in found.items() if places or name != "bias"}
     if unclear := [name for name, places in found.items() if len(places) != 1]:
-        raise MisfitError(
+        raise SignatureError(
             f"the layer must hold exactly one {joined(unclear)}, and it holds {joined(held) or 'no tensor'}; "
             f"use nn.{op.modules[-1]}'s names, give a function like F.{op.name}, or name another op"
         )
@@ -117,7 +117,7 @@ def _built(build: Callable[..., Any], op: Op) -> torch.nn.Module:
     first = next(iter(signature.parameters.values()), None) if signature else None
     if first and (first.kind is Parameter.KEYWORD_ONLY or recognise(first.name) in _OPTIONS):
         argument = f"the keyword {first.name}" if first.kind is Parameter.KEYWORD_ONLY else first.name
-        raise MisfitError(
+        raise SignatureError(
             f"its first argument is {argument}; "
             "give `lambda width, **options: ...`, or for a lazy layer the class that it becomes"
         )
@@ -127,12 +127,14 @@ def _built(build: Callable[..., Any], op: Op) -> torch.nn.Module:
         call = ", ".join(
             [*map(str, _sizes(build, op)), *(f"{key}={value}" for key, value in options.items())]
         )
-        raise MisfitError(
+        raise SignatureError(
             f"building it with ({call}) raised {one_line(error)}; "
             "bind its other arguments with functools.partial, or give a function that builds it"
         ) from error
     if isinstance(layer, torch.jit.ScriptModule):
-        raise MisfitError(f"it builds a TorchScript module; give the class, or a function like F.{op.name}")
+        raise SignatureError(
+            f"it builds a TorchScript module; give the class, or a function like F.{op.name}"
+        )
     return layer
 
 
@@ -149,7 +151,7 @@ class Layer:
 
     @classmethod
     def of(cls, build: Callable[..., Any], op: Op) -> "Layer":
-        """Raises MisfitError."""
+        """Raises SignatureError."""
         keywords, layer = _keywords(build, op), _built(build, op)
         places, parameters = _places(layer, op), dict(layer.named_parameters())
         constant = tuple(n for n in ("weight", "bias") if n in places and places[n] not in parameters)

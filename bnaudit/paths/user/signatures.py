@@ -5,7 +5,7 @@ from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any
 
-from bnaudit.cases.case import MisfitError
+from bnaudit.cases.case import SignatureError
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.tensor_names import recognise
 from bnaudit.paths.user.declaration import Declaration
@@ -55,12 +55,12 @@ def _check_saved(signature: Signature, declared: Declaration) -> None:
     """The forward function's third result has one meaning, which the backward one must share."""
     for own, name in _meanings(signature, {}).items():
         if name in ("var", "save_var") and not declared.conventions.saves_variance:
-            raise MisfitError(
+            raise SignatureError(
                 f"its backward function takes {own}, and what the forward one saves is taken for 1/std; "
                 "declare @bnaudit.kernel(saves_variance=True), or call it save_invstd"
             )
         if name == "save_invstd" and declared.conventions.saves_variance:
-            raise MisfitError(
+            raise SignatureError(
                 f"its backward function takes {own}, but it saves the variance; call it save_var"
             )
 
@@ -68,7 +68,7 @@ def _check_saved(signature: Signature, declared: Declaration) -> None:
 def backward_arguments(
     backward: Callable[..., Any], declared: Declaration
 ) -> tuple[tuple[str, ...], dict[str, str]]:
-    """What to pass to a backward function: by place, and by its own keywords. Raises MisfitError."""
+    """What to pass to a backward function: by place, and by its own keywords. Raises SignatureError."""
     signature, in_order = signature_of(backward), ("dy", *OPS[declared.op].arguments)
     z = ("z",) if declared.is_fused else ()
     if signature is None:
@@ -85,7 +85,7 @@ def backward_arguments(
         own for own in meanings.keys() - wanted.keys() if signature.parameters[own].default is Parameter.empty
     ]
     if strange or "dy" not in wanted.values():
-        raise MisfitError(
+        raise SignatureError(
             f"its backward function takes ({_spelled(signature)}); let it take ({', '.join(in_order)}), "
             "or dy and any of those, y, save_mean and save_invstd, by name"
         )
@@ -93,8 +93,8 @@ def backward_arguments(
     return tuple(wanted.pop(own) for own in by_place), wanted
 
 
-def misfit_of(function: Callable[..., Any], declared: Declaration) -> str:
-    """Why the function cannot be called as declared, with the mend; empty if nothing shows."""
+def mismatch_of(function: Callable[..., Any], declared: Declaration) -> str:
+    """Why the function cannot be called as declared, with the fix; empty if nothing shows."""
     import torch
 
     name = getattr(function, "__name__", type(function).__name__)
@@ -121,14 +121,14 @@ def misfit_of(function: Callable[..., Any], declared: Declaration) -> str:
     if others := [each for each in OPS.values() if each.arguments == named and each is not op]:
         return f'it has the signature of {others[0].title}; declare @bnaudit.kernel(op="{others[0].name}")'
     needed = [own for own in meanings if signature.parameters[own].default is Parameter.empty]
-    mend = "give it those parameters, in that order"
+    fix = "give it those parameters, in that order"
     if needed and all(meanings[own] in (*order, *fused) for own in needed):
         passed = {own: meanings[own] for own in meanings if meanings[own] in (*order, *fused)}
         call = f"{name}({', '.join(f'{own}={meaning}' for own, meaning in passed.items())})"
-        mend = f"give `lambda {called_with}: {call}`"
+        fix = f"give `lambda {called_with}: {call}`"
         if op.has_running and "running_mean" not in passed.values():
-            mend += ", and declare @bnaudit.kernel(track_running_stats=False)"
+            fix += ", and declare @bnaudit.kernel(track_running_stats=False)"
         elif op.has_running and "training" not in passed.values():
             mode = "train" if "momentum" in passed.values() else "eval"
-            mend += f', and declare @bnaudit.kernel(modes="{mode}")'
-    return f"it takes ({_spelled(signature)}), and is called with ({called_with}); {mend}"
+            fix += f', and declare @bnaudit.kernel(modes="{mode}")'
+    return f"it takes ({_spelled(signature)}), and is called with ({called_with}); {fix}"

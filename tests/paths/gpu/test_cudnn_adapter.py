@@ -79,7 +79,7 @@ def test_absent_tensors_have_no_outputs(backend):
         ("spatial", PLAIN.but(strides=Strides(running="stepped")), "contiguous"),
         ("spatial", PLAIN.but(strides=Strides(x="stepped")), "packed"),
         ("spatial", PLAIN.but(strides=Strides(dy="channels_last")), "packed"),
-        ("fused_add_relu", PLAIN.but(strides=replace(NHWC, z="contiguous")), "packed"),
+        ("fused_add_relu", PLAIN.but(strides=NHWC.but(z="contiguous")), "packed"),
         ("fused_add_relu", PLAIN.but(strides=NHWC, training=False), "eval mode"),
         ("persistent", PLAIN.but(strides=NHWC, storage=StorageOffsets(parameters=1)), "aligned"),
         ("fused_add_relu", PLAIN.but(strides=NHWC, storage=StorageOffsets(z=1)), "aligned"),

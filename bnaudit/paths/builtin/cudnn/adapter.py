@@ -168,10 +168,13 @@ def run_persistent(cudnn: Cudnn, case: Case, device: str) -> Outputs:
         tensors = placed.tensors
         if _is_mislabelled(case, tensors["x"]):
             raise NotImplementedError(f"{_BOTH_LAYOUTS}; it is judged as channels-last")
-        spare = {**tensors, **{name: tensors[name].clone() for name in RUNNING_STATISTICS if name in tensors}}
+        copies = {
+            **tensors,
+            **{name: tensors[name].clone() for name in RUNNING_STATISTICS if name in tensors},
+        }
         run = _CaseRun(cudnn, BATCHNORM_SPATIAL_PERSISTENT, case, tensors)
         passes = run.passes()
-        plain = _CaseRun(cudnn, BATCHNORM_SPATIAL, case, spare)
+        plain = _CaseRun(cudnn, BATCHNORM_SPATIAL, case, copies)
         twins = [plain.forward()]
         if run.has_backward:
             # From the same statistics, so that any difference is the backward pass's own.
