@@ -123,7 +123,7 @@ def networks_for(op: str) -> tuple[str, ...]:
 
 def _offset(op: str) -> int:
     """A hidden state is nearly centred, and the channels of a group have different means."""
-    return {"layer_norm": 0, "rms_norm": 0, "group_norm": 2}.get(op, _OFFSET)
+    return {"last axis": 0, "group": 2}.get(OPS[op].over, _OFFSET)
 
 
 def planned(names: Sequence[str], preset: str, own_shapes: Sequence[Shape]) -> tuple[Workload, ...]:

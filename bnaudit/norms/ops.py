@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from importlib import import_module
+from typing import Any, Literal, NamedTuple, cast
 
 from bnaudit.errors import InputError, listed, unknown
 from bnaudit.norms.outputs import OUTPUTS, SAVED_STATISTICS
@@ -24,6 +26,11 @@ class Op:
     centred: bool = True  # it subtracts the mean, and adds a bias
     usual_rank: int = 4
     article: str = "a"
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """PyTorch's own."""
+        return cast(Callable[..., Any], getattr(import_module("torch.nn.functional"), self.name))
 
     @property
     def has_running(self) -> bool:

@@ -72,7 +72,7 @@ def by_formula(call: CapturedCall, x: Tensor, dtype: torch.dtype) -> Tensor:
     sizes = {"normalized_shape": x.shape[-1:], "num_groups": call.groups}
     arguments = map((vars(call) | sizes | known | {"x": x}).get, OPS[call.op].arguments)
     with warnings.catch_warnings(action="ignore"):  # that the weight's dtype is another
-        result: Tensor = getattr(nn.functional, call.op)(*arguments)
+        result: Tensor = OPS[call.op].function(*arguments)
     return result
 
 

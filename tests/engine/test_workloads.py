@@ -211,8 +211,8 @@ def test_beside_a_forward_only_kernel_the_others_are_timed_forward_too():
 def test_a_stored_run_has_the_same_grades_and_another_can_imitate_it(tmp_path):
     options = {"path": "torch.cpu.contiguous", "dtype": "fp32", "range": "typical"}
     first = bnaudit.sweep(**options, shape=SMALL, preset="quick", out=tmp_path)
-    assert summary_of(store.read_run(tmp_path))["workloads"] == summary_of(first)["workloads"] != []
-    assert bnaudit.sweep(like=tmp_path).summary()["workloads"] == summary_of(first)["workloads"]
+    assert summary_of(store.read_run(tmp_path))["workloads"] == first.summary()["workloads"] != []
+    assert bnaudit.sweep(like=tmp_path).summary()["workloads"] == first.summary()["workloads"]
 
 
 @pytest.mark.slow

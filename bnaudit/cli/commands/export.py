@@ -5,6 +5,7 @@ import typer
 
 from bnaudit.cli import options
 from bnaudit.errors import InputError
+from bnaudit.norms.ops import OPS
 
 
 def command(
@@ -62,7 +63,7 @@ def command(
     plan = request.plan()
     if plan.layouts not in (("contiguous",), ("channels_last",)):
         raise InputError("an export has one layout: contiguous or channels_last")
-    if plan.op in ("layer_norm", "rms_norm") and plan.layouts != ("contiguous",):
+    if not OPS[plan.op].has_channels and plan.layouts != ("contiguous",):
         raise InputError(f"{plan.op} is over the last axis already, so its export is contiguous")
     workers_for(plan, 1)  # refuses a shape that cannot fit in memory
     out = out.expanduser()

@@ -9,17 +9,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bnaudit.model.running.dispatch import plain_name
+from bnaudit.norms.ops import OPS
 from bnaudit.tracing.modules import float_tensors
 from bnaudit.tracing.nested_tensors import address
 from bnaudit.tracing.norm_layers import class_name
 
-OTHER_NORMS = {
-    "layer_norm": "layer norm",
-    "group_norm": "group norm",
-    "instance_norm": "instance norm",
-    "rms_norm": "RMS norm",
-    "local_response_norm": "local response norm",
-}
+OTHER_NORMS = {op.name: op.title for op in OPS.values() if not op.spans_batch}
+OTHER_NORMS["local_response_norm"] = "local response norm"
 
 
 class ModuleTracer(TorchFunctionMode):

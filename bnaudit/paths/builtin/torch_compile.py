@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bnaudit.cases.case import Case, Outputs
-from bnaudit.norms.ops import BATCH_NORM
+from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
 
@@ -20,7 +20,7 @@ from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
 def compiled_for(op: str, threads: int) -> Any:
     import torch
 
-    function = getattr(torch.nn.functional, op)
+    function = OPS[op].function
 
     def traced(*arguments: Any) -> Any:
         # Dynamo has several ways to fall back to eager in silence. Only compiled code returns True here.

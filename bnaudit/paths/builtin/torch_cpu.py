@@ -6,7 +6,7 @@ from typing import Any
 
 from bnaudit.cases.case import Case, Conventions, Outputs
 from bnaudit.floats.formats import FORMATS
-from bnaudit.norms.ops import BATCH_NORM
+from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.paths.base import KernelPath, Siblings
 
 TORCH_CPU, TORCH_CUDA = "torch.cpu", "torch.cuda"
@@ -42,17 +42,13 @@ def in_other_op(op: str) -> dict[str, Any]:
 
 
 def _run_other_op(case: Case, device: str) -> Outputs:
-    import torch
-
     from bnaudit.paths.torch_bridge import run_callable
 
     def call(x: Any, *arguments: Any, z: Any = None) -> Any:
-        return getattr(torch.nn.functional, case.op)(x if z is None else x + z, *arguments)
+        return OPS[case.op].function(x if z is None else x + z, *arguments)
 
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Mismatch dtype"
-        )  # rms_norm's, on an fp32 weight: it is then slower
+        warnings.filterwarnings("ignore", "Mismatch dtype")  # rms_norm's, on an fp32 weight
         return run_callable(call, case, device=device, implementation=f"aten::{case.op}")
 
 
