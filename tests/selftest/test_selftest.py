@@ -13,6 +13,10 @@ def test_the_catalogue_is_large_enough_and_its_causes_exist():
     assert {kernel.cause for kernel in catalogue.FAULTY.values()} <= CAUSES.keys()
 
 
+def test_every_kernel_applies_in_the_dtype_that_ci_sweeps():
+    assert all("fp16" in kernel.dtypes for kernel in (catalogue.SOUND | catalogue.FAULTY).values())
+
+
 @pytest.mark.parametrize(
     ("cause", "verdict", "named", "words"),
     [
