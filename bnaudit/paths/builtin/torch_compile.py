@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bnaudit.cases.case import Case, Outputs
-from bnaudit.norms.ops import BATCH_NORM, OPS
+from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
 
@@ -20,7 +20,7 @@ from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
 def compiled_for(op: str, threads: int) -> Any:
     import torch
 
-    function = OPS[op].function
+    function = getattr(torch.nn.functional, op)
 
     def traced(*arguments: Any) -> Any:
         # Dynamo has several ways to fall back to eager in silence. Only compiled code returns True here.
@@ -73,6 +73,7 @@ def _why_no_triton(dtype: str) -> str | None:
 
 
 def _in_op(op: str) -> dict[str, Any]:
+    """The script has the source of these two functions, so they may use nothing of bnaudit's."""
     functions = inspect.getsource(compiled_for), inspect.getsource(call_compiled)
     parts = "from functools import cache, partial\nfrom typing import Any\n", *functions
     return {"script": "\n\n".join([*parts, f"{op} = partial(call_compiled, {op!r})\n"])}
