@@ -23,18 +23,18 @@ def choices_for(op, seed, most_elements):
     if op == "batch_norm":
         file = TESTS / "support/algorithms.py"
         return {"kernel": [f"{file}:{name}" for name in runpy.run_path(str(file))["SOUND"]]}
-    family = runpy.run_path(str(TESTS / "family/kernels.py"))
+    norms = runpy.run_path(str(TESTS / "other_norms/kernels.py"))
     # These copy x into rows first, so its strides play no part. Odd seeds have only cast parameters.
 
-    class Declining(family["TwoPass"]):
+    class Declining(norms["TwoPass"]):
         def run(self, x, *arguments, **keywords):
             if x.numel() > most_elements:
                 raise NotImplementedError("too large")
             return super().run(x, *arguments, **keywords)
 
     kernels = [
-        family["kernel"](op, Declining, kind, name=kind.__name__, layouts="contiguous")
-        for kind in family["SOUND"]
+        norms["kernel"](op, Declining, kind, name=kind.__name__, layouts="contiguous")
+        for kind in norms["SOUND"]
     ]
     return {"kernel": kernels, "op": op, "params": "cast" if seed % 2 else None}
 

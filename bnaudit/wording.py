@@ -128,6 +128,12 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
+def code_block(text: str, language: str = "") -> str:
+    """For Markdown. Its fence is longer than any run of backticks in the text."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"
+
+
 def abridged(text: str, most: int = 6000) -> str:
     """Both ends of a long message."""
     if len(text) <= most:

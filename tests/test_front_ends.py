@@ -92,7 +92,7 @@ def outcomes(bnaudit_command, project, monkeypatch, in_this_process):
         return of_command("check", cases, "--out", folder / "checked", *flags)
 
     def run(part, action, required):
-        folder, flags = Path(tempfile.mkdtemp(dir=project.path)), ["--require-all"] * required
+        folder, flags = Path(tempfile.mkdtemp(dir=project.path)), ["--require-all"] if required else []
         kernel = kernel_file(folder, PARTS[part][0], ACTIONS[action])
         # A known fault is no regression, so the past is a sound kernel's. A decline is as old as the kernel.
         past = kernel if action == "decline" else sound

@@ -8,7 +8,7 @@ import pytest
 
 import bnaudit
 from bnaudit.inputs import generator
-from bnaudit.measure.fused import formulas, passes, tally, tiles
+from bnaudit.measure.compiled import formulas, passes, tally, tiles
 from bnaudit.system.jit_cache import fingerprint
 
 
@@ -29,7 +29,7 @@ def test_every_compiled_constant_names_the_cache(function, module, constant, mon
 
 
 def test_another_process_finds_the_same_cache():
-    script = "from bnaudit.measure.fused.passes import *; from bnaudit.system import jit_cache as c; "
+    script = "from bnaudit.measure.compiled.passes import *; from bnaudit.system import jit_cache as c; "
     script += "print(c.fingerprint(run))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == fingerprint(
         passes.run

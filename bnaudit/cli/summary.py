@@ -22,7 +22,7 @@ from bnaudit.report.causes import CauseGroup, cause_groups, worst_causes
 from bnaudit.report.cells import Cell
 from bnaudit.report.overview import layers_of
 from bnaudit.results import Result, RunData, Tally
-from bnaudit.results.outcome import Outcome
+from bnaudit.results.pass_or_fail import Outcome
 from bnaudit.results.root_causes import SAME_AS_TORCH
 from bnaudit.results.summary import summary_of
 from bnaudit.results.tally import grouped

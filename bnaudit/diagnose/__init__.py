@@ -2,10 +2,10 @@
 
 `implementation` runs four steps over frozen `Defect` records:
 
-    cluster   which failures are like one that is already explained, and so need no experiment
-    prove     the cause of any other failure, by the first of `experiments` whose prediction comes true
-    induce    the conditions under which a defect shows
-    assign    each failure to one defect
+    cluster_failures    which failures are like one that is already explained, and so need no experiment
+    prove_cause         the cause of any other, by the first of `experiments` whose prediction comes true
+    induce_conditions   the conditions under which a defect shows
+    assign_failures     each failure to one defect
 
 `write_up` then finds each defect's smallest example, workaround and script.
 """

@@ -12,7 +12,7 @@ class Cause(NamedTuple):
     kind: Kind
     title: str
     remedy: str
-    # It is named only for the ops in which a seeded fault tests it. tests/family/test_causes.py checks that.
+    # It is named only for the ops in which a seeded fault tests it: see tests/other_norms/test_causes.py.
     is_named_for: Callable[[Op], bool] = lambda op: True
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bnaudit.diagnose.assign import assign, likeliest
+from bnaudit.diagnose.assign_failures import assign, likeliest
 from bnaudit.diagnose.choosing_conditions import Columns, columns
-from bnaudit.diagnose.cluster import Failure, clearest_first, cluster
+from bnaudit.diagnose.cluster_failures import Failure, clearest_first, cluster
 from bnaudit.diagnose.defect import Defect, Defects
-from bnaudit.diagnose.induce import challenge, induce, is_tested
+from bnaudit.diagnose.induce_conditions import challenge, induce, is_tested
 from bnaudit.diagnose.lab import Lab
-from bnaudit.diagnose.prove import confirm, prove, without_explained
+from bnaudit.diagnose.prove_cause import confirm, prove, without_explained
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.diagnose.write_up.merging import Diagnosis
 from bnaudit.diagnose.write_up.root_cause import WriteUp

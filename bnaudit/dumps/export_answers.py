@@ -16,7 +16,7 @@ from bnaudit.dumps.exporting import Exported, Manifest
 from bnaudit.dumps.judging import named_arrays
 from bnaudit.dumps.names import FULL_SIZE_KEYS
 from bnaudit.dumps.settings import CallSettings
-from bnaudit.dumps.tensors import as_computed
+from bnaudit.dumps.to_case import as_computed
 from bnaudit.dumps.unused_keys import Unread, absent_outputs
 from bnaudit.engine.capacity import check_fits
 from bnaudit.errors import InputError, NothingMeasuredError

@@ -11,7 +11,7 @@ from bnaudit_reference import float64
 
 from bnaudit.dumps.names import FULL_SIZE_KEYS
 from bnaudit.dumps.settings import CallSettings
-from bnaudit.dumps.tensors import AssembledCall, assemble
+from bnaudit.dumps.to_case import AssembledCall, assemble
 from bnaudit.errors import InputError
 from bnaudit.floats.arrays import Array, decode, format_of, same_bits
 from bnaudit.floats.formats import FORMATS

@@ -16,7 +16,7 @@ from bnaudit.dumps import names, reading
 from bnaudit.dumps.foreign_keys import doubtful_settings, without_foreign
 from bnaudit.dumps.hints import UNMASKING, hints
 from bnaudit.dumps.settings import CallSettings
-from bnaudit.dumps.tensors import AssembledCall, assemble, is_torch, to_array
+from bnaudit.dumps.to_case import AssembledCall, assemble, is_torch, to_array
 from bnaudit.dumps.unused_keys import Unread, absent_outputs, ask_about_dy
 from bnaudit.errors import InputError, unknown
 from bnaudit.floats.arrays import Array, format_of, same_bits

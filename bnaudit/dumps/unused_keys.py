@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bnaudit.cases.case import Case
 from bnaudit.dumps import names, reading
-from bnaudit.dumps.tensors import as_numpy
+from bnaudit.dumps.to_case import as_numpy
 from bnaudit.errors import InputError
 from bnaudit.floats.arrays import Array
 from bnaudit.norms.ops import OPS

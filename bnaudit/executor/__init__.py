@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from bnaudit.errors import DEFAULT_TIMEOUT, InputError
 from bnaudit.executor.base import Call, Executor, Job, Observation
-from bnaudit.executor.supervisor import Supervisor
+from bnaudit.executor.routing import Supervisor
 from bnaudit.executor.worker_pool import WorkerPool
 from bnaudit.paths.importing import folder_of
 from bnaudit.paths.user.interpreter import is_interpreted
@@ -39,7 +39,7 @@ def open_executor(
     # Two folders may each have a module `impl`, and interpreting one Triton kernel interprets them all.
     for group in grouped(sources, lambda source: (folder_of(source), is_interpreted(source))).values():
         if scheduler:
-            from bnaudit.executor.cluster import Cluster
+            from bnaudit.executor.dask_cluster import Cluster
 
             parts.append(Cluster(scheduler, group, timeout))
         else:

@@ -13,7 +13,7 @@ from bnaudit.gate.options import applies, plan_for
 from bnaudit.inputs.grid import grid
 from bnaudit.results import RunData
 from bnaudit.results.case_errors import CaseErrors
-from bnaudit.results.outcome import Outcome
+from bnaudit.results.pass_or_fail import Outcome
 from bnaudit.results.strictness import Strictness
 from bnaudit.system.progress import Progress
 from bnaudit.wording import joined, number, printable

@@ -1,6 +1,6 @@
 """The measure in whole-tensor NumPy: slow, and short enough to check against docs/measure.md by eye.
 
-The tests hold the fused scorer to this. It rests on the float64 reference, so it cannot judge fp64 data.
+The tests hold the compiled scorer to this. It rests on the float64 reference, so it cannot judge fp64 data.
 """
 
 from dataclasses import replace

@@ -9,10 +9,10 @@ import numpy as np
 
 from bnaudit.cases.case import Case, Conventions
 from bnaudit.floats.arrays import Array, decode, encode, same_bits
-from bnaudit.measure.figures import blank_tallies, merged, output_error
-from bnaudit.measure.fused import affine, formulas, passes, strips, tiles
-from bnaudit.measure.fused import double_double as dd
-from bnaudit.measure.fused.lanes import WIDTH
+from bnaudit.measure.compiled import affine, formulas, passes, strips, tiles
+from bnaudit.measure.compiled import double_double as dd
+from bnaudit.measure.compiled.lanes import WIDTH
+from bnaudit.measure.error_metrics import blank_tallies, merged, output_error
 from bnaudit.measure.scorer import SAMPLE, Scorer, settings_of
 from bnaudit.norms.outputs import BACKWARD, GRADIENT_SUMS, OUTPUT_NAMES, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.results import OutputError

@@ -1,4 +1,4 @@
-"""Judging a path's outputs on one case, with the fused loops."""
+"""Judging a path's outputs on one case, with the compiled loops."""
 
 import math
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from bnaudit.cases.case import Case, Conventions
 from bnaudit.errors import InputError
 from bnaudit.floats.arrays import Array, decode, is_float, same_bits
 from bnaudit.floats.formats import FP64
-from bnaudit.measure.figures import blank_tallies, merged, output_error
-from bnaudit.measure.fused import formulas, passes, strips, tiles
+from bnaudit.measure.compiled import formulas, passes, strips, tiles
+from bnaudit.measure.error_metrics import blank_tallies, merged, output_error
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, STATISTICS
 from bnaudit.results import OutputError

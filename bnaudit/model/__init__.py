@@ -1,1 +1,1 @@
-"""Auditing the batch-norm layers of a real network, on its own activations."""
+"""Auditing the normalisation layers of a real network, on its own activations."""

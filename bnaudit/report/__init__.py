@@ -1,4 +1,4 @@
-"""Runs as one HTML file. `page` and `figures` also serve bnaudit's other pages."""
+"""Runs as one HTML file. `page` and `embedding` also serve bnaudit's other pages."""
 
 import gc
 from collections.abc import Iterator, Sequence

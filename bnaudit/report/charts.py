@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from bnaudit.norms.outputs import OUTPUT_NAMES
 from bnaudit.report import plots
-from bnaudit.report.figures import SIZE, embed, new_figure, styled
+from bnaudit.report.embedding import SIZE, embed, new_figure, styled
 from bnaudit.report.maps import growth, growth_with_terms, worst_growth
 from bnaudit.report.trend import mean_bits
 from bnaudit.results import RunData, Target

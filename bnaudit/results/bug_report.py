@@ -8,7 +8,7 @@ from bnaudit.results.measurement import FAULTS, Measurement
 from bnaudit.results.root_causes import KINDS, NONE_FOUND, STAGE_NAMES, WORKAROUND_FLAG, RootCause
 from bnaudit.results.run import RunData
 from bnaudit.system.version import __version__
-from bnaudit.wording import abridged, counted, printable
+from bnaudit.wording import abridged, code_block, counted, printable
 
 _MARKUP = re.compile(r"([\\`*_\[\]<>|&~#@])")
 
@@ -16,11 +16,6 @@ _MARKUP = re.compile(r"([\\`*_\[\]<>|&~#@])")
 def _text(words: str) -> str:
     """Words that stay words: a kernel's name or message is no markup."""
     return _MARKUP.sub(r"\\\1", " ".join(printable(words).split()))
-
-
-def _block(text: str, language: str = "") -> str:
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"
 
 
 def _got_and_expected(m: Measurement, output: str) -> str:
@@ -45,17 +40,17 @@ def bug_report(run: RunData, root: RootCause) -> str:
         "Conditions": f"Of the inputs tried, it happens {_text(root.when)}. Seen in {seen} of "
         + _text(", ".join(dict.fromkeys(str(finding.target) for finding in findings)))
         + ".",
-        "To reproduce": _block(example.script, "python")
+        "To reproduce": code_block(example.script, "python")
         + (
             f"\n\nIt reads its inputs from {_text(data)}, which must lie beside it under its own name."
             if data
             else ""
         ),
-        "Got and expected": _block(_got_and_expected(example.smallest, example.output)),
+        "Got and expected": code_block(_got_and_expected(example.smallest, example.output)),
         "Cause": f"A {KINDS[root.kind]}, which starts in {STAGE_NAMES[root.stage]}. {_text(root.evidence)}"
         f"\n\nSuggested fix: {_text(root.remedy)}",
         **{
-            f"{_text(other.title)}, in the same code": _block(other.script, "python")
+            f"{_text(other.title)}, in the same code": code_block(other.script, "python")
             for other in {
                 f.cause: f for f in reversed(findings) if f.cause not in (root.cause, "unknown")
             }.values()

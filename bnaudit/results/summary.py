@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bnaudit.results.outcome import Outcome
+from bnaudit.results.pass_or_fail import Outcome
 from bnaudit.results.run import RunData
 
 

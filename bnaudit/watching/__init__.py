@@ -1,1 +1,1 @@
-"""Judging the batch-norm calls of a real run, as it goes. docs/watch.md describes it."""
+"""Judging the normalisation calls of a real run, as it goes. docs/watch.md describes it."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bnaudit.norms.ops import OPS
-from bnaudit.tracing.live import wrap_class_of
+from bnaudit.tracing.intercept_calls import wrap_class_of
 from bnaudit.tracing.norm_layers import class_name, held_vectors, possible_ops
 from bnaudit.watching.layer import LayerWatch
 from bnaudit.watching.records import Unseen

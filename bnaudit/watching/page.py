@@ -9,7 +9,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from bnaudit.report.axes import legend_above, log_axis, series
-from bnaudit.report.figures import chart
+from bnaudit.report.embedding import chart
 from bnaudit.report.page import render
 from bnaudit.report.palette import LIGHT
 from bnaudit.store.files import write_atomically

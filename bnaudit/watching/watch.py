@@ -28,7 +28,7 @@ from bnaudit.store.watches import (
     folder_of_rank,
     launched_rank,
 )
-from bnaudit.tracing.live import listening
+from bnaudit.tracing.intercept_calls import listening
 from bnaudit.tracing.modules import unwrapped
 from bnaudit.watching.abrupt_exit import before_abrupt_exit
 from bnaudit.watching.records import WatchedLayer

@@ -21,7 +21,7 @@ from bnaudit.system.machine import keeping_subnormals
 from bnaudit.tracing.boundary import Boundary, FarOffError, UnreadableLayerError, has_moving_averages
 from bnaudit.tracing.call import CapturedCall
 from bnaudit.tracing.gradients import on_backward
-from bnaudit.tracing.live import Listener, LiveCall
+from bnaudit.tracing.intercept_calls import Listener, LiveCall
 from bnaudit.tracing.modules import HALVES
 from bnaudit.tracing.tensors import is_readable
 from bnaudit.watching.coverage import MOST_LAYERS, Coverage

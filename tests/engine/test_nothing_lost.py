@@ -14,7 +14,7 @@ from support.commands import SMALL, grid_results, kernels, start, wait_until
 
 import bnaudit
 from bnaudit import cli, store
-from bnaudit.results.outcome import Outcome
+from bnaudit.results.pass_or_fail import Outcome
 from bnaudit.results.strictness import Strictness
 
 KERNELS = *kernels("misbehaving", "waits_midway"), *kernels("algorithms", "one_pass")

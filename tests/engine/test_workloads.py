@@ -18,7 +18,7 @@ from bnaudit.paths import resolve
 from bnaudit.paths.user import path_of
 from bnaudit.report.interactive import Run
 from bnaudit.results import RunData
-from bnaudit.results.outcome import Outcome
+from bnaudit.results.pass_or_fail import Outcome
 from bnaudit.results.summary import summary_of
 from bnaudit.selftest import catalogue
 from bnaudit.system.progress import Progress

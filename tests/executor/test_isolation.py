@@ -6,7 +6,7 @@ from support.commands import HERE, SMALL, is_dead, kernels, start, wait_until
 import bnaudit
 from bnaudit.cases.recipe import Recipe
 from bnaudit.executor import Call, Job, open_executor
-from bnaudit.executor.supervisor import DEATHS_ALLOWED
+from bnaudit.executor.routing import DEATHS_ALLOWED
 
 TRAINING, EVAL = Recipe(), Recipe(training=False, running="matching")
 

@@ -1,4 +1,4 @@
-"""The fused scorer is held to the plain measure, and to mpmath."""
+"""The compiled scorer is held to the plain measure, and to mpmath."""
 
 import os
 import subprocess

@@ -117,7 +117,8 @@ def test_speed_joins_one_thread_to_all(ax):
 def test_every_plot_draws_a_name_as_it_is_or_says_what_it_lacks(kind, ax):
     name = f"_{AWKWARD}"  # mathtext would raise, and a legend would drop it
     run, empty = Run(full_run(name)).select(name, params="fp32"), Run(run_of([]))
-    getattr(run.plot, kind)(*[run] * (kind == "trend"), ax=ax)
+    earlier = [run] if kind == "trend" else []
+    getattr(run.plot, kind)(*earlier, ax=ax)
     ax.figure.savefig(io.StringIO(), format="svg")
     assert any(name in text.get_text() for text in ax.findobj(lambda artist: hasattr(artist, "get_text")))
     with pytest.raises(NothingMeasuredError, match="nothing to plot"):

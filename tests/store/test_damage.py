@@ -102,7 +102,7 @@ def test_any_field_of_a_baseline_or_an_export(tmp_path, sample, name, read):
 def test_a_wrong_type_is_exit_2_with_its_place_and_a_fix(bnaudit_command, command, old, new, words):
     file = Path(shutil.copytree(RUN, "run"), store.MEASUREMENTS)
     file.write_text(file.read_text().replace(old, new, 1))
-    done = bnaudit_command(command, "run", *["run"] * (command == "compare"))
+    done = bnaudit_command(command, *(["run", "run"] if command == "compare" else ["run"]))
     assert done.status == 2 and len(done.err.splitlines()) == 1
     assert all(part in done.err for part in ("measurements.jsonl is damaged at line 1", words, "sweep again"))
 

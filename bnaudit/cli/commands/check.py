@@ -152,7 +152,7 @@ def command(
     from bnaudit import store
     from bnaudit.cli import summary
     from bnaudit.dumps.export_answers import gather
-    from bnaudit.results.outcome import Outcome
+    from bnaudit.results.pass_or_fail import Outcome
     from bnaudit.system.progress import progress_bar
 
     of_one_call = {"eps": eps, "momentum": momentum, "training or --eval": training, "relu": relu}

@@ -9,13 +9,13 @@ from bnaudit.diagnose.causes import CAUSES
 from bnaudit.diagnose.defect import Defect, Defects
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.proof import Proof
-from bnaudit.diagnose.prove import proof_in
+from bnaudit.diagnose.prove_cause import proof_in
 from bnaudit.diagnose.simplify import affordable, simplified
 from bnaudit.diagnose.symptom import GROSS, Symptom
 from bnaudit.diagnose.write_up.merging import Diagnosis, Example
 from bnaudit.diagnose.write_up.script import standalone_script
 from bnaudit.diagnose.write_up.smallest_example import smallest
-from bnaudit.diagnose.write_up.workaround import Failure, best_workaround, fixed_by
+from bnaudit.diagnose.write_up.try_workarounds import Failure, best_workaround, fixed_by
 from bnaudit.norms.outputs import FULL_SIZE, SAVED_STATISTICS, STAGES
 from bnaudit.paths.workarounds import CHANGES
 from bnaudit.results import Finding, RootCause, Target

@@ -13,7 +13,7 @@ from bnaudit.cases.recipe import Recipe
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.diagnose.write_up.script_tensors import Source, laid_out
-from bnaudit.diagnose.write_up.workaround import code_for
+from bnaudit.diagnose.write_up.try_workarounds import code_for
 from bnaudit.floats.arrays import format_of, round_to
 from bnaudit.floats.formats import Format
 from bnaudit.measure.plain import PlainMeasure

@@ -9,7 +9,7 @@ from bnaudit.gate.compare.comparison import SKIPPED, Comparison
 from bnaudit.report.page import render
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE
 from bnaudit.store.files import FileKind, write_atomically
-from bnaudit.wording import abridged_list, counted, joined, printable
+from bnaudit.wording import abridged_list, code_block, counted, joined, printable
 
 KINDS = (WORSE, NOT_COMPARABLE, BETTER)
 COLUMNS = ("Path", "Result", "Compared", *(kind.capitalize() for kind in KINDS), "Worst ratio")
@@ -83,11 +83,6 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]
     return [*(f"| {' | '.join(line)} |" for line in lines), ""]
 
 
-def _fenced(command: str) -> list[str]:
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", command)), default=0))
-    return [f"{fence}sh", printable(command), fence, ""]
-
-
 def _section(comparison: Comparison) -> list[str]:
     lines = [f"### {_plain(comparison.title)}", "", _plain(comparison.tally), ""]
     if comparison.environment:
@@ -106,7 +101,7 @@ def _section(comparison: Comparison) -> list[str]:
             rows = [(c.output or "the call", c.old, c.new, c.recipe.describe()) for c in shown]
             lines += _table(("Output", "Old", "New", "Input"), rows)
         if shown and kind == WORSE and comparison.replay(shown[0]):
-            lines += _fenced(comparison.replay(shown[0]))
+            lines += [code_block(comparison.replay(shown[0]), "sh"), ""]
     return lines
 
 

@@ -19,7 +19,7 @@ from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.tracing.boundary import UnreadableLayerError, at_boundary, vectors_now
 from bnaudit.tracing.call import CapturedCall
 from bnaudit.tracing.gradients import on_backward
-from bnaudit.tracing.live import Listener, LiveCall, listening
+from bnaudit.tracing.intercept_calls import Listener, LiveCall, listening
 from bnaudit.tracing.modules import ROOT, float_tensors
 from bnaudit.tracing.norm_layers import held_vectors, possible_ops
 

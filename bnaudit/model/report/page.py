@@ -10,7 +10,7 @@ from bnaudit.model.layers.kernel_totals import kernel_columns
 from bnaudit.model.records import FRAGILE_ROUNDOFFS, Assessment, KernelError
 from bnaudit.model.report.plots import PLOTS
 from bnaudit.report.cells import Cell
-from bnaudit.report.figures import chart
+from bnaudit.report.embedding import chart
 from bnaudit.report.page import render
 from bnaudit.store.files import write_atomically
 from bnaudit.tracing.drift import STALL_LIMIT

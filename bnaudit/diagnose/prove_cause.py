@@ -1,7 +1,7 @@
 """Step 2: tracing a failure to a defect by experiment."""
 
 from bnaudit.cases.recipe import Recipe
-from bnaudit.diagnose.cluster import cluster, distance
+from bnaudit.diagnose.cluster_failures import cluster, distance
 from bnaudit.diagnose.defect import Defect, Defects
 from bnaudit.diagnose.experiments import Explanation, explain, explain_a_clearer_view
 from bnaudit.diagnose.experiments.overflow import is_gone_in_fp32, is_overflow_of_variance

@@ -1,4 +1,4 @@
-"""For the other ops: the fused scorer against the plain one and mpmath, and those against autograd."""
+"""For the other ops: the compiled scorer against the plain one and mpmath, and those against autograd."""
 
 import random
 from dataclasses import replace

@@ -84,7 +84,9 @@ def test_torchs_rms_norm_is_sound():
 @pytest.mark.parametrize("op", ["layer_norm", "rms_norm", "group_norm", "instance_norm"])
 @pytest.mark.filterwarnings("ignore:.*passes (on|in)")
 def test_each_framework_computes_the_op(op):
-    paths = ["onnxruntime.unoptimized", "flax.two_pass", *["torch.compile.cpu"] * (op == "layer_norm")]
+    paths = ["onnxruntime.unoptimized", "flax.two_pass"]
+    if op == "layer_norm":
+        paths.append("torch.compile.cpu")
     options = {"dtype": "fp32", "range": "narrow", "layout": "contiguous,channels_last", "preset": "quick"}
     run = bnaudit.sweep(op=op, path=paths, **options, shape=(3, 4, 6), jobs=1)
     assert {result.path: result.verdict for result in run.results} == dict.fromkeys(paths, "sound")

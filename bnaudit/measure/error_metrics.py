@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bnaudit.floats.arrays import Array, format_of
-from bnaudit.measure.fused import tally
+from bnaudit.measure.compiled import tally
 from bnaudit.results import LIMIT, OutputError
 
 

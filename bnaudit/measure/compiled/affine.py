@@ -6,12 +6,12 @@ None, and numba leaves all of this out of what it compiles.
 
 from typing import NamedTuple
 
-from bnaudit.measure.fused import double_double as dd
-from bnaudit.measure.fused import formulas as f
-from bnaudit.measure.fused import lanes
-from bnaudit.measure.fused.double_double import Pair
-from bnaudit.measure.fused.lanes import WIDTH, Lanes, Mask, larger
-from bnaudit.measure.fused.tiles import ALONE, TILE
+from bnaudit.measure.compiled import double_double as dd
+from bnaudit.measure.compiled import formulas as f
+from bnaudit.measure.compiled import lanes
+from bnaudit.measure.compiled.double_double import Pair
+from bnaudit.measure.compiled.lanes import WIDTH, Lanes, Mask, larger
+from bnaudit.measure.compiled.tiles import ALONE, TILE
 from bnaudit.results import LIMIT
 from bnaudit.system import jit
 from bnaudit.system.jit import Pointer

@@ -8,11 +8,11 @@ import numpy as np
 
 from bnaudit.cases.recipe import Recipe
 from bnaudit.diagnose.choosing_conditions import Columns, columns, holds, induced, true_of_all
-from bnaudit.diagnose.cluster import is_of_like_size
+from bnaudit.diagnose.cluster_failures import is_of_like_size
 from bnaudit.diagnose.defect import Defect, Defects
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.neighbours import neighbours
-from bnaudit.diagnose.prove import proof_in
+from bnaudit.diagnose.prove_cause import proof_in
 from bnaudit.diagnose.symptom import ALIKE, CLEAR, Symptom
 from bnaudit.results.call_facts import Facts, facts_of
 from bnaudit.results.conditions import Clause, Conditions

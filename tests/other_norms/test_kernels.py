@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from family import kernels
-from family.kernels import OTHER_OPS
+from other_norms import kernels
+from other_norms.kernels import OTHER_OPS
 from torch import nn
 from torch.nn import functional
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from family import kernels
-from family.kernels import OTHER_OPS
 from hypothesis import given, settings
+from other_norms import kernels
+from other_norms.kernels import OTHER_OPS
 from torch import nn
 from torch.nn import functional
 
@@ -115,7 +115,7 @@ def test_an_export_is_answered_and_checked(bnaudit_command, op, kind, status):
 
 def test_the_gate_fails_when_a_layer_norm_gets_worse(project, monkeypatch):
     monkeypatch.syspath_prepend(HERE.parent)
-    body = "from family import kernels\nSMALL['range'] = 'wide'\n"
+    body = "from other_norms import kernels\nSMALL['range'] = 'wide'\n"
     body += "bn_audit(kernels.kernel({!r}, kernels.{}, name='mine'), **SMALL)"
     project.gate(body.format("layer_norm", "TwoPass"))
     project.update()

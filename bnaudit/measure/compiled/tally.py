@@ -5,8 +5,8 @@ A tally is a row of float64 with the fields below. The first three describe the 
 
 import math
 
-from bnaudit.measure.fused import formulas
-from bnaudit.measure.fused.lanes import Lanes, Mask, binade, larger, smaller
+from bnaudit.measure.compiled import formulas
+from bnaudit.measure.compiled.lanes import Lanes, Mask, binade, larger, smaller
 from bnaudit.results import LIMIT, ULP_BIN_EDGES
 from bnaudit.results.severity import WRONG_SHARE
 from bnaudit.system import jit

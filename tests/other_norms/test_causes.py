@@ -1,8 +1,8 @@
 """A cause is named for an op only where a seeded fault of that op is given it."""
 
 import pytest
-from family import kernels
-from family.kernels import FAULTY, OTHER_OPS
+from other_norms import kernels
+from other_norms.kernels import FAULTY, OTHER_OPS
 
 import bnaudit
 from bnaudit.diagnose.causes import CAUSES

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from bnaudit.diagnose.cluster import Failure, cluster, distance
+from bnaudit.diagnose.cluster_failures import Failure, cluster, distance
 from bnaudit.diagnose.defect import Defect, Defects
 from bnaudit.diagnose.symptom import Symptom
 

@@ -1,12 +1,12 @@
 """The passes over a case. Each call takes a range of channels, so that threads can share one case."""
 
 from bnaudit.floats.arrays import Array
-from bnaudit.measure.fused import formulas as f
-from bnaudit.measure.fused import strips, tally, tiles
-from bnaudit.measure.fused.affine import Affine, placed
-from bnaudit.measure.fused.lanes import WIDTH, larger
-from bnaudit.measure.fused.strips import DX, DY, DZ, Strip, X, Y, descriptor, has
-from bnaudit.measure.fused.tiles import PITCH, TILE
+from bnaudit.measure.compiled import formulas as f
+from bnaudit.measure.compiled import strips, tally, tiles
+from bnaudit.measure.compiled.affine import Affine, placed
+from bnaudit.measure.compiled.lanes import WIDTH, larger
+from bnaudit.measure.compiled.strips import DX, DY, DZ, Strip, X, Y, descriptor, has
+from bnaudit.measure.compiled.tiles import PITCH, TILE
 from bnaudit.system import jit
 from bnaudit.system.jit import Pointer
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bnaudit.floats.arrays import Array
-from bnaudit.measure.fused import affine as weights
-from bnaudit.measure.fused import double_double as dd
-from bnaudit.measure.fused import formulas as f
-from bnaudit.measure.fused import lanes, tally, tiles
-from bnaudit.measure.fused.affine import Affine
-from bnaudit.measure.fused.double_double import Pair
-from bnaudit.measure.fused.lanes import WIDTH, Lanes, larger, where
-from bnaudit.measure.fused.tiles import DESCRIPTOR, GROUP, PITCH, TILE, Reader, read
+from bnaudit.measure.compiled import affine as weights
+from bnaudit.measure.compiled import double_double as dd
+from bnaudit.measure.compiled import formulas as f
+from bnaudit.measure.compiled import lanes, tally, tiles
+from bnaudit.measure.compiled.affine import Affine
+from bnaudit.measure.compiled.double_double import Pair
+from bnaudit.measure.compiled.lanes import WIDTH, Lanes, larger, where
+from bnaudit.measure.compiled.tiles import DESCRIPTOR, GROUP, PITCH, TILE, Reader, read
 from bnaudit.system import jit
 from bnaudit.system.jit import Pointer
 

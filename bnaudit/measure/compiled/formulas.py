@@ -6,10 +6,10 @@ With the setting PRECISE, which fp64 data needs, single elements are double-doub
 
 import math
 
-from bnaudit.measure.fused import double_double as dd
-from bnaudit.measure.fused import lanes
-from bnaudit.measure.fused.double_double import Pair
-from bnaudit.measure.fused.lanes import Lanes, Mask
+from bnaudit.measure.compiled import double_double as dd
+from bnaudit.measure.compiled import lanes
+from bnaudit.measure.compiled.double_double import Pair
+from bnaudit.measure.compiled.lanes import Lanes, Mask
 from bnaudit.results import LIMIT
 from bnaudit.system import jit
 from bnaudit.system.jit import Pointer

@@ -2,7 +2,7 @@
 
 import math
 
-from bnaudit.measure.fused.lanes import Lanes, fma
+from bnaudit.measure.compiled.lanes import Lanes, fma
 from bnaudit.system import jit
 
 Pair = tuple[Lanes, Lanes]  # of plain floats, or of lanes

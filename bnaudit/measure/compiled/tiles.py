@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from bnaudit.floats.arrays import Array, format_of
-from bnaudit.measure.fused import lanes
-from bnaudit.measure.fused.lanes import WIDTH, Lanes
+from bnaudit.measure.compiled import lanes
+from bnaudit.measure.compiled.lanes import WIDTH, Lanes
 from bnaudit.system import jit
 from bnaudit.system.jit import Pointer
 
