@@ -24,8 +24,15 @@ WATCH = ("-m", "bnaudit", "watch", "--out", "seen")
 def python(tmp_path):
     def run(script, *arguments):
         (tmp_path / "train.py").write_text(script)
-        command = [sys.executable, *arguments]
-        return subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
+        return subprocess.run(
+            [sys.executable, *arguments],
+            cwd=tmp_path,
+            env=ENVIRONMENT,
+            capture_output=True,
+            text=True,
+            timeout=300,
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # pytest may run under nohup
+        )
 
     return run
 
