@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 from diagnose import faults
 from diagnose.known_faults import KNOWN, accumulator_overflow, strided_running_statistics
 
 import bnaudit
+from bnaudit.inputs import memory
 
 
 @pytest.mark.slow
@@ -41,9 +43,23 @@ def test_the_scripts_of_the_three_operators_run(tmp_path, run_script):
     assert {run_script(tmp_path / root.repro, "--workaround") for root in run.root_causes} == {0}
 
 
+@pytest.fixture
+def dirty_memory(monkeypatch):
+    """What lies past a tensor's end differs from call to call, as it may in a process that has run long."""
+    rng, aligned = np.random.default_rng(0), memory._aligned
+
+    def dirty(length, dtype):
+        array = aligned(length, dtype)
+        end = array.base[-128:]
+        end[:] = rng.integers(0, 256, len(end))
+        return array
+
+    monkeypatch.setattr(memory, "_aligned", dirty)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("paths", [(), ("torch.cpu.strided",)])
-def test_what_a_kernel_has_from_pytorch_is_said_to_be_pytorchs(paths):
+def test_what_a_kernel_has_from_pytorch_is_said_to_be_pytorchs(paths, dirty_memory):
     if not strided_running_statistics():
         pytest.skip("this torch does not have the fault")
     options = {

@@ -87,6 +87,17 @@ def _fails_alike_on_torch(lab: Lab, example: Symptom) -> bool:
     return all(alike)  # where no fresh input fails
 
 
+def _steadier_forms(lab: Lab, example: Symptom) -> Iterator[Symptom]:
+    """A read out of bounds finds other values on each call, while the same defect may repeat in these."""
+    m, recipe = example.measurement, example.recipe
+    if example.output not in FULL_SIZE:  # a sum, which such a read swamps
+        yield from (Symptom(m, name) for name in FULL_SIZE if name in m.outputs and m.outputs[name].exceeds())
+    if recipe.strides.parameters == "expanded":  # its storage has one element, and a stepped one's has gaps
+        stepped = recipe.but(strides=recipe.strides.but(parameters="stepped"))
+        if seen := example.seen_in(lab.measure(stepped)):
+            yield seen
+
+
 class WriteUp:
     def __init__(
         self, labs: Sequence[Lab], defects: Defects, assigned: Mapping[Defect, list[Symptom]]
@@ -110,13 +121,10 @@ class WriteUp:
         return proof.title if proof else ""
 
     def _is_torchs(self, defect: Defect, example: Symptom) -> bool:
-        """A read out of bounds can swamp a sum anew on each call, while the defect repeats in y or dx."""
-        lab, m = self._lab(example), example.measurement
+        lab = self._lab(example)
         if _fails_alike_on_torch(lab, example):
             return True
-        if example.fault or example.output in FULL_SIZE or defect.is_unknown:
-            return False
-        others = (Symptom(m, name) for name in FULL_SIZE if name in m.outputs and m.outputs[name].exceeds())
+        others = () if example.fault or defect.is_unknown else _steadier_forms(lab, example)
         return any(_fails_alike_on_torch(lab, other) and self._proof_in(defect, other) for other in others)
 
     def _shrunk(self, defect: Defect, start: Symptom) -> Symptom:
