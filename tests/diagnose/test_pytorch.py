@@ -79,6 +79,11 @@ def test_what_a_kernel_has_from_pytorch_is_said_to_be_pytorchs(paths, dirty_memo
     )
     (finding,) = (f for f in run.findings if f.id in shared.findings and f.path == "kernel.torch_in_eval")
     assert "PyTorch's own kernel fails this case too" in finding.evidence
+    # No example rests on memory outside its tensors, where its script might find the right values.
+    misreads = [f for f in run.findings if "as though they were contiguous" in f.title]
+    assert {(f.output, f.smallest.recipe.strides.parameters == "expanded") for f in misreads} == {
+        ("dx", False)
+    }
 
 
 def test_overflow_is_mapped_and_does_not_count(one_thread):

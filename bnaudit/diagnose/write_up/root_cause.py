@@ -127,6 +127,16 @@ class WriteUp:
         others = () if example.fault or defect.is_unknown else _steadier_forms(lab, example)
         return any(_fails_alike_on_torch(lab, other) and self._proof_in(defect, other) for other in others)
 
+    def _steadiest(self, defect: Defect, start: Symptom) -> Symptom:
+        """A script must fail whatever lies beyond its tensors, which a misread stride may reach."""
+        if defect.proof.cause != "stride_handling" or start.fault:
+            return start
+        title = self._title_in(defect, start)
+        for form in _steadier_forms(self._lab(start), start):
+            if defect.applies(form.measurement) and self._title_in(defect, form) == title:
+                return self._steadiest(defect, form)
+        return start
+
     def _shrunk(self, defect: Defect, start: Symptom) -> Symptom:
         lab, others, title = self._lab(start), self._others(defect, start), self._title_in(defect, start)
 
@@ -196,7 +206,7 @@ class WriteUp:
         starts = (*ranked[:_EXAMPLES_TRIED], *sorted(confirmed, key=_clarity, reverse=True)[:2])
         as_titled = (s for s in starts if self._title_in(defect, s) == defect.proof.title)
         if start := next(chain(as_titled, (s for s in starts if self._title_in(defect, s))), None):
-            example = self._shrunk(defect, start)
+            example = self._steadiest(defect, self._shrunk(defect, start))
             return _Shown(defect, symptoms, example, self._proof_in(defect, example))
         if defect.example.measurement.target == target:
             return _Shown(defect, symptoms, defect.example, defect.proof)
