@@ -1,5 +1,3 @@
-from itertools import cycle
-
 import pytest
 from support import algorithms
 
@@ -22,9 +20,8 @@ def test_sound_algorithms_are_sound(dtype, params, every):
     points = grid(Plan((dtype,), (params,), COUNTED_RANGES, preset="quick"))
     cases = [recipe for point in points for recipe in point.recipes if recipe.n > 1]
     small, large = ([r for r in cases if (r.elements > 1 << 15) == is_large] for is_large in (False, True))
-    calls = [Call(path.name, recipe) for recipe in small[::every] for path in PATHS]
-    # The algorithms take the large cases in turn. benchmarks/false_alarms.py gives each of them all.
-    calls += [Call(path.name, recipe) for recipe, path in zip(large[:: every**2], cycle(PATHS), strict=False)]
-    measurements = InProcess(PATHS).measure(Job(tuple(calls)))
+    recipes = [*small[::every], *large[:: every**2]]
+    job = Job(tuple(Call(path.name, recipe) for recipe in recipes for path in PATHS))
+    measurements = InProcess(PATHS).measure(job)
     assert len(measurements) > 150
     assert [(m.path, m.worst_output, m.ratio, m.recipe) for m in measurements if m.verdict != "sound"] == []
