@@ -20,7 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--bnaudit-require-all", action="store_true", help="fail a baseline gate that declines a case")
     add("--bnaudit-machine", metavar="NAME", help="use this kind of machine's baselines ($BNAUDIT_MACHINE)")
     add("--bnaudit-report", metavar="FILE", help="write the gates' results as one HTML page")
-    add("--bnaudit-case", metavar="DIGEST", default="", help="replay only this case of a baseline")
+    add("--bnaudit-case", metavar="ID", default="", help="replay only this case of a baseline")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 
-_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
+_MARKDOWN_SPECIALS = re.compile(r"([\\`*_\[\]<>|~&$#!@]|:(?=\S))")
 # What XML forbids or UTF-8 cannot hold, and the marks that reverse the text around them.
 _UNPRINTABLE = re.compile(
     r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
@@ -31,8 +31,8 @@ def number(value: float | None) -> str:
     elif value == 0 or 0.01 <= abs(value) < 100 or not math.isfinite(value):
         text = f"{value + 0.0:.3g}"
     else:
-        text = _scientific(value)
-    return text.replace("-", "−")
+        text = _scientific(value).replace(".0e", "e")
+    return text
 
 
 def relative(error: float | None) -> str:
@@ -53,11 +53,15 @@ def times(factor: float) -> str:
     return f"{capped(float(f'{factor:.2g}'))} times"
 
 
-def digits(value: float, other: float | None) -> str:
-    """Enough digits to show how `value` differs from `other`."""
+def digits_needed(value: float, other: float | None) -> int:
+    """Enough to show how `value` differs from `other`, and to write it without an exponent if it is short."""
     needed = next((n for n in range(3, 16) if other is None or f"{value:.{n}g}" != f"{other:.{n}g}"), 16)
     whole = len(f"{abs(value):.0f}")
-    return f"{value:.{max(needed + 1, whole if whole < 8 else 0)}g}".replace("-", "−")
+    return max(needed + 1, whole if whole < 8 else 0)
+
+
+def digits(value: float, other: float | None) -> str:
+    return f"{value:.{digits_needed(value, other)}g}"
 
 
 def compact(count: float) -> str:
@@ -78,15 +82,6 @@ def percent(share: float) -> str:
     if share in (0, 1):
         return f"{share:.0%}"
     return "<0.1%" if share < 0.001 else ">99.9%" if share > 0.999 else f"{share:.1%}"
-
-
-def power_of_two(exponent: int) -> str:
-    return "2" + str(exponent).translate(_SUPERSCRIPTS)
-
-
-def raised(text: str) -> str:
-    """Our own text, with each 2^-8 as a power."""
-    return re.sub(r"\b2\^(-?\d+)", lambda match: power_of_two(int(match[1])), text)
 
 
 def duration(seconds: float) -> str:
@@ -126,6 +121,12 @@ def gist(text: str, most: int = 300) -> str:
 def one_line(error: BaseException) -> str:
     """An exception's class and message, for a message of our own."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def markdown_text(content: object) -> str:
+    """Text that no Markdown reader takes for markup, a link or a mention."""
+    escaped = _MARKDOWN_SPECIALS.sub(r"\\\1", " ".join(printable(str(content)).split()))
+    return escaped.replace("@", "@&#8203;")
 
 
 def code_block(text: str, language: str = "") -> str:

@@ -17,9 +17,11 @@ from pathlib import Path
 from refresh import ROOT, pack
 
 from bnaudit import store
+from bnaudit.conclusion.record import Conclusion
+from bnaudit.conclusion.screen import screen
 from bnaudit.report import write_report
-from bnaudit.report.answer import Answer
-from bnaudit.report.overview import environment
+from bnaudit.report.assembly import environment
+from bnaudit.wording import code_block
 
 PARTS = ("cudnn", "torch", "fused")
 VERSION = 1
@@ -65,7 +67,7 @@ def index(into):
             yield f"### [{place.name}]({part.name}/{place.name}/{store.REPORT})"
             setting = ", ".join(f"{key} {facts[key]}" for key in ("gpu", "cudnn", "torch") if key in facts)
             yield f"`{run.command}`, with {setting}." + " It was stopped before its end." * (not run.whole)
-            yield "\n".join(f"- {' '.join(sentence)}" for sentence in Answer.of(run).sentences)
+            yield code_block(screen(Conclusion.of(run)), "text")
 
 
 def in_the_way(into):

@@ -1,15 +1,14 @@
 from bnaudit.system import progress
 
 
-def test_a_log_gets_a_line_for_each_stage_and_more_for_a_slow_one(capsys, monkeypatch):
+def test_a_log_gets_nothing_but_a_line_now_and_then_on_what_is_left(capsys, monkeypatch):
     with progress.progress_bar() as bar:
-        bar.start("starting")
+        bar.stages = ["grid", "[red]"]
         assert list(bar.track("grid", "abc", 3)) == ["a", "b", "c"]
+        assert capsys.readouterr() == ("", "")
         monkeypatch.setattr(progress, "_LOG_SECONDS", -1)
-        bar.prefix = "[red]"
-        list(bar.track("search", "ab", 2))
-    lines = ["grid: 3", "[red] search: 2", "[red] search: 1 of 2", "[red] search: 2 of 2"]
-    assert capsys.readouterr() == ("", "".join(f"{line} steps\n" for line in lines))
+        list(bar.track("[red]", "ab", 2))
+    assert capsys.readouterr() == ("", "stage 2 of 2: [red], 50% done\nstage 2 of 2: [red], 100% done\n")
 
 
 def test_a_terminal_gets_a_bar_and_stdout_stays_clear(capsys, monkeypatch):
@@ -20,4 +19,4 @@ def test_a_terminal_gets_a_bar_and_stdout_stays_clear(capsys, monkeypatch):
         bar.detail("[/bn1]")
         bar.advance()
     out, err = capsys.readouterr()
-    assert not out and "1/2" in err and "[/bn1]" in err and "steps" not in err
+    assert not out and "1/2" in err and "[/bn1]" in err and "left" in err

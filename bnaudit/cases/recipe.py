@@ -6,12 +6,13 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta
 
+from bnaudit.cases.strides import CHANNEL_SLICES, element_strides
 from bnaudit.errors import InputError, unknown
 from bnaudit.floats.formats import FORMATS, FP32, Format
 from bnaudit.norms.ops import BATCH_NORM, OPS, Grouping, grouping, shape_for, split
 from bnaudit.norms.outputs import RUNNING_STATISTICS
 from bnaudit.system.records import Record
-from bnaudit.wording import counted
+from bnaudit.wording import counted, joined, number
 
 EXPANSION_VERSION = 1  # of the rule that turns a recipe into bits
 
@@ -45,9 +46,7 @@ TENSOR_STRIDES = (
     "expanded", "pooled",  # stride 0 along the batch, or along the image
     "unsqueezed", "ambiguous",  # a size-1 axis has the other layout's stride
 )  # fmt: skip
-# Some of a wider tensor's channels. They are listed apart, since stored seeds pick from the list above.
-CHANNEL_SLICES = ("channel_slice", "channels_last_slice")
-ALL_STRIDES = (*TENSOR_STRIDES, *CHANNEL_SLICES)
+ALL_STRIDES = (*TENSOR_STRIDES, *CHANNEL_SLICES)  # listed apart, since stored seeds pick from the first
 PARAMETER_STRIDES = ("contiguous", "stepped", "expanded")
 RUNNING_STRIDES = ("contiguous", "stepped")  # the kernel writes these, so they never overlap themselves
 SHARING_STRIDES = ("expanded", "pooled")
@@ -63,6 +62,20 @@ TYPICAL_SCALE = 8
 WIDE_SCALE = 32
 GRADIENT_SCALES = (-24, 16)
 SMALLEST_WIDE_EPS = 1e-12
+
+# In words, where they are out of the ordinary.
+_VALUES = {
+    "constant": "a constant in each {unit}",
+    "sorted": "sorted values",
+    "drifting": "values that drift along each {unit}",
+    "sparse": "mostly equal values",
+    **dict.fromkeys(OUTLIER_VALUES, "an outlier in each {unit}"),
+}
+_WEIGHTS = {
+    "absent": "no weight",
+    **{name: f"{name} weights" for name in ("negative", "zero", "tiny", "large")},
+}
+_TENSORS = {"parameters": "the parameters", "running": "the running statistics"}
 
 # What a stored recipe may hold. Past these the expansion's own arithmetic would overflow.
 _LARGEST_EXPONENT = 1000
@@ -348,33 +361,36 @@ class Recipe(Record, frozen=True):
 
     def describe(self) -> str:
         """The input in words, leaving out what is ordinary."""
-        words = [f"{self.dtype} {self.values.replace('_', ' ')} x of shape {self.shape}", f"n = {self.n:,}"]
-        odd_strides = (f"{key} {name}" for key, name in self.strides.changed_fields().items())
-        offsets = " / ".join(f"{tensor} {offset}" for tensor, offset in self.storage.nonzero().items())
-        unit = OPS[self.op].unit
+        op, strides = OPS[self.op], self.strides
+        odd = {name: strides.of(name) for name in ("x", "dy") if strides.of(name) != "contiguous"}
+        steps = (f"{name}.stride() = {element_strides(odd[name], self.shape)[0]}" for name in odd)
+        moved = joined([_TENSORS.get(name, name) for name in self.storage.nonzero()])
         optional = (
             (self.groups, counted(self.groups, "group")),
-            (self.offset, f"|mean|/std {'up to' if self.values == TRAINED else 'about'} {self.offset:,}"),
-            (self.scale, f"scale 2^{self.scale}"),
-            (self.spread, f"{unit}s up to 2^{self.spread} apart"),
-            (self.period > 1, f"repeating every {self.period}"),
-            (self.period == 1 and self.values != "constant", f"one value in each {unit}"),
-            (self.layout == "channels_last", "channels-last"),
-            (self.layout == "strided", f"strides: {' / '.join(odd_strides)}"),
-            (not self.training, f"eval with {self.running} running statistics"),
-            (self.running == "absent" and OPS[self.op].has_running, "no running statistics"),
-            (self.weights not in ("initial", "normal", "uniform"), f"{self.weights} weights"),
+            (not self.training, "eval mode"),
             (self.params == "cast" and self.dtype != "fp32", f"{self.dtype} parameters"),
-            (self.gradient not in ("independent", "uniform", TRAINED), f"{self.gradient} dy"),
-            (self.gradient_scale, f"dy scale 2^{self.gradient_scale}"),
+            (self.values in _VALUES, _VALUES.get(self.values, "").format(unit=op.unit)),
+            (self.period and self.values != "constant", "repeating values"),
+            (self.offset, f"|mean|/std {'up to' if self.values == TRAINED else 'about'} {self.offset:,}"),
+            (self.scale, f"std about {number(2.0**self.scale)}"),
+            (self.layout == "channels_last", "channels-last"),
+            (self.layout == "strided" and odd, ", ".join(steps)),
+            (strides.z != "contiguous" and self.layout == "strided" and not odd, "non-contiguous z"),
+            (strides.parameters != "contiguous", "non-contiguous parameters"),
+            (strides.running != "contiguous", "non-contiguous running statistics"),
+            (self.running == "absent" and op.has_running, "no running statistics"),
+            (self.weights in _WEIGHTS, _WEIGHTS.get(self.weights, "")),
+            (self.gradient_scale, f"|dy| about {number(2.0**self.gradient_scale)}"),
             (self.eps != 1e-5, f"eps {self.eps:g}"),
             (self.momentum != 0.1, f"momentum {self.momentum:g}"),
-            (offsets, f"storage offsets: {offsets}"),
-            (self.frozen, f"no gradient wanted for {' or '.join(self.frozen)}"),
+            (moved, f"a storage offset in {moved}"),
+            (self.frozen, f"no gradient needed for {joined(self.frozen, 'or')}"),
             (self.autograd != "enabled", f"under {self.autograd}"),
             (self.threads, f"on {counted(self.threads, 'thread')}"),
         )
-        return ", ".join(words + [text for shown, text in optional if shown])
+        return ", ".join(
+            [f"{self.dtype} x of shape {self.shape}", *(text for shown, text in optional if shown)]
+        )
 
     def to_json(self) -> dict[str, Any]:
         stored = self.changed_fields()

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from bnaudit.cases.recipe import CHANNEL_SLICES
+CHANNEL_SLICES = ("channel_slice", "channels_last_slice")  # some of a wider tensor's channels
 
 
 def dense_strides(shape: tuple[int, ...], outermost_first: list[int]) -> list[int]:

@@ -50,7 +50,7 @@ Params = Annotated[
 ]
 Ranges = Annotated[
     list[str] | None,
-    Option("--range", metavar="NAME", help="narrow, typical, wide or extreme.  [default: all]"),
+    Option("--range", metavar="NAME", help="narrow, typical, wide or extreme.  [default: all but extreme]"),
 ]
 Layouts = Annotated[
     list[str] | None,

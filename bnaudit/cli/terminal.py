@@ -12,6 +12,12 @@ from bnaudit.wording import printable
 
 VERDICT_STYLES = {"sound": "green", "lossy": "yellow", "wrong": "bold red", "crashed": "bold magenta"}
 VERDICT_STYLES |= {"accurate": "green", "degraded": "yellow", "broken": "bold red"}
+_HIGHLIGHTS = {
+    "^PASS": "bold green",
+    "^FAIL": "bold red",
+    "^INCONCLUSIVE": "bold yellow",
+    r"(?m)^\d+\. .*": "bold",
+}
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -34,6 +40,14 @@ def say(*parts: str | Text, stderr: bool = False) -> None:
     console(stderr=stderr).print(
         Text.assemble(*(text(p) if isinstance(p, str) else p for p in parts)), soft_wrap=True
     )
+
+
+def show(screen: str) -> None:
+    """Text that is already laid out, with its outcome and its defects' headings made to stand out."""
+    styled = text(screen)
+    for pattern, style in _HIGHLIGHTS.items():
+        styled.highlight_regex(pattern, style)
+    console().print(styled, soft_wrap=True)
 
 
 def paragraph(*parts: Text) -> None:

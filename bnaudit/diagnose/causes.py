@@ -15,44 +15,51 @@ class Cause(NamedTuple):
     # It is named only for the ops in which a seeded fault tests it: see tests/other_norms/test_causes.py.
     is_named_for: Callable[[Op], bool] = lambda op: True
 
+    def worded(self, op: Op, stage: str) -> tuple[str, str]:
+        """Its title and remedy."""
+        dx = f"dx = (g{' - mean(g)' if op.centred else ''} - x_hat * mean(g * x_hat)) / sqrt(var + eps)"
+        dx += " in training, and g / sqrt(running_var + eps) in eval mode" if op.has_running else ""
+        sums = f"dweight = sum(dy * x_hat){', dbias = sum(dy)' if op.centred else ''} and "
+        words = {"unit": op.unit, "gradients": dx if stage == "dx" else sums + dx}
+        return self.title.format(**words), self.remedy.format(**words)
+
 
 CAUSES = {
     "one_pass_variance": Cause(
         "precision",
-        "Cancellation: the variance is a difference of large sums",
-        "Subtract the mean before squaring, or merge counts, means and squared deviations (Welford, Chan).",
+        "The variance is computed in one pass, like E[x²] − E[x]², which cancels",
+        "Subtract the mean before squaring, or use Welford's algorithm.",
         lambda op: op.centred,
     ),
     "serial_summation": Cause(
         "precision",
-        "Long sums run through too few accumulators",
-        "Sum in blocks and merge the blocks as a tree, or accumulate in a wider format.",
+        "Long sums lose digits, since they use too few accumulators",
+        "Sum in blocks and add the blocks pairwise, or accumulate in fp64.",
     ),
     "low_precision_statistics": Cause(
         "precision",
         "A statistic is rounded to too few digits before it is used",
-        "Hold the mean, the variance and what is derived from them in the accumulator's format, whatever "
-        "the dtype of x and the parameters.",
+        "Keep the mean, the variance and all that is computed from them in fp32 or wider, until y is stored.",
     ),
     "low_precision_accumulation": Cause(
         "precision",
-        "A sum or its terms are held in too narrow a format",
-        "Widen each value before multiplying or adding it, and keep partial sums wide too.",
+        "A sum or its terms have too few digits",
+        "Cast each value to fp32 before you multiply or add it, and keep the sums in fp32.",
     ),
     "degraded_saved_value": Cause(
         "precision",
-        "The backward pass works from a degraded copy of what the forward pass computed",
-        "Save x, and the mean and 1/std in the accumulator's format, and form the normalised value again.",
+        "The backward pass uses an imprecise copy of the normalised x",
+        "Save x, and the mean and 1/std in fp32, and compute (x - mean) / std again in the backward pass.",
     ),
     "output_rounding": Cause(
         "precision",
         "Elements are rounded more than once, or not to nearest",
-        "Keep each element wide until it is stored, and round it once, to nearest. Fuse operators to do so.",
+        "Compute every step in fp32, and cast only the result.",
     ),
     "range_overflow": Cause(
         "precision",
         "An intermediate overflows, underflows or is flushed to zero",
-        "Hold intermediates in a format with the range for them, and keep subnormals.",
+        "Keep intermediate values in fp32 or wider, and do not flush subnormals.",
     ),
     "faulty_merge": Cause(
         "logic",
@@ -63,7 +70,7 @@ CAUSES = {
     "wrong_count": Cause(
         "logic",
         "The count of a {unit}'s values is wrong",
-        "Count the {unit}'s values as an integer, without padding, and convert that to fp32 or wider.",
+        "Divide by n, the true number of values in each {unit}, without padding.",
     ),
     "eps_handling": Cause(
         "logic",
@@ -73,34 +80,33 @@ CAUSES = {
     "variance_convention": Cause(
         "logic",
         "The biased and the unbiased variance are confused",
-        "Normalise with the sum of squares over n. Only a running variance takes it over n - 1.",
+        "Divide the squared deviations by their count n, in both passes. Only running_var divides by n - 1.",
     ),
     "momentum_convention": Cause(
         "logic",
         "The running statistics move by the wrong step",
-        "Use (1 - momentum) * old + momentum * batch.",
+        "Use running = (1 - momentum) * running + momentum * batch_statistic.",
         lambda op: op.has_running,
     ),
     "parameter_handling": Cause(
         "logic",
         "The weight or the bias is not applied as given",
-        "Compute xh * weight + bias, for a weight of any sign and size.",
+        "Compute y = (x - mean) / std * weight + bias, for a weight of any sign and size.",
     ),
     "dropped_elements": Cause(
         "logic",
         "Some elements are left out",
-        "Handle what remains after the last whole vector, block or launch, and divide by the true count.",
+        "Include the values that are left over after the last whole block, and divide by the true count.",
     ),
     "gradient_formula": Cause(
         "logic",
         "The backward pass computes another formula",
-        "With g = weight * dy, dx = (g - mean(g) - xh * mean(g * xh)) / std. In eval mode dx = g / std, and "
-        "an RMS norm has no mean(g). dbias = sum(dy) and dweight = sum(dy * xh).",
+        "With g = weight * dy and x_hat the normalised x, use {gradients}.",
     ),
     "stride_handling": Cause(
         "logic",
         "A tensor is read in the wrong memory order",
-        "Index each tensor by its own strides, or make all of them dense in one layout first.",
+        "Index each tensor by its own strides, or call .contiguous() on each before you read it.",
     ),
     "channel_mixup": Cause(
         "logic",
@@ -110,7 +116,7 @@ CAUSES = {
     ),
     "storage_offset": Cause(
         "logic",
-        "A view that starts inside its storage is mishandled",
+        "It mishandles a tensor that has a storage offset",
         "Address each tensor from data_ptr(), not from its storage's start, and check the alignment of every "
         "pointer before a vector load.",
     ),
@@ -150,12 +156,13 @@ CAUSES = {
     "crash": Cause(
         "logic",
         "The call fails",
-        "Fix the failure. To decline inputs that the kernel does not take, raise NotImplementedError in its "
-        "own code. If it has no backward pass, declare @bnaudit.kernel(forward_only=True).",
+        "Handle this input; or if the kernel is not meant for it, raise NotImplementedError.",
     ),
-    "unknown": Cause(
+    "nondeterminism": Cause(
         "logic",
-        "An error that no experiment explains",
-        "Start from the script, in the code for this stage that runs under these conditions.",
+        "Identical calls give different results",
+        "Look for a race, uninitialised memory or a random number. Then sweep again, since this hides any "
+        "other defect.",
     ),
+    "unknown": Cause("logic", "An output is off, and the cause is not known", ""),
 }

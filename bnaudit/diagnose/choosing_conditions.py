@@ -7,8 +7,19 @@ import numpy as np
 
 from bnaudit.cases.recipe import PLAIN_SHAPE, Recipe
 from bnaudit.floats.arrays import Array
-from bnaudit.results.call_facts import FLAGS, LAYOUT_FLAGS, QUANTITIES, SIZES, Facts, facts_of
-from bnaudit.results.conditions import Clause, Condition, Conditions
+from bnaudit.floats.formats import FORMATS
+from bnaudit.results.call_facts import (
+    FLAGS,
+    LAYOUT_FLAGS,
+    OF_DTYPE,
+    OF_DY,
+    OF_VALUES,
+    QUANTITIES,
+    SIZES,
+    Facts,
+    facts_of,
+)
+from bnaudit.results.conditions import NO_POWER, Clause, Condition, Conditions
 
 _DIVISORS = tuple(1 << exponent for exponent in range(1, 13))
 _MOST_CLAUSES = 5  # that a user would still check
@@ -31,8 +42,8 @@ _ROUTING = (
     "size_one_axis",
 )
 _NEGLIGIBLE = 2.0**-6  # no one needs telling that an error takes values larger than this
-_OF_VALUES = ("offset", "largest_std", "smallest_std", "largest_x", "largest_dy")
 _AXES = ("N", "C", "HW", "W", "groups", "K")  # a kernel may have code for one size of these
+_IN_DTYPE = {name: facts_of(Recipe(name), 1) for name in FORMATS}
 _EXACT = ("rank", "threads", "eps", "momentum")  # their thresholds are the values seen
 
 Columns = dict[str, Array]
@@ -72,7 +83,7 @@ def true_of_all(shown: Columns, margin: int) -> Iterator[Condition]:
             continue
         if lowest == highest and fact in _AXES and margin == 1:
             yield Condition(fact, "=", lowest)
-        if (_NEGLIGIBLE if fact in _OF_VALUES else 0) < lowest < math.inf:
+        if (_NEGLIGIBLE if fact in OF_VALUES else 0) < lowest < math.inf:
             yield _at_least(fact, lowest, margin)
         if 0 < highest < math.inf:
             yield _at_most(fact, highest, margin)
@@ -96,9 +107,9 @@ def _alternatives(shown: Columns, margin: int) -> Iterator[Clause]:
             yield from (
                 (first, c)
                 for c in seconds
-                if "multiple" not in c.relation
+                if c.is_comparison
                 and (~c.holds(shown)).sum() >= 2
-                and (c.fact in _OF_VALUES) <= (first.fact == "n")
+                and (c.fact in OF_VALUES) <= (first.fact == "n")
             )
 
 
@@ -121,9 +132,11 @@ class _Choice:
     def _beyond_luck(self, clause: Clause) -> int:
         """The neighbours that it must clear. A rounding error stays under the limit on some by chance."""
         first = clause[0]
+        if first.relation == NO_POWER:  # which most sizes meet by chance
+            return 2 * _BEYOND_LUCK if self._is_chancy else 2
         if not self._is_chancy or (first.fact in FLAGS and first.fact != "square"):
             return 1
-        return _BEYOND_LUCK * (2 if "multiple" in first.relation or first.fact == "square" else 1)
+        return _BEYOND_LUCK * (1 if first.is_comparison and first.fact != "square" else 2)
 
     def add(self, clauses: Iterable[Clause], fewest: int, most: int, least_share: float = 0) -> None:
         """Add up to `most` that each clear `fewest` more neighbours, or else many of the run's cases."""
@@ -131,8 +144,8 @@ class _Choice:
         near, far = (np.array([holds(c, table) for c in listed]) for table in self._tables)
         is_ordinary = np.array([any(condition.holds(_ORDINARY) for condition in c) for c in listed], bool)
         # But a ragged last block is the very clue that an engineer needs.
-        is_ordinary &= np.array([self._is_chancy or "multiple" not in c[0].relation for c in listed], bool)
-        is_of_values = is_ordinary & np.array([c[0].fact in _OF_VALUES for c in listed], bool)
+        is_ordinary &= np.array([self._is_chancy or c[0].is_comparison for c in listed], bool)
+        is_of_values = is_ordinary & np.array([c[0].fact in OF_VALUES for c in listed], bool)
         needed = np.array([fewest and max(fewest, self._beyond_luck(c)) for c in listed])
         while listed and most and len(self.chosen) < _MOST_CLAUSES:
             near_left, far_left = self.left()
@@ -143,7 +156,7 @@ class _Choice:
             )
             # Such conditions say where an error is large enough to see, and one says that well enough.
             is_useful &= ~is_of_values | (
-                (share >= 2 * _WORTH_STATING) & all(c[0].fact not in _OF_VALUES for c in self.chosen)
+                (share >= 2 * _WORTH_STATING) & all(c[0].fact not in OF_VALUES for c in self.chosen)
             )
             if not is_useful.any():
                 return
@@ -161,23 +174,42 @@ class _Choice:
                 del self.chosen[clause]
 
 
-def induced(shown: Columns, cleared: Columns, others: Columns, margin: int, *, effort: str) -> Conditions:
+def _was_tried(condition: Condition, cleared: Columns) -> bool:
+    """Whether the failure went in each dtype that a condition rules out. fp32 may stand for fp64."""
+    if condition.fact == "mixed":  # it takes a call that casts its parameters
+        return bool((cleared["all_half"] * cleared["has_weight"]).any())
+    if condition.fact not in OF_DTYPE:
+        return True
+    ruled_out = {name for name, facts in _IN_DTYPE.items() if not condition.holds(facts)}
+    return all(
+        np.logical_and.reduce([cleared[fact] == _IN_DTYPE[name][fact] for fact in OF_DTYPE]).any()
+        for name in (ruled_out - {"fp64"} if "fp32" in ruled_out else ruled_out)
+    )
+
+
+def induced(
+    shown: Columns, cleared: Columns, others: Columns, margin: int, *, effort: str, is_forward: bool = False
+) -> Conditions:
     """`cleared` are neighbours of `shown` on which the failure went, and `others` are the run's cases.
 
     Thresholds are `margin` times further out than any row of `shown`. With `effort="quick"` no clause has
     alternatives. With "guess", one needs no cleared neighbour yet, as it is about to be tested.
     """
+
+    def possible(clauses: Iterable[Clause]) -> Iterator[Clause]:
+        """The forward pass never sees dy."""
+        for clause in clauses:
+            if all(_was_tried(c, cleared) and not (is_forward and c.fact in OF_DY) for c in clause):
+                yield clause
+
     choice = _Choice(cleared, others, margin > 1)
-    # Without a call that casts its parameters, nothing says that they must be fp32.
-    has_cast = (cleared["all_half"] * cleared["has_weight"]).any()
-    choice.add(
-        ((condition,) for condition in true_of_all(shown, margin) if has_cast or condition.fact != "mixed"),
-        int(effort != "guess"),
-        _MOST_CLAUSES,
-    )
+    choice.add(possible((c,) for c in true_of_all(shown, margin)), int(effort != "guess"), _MOST_CLAUSES)
     if effort != "quick":
+        # Only now, since a multiple and a threshold may say the same more sharply.
+        uneven = (Condition(fact, NO_POWER, 2) for fact in SIZES)
+        choice.add(((c,) for c in uneven if c.holds(shown).all()), 1, 1)
         fewest = 0 if effort == "guess" else _FEWEST_FOR_ALTERNATIVES
-        choice.add(_alternatives(shown, margin), fewest, 1, _WORTH_ALTERNATIVES)
+        choice.add(possible(_alternatives(shown, margin)), fewest, 1, _WORTH_ALTERNATIVES)
     if effort != "guess":
         choice.drop_unconfirmed()
     order = [*FLAGS, *QUANTITIES]

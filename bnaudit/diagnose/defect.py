@@ -9,6 +9,7 @@ from bnaudit.diagnose.proof import Experiment, Proof
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.norms.outputs import GRADIENT_SUMS, STAGES
 from bnaudit.results import Measurement
+from bnaudit.results.call_facts import Facts
 from bnaudit.results.conditions import Conditions
 
 _OF_ONE_SUM = ("low_precision_accumulation", "serial_summation", "dropped_elements")
@@ -23,6 +24,8 @@ class Neighbourhood:
     cleared: tuple[Measurement, ...] = ()  # the failure went
     suspects: tuple[Symptom, ...] = ()  # they fail too, by this defect or another, and are not yet tested
     doubts: tuple[Symptom, ...] = ()  # its test failed on these, but a rounding error's may by luck
+    # Failing inputs, repeated along an axis, that still fail. Their values are not their recipes' own.
+    repeats: dict[Recipe, Facts] = field(default_factory=dict)
     effort: str = ""  # with which conditions are chosen: `quick`, then `guess`, then `final`
 
 

@@ -1,6 +1,7 @@
 """What an error looks like, for an engineer who has no cause to go on."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -8,15 +9,19 @@ from bnaudit.cases.case import Case
 from bnaudit.cases.recipe import TYPICAL_OFFSET, TYPICAL_SCALE
 from bnaudit.diagnose.causes import Kind
 from bnaudit.diagnose.formulas.steps import Inputs
-from bnaudit.diagnose.lab import Lab, Trial
+from bnaudit.diagnose.lab import Lab, Trial, as_rows
 from bnaudit.diagnose.symptom import Symptom
-from bnaudit.floats.arrays import Array, decode, encode, format_of
+from bnaudit.floats.arrays import Array, decode, encode, format_of, round_to, ulp
 from bnaudit.norms.ops import OPS
-from bnaudit.norms.outputs import GRADIENT_SUMS, RUNNING_STATISTICS
+from bnaudit.norms.outputs import GRADIENT_SUMS, OUTPUTS, RUNNING_STATISTICS
+from bnaudit.wording import abridged_list, digits
 
 _OFF_THE_LINE = 1.25  # allowances, since the fit is itself a little off
 _FAR_OFF = 8  # allowances
 _MOST_OF_A_TAIL, _MOST_BEHIND_A_RELU = 0.8, 0.3  # the rest may be right by chance
+_FEWEST_TO_FIT = 3  # wrong values, or any guess with a number in it would fit
+_NEAR = 2.0**-18  # a relative difference that a sound fp32 kernel may have
+_DENSE_IN_16_BITS = 256  # values: among more, nearly any 16-bit value is found by chance
 _NUDGE = 1 + 3 / 64  # changes every value's last digits, in any format, and little else
 _SAME_ERROR = 0.9  # a correlation. Rounding errors that start anew have about 0, and truncation 0.75
 
@@ -83,24 +88,76 @@ def wrong_tail(trial: Trial, output: str) -> tuple[str, Array]:
     return "", bad
 
 
-def pattern_of(lab: Lab, symptom: Symptom) -> str:
-    output, trial = symptom.output, lab.trial(symptom.recipe, symptom.output)
-    if not trial or symptom.is_non_finite:
-        return ""
-    tail, _ = wrong_tail(trial, output)
-    few = trial.around_worst(output)
-    error, exact = few.got(output) - few.exact(output), few.exact(output)
-    is_wrong = np.abs(error) > few.allowance(output)
-    unit = lab.op.unit
-    spread = f"every {unit} looked at" if is_wrong.any(1).all() else f"some {unit}s only"
-    words = [f"It is wrong in {tail or spread}"]
-    if output in ("y", "dx", "dz") and symptom.recipe.n > 4:
-        whole = f"as though each {unit} had another scale or shift"
-        words.append("in single elements" if scatter(few, output) else whole)
-    growth = np.sign(error * exact)[is_wrong]
+def _which(trial: Trial, output: str, is_wrong: Array) -> str:
+    if is_wrong.all():
+        return "every element"
+    if tail := wrong_tail(trial, output)[0]:
+        return tail
+    unit = OPS[trial.case.op].unit
+    rows, places = (np.flatnonzero(is_wrong.any(axis)) for axis in (1, 0))
+    is_mostly = is_wrong[np.ix_(rows, places)].mean() > _MOST_OF_A_TAIL  # so it is no matter of chance
+    if is_mostly and len(rows) < len(is_wrong):
+        noun = "element" if OUTPUTS[output].per_channel else unit
+        return f"{noun} {abridged_list([str(row) for row in rows])}, of {len(is_wrong):,}"
+    if is_mostly and len(places) < is_wrong.shape[1]:
+        return f"position {abridged_list([str(place) for place in places])} of each {unit}"
+    return f"{is_wrong.sum():,} of {is_wrong.size:,} elements"
+
+
+def _guesses(trial: Trial, output: str, is_wrong: Array) -> Iterator[tuple[str, Array | float]]:
+    """What the wrong values may be, each in words that follow "they"."""
+    exact, unit = trial.exact(output), OPS[trial.case.op].unit
+    got, right = trial.got(output)[is_wrong], exact[is_wrong]
+    yield "are 0", 0.0
+    for name, tensor in trial.case.tensors().items():
+        if (rows := as_rows(tensor, trial.case)).shape == exact.shape:
+            yield f"are the values that {name} had before the call", rows
+    if got.size < _FEWEST_TO_FIT:
+        return
+    yield f"are all {got[0]:.4g}", got[0]
+    factor, shift = got @ right / (right @ right), (got - right).mean()
+    yield f"are {factor:.2g} times the right values", float(f"{factor:.2g}") * exact
+    yield f"are {digits(factor, 1.0)} times the right values", factor * exact
+    yield f"are the right values plus {shift:.4g}", exact + shift
+    for axis, noun in enumerate((unit, "element")):
+        yield f"are the right values of the previous {noun}", np.roll(exact, 1, axis)
+        yield f"are the right values of the next {noun}", np.roll(exact, -1, axis)
+    yield f"are the right values of the first {unit}", exact[:1]
+    ordered = np.sort(exact, axis=None)
+    if trial.arrays[output].itemsize > 2 or exact.size < _DENSE_IN_16_BITS:
+        places = np.searchsorted((ordered[1:] + ordered[:-1]) / 2, trial.got(output))
+        yield "are the right values of other elements", ordered[places]
+
+
+def _how(trial: Trial, output: str, is_wrong: Array) -> str:
+    got, exact = trial.got(output), trial.exact(output)
+    if not np.isfinite(got[is_wrong]).all():
+        return "are NaN or inf" if not np.isfinite(got[is_wrong]).any() else "include NaN or inf"
+    error, rounding = np.abs(got - exact), ulp(got, format_of(trial.arrays[output]))
+    for words, guess in _guesses(trial, output, is_wrong):
+        tolerance = np.minimum(rounding + _NEAR * np.abs(exact).max(1, keepdims=True), error / 4)
+        if (np.abs(got - guess) <= tolerance)[is_wrong].all():
+            return words
+    unit = OPS[trial.case.op].unit
+    if output in ("y", "dx") and trial.case.n > 4 and not scatter(trial.around_worst(output), output):
+        return f"have a wrong scale or shift in each {unit}, as from a wrong sum or statistic"
+    growth = np.sign((got - exact) * exact)[is_wrong]
     if growth.size > 3 and abs(growth.mean()) == 1:
-        words.append(f"and always too {'large' if growth[0] > 0 else 'small'} in size")
-    return f"{', '.join(words)}."
+        return f"are all too {'far from' if growth[0] > 0 else 'near'} 0"
+    return f"are off by up to {error[is_wrong].max():.2g}"
+
+
+@np.errstate(all="ignore")
+def pattern_of(trial: Trial, output: str) -> str:
+    """Which elements are off, and how."""
+    got, exact = trial.got(output), trial.exact(output)
+    is_wrong = ~(np.abs(got - exact) <= trial.allowance(output))
+    is_wrong &= got != round_to(exact, format_of(trial.arrays[output]))  # a rightful inf
+    if not is_wrong.any():
+        return ""
+    return (
+        f"{output} is off in {_which(trial, output, is_wrong)}. Those values {_how(trial, output, is_wrong)}."
+    )
 
 
 def _nudged(case: Case) -> Case:

@@ -11,8 +11,10 @@ from bnaudit.diagnose.cluster_failures import Failure, clearest_first, cluster
 from bnaudit.diagnose.defect import Defect, Defects
 from bnaudit.diagnose.induce_conditions import challenge, induce, is_tested
 from bnaudit.diagnose.lab import Lab
+from bnaudit.diagnose.nondeterminism import nondeterminism
 from bnaudit.diagnose.prove_cause import confirm, prove, without_explained
 from bnaudit.diagnose.symptom import Symptom
+from bnaudit.diagnose.write_up.conventions import with_conventions_tried
 from bnaudit.diagnose.write_up.merging import Diagnosis
 from bnaudit.diagnose.write_up.root_cause import WriteUp
 from bnaudit.diagnose.write_up.signature_mismatch import of_mismatch
@@ -21,6 +23,8 @@ from bnaudit.inputs.presets import PRESETS
 from bnaudit.results import Measurement, PathInfo, RunData, Tally
 from bnaudit.results.call_facts import facts_of
 from bnaudit.results.tally import grouped
+from bnaudit.system.progress import Progress
+from bnaudit.wording import counted
 
 _UNEXPLAINED = 8  # of the experiments' own failures that meet no known conditions, so many are looked into
 _TIE_BREAKERS = 512  # of the run's cases, evenly spaced
@@ -28,7 +32,7 @@ _PROOFS_FOR_EACH_PATIENCE = 6  # bounds the work on a kernel whose every failure
 
 
 @dataclass(frozen=True)
-class Conclusions:
+class Diagnosed:
     diagnoses: list[Diagnosis]
     measurements: list[Measurement]  # of the experiments' calls, any that make a verdict worse
 
@@ -57,21 +61,25 @@ def _worse(failures: Sequence[Measurement], known: Sequence[Measurement]) -> lis
 class _Loop:
     """Takes one lab's failures through cluster, prove and induce, for as long as that finds anything new."""
 
-    def __init__(self, lab: Lab, cases: Columns) -> None:
-        self._lab, self._cases = lab, cases
+    def __init__(self, lab: Lab, cases: Columns, progress: Progress) -> None:
+        self._lab, self._cases, self._progress = lab, cases, progress
         self._patience = PRESETS[lab.plan.preset].patience
         self._proofs_left, self._fruitless = _PROOFS_FOR_EACH_PATIENCE * self._patience, 0
         self._given_up: set[Symptom] = set()
 
     def explain(self, failures: Sequence[Failure], defects: Defects) -> Defects:
         while True:
-            for failure in failures:
+            for done, failure in enumerate(failures):
                 while symptom := self._unaccounted(failure, defects):
+                    self._progress.detail(f"{counted(len(failures) - done, 'failing case')} left to explain")
                     defects = self._trace(symptom, defects)
             untested = [defect.number for defect in defects if not is_tested(defect)]
             if not untested:
                 return defects
             for number in untested:  # which may narrow their conditions, and so leave failures outside
+                self._progress.detail(
+                    f"testing when defect {untested.index(number) + 1} of {len(untested)} shows"
+                )
                 defects = challenge(self._lab, defects.by_number[number], defects, self._cases)
 
     def _unaccounted(self, failure: Failure, defects: Defects) -> Symptom | None:
@@ -106,15 +114,17 @@ class _Loop:
 
 
 @np.errstate(all="ignore")  # a faulty kernel's outputs may be anything
-def diagnose(executor: Executor, run: RunData, paths: Sequence[PathInfo]) -> Conclusions:
+def diagnose(executor: Executor, run: RunData, paths: Sequence[PathInfo], progress: Progress) -> Diagnosed:
     known = [m for path in paths for target in run.plan.targets(path) for m in run.counted(target)]
     if paths[0].signature_mismatch:
-        return Conclusions([of_mismatch(Lab(executor, paths, run.plan), known)] if known else [], [])
+        return Diagnosed([of_mismatch(Lab(executor, paths, run.plan), known)] if known else [], [])
     varies = any(not m.repeatable or m.fault == "second_call" for m in known)
     groups = grouped(sorted(paths, key=lambda path: path.fused), lambda path: path.fused)
     labs = [Lab(executor, group, run.plan, twice=varies) for group in groups.values()]
     # In an order of their own, so that it does not matter how the sweep's work was split.
     measured = sorted((m for m in known if not m.is_declined), key=lambda m: (m.path, repr(m.recipe)))
+    if varying := nondeterminism(labs, measured):
+        return Diagnosed([varying], [])
     cases = columns([facts_of(m.recipe, m.threads) for m in measured[:: len(measured) // _TIE_BREAKERS + 1]])
 
     def met(*among: Lab) -> list[Measurement]:
@@ -122,7 +132,10 @@ def diagnose(executor: Executor, run: RunData, paths: Sequence[PathInfo]) -> Con
 
     defects, failures, added = Defects(), dict[Lab, list[Failure]](), list[Measurement]()
     for lab in labs:
-        loop, failures[lab] = _Loop(lab, cases), clearest_first(m for m in measured if lab.runs(m.path))
+        loop, failures[lab] = (
+            _Loop(lab, cases, progress),
+            clearest_first(m for m in measured if lab.runs(m.path)),
+        )
         defects = loop.explain(failures[lab], defects)
         # The experiments may have met another defect.
         unexplained = [m for m in met(lab) if not defects.touching(m)]
@@ -135,5 +148,7 @@ def diagnose(executor: Executor, run: RunData, paths: Sequence[PathInfo]) -> Con
     for lab in labs:
         for defect, symptoms in assign(failures[lab], defects.of_paths(lab.path.fused)).items():
             assigned[defect] += symptoms
+    added += _worse(met(*labs), [*known, *added])
+    progress.detail("writing the examples and scripts")
     diagnoses = WriteUp(labs, defects, assigned).diagnoses()
-    return Conclusions(diagnoses, [*added, *_worse(met(*labs), [*known, *added])])
+    return Diagnosed(with_conventions_tried(labs[0], diagnoses, [*measured, *added]), added)

@@ -11,16 +11,19 @@ from bnaudit.diagnose.choosing_conditions import Columns, columns, holds, induce
 from bnaudit.diagnose.cluster_failures import is_of_like_size
 from bnaudit.diagnose.defect import Defect, Defects
 from bnaudit.diagnose.lab import CHEAP, Lab
-from bnaudit.diagnose.neighbours import neighbours
+from bnaudit.diagnose.neighbours import neighbours, repeated, repetitions
 from bnaudit.diagnose.prove_cause import proof_in
 from bnaudit.diagnose.symptom import ALIKE, CLEAR, Symptom
-from bnaudit.results.call_facts import Facts, facts_of
+from bnaudit.norms.outputs import BACKWARD
+from bnaudit.results.call_facts import OF_VALUES, SIZES, Facts, facts_of
 from bnaudit.results.conditions import Clause, Conditions
 
 _ROUNDS = 12  # of trying to break the conditions. Each halves the doubt about a threshold, or better
 _TRIES = 4  # in a round, for each condition
 _ANCHORS = 3  # the confirmed inputs that those tries start from
 _BUDGET = 1 << 27  # elements in all of one defect's neighbours: some seconds of a kernel on a CPU
+_OF_SHAPE = (*SIZES, "size_one_axis", "square")
+_SAME_SIZE = 4  # times: as far as repeating an input moves the ratio of the same defect
 _MARGIN = 2  # for a rounding error, which at a threshold passes the limit or not by luck
 
 
@@ -55,10 +58,15 @@ def challenge(lab: Lab, root: Defect, defects: Defects, cases: Columns) -> Defec
         for anchor in _anchors(lab, root):
             for clause in before.clauses:
                 root = search.tried(root, anchor, search.breaking_only(root, clause, anchor))
-        root = search.without_doubts(search.settled(root))
+        root = search.after_repeating(search.without_doubts(search.settled(root)))
         if root.conditions == before:
             break
-    return defects.with_defect(search.settled(_noting(root, effort="final")))
+    root = search.settled(_noting(root, effort="final"))
+    for _ in range(_ROUNDS):
+        before, root = root.conditions, search.after_repeating(root)
+        if root.conditions == before:
+            break
+    return defects.with_defect(root)
 
 
 def _noting(defect: Defect, **changes: Any) -> Defect:
@@ -84,7 +92,8 @@ class _Search:
 
     def shown(self, root: Defect) -> dict[Recipe, Facts]:
         family = [root, *self.defects.family_of(root)[1:]]
-        return {s.recipe: s.facts for defect in family for s in (*defect.confirmed, *defect.attributed)}
+        own = {s.recipe: s.facts for defect in family for s in (*defect.confirmed, *defect.attributed)}
+        return root.neighbourhood.repeats | own
 
     def chosen(self, root: Defect) -> Defect:
         """With the conditions that best fit what is known so far."""
@@ -92,7 +101,8 @@ class _Search:
         shown = columns(list(known.values()))
         cleared = columns([facts_of(m.recipe, m.threads) for m in near.cleared if m.recipe not in known])
         margin = _MARGIN if root.proof.kind == "precision" else 1
-        found = induced(shown, cleared, self.cases, margin, effort=near.effort).clauses
+        is_forward = bool(root.example.output) and root.example.output not in BACKWARD
+        found = induced(shown, cleared, self.cases, margin, effort=near.effort, is_forward=is_forward).clauses
         left = np.logical_and.reduce(
             [np.ones(len(self.cases["n"]), bool), *(holds(c, self.cases) for c in found)]
         )
@@ -152,6 +162,30 @@ class _Search:
                 root = root.blamed_for(doubt)
                 root = root if root.applies(doubt.measurement) else self.chosen(root)
         return _noting(root, doubts=())
+
+    def after_repeating(self, root: Defect) -> Defect:
+        """Fresh values may pass by luck at another size. So the failing ones are repeated past each bound."""
+        on_shape = Conditions(
+            tuple(c for c in root.conditions.clauses if any(x.fact in _OF_SHAPE for x in c))
+        )
+        found = dict(root.neighbourhood.repeats)
+        for anchor in _anchors(self.lab, root) if on_shape.clauses else ():
+            own_values = {fact: anchor.facts[fact] for fact in OF_VALUES}
+            for series in repetitions(self.lab, anchor.recipe):
+                facts = {r: facts_of(r, anchor.measurement.threads) | own_values for r in series}
+                beyond = [recipe for recipe in series if not on_shape.hold(facts[recipe])]
+                for recipe in dict.fromkeys((*beyond[:1], *beyond[-1:])):
+                    seen = anchor.seen_in(repeated(self.lab, anchor.recipe, recipe))
+                    if not seen or not 1 / _SAME_SIZE < seen.capped_ratio / anchor.capped_ratio < _SAME_SIZE:
+                        break
+                    found[recipe] = facts[recipe]
+        new = [facts for recipe, facts in found.items() if recipe not in root.neighbourhood.repeats]
+        if not new:
+            return root
+        # The neighbours that passed beyond these bounds owe it to their values, and would mislead.
+        refuted = Conditions(tuple(c for c in on_shape.clauses if not all(map(Conditions((c,)).hold, new))))
+        cleared = tuple(filter(refuted.hold_for, root.neighbourhood.cleared))
+        return self.chosen(_noting(root, repeats=found, cleared=cleared))
 
     def breaking_only(self, root: Defect, clause: Clause, anchor: Symptom) -> list[Recipe]:
         """Fresh inputs that meet every condition but this one, from both ends of what it leaves out."""

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from bnaudit.cases.recipe import (
     ALL_STRIDES,
@@ -17,8 +20,10 @@ from bnaudit.diagnose.lab import CHEAP, Lab, with_row_count
 from bnaudit.inputs.grid import fitted, largest_offset_exponent, scales
 from bnaudit.inputs.shapes import Shape
 from bnaudit.norms.ops import split
+from bnaudit.results import Measurement
 
 _EDGES = (2, 3, *(size + step for size in (1 << e for e in range(2, 18)) for step in (-1, 0, 1)))
+_LARGEST_REPEAT = 16 * CHEAP  # elements: past any neighbour of a small input
 _FIRST_EDGES = (4, 32, 257, 4096, 8193)  # of n: enough to show which way it matters
 
 
@@ -130,3 +135,33 @@ def _neighbours(lab: Lab, own: Recipe, is_thorough: bool) -> list[Recipe]:
     recipes = dict.fromkeys(lab.plan.with_its_threads(fitted(recipe)) for recipe in changed)
     usable = (r for r in recipes if r != own and r.n > 1 and r.range in COUNTED_RANGES)
     return [recipe for recipe in usable if lab.can_run(recipe) and lab.is_quick(recipe)]
+
+
+def repetitions(lab: Lab, own: Recipe) -> Iterator[list[Recipe]]:
+    """For each axis, the input with that axis 2, 4, 8 and more times as long. Groups may grow or multiply."""
+    factors = [1 << e for e in range(1, (_LARGEST_REPEAT // own.elements).bit_length())]
+    for axis, size in enumerate(own.shape):
+        series = [own.but(shape=_resized(own.shape, axis, size * factor)) for factor in factors]
+        yield [recipe for recipe in series if lab.can_run(recipe)]
+        if own.groups and axis == 1:
+            yield [r.but(groups=own.groups * r.channels // size) for r in series if lab.can_run(r)]
+
+
+def repeated(lab: Lab, own: Recipe, larger: Recipe) -> Measurement | None:
+    """One of `repetitions`, on the very values of `own`. Each mean and variance stays as it was."""
+
+    def measured() -> Measurement | None:
+        case = lab.values(own)
+        axis = next(axis for axis, size in enumerate(own.shape) if size != larger.shape[axis])
+        size, places = own.shape[axis], np.arange(larger.shape[axis])
+        index = places % size if larger.groups > own.groups else places * size // len(places)
+        is_of_parameters = axis == lab.op.axis % len(own.shape)
+        tensors = {
+            name: tensor.take(index, axis if tensor.ndim > 1 else 0)
+            for name, tensor in case.tensors().items()
+            if tensor.ndim > 1 or is_of_parameters
+        }
+        seen = lab.observe([larger], values=replace(case.with_tensors(tensors), groups=larger.groups))
+        return seen[0].measurement if seen else None
+
+    return lab.once(("repeated", own, larger), measured)

@@ -9,6 +9,7 @@ from bnaudit.diagnose.formulas.variant import Variant
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.results.conditions import Clause
+from bnaudit.results.declarations import Options
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Proof:
     kind: Kind | None = None
     scope: tuple[Clause, ...] = ()  # conditions by which the mechanism is defined
     formula: Variant | None = None  # that reproduces the defect
+    convention: Options = ()  # of bnaudit.kernel, under which it is no defect
+    pattern: str = ""  # which elements are off, and how, where the cause does not say
     is_overflow: bool = False  # so no slight error can be its doing
     largest_error: float = 0.0  # relative, where the experiment measured that
     output: str = ""  # of an unexplained error: the one that it was first seen in,
@@ -71,10 +74,8 @@ class Experiment:
 
 
 def _completed(proof: Proof, lab: Lab) -> Proof:
-    cause, unit = CAUSES[proof.cause], lab.op.unit
+    cause = CAUSES[proof.cause]
+    title, remedy = cause.worded(lab.op, proof.stage)
     return replace(
-        proof,
-        title=proof.title or cause.title.format(unit=unit),
-        remedy=proof.remedy or cause.remedy.format(unit=unit),
-        kind=proof.kind or cause.kind,
+        proof, title=proof.title or title, remedy=proof.remedy or remedy, kind=proof.kind or cause.kind
     )

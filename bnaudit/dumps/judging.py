@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,12 @@ import numpy as np
 
 from bnaudit.cases.case import Conventions
 from bnaudit.cases.recipe import Recipe, Strides
+from bnaudit.diagnose.error_pattern import pattern_of
+from bnaudit.diagnose.lab import Trial
 from bnaudit.dumps import names, reading
 from bnaudit.dumps.foreign_keys import doubtful_settings, without_foreign
 from bnaudit.dumps.hints import UNMASKING, hints
+from bnaudit.dumps.judgement import Judgement
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.dumps.to_case import AssembledCall, assemble, is_torch, to_array
 from bnaudit.dumps.unused_keys import Unread, absent_outputs, ask_about_dy
@@ -25,103 +28,16 @@ from bnaudit.measure.row_scorer import scorer_for
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import BACKWARD, GRADIENT_OF, OUTPUTS, RUNNING_STATISTICS
 from bnaudit.norms.tensor_names import SETTINGS, recognise
-from bnaudit.results import LIMIT, OutputError, PathInfo, Plan, worst_verdict
+from bnaudit.results import Measurement, OutputError, PathInfo, Plan, worst_verdict
 from bnaudit.results.case_errors import CaseErrors, CoarseError
 from bnaudit.results.coverage import Coverage
-from bnaudit.results.measurement import FAULTS, why_inconclusive
-from bnaudit.results.strictness import SOUND_BY_RATIO, Strictness
+from bnaudit.results.measurement import why_inconclusive
+from bnaudit.results.strictness import Strictness
 from bnaudit.system.machine import keeping_subnormals, usable_cores
-from bnaudit.wording import joined, number, relative
+from bnaudit.wording import joined
 
 _KEYS_SHOWN = 12
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """What `bnaudit.check` found. It is true if the check passed, so `assert bnaudit.check(...)` works.
-
-    verdict: sound, lossy or wrong, at the standard limit of 32; or inconclusive, and `reason` says why.
-    worst_ratio: None where no element was finite.
-    passed: whether every output is free of faults and within the caller's own `limit` and `max_ulp`.
-    outputs: each output's ratio, verdict, worst element and plain error figures.
-    hints: settings under which a failing output would be sound.
-    coverage: what was judged, and what a whole batch norm has besides.
-    """
-
-    verdict: str
-    worst_ratio: float | None
-    passed: bool
-    limit: float | None
-    outputs: dict[str, OutputError] = field(repr=False)
-    call: dict[str, Any] = field(repr=False)  # the call as it was understood
-    hints: tuple[str, ...] = ()
-    ignored: tuple[str, ...] = field(default=(), repr=False)  # keys and files that played no part
-    coverage: Coverage = field(default_factory=Coverage, repr=False)
-    max_ulp: float | None = None
-    reason: str = ""
-
-    @property
-    def outcome(self) -> str:
-        return "pass" if self.passed else "inconclusive" if self.reason else "fail"
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    def to_json(self) -> dict[str, Any]:
-        outputs = {name: error.fields() for name, error in self.outputs.items()}
-        return asdict(self) | {
-            "outcome": self.outcome,
-            "outputs": outputs,
-            "coverage": self.coverage.to_json(),
-        }
-
-    def describe_call(self) -> str:
-        call, op = self.call, OPS[self.call["op"]]
-        words = [
-            op.title,
-            f"{call['dtype']} x of shape {call['shape']}",
-            *([f"channel axis {call['channel_axis']}"] if op.has_channels else []),
-            *([f"{call['groups']} groups"] if call["groups"] else []),
-            *(["training" if call["training"] else "eval"] if op.has_running else []),
-            f"eps {call['eps']:g}",
-            *([f"momentum {call['momentum']:g}"] if self.outputs.keys() & RUNNING_STATISTICS else []),
-            *(["ReLU"] if call["relu"] else []),
-        ]
-        return ", ".join(words)
-
-    def describe_outcome(self) -> str:
-        """Empty at the standard limit, where the verdict says it."""
-        if self.reason:
-            return f"This call cannot show whether the kernel is right: {self.reason}. Check another."
-        if (self.limit, self.max_ulp) == (LIMIT, None):
-            return ""
-        limits = Strictness(limit=self.limit, max_ulp=self.max_ulp).describe_limits()
-        limits = limits.removeprefix("a ratio of ") if self.max_ulp is None else limits
-        is_by_ulps = self.limit is None and self.verdict == "sound" and not self.passed
-        why = f", though it is {SOUND_BY_RATIO}" if is_by_ulps else ""
-        return f"{'Passes' if self.passed else 'Fails'} at your limit of {limits}{why}."
-
-    def __str__(self) -> str:
-        lines = [f"{self.verdict}: {self.describe_call()}"]
-        for name, error in self.outputs.items():
-            lost = f"relative error {describe_relative(error)}, ratio {error.ratio:.3g}"
-            if self.max_ulp is not None:
-                lost += f", up to {number(error.max_ulp)} ULPs"
-            lines.append(f"  {name}: {error.verdict}, {lost}; {describe_worst(error)}")
-        lines += [f"  {at_limit}"] if (at_limit := self.describe_outcome()) else []
-        lines += [f"  covers {self.coverage.scope}"] if self.coverage.shortfall else []
-        return "\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)])
-
-
-def describe_relative(error: OutputError) -> str:
-    return relative(error.relative if error.has_finite else None)
-
-
-def describe_worst(error: OutputError) -> str:
-    if not error.index:
-        return FAULTS.get(error.fault, "unchanged")
-    got = "NaN or inf" if error.got is None else f"{error.got:.9g}"
-    return f"{got} for {error.exact:.9g} at {list(error.index)}"
+_MOST_FOR_A_PATTERN = 1 << 18  # elements, since that takes whole tensors in float64
 
 
 def named_arrays(
@@ -188,13 +104,27 @@ def _coverage(call: AssembledCall, errors: Mapping[str, OutputError]) -> Coverag
         source = OUTPUTS[name].input if OUTPUTS[name].input in given else "x"
         own, its = format_of(call.outputs[name]), format_of(given[source])
         if own.unit_roundoff > max(its.unit_roundoff, case.format.unit_roundoff):
-            coarser.append(f"{name} is judged only as {own.name}, though {source} is {its.name}")
+            coarser.append(f"{its.name} accuracy of {name} (it is {own.name}, though {source} is {its.name})")
     unjudged = [name for name in call.outputs if name not in errors and case.n > 1]
     return replace(
         coverage,
         outputs=tuple(errors),
         gaps=(*coverage.gaps, *coarser),
-        narrowed=(f"{joined(unjudged)} not judged",) if unjudged else (),
+        narrowed=(joined(unjudged),) if unjudged else (),
+    )
+
+
+def _pattern(call: AssembledCall, settings: CallSettings, errors: dict[str, OutputError]) -> str:
+    """That of the first output to go wrong."""
+    failing = sorted((n for n, e in errors.items() if e.exceeds() and e.index), key=lambda n: OUTPUTS[n].step)
+    if not failing or call.case.x.size > _MOST_FOR_A_PATTERN or "y" not in errors:
+        return ""
+    arrays = {name: call.outputs[name] for name, error in errors.items() if error.index}
+    measurement = Measurement("", Recipe(), "wrong", errors)
+    return (
+        pattern_of(Trial(call.case, settings.conventions, measurement, arrays), failing[0])
+        if "y" in arrays
+        else ""
     )
 
 
@@ -276,6 +206,7 @@ def _judge(
             "keys": {name: group[0] for name, group in found.items()},
         },
         hints=hinted,
+        pattern=_pattern(call, settings, errors),
         coverage=_coverage(call, errors),
         ignored=tuple(key for key in (*keys, *(unread.files if unread else ())) if key not in used),
     )

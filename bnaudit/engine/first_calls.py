@@ -4,20 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from bnaudit.cases.case import Conventions
 from bnaudit.cases.recipe import LAYOUTS, Recipe, Strides
 from bnaudit.executor import Call, Executor, Job, Observation
 from bnaudit.inputs.grid import GridPoint, plain_shape
 from bnaudit.norms.ops import OPS
 from bnaudit.results import Measurement, PathInfo, Plan
 from bnaudit.results.declarations import NO_GRADIENT, Options, spelled
-from bnaudit.results.tally import grouped
 from bnaudit.wording import joined
 
 _RANKS_BY_PREFERENCE = (4, 3, 5, 2)
 _LAST_AXIS: Options = (("channel_axis", -1),)
 _AXIS_1: Options = (("channel_axis", 1),)
-_OF_RUNNING: Options = (("biased_running_var", True), ("momentum", "old"))
 _SAFE_ON_ANY_AXIS = (3, 4, 4, 4, 4)  # a compiled kernel that takes another axis for C stays in bounds
 
 
@@ -68,11 +65,6 @@ class _Caller:
         op = OPS[plan.op]
         self.other_axis = _LAST_AXIS if op.has_channels else _AXIS_1
         self._ways_of_calling = ("arrays", "numpy"), *self.other_axis, (op.fusion, True)
-        names = ["saves_variance", "one_plus_weight", "rounds_before_weight"]
-        if path.fused:
-            names.append("rounds_sum")
-        allowed = tuple((name, True) for name in names if op.allows(name))
-        self._conventions = (*_OF_RUNNING, *allowed) if op.has_running else allowed
 
     def observe(self, cases: Sequence[tuple[str, Recipe]]) -> list[Observation]:
         seen: list[Observation] = []
@@ -108,36 +100,9 @@ class _Caller:
                 running.append(tuple(option for option in options if option not in self.other_axis))
         return next(iter(running), ())
 
-    def fixing_errors(self, failures: Sequence[Measurement]) -> Options:
-        is_gross = any(map(_has_no_usable_y, failures))
-        candidates = [self.other_axis] if is_gross else []
-        if not is_gross or OPS[self._plan.op].allows("one_plus_weight"):  # no other convention ruins y
-            candidates += _subsets(self._conventions)
-        for options in candidates:
-            measured = self.under(options, failures)
-            if (
-                measured
-                and not any(m.exceeds() for m in measured)
-                and self._has_bits_of(options, failures[0])
-            ):
-                return options
-        return ()
-
-    def _has_bits_of(self, options: Options, failure: Measurement) -> bool:
-        """A rounding is advised only if the kernel does round so, since declaring it widens the allowance."""
-        if "rounds_before_weight" not in dict(options):
-            return True
-        from bnaudit.inputs.expansion import expand_values, with_residual
-        from bnaudit.measure.plain import is_rounded_before_weight
-
-        recipe = failure.recipe.but(weights="normal")
-        job = Job((Call(self._path.name, recipe),), self._plan.threads, "diagnosis", keep_outputs=True)
-        y = next((seen.arrays.get("y") for seen in self._executor.observe(job)), None)
-        declared = {name: True for name, _ in options if hasattr(Conventions, name)}
-        conventions = Conventions(**{**self._path.conventions, **declared})
-        case = expand_values(recipe)
-        case = conventions.as_received(with_residual(case, recipe) if self._path.fused else case)
-        return y is not None and is_rounded_before_weight(case, conventions, y)
+    def is_right_on_other_axis(self, failures: Sequence[Measurement]) -> bool:
+        measured = self.under(self.other_axis, failures)
+        return bool(measured) and not any(m.exceeds(outputs=["y"]) for m in measured)
 
 
 def _mismatch(caller: _Caller, seen: Sequence[Observation]) -> str:
@@ -182,19 +147,10 @@ def first_calls(executor: Executor, path: PathInfo, plan: Plan, points: Sequence
     if mismatch := _mismatch(caller, seen):
         return FirstCalls(path.but(signature_mismatch=mismatch), tuple(failures))
     crashes = tuple(m for m in failures if m.verdict == "crashed")
-    groups = list(grouped((m for m in failures if m.outputs), lambda m: m.target).values())
-    # In 16 bits other losses may hide what a convention explains, but a declared rounding shows only there.
-    if not OPS[plan.op].allows("rounds_before_weight"):
-        groups = groups[:1]
-    fixed = ((group, caller.fixing_errors(group)) for group in groups)
-    wrong, options = max(fixed, key=lambda pair: len(pair[1]), default=([], ()))
     if changed := [name for name in ("x", "z", "dy") if any(name in o.changed for o in seen)]:
         declaration = spelled((("overwrites", ",".join(changed)),))
         advice = f"{path.name}: the call changed {joined(changed)}. If that is meant, declare {declaration}."
-    if not options:
-        return FirstCalls(path, crashes, refusals, advice)
-    outputs = joined(
-        list(dict.fromkeys(n for m in wrong for n, error in m.outputs.items() if error.exceeds()))
-    )
-    advice = f"{path.name}: on the plainest input, the error in {outputs} vanishes with {spelled(options)}."
-    return FirstCalls(path, crashes, refusals, f"{advice} Declare that, if it is meant.")
+    wrong = [m for m in failures if m.outputs and _has_no_usable_y(m)]
+    if wrong and caller.is_right_on_other_axis([m for m in wrong if m.target == wrong[0].target]):
+        advice = f"{path.name}: y is right with {spelled(caller.other_axis)}. Declare that, if it is meant."
+    return FirstCalls(path, crashes, refusals, advice)

@@ -22,6 +22,7 @@ from bnaudit.system.progress import Progress
 
 T = TypeVar("T")
 Answer = TypeVar("Answer")
+GRID, SEARCH, WORKLOADS, DIAGNOSIS = "hard inputs", "searching for worse", "real networks", "finding causes"
 _REPEAT_EVERY = 3  # state that one call leaves to the next shows on most inputs
 
 
@@ -97,7 +98,7 @@ class RunBuilder:
             if missing := tuple(call for call in calls if call not in done):
                 twice = point.series == "narrow" or point.recipes[0].seed % _REPEAT_EVERY == 0
                 jobs.append(Job(missing, self._plan.threads, "grid", point.series, twice=twice))
-        for measurements in self._each("grid", self._executor.measure, jobs):
+        for measurements in self._each(GRID, self._executor.measure, jobs):
             self._add(measurements)
 
     def measure_steps(self) -> bool:
@@ -131,7 +132,7 @@ class RunBuilder:
                 return job, self._executor.measure(job)
 
         crowded = []
-        for job, measurements in self._each("steps", task, jobs):
+        for job, measurements in self._each("real layers with harder values", task, jobs):
             if self._executor.slots > 1 and any(m.message == DEVICE_FULL for m in measurements):
                 crowded.append(job)  # the other workers may have filled the card, so it runs again alone
             else:
@@ -158,22 +159,22 @@ class RunBuilder:
             return climb(self._executor, paths, self._plan, *kind, self._preset.search_examples)
 
         kinds = [(dtype, params) for dtype in self._plan.dtypes for params in self._plan.params_for(dtype)]
-        for measurements, tried in self._each("search", task, self._share(kinds)):
+        for measurements, tried in self._each(SEARCH, task, self._share(kinds)):
             self._add(measurements)
             self._change(searched=self._run.searched + tried)
 
     def diagnose(self) -> None:
-        from bnaudit.diagnose.implementation import Conclusions, diagnose, implementations
+        from bnaudit.diagnose.implementation import Diagnosed, diagnose, implementations
 
         run = self.run
 
-        def task(paths: list[PathInfo]) -> Conclusions:
-            return diagnose(self._executor, run, paths)
+        def task(paths: list[PathInfo]) -> Diagnosed:
+            return diagnose(self._executor, run, paths, self._progress)
 
         def failing(paths: list[PathInfo]) -> int:
             return sum(m.exceeds() for p in paths for t in run.plan.targets(p) for m in run.by_target[t])
 
-        answers = list(self._each("diagnosis", task, sorted(implementations(run), key=failing, reverse=True)))
+        answers = list(self._each(DIAGNOSIS, task, sorted(implementations(run), key=failing, reverse=True)))
         self._add([m for answer in answers for m in answer.measurements])
         filing = filed([found for answer in answers for found in answer.diagnoses])
         self._change(**filing._asdict())
@@ -196,7 +197,7 @@ class RunBuilder:
         for m in {(m.recipe, m.threads): m for m in earlier if m.recipe.values != TRAINED}.values():
             jobs.append(self._timed(m.series, ((path, m.recipe, m.threads) for path in self._paths)))
         jobs = [job for job in self._share(jobs) if job.calls and self._fits(job)]
-        for measurements in self._progress.track("workloads", map(self._executor.measure, jobs), len(jobs)):
+        for measurements in self._progress.track(WORKLOADS, map(self._executor.measure, jobs), len(jobs)):
             self._add(measurements)
 
     def _layer_calls(self, values: Recipe, counts: Sequence[int]) -> Iterator[tuple[PathInfo, Recipe, int]]:
@@ -227,6 +228,6 @@ class RunBuilder:
     def spot_check(self) -> None:
         from bnaudit.measure.spot_check import spot_check
 
-        self._progress.start("spot check")
+        self._progress.start("checking the reference")
         measured = [m for m in self._measurements if m.outputs] or self._measurements[:1]
         self._change(spot_check=spot_check((m.recipe for m in measured), self._preset.spot_checks))

@@ -4,19 +4,19 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bnaudit.conclusion.outcome import Outcome
+from bnaudit.conclusion.record import Conclusion
+from bnaudit.conclusion.screen import screen
 from bnaudit.engine.first_calls import first_calls
 from bnaudit.engine.stages import RunBuilder
 from bnaudit.executor import open_executor
-from bnaudit.gate.compare.comparison import replay_command, selector_for
 from bnaudit.gate.gated_path import is_glob, named
 from bnaudit.gate.options import applies, plan_for
 from bnaudit.inputs.grid import grid
 from bnaudit.results import RunData
-from bnaudit.results.case_errors import CaseErrors
-from bnaudit.results.pass_or_fail import Outcome
 from bnaudit.results.strictness import Strictness
 from bnaudit.system.progress import Progress
-from bnaudit.wording import joined, number, printable
+from bnaudit.wording import joined, printable
 
 
 def assert_accurate(
@@ -85,10 +85,12 @@ def assert_accurate(
         builder = RunBuilder(RunData(plan, paths, tuple(targets)), executor, None, Progress())
         builder.take(tried)
         builder.measure_grid(points)
+        if Outcome(replace(builder.run, complete=True), strictness).rejected:
+            builder.diagnose()
         builder.advise()
         run = replace(builder.run, complete=True)
-    if failures := Outcome(run, strictness).failures:
-        raise AssertionError(printable("\n".join([*failures, *run.remarks, *_examples(run, strictness)])))
+    if (conclusion := Conclusion.of(run, strictness)).outcome != "pass":
+        raise AssertionError(screen(conclusion))
     if scopes := _scopes(run):
         message = printable("\n".join(scopes))
         try:
@@ -104,35 +106,4 @@ def _scopes(run: RunData) -> list[str]:
         measured = list(dict.fromkeys(r.dtype for r in run.results if r.path == path.name and r.cases))
         if others := [dtype for dtype in run.plan.dtypes if measured and dtype not in measured]:
             lines.append(f"{path.name}: passes in {joined(measured)}; not run in {joined(others, 'or')}")
-    return lines
-
-
-def _examples(run: RunData, strictness: Strictness) -> list[str]:
-    """The worst failing case and the smallest."""
-    failing = [m for m in run.measurements if strictness.rejects_call(m)]
-    if not failing:
-        return []
-    worst = max(failing, key=strictness.severity)
-    smallest = min(failing, key=lambda m: m.recipe.elements)
-    lines = []
-    for label, m in [("worst", worst), ("smallest", smallest)][
-        : 1 + (smallest.recipe.elements < worst.recipe.elements)
-    ]:
-        entry = CaseErrors.of(m)
-        lines.append(f"{label}: {m.path}, {m.recipe.describe()}")
-        if m.fault or not m.outputs:
-            lines += [f"  {line}" for line in f"{entry}: {m.message}".splitlines()]
-        for name in strictness.outputs:
-            if name in m.outputs and strictness.rejects(m.outputs[name]):
-                figure = replace(entry.figures[name], ratio=m.outputs[name].ratio)
-                ulps = (
-                    f", up to {number(m.outputs[name].max_ulp)} ULPs"
-                    if strictness.max_ulp is not None
-                    else ""
-                )
-                # The element on record is the worst by the ratio, which need not be the one over in ULPs.
-                detail = figure.detail if strictness.max_ulp is None or m.outputs[name].exceeds() else ""
-                lines.append(f"  {name}: {figure}{f' ({detail})' if detail else ''}{ulps}")
-        if selector := selector_for(run.path_info(m.path)):
-            lines.append(f"  replay: {replay_command(selector, m.recipe, m.threads)}")
     return lines

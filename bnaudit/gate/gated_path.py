@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from bnaudit.cases.recipe import Recipe
+from bnaudit.conclusion.defects import Defect
 from bnaudit.engine.first_calls import FirstCalls, first_calls
+from bnaudit.engine.stages import RunBuilder
 from bnaudit.executor import Call, Job, Supervisor, open_executor
-from bnaudit.gate.compare.comparison import merged
+from bnaudit.gate.compare.comparison import Comparison, defects_behind, merged
 from bnaudit.inputs.grid import grid
 from bnaudit.paths import matching
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.user import given_kernel
-from bnaudit.results import PathInfo, Plan
+from bnaudit.results import PathInfo, Plan, RunData
 from bnaudit.results.case_errors import CaseErrors
 from bnaudit.results.plan import Environment
+from bnaudit.results.regression import WORSE
+from bnaudit.system.progress import Progress
 
 
 def is_glob(kernel: object) -> bool:
@@ -38,6 +42,16 @@ class GatedPath:
         calls = tuple(Call(self.info.name, recipe) for recipe in recipes if self.info.accepts(recipe))
         entries = {m.recipe: CaseErrors.of(m) for m in self.executor.measure(Job(calls, threads))}
         return entries | {r: CaseErrors.undeclared(self.info, r) for r in recipes if not self.info.accepts(r)}
+
+    def defects(self, comparison: Comparison, plan: Plan) -> tuple[Defect, ...]:
+        """The causes of the cases that got worse."""
+        recipes = [changes[0].recipe for changes in comparison.cases(WORSE)]
+        calls = tuple(Call(self.info.name, recipe) for recipe in recipes if self.info.accepts(recipe))
+        worse = comparison.worse_parts(self.executor.measure(Job(calls, plan.threads)))
+        run = RunData(plan, (self.info,), tuple(plan.targets(self.info)), tuple(worse))
+        builder = RunBuilder(run, self.executor, None, Progress())
+        builder.diagnose()
+        return defects_behind(builder.run, worse)
 
     def first_calls(self, plan: Plan) -> FirstCalls:
         return first_calls(self.executor, self.info, plan, grid(plan) if self.info.is_kernel else ())

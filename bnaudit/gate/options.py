@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.engine.request import SweepRequest
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.file import LARGEST_CASE
@@ -12,8 +11,8 @@ from bnaudit.results import PathInfo, Plan
 
 
 def plan_for(preset: str = "quick", **chosen: Any) -> Plan:
-    """The keywords are those of `bnaudit.sweep`. The extreme range counts only when it is named."""
-    plan = SweepRequest(preset=preset, **chosen).plan(Plan(ranges=COUNTED_RANGES))
+    """The keywords are those of `bnaudit.sweep`."""
+    plan = SweepRequest(preset=preset, **chosen).plan()
     for shape in plan.shapes:
         if math.prod(shape) > LARGEST_CASE:
             raise InputError(f"the shape {shape} is past the limit of {LARGEST_CASE:,} elements")

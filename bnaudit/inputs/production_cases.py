@@ -11,7 +11,6 @@ from typing import TypeVar
 from bnaudit.cases.recipe import (
     ALL_STRIDES,
     AUTOGRAD_MODES,
-    CHANNEL_SLICES,
     DENSE_LAYOUTS,
     FREEZABLE,
     PLAIN_SHAPE,
@@ -20,6 +19,7 @@ from bnaudit.cases.recipe import (
     StorageOffsets,
     Strides,
 )
+from bnaudit.cases.strides import CHANNEL_SLICES
 from bnaudit.inputs import picking, shapes
 from bnaudit.inputs.presets import Preset
 from bnaudit.inputs.shapes import Shape

@@ -76,6 +76,7 @@ def output_error(row: Array, shape: tuple[int, ...], name: str) -> OutputError:
         ratio=ratio if rounded_ratio <= LIMIT < ratio else rounded_ratio,  # a failure stays over the limit
         fault="non_finite" if non_finite else "",
         size_ulps=size_ulps,
+        share=_figures(counts[tally.SHARE])[0] if ratio > LIMIT else 0.0,
         elements=math.prod(shape),
         non_finite=non_finite,
         overflowed=int(counts[tally.OVERFLOWED]),

@@ -133,6 +133,9 @@ class Scorer:
             return "shape"
         # Some keep the residual stream in fp32.
         any_format |= name == "x_plus_z" and array.dtype == self._case.format.accumulator.long_name
+        # What is rounded before the weight is not cast again, so it is promoted to the weight's dtype.
+        if name == "y" and self._conventions.rounds_before_weight and self._case.weight is not None:
+            any_format |= array.dtype == self._case.weight.dtype
         if not is_float(array) or not (any_format or model is None or array.dtype == model.dtype):
             return "dtype"
         if name in RUNNING_STATISTICS and not self._case.training and model is not None:

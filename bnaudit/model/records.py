@@ -47,9 +47,10 @@ class KernelError:
         return is_visible(self.verdict, self.size_ulps)
 
     @property
-    def harm(self) -> tuple[bool, Severity]:
+    def harm(self) -> tuple[bool, int, bool, float, float]:
         """A sort key, where larger is worse. What shows in the format leads, as only that harms a model."""
-        return self.is_visible, Severity.of(self.verdict, self.non_finite, self.ratio)
+        rank, is_fault, ratio = Severity.of(self.verdict, self.non_finite, self.ratio)
+        return self.is_visible, rank, is_fault, self.size_ulps, ratio
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from bnaudit.cases.case import Case
 from bnaudit.errors import InputError, unknown
 from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.paths import builtin
-from bnaudit.paths.base import FATAL_IN_TORCH, KernelPath, Siblings
+from bnaudit.paths.base import FATAL_IN_TORCH, KernelPath
 from bnaudit.paths.builtin.torch_cpu import TORCH_CPU
 from bnaudit.paths.user import load_kernel, path_of
 
@@ -50,10 +50,6 @@ def _from_entry_point(entry: EntryPoint) -> KernelPath:
 
         return KernelPath(entry.name, refuse, why_unavailable=lambda dtype: reason)
     return replace(path, name=entry.name, summary=f"from {entry.module}", source="")
-
-
-def siblings_of(name: str) -> Siblings:
-    return built_in()[name].siblings if name in built_in() else Siblings()
 
 
 def guarded(path: KernelPath, op: str) -> KernelPath:

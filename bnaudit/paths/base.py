@@ -22,12 +22,11 @@ FATAL_IN_TORCH = ("group_norm",)
 
 
 @dataclass(frozen=True)
-class Siblings:
-    """The paths that differ from one by a single choice, so that the report can say what that costs."""
+class Alternative:
+    """Another path that a caller can choose with one setting. It may be the way to avoid a defect."""
 
-    channels_last: str = ""  # the same kernel on channels-last tensors, where that is another path
-    persistent: str = ""  # the same call in cuDNN's persistent mode
-    without_add_relu: str = ""  # the batch norm alone, where the add and the ReLU are separate operators
+    path: str
+    words: str
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,8 @@ class KernelPath:
     conventions: Conventions = field(default_factory=Conventions)
     why_unavailable: Callable[[str], str | None] = _always_available  # given a dtype: the reason and the fix
     libraries: Callable[[], dict[str, str]] = dict  # versions and hardware; asked for only if it is available
-    siblings: Siblings = field(default_factory=Siblings)
+    title: str = ""  # its name in a sentence
+    alternative: Alternative | None = None
     compiles: bool = False  # each new shape is costly, so it gets few shapes and many values
     on_request: bool = False  # runs only when --path names it
     isolated: bool = False  # can take its process down, so it runs in a worker even from Python

@@ -1,6 +1,5 @@
 """Changes that a caller can make to a call's arguments. The line that is tried is the line in the script."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,9 +32,7 @@ class Change:
 
         before = tensors_of(case)
         names: dict[str, Any] = {**dict.fromkeys(INPUTS), **before, "momentum": case.momentum, "torch": torch}
-        start = time.perf_counter()
         exec(self.torch_code(OPS[case.op]), names)
-        seconds = time.perf_counter() - start
         after = {name: names[name] for name in INPUTS if names[name] is not None}
         arrays: dict[str, Any] = {name: to_numpy(tensor) for name, tensor in after.items()}
         offsets = {name: start for name, tensor in after.items() if (start := tensor.storage_offset())}
@@ -45,7 +42,6 @@ class Change:
                 case, **arrays, storage_offsets=offsets, momentum=names["momentum"], frozen=frozen, layout=""
             )
         )
-        start = time.perf_counter()
         restored = {name: array for name, array in outputs.arrays.items() if name in SAVED_STATISTICS}
         for name, array in outputs.arrays.items():
             if (like := before.get(model := OUTPUTS[name].input)) is not None:
@@ -57,8 +53,7 @@ class Change:
                 ):
                     array = to_numpy(tensor.to(like.dtype).reshape(like.shape))
                 restored[name] = array
-        seconds += time.perf_counter() - start
-        return replace(outputs, arrays=restored, seconds=outputs.seconds and outputs.seconds + seconds)
+        return replace(outputs, arrays=restored)
 
 
 def _each(names: str, expression: str) -> str:
@@ -70,7 +65,7 @@ def _each(names: str, expression: str) -> str:
 
 def _widened(dtype: str, long_name: str) -> Change:
     return Change(
-        f"Widen x and the parameters to {dtype}, and round the results back",
+        f"Run the layer in {dtype}, and cast the results back",
         _each(f"x, dy, z, {_VECTORS}", f"t.to(torch.{long_name})"),
         f'dtype = parameter_dtype = "{long_name}"',
         dtype=dtype,
@@ -90,16 +85,17 @@ CHANGES = {
     ),
     "contiguous x": Change("Call .contiguous() on x", "x = x.contiguous()", layout="contiguous"),
     "contiguous dy": Change(
-        "Call .contiguous() on dy, as with y.register_hook(torch.Tensor.contiguous)",
+        "Make dy contiguous, with y.register_hook(torch.Tensor.contiguous)",
         _each("dy", "t.contiguous()"),
         layout="contiguous",
     ),
     "contiguous": Change(
-        "Call .contiguous() on x and on dy", _each("x, dy", "t.contiguous()"), layout="contiguous"
+        "Call .contiguous() on x, and y.register_hook(torch.Tensor.contiguous) for dy",
+        _each("x, dy", "t.contiguous()"),
+        layout="contiguous",
     ),
     "copies": Change(
-        "Copy x, and any dy, with .clone(memory_format=torch.contiguous_format), which also resets the "
-        "strides of size-1 axes and the storage offset",
+        "Copy x and dy with .clone(memory_format=torch.contiguous_format)",
         _each("x, dy, z", _COPY),
         layout="contiguous",
     ),
@@ -114,14 +110,14 @@ CHANGES = {
         layout="channels_last",
     ),
     "fp32 parameters": Change(
-        "Pass fp32 parameters, with a weight of ones where there is none",
+        "Keep the parameters in fp32 (if there are none, pass an fp32 weight of ones)",
         f"{_each(_VECTORS, 't.float()')}\n"
         "if weight is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))",
         'parameter_dtype = "float32"',
         needs_channels=True,
     ),
     "fp32 weights": Change(
-        "Pass fp32 parameters", _each(_VECTORS, "t.float()"), 'parameter_dtype = "float32"'
+        "Keep the parameters in fp32", _each(_VECTORS, "t.float()"), 'parameter_dtype = "float32"'
     ),
     "other momentum": Change("Pass 1 - momentum", "momentum = 1 - momentum", "momentum = 1 - momentum"),
     "every gradient": Change(

@@ -2,56 +2,73 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
-from functools import partial
+from pathlib import Path
 
-from bnaudit.cases.recipe import COUNTED_RANGES
-from bnaudit.report import charts, overview, trend
-from bnaudit.report.causes import is_counted
-from bnaudit.report.cells import EVERY_OUTPUT, outputs_in
-from bnaudit.report.detail import Detail, workload_details
-from bnaudit.report.maps import HeatMap, magnitude_map, offset_maps
+from bnaudit.cases.recipe import RANGES
+from bnaudit.conclusion import advice, phrases
+from bnaudit.conclusion.bug_report import bug_report
+from bnaudit.conclusion.path_names import title_of
+from bnaudit.conclusion.record import Conclusion
+from bnaudit.report import charts, trend
+from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
+from bnaudit.report.detail import Detail
+from bnaudit.report.maps import offset_maps
 from bnaudit.report.page import render
 from bnaudit.report.speed import timing_tables
 from bnaudit.report.statistics import BIN_LABELS, PERCENTILES
+from bnaudit.report.stepped_layers import step_tables
 from bnaudit.results import RunData
-from bnaudit.results.bug_report import bug_report
-from bnaudit.results.measurement import FAULTS
 from bnaudit.results.regression import Rule
-from bnaudit.results.root_causes import SAME_AS_TORCH
+
+
+def notebook_display(run: RunData) -> str:
+    return render("notebook.html", run=run, conclusion=Conclusion.of(run), phrases=phrases, advice=advice)
 
 
 def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
     run = runs[-1]
     outputs = [EVERY_OUTPUT, *outputs_in(run.measurements)]
-    details = [Detail.of(r, run.by_target[r.target]) for r in run.results if run.by_target[r.target]]
+    details = [Detail.of(run, result) for result in run.results if run.by_target[result.target]]
     return render(
         "report.html",
-        **overview.first_screen(run),
+        run=run,
+        conclusion=Conclusion.of(run),
+        phrases=phrases,
+        advice=advice,
+        title_of=title_of,
         series=_series(runs, names) if len(runs) > 1 else None,
-        environment=overview.environment(run),
-        bug_report=bug_report,
-        counted_findings=[finding for finding in run.findings if is_counted(finding)],
-        SAME_AS_TORCH=SAME_AS_TORCH,
+        environment=environment(run),
+        bug_reports={
+            root.id: (Path(root.bug_report).name, bug_report(run, root)) for root in run.root_causes
+        },
+        script_data=_script_data(run),
         outputs=outputs,
         offset_maps=offset_maps(run, outputs),
-        magnitude_maps=_magnitude_maps(run, outputs),
-        timing_tables=timing_tables(run),
-        workload_details=workload_details(run),
-        script_data=_script_data(run),
+        # A CPU's calls are timed too few times to tell paths apart.
+        timing_tables=timing_tables(run)
+        if any(run.path_info(d.result.path).accelerated for d in details)
+        else [],
+        step_tables=list(step_tables(run)),
         details=details,
         growth_charts=charts.growth_charts(run),
         terms_charts=charts.terms_charts(run),
-        rival_growth_charts=charts.rival_growth_charts(run),
         anchors={detail.result.target: f"path-{i}" for i, detail in enumerate(details, 1)},
-        narrow_misses=partial(overview.narrow_misses, run),
-        is_counted=is_counted,
-        cases_with_verdict=overview.cases_with_verdict,
         rule=Rule(),
-        COUNTED_RANGES=COUNTED_RANGES,
-        FAULTS=FAULTS,
+        Cell=Cell,
+        HERE=Path(),
+        RANGES=RANGES,
         BIN_LABELS=BIN_LABELS,
         PERCENTILES=PERCENTILES,
     )
+
+
+def environment(run: RunData) -> dict[str, str]:
+    """Every recorded fact. One that differs between workers or paths has all its values."""
+    values: dict[str, dict[str, None]] = {}
+    for facts in (*run.environments.values(), *(path.libraries for path in run.paths)):
+        for name, value in facts.items():
+            values.setdefault(name, {})[str(value)] = None
+    return {name: "; ".join(seen) for name, seen in values.items()}
 
 
 def _script_data(run: RunData) -> dict[str, str]:
@@ -60,20 +77,11 @@ def _script_data(run: RunData) -> dict[str, str]:
     return {name: b64encode(content).decode() for name, content in files.items() if content}
 
 
-def _magnitude_maps(run: RunData, outputs: Sequence[str]) -> dict[str, dict[str, HeatMap]]:
-    """The maps over magnitude: by dtype, since each has its own range, and then by output."""
-    maps = {}
-    for dtype in run.plan.dtypes:
-        rows = {target: group for target, group in run.by_target.items() if target.dtype == dtype}
-        maps[dtype] = {output: magnitude_map(rows, output) for output in outputs}
-    return {dtype: own for dtype, own in maps.items() if own[EVERY_OUTPUT]}
-
-
 def _series(runs: Sequence[RunData], names: Sequence[str]) -> dict[str, object]:
     history = trend.history(runs)
     facts = [
         {
-            **overview.environment(run),
+            **environment(run),
             "preset": run.plan.preset,
             "seed": str(run.plan.seed),
             "threads": str(run.plan.threads),

@@ -22,7 +22,7 @@ def log_axis(ax: Axes, values: Sequence[float], label: str) -> Callable[[float],
     low, high = min(shown) / 1.6, max(shown) * (1.6 if max(values) < math.inf else 10)
     ax.set(yscale="log", ylim=(low / 1.1, high * 1.1), ylabel=label)
     ax.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 200 * low else (1, 2, 5), numticks=8))
-    ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value).replace(".0e", "e")))
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
     ax.yaxis.set_minor_locator(NullLocator())
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return lambda value: min(max(value, low), high)

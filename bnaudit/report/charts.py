@@ -6,10 +6,9 @@ from functools import partial
 
 from markupsafe import Markup
 
-from bnaudit.norms.outputs import OUTPUT_NAMES
 from bnaudit.report import plots
 from bnaudit.report.embedding import SIZE, embed, new_figure, styled
-from bnaudit.report.maps import growth, growth_with_terms, worst_growth
+from bnaudit.report.maps import growth, growth_with_terms
 from bnaudit.report.trend import mean_bits
 from bnaudit.results import RunData, Target
 
@@ -19,38 +18,16 @@ _HALF_WIDTH_LETTERS = 25
 
 
 def growth_charts(run: RunData) -> dict[Target, Markup]:
-    """Each target's chart of error against n. One frame serves all, which keeps their scales equal."""
+    """Each target's chart of error against n, all on the same scales."""
     curves = {target: own for target, group in run.by_target.items() if (own := growth(group))}
-    if not curves:
-        return {}
     sizes = [n for own in curves.values() for curve in own.values() for n in curve]
-    outputs = [name for name in OUTPUT_NAMES if any(name in own for own in curves.values())]
-    with styled():
-        figure = new_figure(fit=False)
-        figure.subplots_adjust(_LEFT / SIZE[0], _BOTTOM / SIZE[1], 0.69, 1 - _TOP / SIZE[1])
-        ax = figure.add_subplot()
-        plots.growth_frame(ax, sizes, outputs)
-        drawn = {}
-        for target, own in curves.items():
-            artists = plots.growth_curves(ax, own)
-            drawn[target] = embed(figure, f"The ratio against n by {' '.join(target)}")
-            for artist in artists:
-                artist.remove()
-        return drawn
-
-
-def rival_growth_charts(run: RunData) -> dict[Target, Markup]:
-    """For each dtype, its paths on one chart. A path that is alone has its own chart already."""
     drawn = {}
-    for dtype in run.plan.dtypes:
-        params = run.plan.params_for(dtype)[:1]
-        own = {t: group for t, group in run.by_target.items() if t.dtype == dtype and t.params in params}
-        curves = {target.path: curve for target, curve in worst_growth(own).items()}
-        if len(curves) > 1:
-            draw = partial(plots.rival_growth, curves=curves)
-            drawn[next(iter(own)).kind] = _legend_below(
-                draw, f"The ratio against n in {dtype}", list(curves), more=3
-            )
+    with styled():
+        for target, own in curves.items():
+            figure = new_figure(fit=False)
+            figure.subplots_adjust(_LEFT / SIZE[0], _BOTTOM / SIZE[1], 0.69, 1 - _TOP / SIZE[1])
+            plots.growth(figure.add_subplot(), sizes, own)
+            drawn[target] = embed(figure, f"The ratio against n by {' '.join(target)}")
     return drawn
 
 

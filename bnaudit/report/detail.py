@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bnaudit.cases.recipe import RANGES
-from bnaudit.report.cells import Cell, outputs_in
-from bnaudit.report.grades import row_name
-from bnaudit.report.maps import on_grid
+from bnaudit.conclusion.common_cases import on_grid
+from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
+from bnaudit.report.maps import HeatMap, magnitude_map
 from bnaudit.report.statistics import ErrorStatistics, error_statistics
 from bnaudit.results import Measurement, Result, RunData
 from bnaudit.results.tally import grouped
-from bnaudit.results.workloads import Grading, WorkloadResult
+from bnaudit.results.workloads import WorkloadResult
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,12 @@ class Detail:
     crashes: Sequence[tuple[Measurement, int]]  # the smallest case of each kind, and the number of cases
     declines: Sequence[tuple[str, int]]
     unrepeatable: int
+    by_magnitude: dict[str, HeatMap]  # by output
+    workloads: Sequence[tuple[str, WorkloadResult]]  # each with one layout's measurements
 
     @classmethod
-    def of(cls, result: Result, measurements: Sequence[Measurement]) -> "Detail":
+    def of(cls, run: RunData, result: Result) -> "Detail":
+        target, measurements = result.target, run.by_target[result.target]
         ranges = grouped(measurements, lambda m: m.recipe.range)
         crashes = grouped((m for m in measurements if m.verdict == "crashed"), lambda m: m.reason)
         return cls(
@@ -47,28 +50,15 @@ class Detail:
             ],
             Counter(m.reason for m in measurements if m.verdict == "unsupported").most_common(),
             sum(not m.repeatable for m in measurements),
+            {
+                name: magnitude_map({target: measurements}, name)
+                for name in (EVERY_OUTPUT, *outputs_in(measurements))
+            },
+            [
+                (layout, replace(workload, by_layout={layout: workload.by_layout[layout]}, measurements=own))
+                for workload in run.workloads
+                if workload.target == target
+                for layout, own in grouped(workload.measurements, lambda m: m.recipe.layout).items()
+                if layout in workload.by_layout
+            ],
         )
-
-
-@dataclass(frozen=True)
-class WorkloadDetail:
-    """One path's result on a workload, in one layout and on one thread count."""
-
-    result: WorkloadResult  # with this layout's measurements alone
-    name: str
-    grading: Grading
-
-
-def workload_details(run: RunData) -> dict[str, list[WorkloadDetail]]:
-    """By workload."""
-    details = [
-        WorkloadDetail(
-            replace(result, measurements=[m for m in result.measurements if m.recipe.layout == layout]),
-            row_name(run, result.path, layout),
-            grading,
-        )
-        for result in run.workloads
-        for layout, grading in result.by_layout.items()
-        if layout
-    ]
-    return grouped(details, lambda detail: detail.result.name)

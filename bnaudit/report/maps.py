@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
+from bnaudit.conclusion.common_cases import on_grid, shared
 from bnaudit.inputs.other_ops import TERMS
 from bnaudit.norms.outputs import GRADIENT_SUMS
 from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
-from bnaudit.report.common_cases import shared
 from bnaudit.results import Measurement, RunData, Target
 from bnaudit.results.tally import grouped
 from bnaudit.wording import compact, number
@@ -18,23 +17,9 @@ class HeatMap:
     rows: Sequence[object]  # text, or targets
     columns: Sequence[str]
     cells: Sequence[Sequence[Cell | None]]
-    extreme: Sequence[bool] = ()  # for each column: it lies outside the ranges that count
-
-    def spans(self) -> list[tuple[bool, int]]:
-        """Runs of neighbouring columns: whether they are extreme, and how many."""
-        return [(extreme, len(list(columns))) for extreme, columns in groupby(self.extreme)]
 
     def __bool__(self) -> bool:
         return any(cell for row in self.cells for cell in row)
-
-
-def on_grid(measurements: Sequence[Measurement], series: str = "") -> list[Measurement]:
-    """The grid's cases that ran. The search's lean toward failure, so they make no statistics."""
-    return [
-        m
-        for m in measurements
-        if m.stage == "grid" and m.verdict != "unsupported" and series in ("", m.series)
-    ]
 
 
 def offset_maps(run: RunData, outputs: Sequence[str]) -> dict[Target, dict[str, HeatMap]]:
@@ -62,10 +47,6 @@ def magnitude_map(rows: Mapping[Target, Sequence[Measurement]], output: str) -> 
         list(at),
         [number(scale) for scale in scales],
         [[Cell.over(at[row].get(scale, []), output) for scale in scales] for row in at],
-        [
-            any(m.recipe.range == "extreme" for by_scale in at.values() for m in by_scale.get(scale, ()))
-            for scale in scales
-        ],
     )
 
 

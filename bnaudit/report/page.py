@@ -3,9 +3,12 @@
 A page's template extends `base.html`, and may import `parts.html`. Every value is escaped.
 """
 
+import math
+import re
 from functools import cache
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from bnaudit import wording
 from bnaudit.norms.ops import OPS
@@ -13,9 +16,18 @@ from bnaudit.report import palette
 from bnaudit.results import LIMIT
 from bnaudit.system.version import __version__
 
+_BREAKABLE_NUMBER = re.compile(r"(?<![\w.])-?[\d.]+e-\d+|(?<![\w.])-\d[\d.]*")
+
+
+def prose(text: str) -> Markup:
+    """Text in which no line ends inside a number, as a browser would let it after the sign of 2.8e-7."""
+    return Markup(_BREAKABLE_NUMBER.sub(r'<span class="figure">\g<0></span>', str(escape(text))))
+
+
 _FILTERS = (
+    prose, math.log10,
     wording.number, wording.compact, wording.percent, wording.capped, wording.relative, wording.digits,
-    wording.duration, wording.power_of_two, wording.raised, wording.moment, wording.counted,
+    wording.duration, wording.moment, wording.counted,
     wording.gist, wording.abridged, wording.dimensions, palette.heat,
 )  # fmt: skip
 

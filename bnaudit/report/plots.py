@@ -32,19 +32,17 @@ def title(ax: Axes, text: str) -> None:
 
 def heat_map(ax: Axes, data: HeatMap, across: str, down: str) -> None:
     ax.imshow(
-        [[to_rgb(LIGHT[loss.fill if loss else "paper"]) for loss in row] for row in data.cells], aspect="auto"
+        [[to_rgb(LIGHT[f"heat{loss.level}" if loss else "paper"]) for loss in row] for row in data.cells],
+        aspect="auto",
     )
     for y, row in enumerate(data.cells):
         for x, loss in enumerate(row):
             if loss:
-                ax.text(x, y, loss.label(), ha="center", va="center", fontsize=8, color=LIGHT[loss.ink])
-    starred = {x for x, extreme in enumerate(data.extreme) if extreme}
-    ax.set_xticks(
-        range(len(data.columns)),
-        [name + ("*" if x in starred else "") for x, name in enumerate(data.columns)],
-    )
+                ink = LIGHT["paper" if loss.level > 3 else "ink"]
+                ax.text(x, y, loss.label(), ha="center", va="center", fontsize=8, color=ink)
+    ax.set_xticks(range(len(data.columns)), data.columns)
     ax.set_yticks(range(len(data.rows)), [printable(str(name)) for name in data.rows], parse_math=False)
-    ax.set(xlabel=across + (" (* extreme: does not count)" if starred else ""), ylabel=down)
+    ax.set(xlabel=across, ylabel=down)
     ax.set_xticks([x + 0.5 for x in range(len(data.columns) - 1)], minor=True)
     ax.set_yticks([y + 0.5 for y in range(len(data.rows) - 1)], minor=True)
     ax.grid(visible=False)
@@ -87,10 +85,11 @@ def _growth_axes(ax: Axes, sizes: Sequence[int]) -> dict[str, Artist]:
     return slopes | band
 
 
-def growth_frame(ax: Axes, sizes: Sequence[int], outputs: Sequence[str]) -> None:
-    """The axes, the legend and the two slopes, which every path's curves share."""
+def growth(ax: Axes, sizes: Sequence[int], curves: Mapping[str, Mapping[int, Cell]]) -> None:
+    """One path's outputs, on an axis that spans `sizes`."""
     guides = _growth_axes(ax, sizes)
-    legend(ax, {**{name: Line2D([], [], **_series(OUTPUT_NAMES.index(name))) for name in outputs}, **guides})
+    lines = {output: _curve(ax, curve, OUTPUT_NAMES.index(output)) for output, curve in curves.items()}
+    legend(ax, {**lines, **guides})
 
 
 def rival_growth(
@@ -104,10 +103,6 @@ def rival_growth(
 
 def _curve(ax: Axes, losses: Mapping[int, Cell], series: int) -> Line2D:
     return ax.plot(list(losses), [loss.height for loss in losses.values()], **_series(series))[0]
-
-
-def growth_curves(ax: Axes, curves: Mapping[str, Mapping[int, Cell]]) -> list[Line2D]:
-    return [_curve(ax, curve, OUTPUT_NAMES.index(output)) for output, curve in curves.items()]
 
 
 def ulp_histogram(ax: Axes, statistics: ErrorStatistics) -> None:

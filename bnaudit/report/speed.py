@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from bnaudit.conclusion.common_cases import Name, shared
+from bnaudit.conclusion.path_names import title_of
 from bnaudit.report.cells import Cell
-from bnaudit.report.common_cases import Name, shared
-from bnaudit.report.grades import has_gradients, row_name
 from bnaudit.results import Measurement, RunData, Target
 from bnaudit.results.tally import grouped
 
@@ -35,15 +35,12 @@ class TimingTable:
     paths: Sequence[TimedPath]
 
 
-def timings(groups: Mapping[Name, Sequence[Measurement]], *, backward: bool) -> dict[Name, dict[int, Timing]]:
-    """Each group's times on the layers that all ran with these passes. One that ran none is left out."""
-    return {name: _by_threads(own) for name, own in _on_shared_layers(groups, backward).items()}
-
-
 def _on_shared_layers(
     groups: Mapping[Name, Sequence[Measurement]], backward: bool
 ) -> dict[Name, list[Measurement]]:
-    timed = {n: [m for m in own if m.seconds and has_gradients(m) == backward] for n, own in groups.items()}
+    timed = {
+        n: [m for m in own if m.seconds and ("dx" in m.outputs) == backward] for n, own in groups.items()
+    }
     timed = {name: own for name, own in timed.items() if own}
     # A path that ran on fewer thread counts, as a GPU's does, must not take them from the others.
     result: dict[Name, list[Measurement]] = {name: [] for name in timed}
@@ -89,5 +86,5 @@ def timing_tables(run: RunData) -> list[TimingTable]:
 
 
 def _timed_path(run: RunData, target: Target, layout: str, measurements: Sequence[Measurement]) -> TimedPath:
-    name = row_name(run, target.path, layout) + (", cast" if target.chosen_params == "cast" else "")
+    name = title_of(run, target.path, layout) + (", cast" if target.chosen_params == "cast" else "")
     return TimedPath(target, name, run.path_info(target.path).fused, _by_threads(measurements))

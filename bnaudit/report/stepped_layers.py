@@ -1,16 +1,25 @@
 """The workloads' layers with their values stepped up: where each accelerated path gives way."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from bnaudit.conclusion.path_names import title_of
 from bnaudit.inputs.workloads import STEPS, step_name, steps_from, values_of
-from bnaudit.report.choices import PERSISTENT, Cost, pairs_for
-from bnaudit.report.grades import GradeGroup, GradeRow
-from bnaudit.report.recommendation import Sentence
-from bnaudit.results import RunData, Target
+from bnaudit.results import Measurement, RunData, Target
 from bnaudit.results.tally import grouped
-from bnaudit.results.workloads import graded
-from bnaudit.wording import counted
+from bnaudit.results.workloads import Grading, graded
+
+
+class Step(NamedTuple):
+    grading: Grading
+    inaccurate: int  # layers
+    ran: int
+
+    @classmethod
+    def of(cls, measurements: Sequence[Measurement]) -> "Step":
+        ran = [m for m in measurements if not m.is_declined]
+        return cls(graded(ran or measurements), sum(graded([m]).grade != "accurate" for m in ran), len(ran))
 
 
 @dataclass(frozen=True)
@@ -20,47 +29,18 @@ class StepTable:
     kind: Target
     steps: Sequence[str]
     layers: Sequence[tuple[int, ...]]
-    rows: Sequence[GradeRow]  # with a step wherever such a row has a workload
-
-    @staticmethod
-    def counts(row: GradeRow, step: str) -> tuple[int, int]:
-        """The layers that are not accurate, and those that ran."""
-        ran = [m for m in row.measurements if m.series == step and not m.is_declined]
-        return sum(graded([m]).grade != "accurate" for m in ran), len(ran)
+    rows: dict[tuple[Target, str], dict[str, Step]]  # by target and title, and then by step
 
 
-def step_tables(run: RunData, grades: Sequence[GradeGroup]) -> list[StepTable]:
-    tables = []
-    for group in grades:
-        rows = [row for row in map(_by_step, group.rows) if row.measurements]
-        if recipes := [m.recipe for row in rows for m in row.measurements]:
-            layer = values_of(
-                run.plan.workloads[0], recipes[0].shape, group.kind.dtype, group.kind.params, run.plan
-            )
-            steps = [
-                name for name in map(step_name, steps_from(layer)) if any(name in row.cells for row in rows)
-            ]
-            tables.append(StepTable(group.kind, steps, sorted({recipe.shape for recipe in recipes}), rows))
-    return tables
-
-
-def _by_step(row: GradeRow) -> GradeRow:
-    steps = [m.but(series=step_name(m.recipe)) for m in row.all_cases if m.series == STEPS]
-    cells = {
-        step: graded([m for m in own if not m.is_declined] or own)
-        for step, own in grouped(steps, lambda m: m.series).items()
-    }
-    return replace(row, cells=cells, measurements=steps)
-
-
-def about_persistent_mode(tables: Sequence[StepTable]) -> Iterator[Sentence]:
-    """Whether it gives way sooner than spatial mode, on the same bits."""
-    for table in tables:
-        for first, second in pairs_for(PERSISTENT, table.rows):
-            ran = {m.recipe.shape for m in second.measurements if not m.is_declined}
-            if cost := Cost.of(first, second):
-                said = f"{cost.describe_error()} in {table.kind.dtype}: {second.name} against {first.name}"
-                scope = f"on the {counted(len(ran), 'layer')} of {len(table.layers)} where it is not declined"
-                yield Sentence(
-                    "With offsets and magnitudes stepped up, persistent mode", f"gives {said}, {scope}."
-                )
+def step_tables(run: RunData) -> Iterator[StepTable]:
+    stepped = [m for target in run.targets for m in run.counted(target) if m.series == STEPS]
+    for kind, own in grouped(stepped, lambda m: m.target.kind).items():
+        rows = {
+            key: {step: Step.of(at) for step, at in grouped(row, lambda m: step_name(m.recipe)).items()}
+            for key, row in grouped(own, lambda m: (m.target, title_of(run, m.path, m.recipe.layout))).items()
+        }
+        layer = values_of(run.plan.workloads[0], own[0].recipe.shape, kind.dtype, kind.params, run.plan)
+        steps = [
+            name for name in map(step_name, steps_from(layer)) if any(name in row for row in rows.values())
+        ]
+        yield StepTable(kind, steps, sorted({m.recipe.shape for m in own}), rows)

@@ -25,16 +25,17 @@ class Flag(NamedTuple):
 
 
 # Sizes, which have thresholds and divisors, and then other quantities, which have thresholds.
-SIZES = {"n": "n", "C": "C", "N": "N", "HW": "H·W", "W": "W", "elements": "x.numel()"}
+# In their words and the flags', {n} and {unit} are the op's.
+SIZES = {"n": "{n}", "C": "C", "N": "N", "HW": "H·W", "W": "W", "elements": "x.numel()"}
 # Each is 0 for an op that does not have it.
 SIZES |= {"rows": "the number of rows", "NHW": "N·H·W", "groups": "the number of groups", "K": "C/groups"}
 QUANTITIES = {
     **SIZES,
-    "rank": "the rank",
+    "rank": "x.ndim",
     "threads": "the thread count",
     "offset": "|mean|/std",
-    "largest_std": "the largest std",
-    "smallest_std": "the smallest std",
+    "largest_std": "some {unit}'s std",
+    "smallest_std": "the smallest std of a {unit}",
     "largest_x": "the largest |x|",
     "largest_dy": "the largest |dy|",
     "eps": "eps",
@@ -43,7 +44,7 @@ QUANTITIES = {
 LAYOUT_FLAGS = {
     "x_contiguous": Flag("x is contiguous", "x is not contiguous"),
     "x_channels_last": Flag("x is channels-last"),
-    "channels_innermost": Flag("x is channels-last or H·W = 1", "x is not channels-last, and H·W > 1"),
+    "channels_innermost": Flag("x is channels-last or H·W = 1", "H·W > 1 and x is not channels-last"),
     "x_like_channels_last": Flag("no axis of x has a smaller stride than C, as in channels-last"),
     "x_dense": Flag("x is contiguous or channels-last", "x is neither contiguous nor channels-last"),
     "dy_contiguous": Flag("dy is contiguous", "dy is not contiguous"),
@@ -53,23 +54,18 @@ LAYOUT_FLAGS = {
         "x and dy are both contiguous or both channels-last",
         "x and dy are not both contiguous or both channels-last",
     ),
-    "one_memory_format": Flag(
-        "", "x and dy do not have the same dense strides (contiguous, or at rank 4 or 5 channels-last)"
-    ),
+    "one_memory_format": Flag("", "x and dy are not both contiguous or both 4D or 5D channels-last"),
     "same_strides": Flag("x and dy have the same strides", "x and dy have different strides"),
 }
 # Of two that tell the same cases apart, the earlier is chosen.
 FLAGS = {
     "training": Flag("it is training", "it is in eval mode"),
-    "half": Flag("x is 16-bit"),
-    "fp16": Flag("x is fp16"),
-    "bf16": Flag("x is bf16"),
+    "half": Flag("x is 16-bit", "x is not 16-bit"),
+    "fp16": Flag("x is fp16", "x is not fp16"),
+    "bf16": Flag("x is bf16", "x is not bf16"),
     "fp32": Flag("x is fp32"),
-    "all_half": Flag(
-        "x is 16-bit and no parameter is fp32 (they are cast too, or the call is without parameters or "
-        "running statistics)"
-    ),
-    "mixed": Flag("x is 16-bit beside fp32 parameters"),
+    "all_half": Flag("x is 16-bit and there are no fp32 parameters"),
+    "mixed": Flag("x is 16-bit and the parameters are fp32"),
     "has_weight": Flag("there is a weight", "there is no weight"),
     "has_running": Flag("there are running statistics", "there are no running statistics"),
     "negative_weight": Flag("a weight is negative"),
@@ -84,11 +80,10 @@ FLAGS = {
     "strided_running": Flag("the running statistics are not contiguous"),
     "strided_vectors": Flag("the parameters or the running statistics are not contiguous"),
     "size_one_axis": Flag("x has an axis of size 1"),
-    "power_of_two": Flag("", "n is not a power of two"),
     "square": Flag("", "H ≠ W"),
-    "x_offset": Flag("x starts inside its storage"),
-    "dy_offset": Flag("dy starts inside its storage"),
-    "any_offset": Flag("a tensor starts inside its storage"),
+    "x_offset": Flag("x.storage_offset() > 0"),
+    "dy_offset": Flag("dy.storage_offset() > 0"),
+    "any_offset": Flag("a tensor has a storage offset"),
     "x_unaligned": Flag(f"x is not aligned to {_VECTOR_BYTES} bytes"),
     "any_unaligned": Flag(f"a tensor is not aligned to {_VECTOR_BYTES} bytes"),
     "frozen_x": Flag("x needs no gradient"),
@@ -97,10 +92,16 @@ FLAGS = {
     "fixed_weight": Flag("the weight is absent or needs no gradient"),
     "fixed_parameter": Flag("the weight or the bias is absent or needs no gradient"),
     "no_autograd": Flag("autograd is off"),
-    "outlier_first": Flag("a channel starts with an outlier"),
+    "outlier_first": Flag("a {unit} starts with an outlier"),
     "usual_eps": Flag("", "eps is not 1e-5"),
     "usual_momentum": Flag("", "momentum is not 0.1"),
 }
+OF_VALUES = ("offset", "largest_std", "smallest_std", "largest_x", "largest_dy")
+OF_DTYPE = ("half", "fp16", "bf16", "fp32")
+OF_DY = (
+    "dy_contiguous", "dy_channels_last", "dy_dense", "dy_expanded", "dy_offset", "largest_dy",
+    "one_dense_layout", "one_memory_format", "same_strides",
+)  # fmt: skip
 
 
 def _of_values(recipe: Recipe) -> Facts:
@@ -194,8 +195,6 @@ def facts_of(recipe: Recipe, threads: int) -> Facts:
         "rank": len(shape),
         "size_one_axis": 1 in shape,
         "square": len(shape) < 4 or not OPS[recipe.op].has_channels or shape[-1] == shape[-2],
-        "power_of_two": OPS[recipe.op].spans_batch
-        or recipe.n.bit_count() == 1,  # no batch norm has needed it
         "threads": threads,
         "training": recipe.training,
         "half": is_half,

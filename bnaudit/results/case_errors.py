@@ -9,7 +9,7 @@ from bnaudit.cases.recipe import Recipe
 from bnaudit.results import LIMIT, Measurement, OutputError, PathInfo, Severity
 from bnaudit.results.measurement import FAULTS
 from bnaudit.results.severity import WRONG_SHARE
-from bnaudit.wording import digits, number
+from bnaudit.wording import digits, number, relative
 
 MEASURED, DECLINED, CRASHED = "measured", "declined", "crashed"
 _THREE_DIGITS_UP = Context(prec=3, rounding=ROUND_CEILING)
@@ -33,6 +33,11 @@ class CoarseError:
     @classmethod
     def of(cls, error: OutputError) -> "CoarseError":
         return cls(coarse(error.ratio), error.fault, error.non_finite, error)
+
+    @property
+    def share(self) -> float:
+        """The error as a share of the output's size; 0 where that is not known."""
+        return self.source.share if self.source else 0.0
 
     @property
     def is_silently_wrong(self) -> bool:
@@ -60,7 +65,11 @@ class CoarseError:
     def __str__(self) -> str:
         if self.non_finite:
             return f"{self.non_finite:,} NaN or inf"
-        return FAULTS[self.fault] if self.fault else f"ratio {number(self.ratio)}"
+        if self.fault or self.ratio <= LIMIT:
+            return FAULTS[self.fault] if self.fault else f"accurate (ratio {number(self.ratio)})"
+        return (
+            f"{f'off by {relative(self.share)}' if self.share else 'inaccurate'} (ratio {number(self.ratio)})"
+        )
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,15 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from msgspec.structs import force_setattr
+
+from bnaudit.norms.ops import Op
 from bnaudit.results.call_facts import FLAGS, QUANTITIES, facts_of
 from bnaudit.results.measurement import Measurement
 from bnaudit.system.records import Record
 from bnaudit.wording import joined, number
 
-_ALWAYS = "on any input: no condition was found"
-_NOT_SOUGHT = "under conditions that were not sought, since no try gives a result"
+NO_POWER = "is not a power of"
 _RELATIONS: dict[str, Callable[[Any, float], Any]] = {
     "=": operator.eq,
     "≥": operator.ge,
@@ -19,6 +21,7 @@ _RELATIONS: dict[str, Callable[[Any, float], Any]] = {
     "<": operator.lt,
     "is a multiple of": lambda value, divisor: value % divisor == 0,
     "is not a multiple of": lambda value, divisor: value % divisor != 0,
+    NO_POWER: lambda value, two: (value > 0) & (2.0**62 % (value + (value == 0)) != 0),
 }
 
 
@@ -28,30 +31,35 @@ class Condition(Record, frozen=True):
     value: float
 
     def __post_init__(self) -> None:
+        if self.fact == "power_of_two":  # as version 2 of a run has it
+            for name, value in {"fact": "n", "relation": NO_POWER, "value": 2}.items():
+                force_setattr(self, name, value)
         is_known = (self.fact in FLAGS or self.fact in QUANTITIES) and self.relation in _RELATIONS
-        if not is_known or ("multiple" in self.relation and self.value < 1):
+        if not is_known or (not self.is_comparison and self.value < 1):
             raise ValueError(f"{self.fact} {self.relation} {self.value} is not a condition")
+
+    @property
+    def is_comparison(self) -> bool:
+        return self.relation in ("=", "≥", ">", "≤", "<")
 
     def holds(self, facts: Mapping[str, Any]) -> Any:
         """Whether it does. Given a NumPy column for each fact, it answers for each row."""
         return _RELATIONS[self.relation](facts[self.fact], self.value)
 
     def implies(self, other: "Condition") -> bool:
-        if self.fact != other.fact or "multiple" in self.relation + other.relation:
-            return self == other
         is_same_side = any({self.relation, other.relation} <= set(side) for side in ("≥>", "≤<"))
-        return self == other or (is_same_side and bool(other.holds({self.fact: self.value})))
+        is_tighter = self.fact == other.fact and is_same_side and other.holds({self.fact: self.value})
+        return self == other or bool(is_tighter)
 
-    def __str__(self) -> str:
-        if self.fact in FLAGS:
-            return FLAGS[self.fact][not self.value]
+    def describe(self, op: Op) -> str:
         shown = f"{self.value:,.0f}" if self.value % 1 == 0 and self.value < 1e9 else number(self.value)
-        return f"{QUANTITIES[self.fact]} {self.relation} {shown}"
+        if self.fact in FLAGS:
+            return FLAGS[self.fact][not self.value].format(unit=op.unit)
+        return f"{QUANTITIES[self.fact].format(n=op.n_in_words, unit=op.unit)} {self.relation} {shown}"
 
 
 Clause = tuple[Condition, ...]  # it holds if any of them does
-_AS_ADVERBS = {
-    **{(Condition("rank", "=", rank),): f"at rank {rank}" for rank in range(2, 6)},
+_MODES: dict[Clause, str] = {
     (Condition("training", "=", 1),): "in training",
     (Condition("training", "=", 0),): "in eval mode",
 }
@@ -80,11 +88,14 @@ class Conditions(Record, frozen=True):
             self.were_sought and other.were_sought,
         )
 
-    def __str__(self) -> str:
-        adverbs = [words for clause, words in _AS_ADVERBS.items() if clause in self.clauses]
-        others = [" or ".join(map(str, clause)) for clause in self.clauses if clause not in _AS_ADVERBS]
+    def describe(self, op: Op) -> str:
+        modes = [words for clause, words in _MODES.items() if clause in self.clauses]
+        others = [
+            " or ".join(c.describe(op) for c in clause) for clause in self.clauses if clause not in _MODES
+        ]
         # A comma marks where a clause with "or" or "and" in it ends.
         is_compound = any(" or " in words or " and " in words for words in others)
         listed = ", and ".join(others) if is_compound else joined(others)
-        parts = [*adverbs, *([f"when {listed}"] if others else [])]
-        return f"only {', '.join(parts)}" if parts else _ALWAYS if self.were_sought else _NOT_SOUGHT
+        if parts := [*modes, *([f"when {listed}"] if others else [])]:
+            return f"only {', '.join(parts)}"
+        return "on any kind of input" if self.were_sought else "under conditions that are not known"

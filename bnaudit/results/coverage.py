@@ -13,6 +13,12 @@ from bnaudit.wording import counted, joined
 
 _MOST_SHAPES = 4  # that are spelled out
 _MOST_KINDS = 3  # of declined cases, likewise
+_RULED_OUT = {
+    "modes": "the other mode",
+    "ranks": "other ranks",
+    "requires": "calls without optional tensors",
+    "most_elements": "large tensors",
+}
 _OUTPUT_GROUPS = {
     "y": ("y",),
     "gradients": BACKWARD,
@@ -49,7 +55,7 @@ class Coverage:
     largest_channels: int = 0
     undeclared: int = 0  # declines that neither a declaration nor one value per channel excuses
     reason: str = ""  # the commonest that was given for those
-    gaps: tuple[str, ...] = ()  # what the path left out, in words
+    gaps: tuple[str, ...] = ()  # what the path left out, in words that follow "not tested:"
     narrowed: tuple[str, ...] = ()  # and what the user's options did
     op: str = field(default=BATCH_NORM, repr=False)
     most_terms: int = field(default=0, repr=False)  # in the gradient of one parameter
@@ -69,7 +75,7 @@ class Coverage:
         modes = _among(MODES, (r.mode for r in recipes))
         gaps = (
             *_declines(recipes, [attempt.recipe for attempt in refused]),
-            *([f"crashes on {counted(len(crashed), 'case')}"] if crashed else []),
+            *([f"{counted(len(crashed), 'case')} (it crashes)"] if crashed else []),
             *_missing_outputs([attempt for attempt in ran if attempt.output_names], path),
             *_declared_limits(path, plan),
         )
@@ -100,7 +106,8 @@ class Coverage:
     @property
     def shortfall(self) -> str:
         """All that was left out; empty if nothing was."""
-        return "; ".join((*self.gaps, *self.narrowed))
+        every = "; ".join((*self.gaps, *self.narrowed))
+        return every and f"not tested: {every}"
 
     @property
     def scope(self) -> str:
@@ -135,7 +142,7 @@ def _among(known: Iterable[Any], seen: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _kinds_of(recipe: Recipe) -> Iterator[str]:
-    """The kinds of case that it is one of, in words that follow "declined all"."""
+    """The kinds of case that it is one of, in words."""
     yield MODES[recipe.mode]
     yield f"{recipe.layout.replace('_', '-')} tensors"
     yield f"tensors of rank {len(recipe.shape)}"
@@ -162,11 +169,11 @@ def _declines(measured: Sequence[Recipe], declined: Sequence[Recipe]) -> Iterato
     """Name the kinds of case that were declined without exception, the largest first, and count the rest."""
     if not declined or not measured:
         if declined:
-            yield f"declined all {counted(len(declined), 'case')}"
+            yield f"all {counted(len(declined), 'case')} (declined)"
         return
     taken = {kind for recipe in measured for kind in _kinds_of(recipe)}
     sizes: dict[str, Callable[[Recipe], int]] = {
-        "n": lambda r: r.n,
+        OPS[declined[0].op].n_in_words: lambda r: r.n,
         "C": lambda r: r.channels,
         "N": lambda r: r.grouping.view[0],
         "element counts": lambda r: r.elements,
@@ -182,10 +189,10 @@ def _declines(measured: Sequence[Recipe], declined: Sequence[Recipe]) -> Iterato
         named.append(counts.most_common(1)[0][0])
         left = [kinds for kinds in left if named[-1] not in kinds]
     if not named:
-        yield f"declined {len(declined):,} of {len(measured) + len(declined):,} cases"
+        yield f"{len(declined):,} of {len(measured) + len(declined):,} cases (declined)"
     else:
         others = [counted(len(left), "other case")] if left else []
-        yield f"declined {joined([*(f'all {kind}' for kind in named), *others])}"
+        yield f"{joined([*named, *others])} (declined)"
 
 
 def _is_owed(name: str, recipe: Recipe, fused: bool) -> bool:
@@ -215,37 +222,38 @@ def _missing_outputs(answered: Sequence[Attempt], path: PathInfo) -> Iterator[st
         if not short or (names is SAVED_STATISTICS and not given):  # those are optional, but not by halves
             continue
         if not given:
-            yield f"no {group}" + (" (it is forward only)" if names is BACKWARD and not path.backward else "")
+            why = "it is forward only" if names is BACKWARD and not path.backward else "not returned"
+            yield f"{group} ({why})"
         elif modes:
-            yield f"no {group} in {'training' if True in modes else 'eval'}"
+            yield f"{group} in {'training' if True in modes else 'eval'} (not returned)"
         elif never:
-            yield f"no {joined(never, 'or')}"
+            yield f"{joined(never)} (not returned)"
         else:
             lacking = _among(OUTPUT_NAMES, (n for a, owed in owing for n in owed if n not in a.output_names))
-            yield f"{joined(lacking, 'or')} left out of {counted(len(short), 'case')}"
+            yield f"{joined(lacking, 'or')} in {counted(len(short), 'case')} (not returned)"
 
 
 def _declared_limits(path: PathInfo, plan: Plan) -> Iterator[str]:
     # A built-in path with one layout stands for that layout, and its siblings have the others.
     if (path.is_kernel or len(path.layouts) > 1) and not set(plan.layouts) <= set(path.layouts):
-        yield f"it takes only {joined([name.replace('_', '-') for name in path.layouts])} tensors"
-    yield from path.call_limits.values()
+        layouts = joined([name.replace("_", "-") for name in path.layouts])
+        yield f"other layouts (it takes only {layouts} tensors)"
+    yield from (f"{_RULED_OUT[name]} ({words})" for name, words in path.call_limits.items())
     if path.compiles and not plan.shapes:
-        yield "few shapes, since it compiles each one"
+        yield "most shapes (it compiles each one)"
 
 
 def _narrowing(plan: Plan) -> Iterator[str]:
-    if not set(COUNTED_RANGES) <= set(plan.ranges):
-        yield f"only {joined(plan.ranges)} inputs"
-    if plan.layouts != LAYOUTS:
-        yield f"only {joined([name.replace('_', '-') for name in plan.layouts])} tensors"
+    if ranges := [name for name in COUNTED_RANGES if name not in plan.ranges]:
+        yield f"{joined(ranges)} inputs"
+    if layouts := [name.replace("_", "-") for name in LAYOUTS if name not in plan.layouts]:
+        yield f"{joined(layouts)} tensors"
     if plan.pins_threads:
-        yield f"only on {counted(plan.threads, 'thread')}"
+        yield f"thread counts other than {plan.threads}"
     if len(plan.shapes) > _MOST_SHAPES:
-        yield f"only the {len(plan.shapes)} shapes given"
+        yield f"shapes other than the {len(plan.shapes)} given"
     elif plan.shapes:
-        noun = "shapes" if len(plan.shapes) > 1 else "shape"
-        yield f"only {noun} {joined([str(shape) for shape in plan.shapes])}"
+        yield f"shapes other than {joined([str(shape) for shape in plan.shapes])}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -84,7 +84,10 @@ def _ruling_out(
 def undeclared_limits(run: "RunData") -> Iterator[str]:
     """For each kernel that refuses whole kinds of case and takes others, a sentence with the declaration."""
     by_path = grouped((m for m in run.measurements if not m.is_declined), lambda m: m.path)
-    for path in (path for path in run.paths if path.is_kernel and not path.signature_mismatch):
+    settled = {p for r in run.root_causes if r.if_declared and not r.if_declared.failing for p in r.paths}
+    for path in run.paths:
+        if not path.is_kernel or path.signature_mismatch or path.name in settled:
+            continue
         measured = by_path.get(path.name, [])
         options, kinds, left = _ruling_out(measured, _is_call_failure)
         if options:

@@ -1,5 +1,6 @@
 """A run's findings, and the check of its own reference."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,31 @@ from bnaudit.results.measurement import Measurement, Target
 from bnaudit.results.severity import LIMIT, Severity, bits_lost, too_small_to_see
 from bnaudit.system.records import Record
 from bnaudit.wording import counted
+
+
+class Row(Record, frozen=True):
+    """A failing channel or row that is short enough to print. Numbers are text, since some are NaN."""
+
+    inputs: dict[str, tuple[str, ...]]
+    got: tuple[str, ...]
+    exact: tuple[str, ...]
+
+
+class Reach(Record, frozen=True):
+    """Whether real networks meet a defect."""
+
+    workloads: tuple[str, ...] = ()  # in which it shows
+    output: str = ""  # the worst there
+    error: float | None = 0.0  # relative; None for NaN or a fault
+    hidden_in: tuple[str, ...] = ()  # those that meet its conditions, and fail by another defect
+
+    @classmethod
+    def combined(cls, parts: Sequence["Reach"]) -> "Reach":
+        worst = max(parts, key=lambda part: math.inf if part.error is None else part.error, default=cls())
+        return worst.but(
+            workloads=tuple(dict.fromkeys(name for part in parts for name in part.workloads)),
+            hidden_in=tuple(dict.fromkeys(name for part in parts for name in part.hidden_in)),
+        )
 
 
 class Finding(Record, frozen=True):
@@ -26,6 +52,11 @@ class Finding(Record, frozen=True):
     repro: str = ""  # the script's path, relative to the run's folder
     script: str = ""  # and its text
     harmful_from: str = ""  # the narrowest range in which it is as bad as its verdict says
+    # Runs before version 3 lack the rest.
+    row: Row | None = None  # of `smallest`
+    pattern: str = ""  # which elements of `smallest` are off, and how, where the cause does not say
+    largest: tuple[float, str] | None = None  # its largest finite error as a share of the output, and that
+    reach: Reach | None = None
 
     @property
     def target(self) -> Target:
@@ -133,6 +164,6 @@ class SpotCheck(Record, frozen=True):
 
     def describe(self) -> str:
         return (
-            f"the reference agrees with mpmath to {self.worst_share:.1e} of the allowance "
+            f"the reference agrees with mpmath to {self.worst_share:.1e} of the tolerance "
             f"on {self.elements:,} values from {counted(self.cases, 'case')}"
         )

@@ -53,10 +53,10 @@ class Target(NamedTuple):
         return self._replace(path="")
 
     def describe_kind(self) -> str:
-        return f"{self.dtype} data, {self.describe_params()}" if self.chosen_params else self.dtype
+        return f"{self.dtype} with {self.describe_params()}" if self.chosen_params else self.dtype
 
     def describe_params(self) -> str:
-        return self.chosen_params and f"{self.chosen_params} parameters"
+        return self.chosen_params and f"{self.dtype if self.params == 'cast' else self.params} parameters"
 
     def __str__(self) -> str:
         return f"{self.path} {self.dtype}{' (cast parameters)' if self.chosen_params == 'cast' else ''}"
@@ -69,6 +69,7 @@ class OutputError(Record, frozen=True):
     ratio: Annotated[float, Meta(ge=0)] = 0.0
     fault: str = ""  # a key of FAULTS
     size_ulps: float = 0.0  # the largest error, in ULPs of the data's format at the output's size
+    share: float = 0.0  # the same as a share of that size, where it is over the limit
     elements: int = 0
     non_finite: int = 0  # NaN or inf where the answer is finite
     overflowed: int = 0  # inf, and rightly so
@@ -171,6 +172,11 @@ class Measurement(Record, frozen=True):
         """The line of the message that says most."""
         # A worker that dies takes the digest with it, and how it died follows whatever it printed.
         return self.message.rpartition("\n")[2] if self.fatal and not self.digest else gist(self.message)
+
+    def share_in(self, output: str) -> float:
+        """The largest error as a share of the output's size. If that is not stored, half of it or more."""
+        error = self.outputs[output]
+        return error.share or error.size_ulps * self.recipe.format.unit_roundoff
 
     def severity_in(self, outputs: Iterable[str] = OUTPUT_NAMES) -> Severity:
         """The worst verdict, fault and ratio among these outputs. Trouble with the whole call is in each."""

@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from bnaudit.cases.recipe import DENSE_LAYOUTS, LAYOUTS, MODES, PARAMS, RANGES, RANKS, Recipe
+from bnaudit.cases.recipe import COUNTED_RANGES, DENSE_LAYOUTS, LAYOUTS, MODES, PARAMS, RANGES, RANKS, Recipe
 from bnaudit.errors import InputError, unknown
 from bnaudit.floats.formats import FORMATS
 from bnaudit.norms.ops import BATCH_NORM, OPS
@@ -119,7 +119,7 @@ class Plan(Record, frozen=True):
 
     dtypes: tuple[str, ...] = ("fp32", "fp16", "bf16")
     params: tuple[str, ...] = PARAMS
-    ranges: tuple[str, ...] = RANGES
+    ranges: tuple[str, ...] = COUNTED_RANGES
     layouts: tuple[str, ...] = LAYOUTS
     preset: str = "default"
     seed: int = 0

@@ -30,6 +30,8 @@ class Change:
     growth: float | None = None  # the new ratio over the old; None for a fault, a crash or a refusal
     digest: str = ""
     threads: int = 1
+    share: float = 0.0  # the new error, as a share of the output's size
+    has_new_nan: bool = False
 
 
 class _Difference(NamedTuple):
@@ -77,7 +79,7 @@ class Rule:
         only = "" if self.outputs == OUTPUT_NAMES else f", in {', '.join(self.outputs)}"
         growth = "at all" if self.factor == 1 else f"more than {self.factor:g} times"
         return (
-            "Worse means a new NaN, fault, crash or refusal, a wrong answer in place of one, "
+            "Worse means a new NaN, crash, refusal or other failure, a wrong answer in place of one, "
             f"or a ratio above {self.noise:g} that grew {growth}{only}."
         )
 
@@ -101,10 +103,13 @@ class Rule:
 
     def changes(self, old: CaseErrors, new: CaseErrors, threads: int = 1) -> list[Change]:
         digest = old.digest or new.digest
-        return [
-            Change(old.recipe, d.kind, d.output, d.old, d.new, d.detail, d.growth, digest, threads)
-            for d in self._differences(old, new)
-        ]
+        changes = []
+        for difference in self._differences(old, new):
+            was, now = (side.figures.get(difference.output, CoarseError()) for side in (old, new))
+            changes.append(
+                Change(old.recipe, *difference, digest, threads, now.share, now.non_finite > was.non_finite)
+            )
+        return changes
 
     def kinds(self, old: CaseErrors, new: CaseErrors) -> set[str]:
         """The ways in which the case changed. One output can be worse while another is better."""
@@ -155,7 +160,10 @@ class Rule:
             elif kind := self._direction(before, after):
                 growth = None if before.fault or after.fault else after.ratio / before.ratio
                 if before.non_finite and before.non_finite == after.non_finite:
-                    was, now = (f"{figure} and {CoarseError(figure.ratio)}" for figure in (before, after))
+                    was, now = (
+                        f"{figure} and {CoarseError(figure.ratio, source=figure.source)}"
+                        for figure in (before, after)
+                    )
                 else:
                     was, now = str(before), str(after)
                 yield _Difference(kind, name, was, now, after.detail if kind == WORSE else "", growth)

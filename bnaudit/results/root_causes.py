@@ -5,26 +5,14 @@ from typing import Any, Literal
 
 from msgspec import field
 
-from bnaudit.norms.ops import BATCH_NORM
+from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.norms.outputs import STAGES
 from bnaudit.results.conditions import Conditions
 from bnaudit.results.findings import Finding
 from bnaudit.results.measurement import Measurement
 from bnaudit.system.records import Record
-from bnaudit.wording import counted, number, relative
 
-KINDS = {"logic": "logic bug", "precision": "precision trade-off"}
-STAGE_NAMES = {
-    "call": "the call itself",
-    "statistics": "the statistics",
-    "normalisation": "the normalisation",
-    "running_update": "the running update",
-    "backward_sums": "the backward sums",
-    "dx": "dx",
-}
 WORKAROUND_FLAG = "--workaround"  # with it, a script applies its workaround
-NONE_FOUND = "none found"
-SAME_AS_TORCH = "PyTorch's own kernel fails this case too, in the same way."
 
 
 class Workaround(Record, frozen=True):
@@ -36,21 +24,26 @@ class Workaround(Record, frozen=True):
     fixed: int = field(name="mended")
     error_before: float | None  # relative, on the script's input; None for NaN or a fault
     error: float
-    slowdown: float | None  # its time over that of the call without it, on the largest input tried
-    otherwise: str = ""  # a costlier change that fixes them all, where this one does not
+    # Version 2 of a run has a timing, and for a change that fixed only some inputs, another that fixed all.
+    slowdown: float | None = None
+    otherwise: str = ""
 
-    def __str__(self) -> str:
-        inputs = counted(self.tried, "failing input")
-        share = f"{self.fixed} of {inputs}" if self.fixed < self.tried else f"the {inputs} tried"
-        before = "a fault" if self.error_before is None else relative(self.error_before)
-        time = f", in {number(float(f'{self.slowdown:.2g}'))} times the time" if self.slowdown else ""
-        rest = self.otherwise and f" For the rest: {self.otherwise[0].lower()}{self.otherwise[1:]}."
-        error = f"the error goes from {before} to {relative(self.error)}"
-        return f"{self.words}. It fixes {share}; {error}{time}.{rest}"
+    @property
+    def advice(self) -> str:
+        """What removed the failure on every input tried, if anything did."""
+        return self.words if self.fixed == self.tried else self.otherwise
+
+
+class IfDeclared(Record, frozen=True):
+    """The run's cases again, with a kernel's conventions declared."""
+
+    declaration: str
+    failing: int
+    cases: int
 
 
 class RootCause(Record, frozen=True):
-    id: str  # R1 is the most harmful
+    id: str  # bugs come first, and then the most harmful
     kind: Literal["logic", "precision"]
     cause: str
     stage: str  # a key of STAGES: the first that goes wrong
@@ -62,9 +55,10 @@ class RootCause(Record, frozen=True):
     findings: tuple[str, ...] = ()  # ids. The first holds the example
     repro: str = ""  # that finding's script
     tested_workaround: Workaround | None = None
-    inherited_by: tuple[str, ...] = ()  # the paths that have it from a kernel that they call
-    same_as_torch: bool = False
+    inherited_by: tuple[str, ...] = ()  # the paths that are known to call the kernel that has it
+    same_as_torch: bool = False  # PyTorch's own kernel gives the same wrong answers
     op: str = BATCH_NORM
+    if_declared: IfDeclared | None = None  # where a convention explains it
 
     def __post_init__(self) -> None:
         if self.stage not in STAGES or not self.conditions:
@@ -76,11 +70,11 @@ class RootCause(Record, frozen=True):
 
     @property
     def when(self) -> str:
-        return str(next(iter(self.conditions.values())))
+        return next(iter(self.conditions.values())).describe(OPS[self.op])
 
     @property
     def workaround(self) -> str | None:
-        return str(self.tested_workaround) if self.tested_workaround else None
+        return (self.tested_workaround and self.tested_workaround.advice) or None
 
     @property
     def bug_report(self) -> str:

@@ -1,6 +1,6 @@
 """A whole sweep: what was asked, what ran, and what came of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -106,10 +106,6 @@ class RunData:
         if not (found := by_id.get(name.upper()) or by_id.get(f"F{name}")):
             raise unknown("finding", name, by_id)
         return found
-
-    def touching(self, measurements: Sequence[Measurement]) -> list[RootCause]:
-        """The root causes that show in any of these cases."""
-        return [root for root in self.root_causes if any(map(root.shows_in, measurements))]
 
 
 def _workload_results(run: RunData) -> Iterator[WorkloadResult]:

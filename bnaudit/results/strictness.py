@@ -62,8 +62,11 @@ class Strictness(Record, frozen=True, kw_only=True):
 
     @property
     def ranges(self) -> tuple[str, ...]:
-        """The extreme range counts only when it is named."""
         return self.named_ranges or COUNTED_RANGES
+
+    @property
+    def has_usual_limit(self) -> bool:
+        return (self.limit, self.max_ulp) == (LIMIT, None)
 
     def is_over_ratio(self, error: OutputError) -> bool:
         return self.limit is not None and error.ratio > self.limit

@@ -10,7 +10,7 @@ from bnaudit.norms.outputs import OUTPUT_NAMES
 from bnaudit.results.coverage import Coverage
 from bnaudit.results.measurement import Measurement, Target
 from bnaudit.results.plan import PathInfo, Plan
-from bnaudit.results.severity import Severity, bits_lost, too_small_to_see
+from bnaudit.results.severity import Severity, bits_lost
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Tally:
     declined: int
     non_finite: int  # cases with NaN or inf for a finite answer
     size_ulps: float  # the largest of the outputs that are over the limit
+    share: float  # likewise, as a share of the output's size
     worst: Measurement | None = field(repr=False)
 
     @classmethod
@@ -38,16 +39,21 @@ class Tally:
             declined=sum(m.verdict == "unsupported" for m in measurements),
             non_finite=sum(any(e.non_finite for e in group) for group in picked),
             size_ulps=max((e.size_ulps for e in errors if e.exceeds()), default=0.0),
+            share=max(
+                (
+                    m.share_in(n)
+                    for _, m in rated
+                    for n in outputs
+                    if n in m.outputs and m.outputs[n].exceeds()
+                ),
+                default=0.0,
+            ),
             worst=worst,
         )
 
     @property
     def bits_lost(self) -> float:
         return bits_lost(self.worst_ratio)
-
-    @property
-    def too_small_to_see(self) -> bool:
-        return too_small_to_see(self.verdict, self.size_ulps)
 
     def to_json(self) -> dict[str, Any]:
         figures = {key: value for key, value in vars(self).items() if key != "worst"}

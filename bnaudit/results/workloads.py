@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from bnaudit.cases.recipe import Recipe
-from bnaudit.norms.outputs import FULL_SIZE, OUTPUT_NAMES
+from bnaudit.norms.outputs import FULL_SIZE, OUTPUT_NAMES, SAVED_STATISTICS
 from bnaudit.results.measurement import FAULTS, Measurement, OutputError, Target
 from bnaudit.results.plan import PathInfo, Workload
 from bnaudit.wording import dimensions
@@ -42,7 +42,7 @@ def rounding_of(measurements: Sequence[Measurement]) -> float | None:
 def _of_output(name: str, error: OutputError, rounding: float) -> Grading:
     if error.fault:
         trouble = "NaN" if error.non_finite else "fault"
-        return Grading("broken", None, name, f"{name}: {FAULTS[error.fault]}", trouble)
+        return Grading("broken", None, name, f"{name} has {FAULTS[error.fault]}", trouble)
     if error.verdict == "sound" or error.relative <= ROUNDINGS_ALLOWED * rounding:
         # An answer that cancels or underflows may be further off than the tensors, and rightly so.
         is_telling = name in FULL_SIZE and error.relative <= BROKEN_ABOVE
@@ -50,26 +50,38 @@ def _of_output(name: str, error: OutputError, rounding: float) -> Grading:
     return Grading("broken" if error.relative > BROKEN_ABOVE else "degraded", error.relative, name)
 
 
-def _of_call(m: Measurement) -> Grading:
+def _each_output(errors: Mapping[str, OutputError], outputs: Sequence[str] = OUTPUT_NAMES) -> list[Grading]:
+    """Saved statistics are left out, since they matter only through the gradients."""
+    rounding = errors["y"].rounding if "y" in errors else 0.0
+    names = (name for name in outputs if name in errors and name not in SAVED_STATISTICS)
+    return [Grading("accurate"), *(_of_output(name, errors[name], rounding) for name in names)]
+
+
+def _of_call(m: Measurement, outputs: Sequence[str] = OUTPUT_NAMES) -> list[Grading]:
     if m.is_declined:
-        return Grading("not_run", reason=f"it declined {dimensions(m.recipe.shape)}: {m.reason}")
+        return [Grading("not_run", reason=f"it declined {dimensions(m.recipe.shape)}: {m.reason}")]
     if m.verdict == "crashed" or m.fault:
         reason = f"on {dimensions(m.recipe.shape)}, {m.reason}"
-        return Grading("broken", reason=reason, trouble="fault" if m.fault else "crash")
-    return graded_outputs(m.outputs)
+        return [Grading("broken", reason=reason, trouble="fault" if m.fault else "crash")]
+    return _each_output(m.outputs, outputs)
 
 
 def graded_outputs(errors: Mapping[str, OutputError]) -> Grading:
-    """The grade of one call."""
-    rounding = errors["y"].rounding if "y" in errors else 0.0
-    each = [Grading("accurate"), *(_of_output(name, error, rounding) for name, error in errors.items())]
-    worst, largest = worst_grading(each), max(each, key=lambda grading: grading.error or 0.0)
-    return worst if worst.trouble else largest._replace(grade=worst.grade)
+    """The grade of one call, with the output that gives it."""
+    return worst_grading(_each_output(errors))
+
+
+def largest_error(
+    measurements: Sequence[Measurement], outputs: Sequence[str] = OUTPUT_NAMES
+) -> Grading | None:
+    """That of y, of dx or of any output that is not accurate, on any layer."""
+    each = (grading for m in measurements for grading in _of_call(m, outputs))
+    return max(each, key=lambda grading: (bool(grading.trouble), grading.error or 0.0), default=None)
 
 
 def graded(measurements: Sequence[Measurement]) -> Grading:
     """The grade of the worst output on the worst layer."""
-    return worst_grading(map(_of_call, measurements))
+    return worst_grading(grading for m in measurements for grading in _of_call(m))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.engine import sweeping
 from bnaudit.engine.request import SweepRequest
 from bnaudit.errors import InputError, unknown
@@ -116,7 +115,7 @@ def selftest(request: SweepRequest, patterns: Sequence[str], compare: bool, prog
             continue
 
         progress.prefix = dtype
-        options: dict[str, Any] = {"params": "cast" if dtype == "fp64" else "fp32", "range": COUNTED_RANGES}
+        options: dict[str, Any] = {"params": "cast" if dtype == "fp64" else "fp32"}
         sources = [f"{catalogue.__name__}:{name}" for name in kernels]
         run = sweeping.sweep(
             replace(request, dtype=dtype, kernel=sources, workload="none", **options), progress

@@ -26,7 +26,6 @@ from bnaudit.results import (
     SpotCheck,
     Target,
 )
-from bnaudit.results.bug_report import bug_report
 from bnaudit.results.measurement import FAULTS, MEASURE_VERSION
 from bnaudit.results.plan import Environment
 from bnaudit.results.severity import MEASURED_VERDICTS
@@ -80,6 +79,8 @@ class _Header(Record, frozen=True):
         for finding in self.findings:
             _check_names(finding.worst)
             _check_names(finding.smallest)
+            if finding.smallest.path != finding.path:
+                raise ValueError(f"the example of {finding.id} is not of {finding.path}")
             if not finding.ranges or not set(finding.ranges) <= set(RANGES):
                 raise ValueError(f"the ranges of {finding.id} cannot be {list(finding.ranges)}")
         for root in self.root_causes:
@@ -174,6 +175,8 @@ class RunFolder:
 
     def finish(self, run: RunData) -> None:
         """Write the scripts, the files that they read, the bug reports, and then the header."""
+        from bnaudit.conclusion.bug_report import bug_report  # only here, since it loads every path
+
         assert self._stream, "begin() comes first"
         scripts = {finding.repro: finding.script.encode() for finding in run.findings if finding.repro}
         scripts |= {root.bug_report: bug_report(run, root).encode() for root in run.root_causes}

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_LOG_SECONDS = 30  # between lines, so that a CI job does not look hung
+_LOG_SECONDS = 60  # between lines, so that a CI job does not look hung
 
 
 class Progress:
@@ -20,6 +20,7 @@ class Progress:
 
     def __init__(self) -> None:
         self.prefix = ""  # of each stage's name, for a job that goes through its stages several times
+        self.stages: list[str] = []  # that the job will go through, if that is known
 
     def start(self, stage: str, total: int | None = None) -> None:
         """Begin a stage of `total` steps."""
@@ -39,34 +40,34 @@ class Progress:
 
 
 class _Bar(Progress):
-    """A bar in a terminal or a notebook, and a few lines in a log."""
+    """A bar in a terminal or a notebook, and a line a minute in a log."""
 
     def __init__(self, bar: "rich.progress.Progress") -> None:
         super().__init__()
         self._bar, self._task = bar, bar.add_task("", total=None, detail="")
-        self._stage, self._done, self._total, self._logged = "", 0, 0, 0.0
+        self._logged = time.monotonic()
 
     def start(self, stage: str, total: int | None = None) -> None:
-        self._stage, self._done, self._total = f"{self.prefix} {stage}".strip(), 0, total or 0
+        place = f"stage {self.stages.index(stage) + 1} of {len(self.stages)}:" if stage in self.stages else ""
         self._bar.remove_task(self._task)  # a total cannot be made unknown again
-        self._task = self._bar.add_task(self._stage, total=total, detail="")
-        self._logged = time.monotonic()
-        if self._total > 1:
-            self._log(f"{total:,}")
+        self._task = self._bar.add_task(
+            " ".join(filter(None, (self.prefix, place, stage))), total=total, detail=""
+        )
 
     def advance(self) -> None:
-        self._done += 1
         self._bar.advance(self._task)
-        if time.monotonic() > self._logged + _LOG_SECONDS:
-            self._log(f"{self._done:,}" + (f" of {self._total:,}" if self._total else ""))
+        self._log()
 
     def detail(self, text: str) -> None:
         self._bar.update(self._task, detail=printable(text))
+        self._log()
 
-    def _log(self, count: str) -> None:
-        self._logged = time.monotonic()
-        if self._bar.disable:
-            self._bar.console.print(f"{self._stage}: {count} steps")
+    def _log(self) -> None:
+        if self._bar.disable and time.monotonic() > self._logged + _LOG_SECONDS:
+            self._logged, (task,) = time.monotonic(), self._bar.tasks
+            self._bar.console.print(
+                f"{task.description}, {task.fields['detail'] or f'{task.percentage:.0f}% done'}"
+            )
 
 
 @contextmanager
@@ -84,7 +85,8 @@ def progress_bar(shown: bool = True) -> Iterator[Progress]:
         columns.TextColumn("{task.description}", markup=False),
         columns.BarColumn(bar_width=30),
         columns.MofNCompleteColumn(),
-        columns.TimeElapsedColumn(),
+        columns.TimeRemainingColumn(compact=True),
+        columns.TextColumn("left"),
         columns.TextColumn("{task.fields[detail]}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
         console=console,
         transient=True,

@@ -15,8 +15,8 @@ def test_a_sweep_prints_a_summary_and_leaves_a_run_and_a_report(bnaudit_command,
     (folder,) = (tmp_path / "bnaudit-runs").iterdir()
     assert done.status == 0
     lines = done.out.splitlines()
-    assert len(lines) <= 36 and lines[1].startswith("For fp32 training, ") and "bits" not in done.out
-    for words in ("torch.cpu.contiguous", "torch.cpu.channels_last", "mpmath", "onnxruntime", "index.html"):
+    assert len(lines) <= 30 and lines[0].startswith("Batch norm in fp32") and not done.err
+    for words in ("PyTorch contiguous", "PyTorch channels-last", "onnxruntime", "index.html"):
         assert words in done.out
     assert "torch.cpu.onednn" in (folder / "index.html").read_text()
     assert bnaudit.load(folder).summary()["complete"]

@@ -1,5 +1,6 @@
 import itertools
 
+import msgspec
 import pytest
 import torch
 
@@ -7,6 +8,7 @@ from bnaudit.cases.recipe import ALL_STRIDES, Recipe, StorageOffsets, Strides
 from bnaudit.diagnose.choosing_conditions import columns, induced
 from bnaudit.diagnose.write_up.script_tensors import laid_out
 from bnaudit.inputs import expand
+from bnaudit.norms.ops import OPS
 from bnaudit.paths.torch_tensors import tensors_of
 from bnaudit.results.call_facts import FLAGS, QUANTITIES, facts_of
 from bnaudit.results.conditions import Condition, Conditions
@@ -41,16 +43,21 @@ def test_induction_finds_the_rule_that_sorted_the_cases():
     rule = every(("n", "≥", 4096), ("C", "is a multiple of", 8))
     shown, cleared = (columns([row for row in rows if rule.hold(row) == side]) for side in (True, False))
     assert induced(shown, cleared, columns(rows), 1, effort="final") == rule
-    assert str(rule) == "only when n ≥ 4,096 and C is a multiple of 8"
+    assert rule.describe(OPS["batch_norm"]) == "only when N·H·W ≥ 4,096 and C is a multiple of 8"
 
 
 def test_two_accounts_keep_what_both_found_necessary():
     first = every(("training", "=", 1), ("n", "≥", 256), ("rank", "=", 5))
     second = every(("training", "=", 1), ("n", ">", 1024), ("C", "≥", 4))
-    assert str(first) == "only at rank 5, in training, when n ≥ 256"
+    assert first.describe(OPS["rms_norm"]) == "only in training, when the row length ≥ 256 and x.ndim = 5"
     assert first | second == every(("training", "=", 1), ("n", "≥", 256))
 
 
 def test_a_stored_condition_must_be_a_known_one():
     with pytest.raises(ValueError, match="is not a condition"):
         Condition("colour", "=", 1)
+
+
+def test_the_flag_that_older_runs_have_for_a_power_of_two_reads_as_a_condition_on_n():
+    stored = msgspec.convert({"fact": "power_of_two", "relation": "=", "value": 0}, Condition)
+    assert [bool(stored.holds({"n": n})) for n in (1, 3, 64, 96)] == [False, True, False, True]

@@ -36,9 +36,9 @@ def case(path, **recipe):
             "faulty_merge",
             "logic",
             "statistics",
-            "only in training, when n > 2,048",
+            "only in training, when N·H·W > 2,048",
         ),
-        (faults.MergeMisweighsMeans, LONG, "faulty_merge", "logic", "statistics", "n > 2,048"),
+        (faults.MergeMisweighsMeans, LONG, "faulty_merge", "logic", "statistics", "N·H·W > 2,048"),
         (
             faults.MergeWeighsShortBlockFully,
             LONG,
@@ -50,7 +50,7 @@ def case(path, **recipe):
         (faults.FoldedGradient, {}, "low_precision_statistics", "precision", "dx", "in training"),
         (faults.NormalisedFromY, {}, "degraded_saved_value", "precision", "backward_sums", ""),
         (faults.QuantisedNormalised, {}, "degraded_saved_value", "precision", "backward_sums", ""),
-        (faults.BackwardCountLacksAxis, RANK_5, "wrong_count", "logic", "dx", "only at rank 5"),
+        (faults.BackwardCountLacksAxis, RANK_5, "wrong_count", "logic", "dx", "x.ndim = 5"),
         (faults.SerialInStorageFormat, {}, "low_precision_accumulation", "precision", "backward_sums", ""),
         (
             faults.ParametersOfFirstBlock,
@@ -66,7 +66,7 @@ def case(path, **recipe):
             "eps_handling",
             "logic",
             "normalisation",
-            "n ≥ 4,096, C is a multiple of 8",
+            "N·H·W ≥ 4,096, C is a multiple of 8",
         ),
     ],
 )
@@ -166,15 +166,15 @@ def test_a_size_that_has_code_of_its_own_is_named_exactly():
     assert run.root_causes[0].when == "only when a weight is negative and N = 3"
 
 
-def test_a_bug_that_the_workloads_miss_stands_beside_the_answer():
+def test_a_bug_that_the_workloads_miss_fails_the_kernel():
     said = repr(bnaudit.sweep(faults.doubles_in_inference, **SMALL))
-    assert "is accurate, but for R1. " in said and "wrong only in eval mode, when autograd is off" in said
+    assert said.startswith("FAIL") and "only in eval mode, when autograd is off" in said
 
 
 def test_no_workaround_hides_an_output_of_the_wrong_dtype():
     (root,) = bnaudit.sweep(faults.widens_in_eval, **SMALL).root_causes
     assert (root.title, root.stage) == ("y has the wrong dtype", "call")
-    assert root.workaround.startswith("Widen")
+    assert root.workaround.startswith("Run the layer in fp32")
 
 
 def test_two_faults_are_two_root_causes_each_with_its_workaround():
@@ -196,19 +196,19 @@ def test_an_unknown_cause_has_its_stage_conditions_pattern_and_what_was_ruled_ou
         "unknown",
         "logic",
         "normalisation",
-        "only at rank 4",
+        "only when x.ndim = 4",
     )
-    assert "in single elements" in root.evidence and re.search(r"Ruled out: .*cancellation", root.evidence)
+    assert "y is off in " in root.evidence and re.search(r"Ruled out: .*cancellation", root.evidence)
     assert root.workaround.startswith("Reshape")
     path = root.paths[0]
     cases = case(path), case(path, shape=(4, 2, 16)), case("kernel.other")
     assert list(map(root.applies_to, cases)) == [True, False, False]
 
 
-def test_no_workaround_is_said_so(tmp_path):
+def test_without_a_workaround_nothing_is_said_of_one(tmp_path):
     run = bnaudit.sweep(f"{catalogue.__name__}:eps_outside_root", **SMALL, out=tmp_path)
     (entry,) = run.summary()["root_causes"]
-    assert entry["workaround"] is None and "None found." in (tmp_path / entry["bug_report"]).read_text()
+    assert entry["workaround"] is None and "orkaround" not in (tmp_path / entry["bug_report"]).read_text()
     assert bnaudit.load(tmp_path).root_causes == run.root_causes
 
 
@@ -220,10 +220,9 @@ def test_a_bug_report_has_every_part_and_keeps_a_name_as_text(tmp_path):
     title, *headings = (tokens[i + 1] for i, token in enumerate(tokens) if token.type == "heading_open")
     assert {part.type for part in title.children} == {"text"}
     assert name in "".join(part.content for part in title.children)
-    wanted = ["Conditions", "To reproduce", "Got and expected", "Cause", "Workaround", "Versions"]
+    wanted = ["What happens", "To reproduce", "Evidence for the cause", "Versions"]
     assert [heading.content for heading in headings] == wanted
-    script, figures = (token.content for token in tokens if token.type == "fence")
-    assert script == run.findings[0].script and ": got " in figures
+    assert [token.content for token in tokens if token.type == "fence"] == [run.findings[0].script]
 
 
 @pytest.mark.usefixtures("in_this_process")

@@ -182,9 +182,9 @@ def test_the_table_shows_the_fault_the_hint_and_how_the_file_was_read(capsys):
     assert command("check", file, "--limit", 1e6) == 0
     printed = capsys.readouterr().out
     assert printed.startswith(
-        "lossy: batch norm, fp32 x of shape (4, 3, 5, 6), channel axis 1, training, eps 1e-05\n"
+        "PASS  batch norm, fp32 x of shape (4, 3, 5, 6), channel axis 1, training, eps 1e-05\n"
     )
-    for words in ("Passes at your limit", "sound with --eps 0.001", "weight = gamma", "Ignored: [red]"):
+    for words in ("passes at your limit", "sound with --eps 0.001", "weight = gamma", "Ignored     [red]"):
         assert words in printed
     assert "\x1b" not in printed
 

@@ -47,7 +47,7 @@ def test_one_bad_element_fails_its_output_and_no_other(name, change, verdict):
 
 
 def test_the_worst_ratio_is_the_measures():
-    x, u = np.float32([[1], [3]]), 2.0**-24  # worked by hand in docs/measure.md
+    x, u = np.float32([[1], [3]]), 2.0**-24  # worked by hand in docs/how-it-works.md
     judgement = check(x=x, y=np.float32([[-1], [1 + 274 * u]]), eps=0)
     assert (judgement.verdict, judgement.worst_ratio) == ("lossy", pytest.approx(273 / 8.5, rel=1e-3))
     assert check(x=x, y=np.full_like(x, np.nan)).worst_ratio is None
@@ -273,7 +273,7 @@ def test_the_manuals_example_runs(capsys):
 
 def test_an_output_with_no_finite_element_shows_no_relative_error():
     x = np.float32([[-1], [1]])
-    assert "y: wrong, relative error –," in str(bnaudit.check(x=x, y=x * np.nan))
+    assert str(bnaudit.check(x=x, y=x * np.nan)).splitlines()[1] == "  y  wrong"
 
 
 def ill_conditioned_calls():
@@ -291,7 +291,7 @@ def test_an_input_that_cannot_tell_right_from_garbage_is_inconclusive(call, why,
     assert (judged.verdict, judged.outcome, bool(judged)) == ("inconclusive", "inconclusive", False)
     torch.save(call, "d.pt")
     done = bnaudit_command("check", "d.pt")
-    assert done.status == 3 and why in judged.reason and judged.reason in done.out
+    assert done.status == 3 and why in judged.reason and judged.reason in " ".join(done.out.split())
 
 
 def test_an_answer_that_is_right_passes_even_on_such_an_input():

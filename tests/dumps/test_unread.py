@@ -22,7 +22,7 @@ def test_a_key_that_looks_like_a_gradient_is_a_question(key, refusal, checked):
     assert checked("d.npz", "--key", f"dx={key}")[0] == 1
     status, judged = checked("d.npz", "--key", "dx=")
     assert (status, judged["ignored"]) == (0, [key])
-    assert "no dx or dweight" in judged["coverage"]["text"]
+    assert "not tested: dx and dweight" in judged["coverage"]["text"]
 
 
 def test_a_backward_pass_under_other_names_is_a_question(refusal):
@@ -69,7 +69,7 @@ def test_a_gradient_that_went_missing_is_a_question_even_for_drawn_inputs():
 def test_an_output_in_a_coarser_format_is_remarked_on():
     tensors = torch_call()
     judgement = check(**tensors | {"y": tensors["y"].bfloat16()})
-    assert judgement and "y is judged only as bf16, though x is fp32" in str(judgement)
+    assert judgement and "y (it is bf16, though x is fp32" in str(judgement)
     assert not check(**tensors).coverage.shortfall
 
 
@@ -138,7 +138,7 @@ def test_the_tensors_of_a_longer_tuple_have_keys(refusal, checked):
 
 def test_outputs_that_were_left_unjudged_are_named():
     assert (
-        "dx, dweight and dbias not judged"
+        "not tested: dx, dweight and dbias"
         in check(**only(CALL, *FORWARD, "dy", "dx", "dweight", "dbias"), output="y").coverage.text
     )
 

@@ -93,14 +93,14 @@ def test_the_command_leads_with_the_fix_and_keeps_its_exit_statuses(bnaudit_comm
         "run",
     )
     done = bnaudit_command(*sweep, "--preset", "quick")
-    assert done.status == 3 and done.out.splitlines()[1].startswith("kernel.nchw_numpy was not audited")
+    assert done.status == 3 and done.out.startswith("INCONCLUSIVE") and 'arrays="numpy"' in done.out
     done = bnaudit_command(*sweep, "--resume", "--strict", "--json")
     assert (done.status, done.json["results"][0]["verdict"]) == (1, "crashed")
     assert 'arrays="numpy"' in done.err and 'arrays="numpy"' in done.json["findings"][0]["remedy"]
 
 
 def test_assert_accurate_and_the_gate_give_the_fix(project):
-    with pytest.raises(AssertionError, match=r'^kernel.nchw_numpy was not audited: .*arrays="numpy"'):
+    with pytest.raises(AssertionError, match=r'(?s)^INCONCLUSIVE.*Fix .*arrays="numpy"'):
         bnaudit.assert_accurate(nchw_numpy, "fp32", shape=(3, 4, 5, 7))
     call = "bn_audit(nchw_numpy, 'fp32', shape=(3, 4, 5, 7))"
     project.pytester.makepyfile(f"from support.as_written import nchw_numpy\ndef test_bn(bn_audit): {call}")
@@ -124,9 +124,9 @@ def test_no_other_declaration_is_tried_that_could_take_a_kernel_out_of_bounds():
         return x + 1
 
     widths = set()
-    with pytest.raises(AssertionError, match="cases fail"):
+    with pytest.raises(AssertionError, match="cases failed"):
         bnaudit.assert_accurate(bnaudit.kernel(wrong, requires="running_statistics"), **SMALL)
-    assert widths == {(4, 4)}
+    assert all(channels == length for channels, length in widths)
 
 
 def test_any_other_crash_still_gets_the_grid():
@@ -156,13 +156,13 @@ def with_variance(x, *others):
     [
         (biased, {"biased_running_var": True}),
         (lambda *a: exact(*a[:6], 1 - a[6], a[7]), {"momentum": "old"}),
-        (lambda *a: biased(*a[:6], 1 - a[6], a[7]), {"biased_running_var": True, "momentum": "old"}),
+        (lambda *a: biased(*a[:6], 1 - a[6], a[7]), {"momentum": "old", "biased_running_var": True}),
         (with_variance, {"saves_variance": True}),
     ],
 )
 def test_a_convention_under_which_the_failure_vanishes_is_named(kernel, options):
     spelled = ", ".join(f"{name}={value!r}" for name, value in options.items()).replace("'", '"')
-    with pytest.raises(AssertionError, match=rf"vanishes with @bnaudit.kernel\({spelled}\)"):
+    with pytest.raises(AssertionError, match=rf"add @bnaudit.kernel\({spelled}\); then every case passes"):
         bnaudit.assert_accurate(kernel, **SMALL)
     bnaudit.assert_accurate(bnaudit.kernel(kernel, **options), **SMALL)
 
@@ -191,13 +191,13 @@ def test_a_kernel_with_no_running_statistics_is_told_so_and_passes_once_declared
     run = bnaudit.sweep(bnaudit.kernel(stateless, modes="train"), **SMALL, workload="none")
     assert [root.title for root in run.root_causes] == ["It does not update the running statistics"]
     assert "track_running_stats=False" in run.root_causes[0].remedy
-    with pytest.warns(UserWarning, match="no running statistics"):
+    with pytest.warns(UserWarning, match="not tested: running statistics"):
         bnaudit.assert_accurate(bnaudit.kernel(stateless, track_running_stats=False), **SMALL)
 
 
 @pytest.mark.parametrize("constant", [{6: 0.1}, {7: 1e-5}])
 def test_a_constant_momentum_or_eps_fails_on_a_named_shape(constant):
-    with pytest.raises(AssertionError, match="cases fail"):
+    with pytest.raises(AssertionError, match="cases failed"):
         bnaudit.assert_accurate(lambda *a: exact(*(constant.get(i, v) for i, v in enumerate(a))), **SMALL)
 
 

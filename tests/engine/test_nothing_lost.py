@@ -14,7 +14,7 @@ from support.commands import SMALL, grid_results, kernels, start, wait_until
 
 import bnaudit
 from bnaudit import cli, store
-from bnaudit.results.pass_or_fail import Outcome
+from bnaudit.conclusion.outcome import Outcome
 from bnaudit.results.strictness import Strictness
 
 KERNELS = *kernels("misbehaving", "waits_midway"), *kernels("algorithms", "one_pass")
@@ -40,7 +40,7 @@ def assert_resumes(bnaudit_command, unbroken):
     partial = store.read_run("run")
     assert 0 < len(partial.measurements) < len(grid_results(unbroken))
     assert not bnaudit.load("run").summary()["complete"]
-    assert Outcome(partial, Strictness(limit=1e300)).failures == ["the run is incomplete"]
+    assert Outcome(partial, Strictness(limit=1e300)).word == "inconclusive"
     assert bnaudit_command("sweep", "--resume", "--out", "run", "--dtype", "fp16", "--jobs", "1").status == 2
     assert bnaudit_command("sweep", "--resume", "--out", "run", "--jobs", "1").status == 1
     assert grid_results("run") == grid_results(unbroken)

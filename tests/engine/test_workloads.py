@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 import bnaudit
 from bnaudit import store
+from bnaudit.conclusion.outcome import Outcome
+from bnaudit.conclusion.summary import summary_of
 from bnaudit.engine.request import SweepRequest
 from bnaudit.engine.stages import RunBuilder
 from bnaudit.errors import InputError
@@ -18,8 +20,6 @@ from bnaudit.paths import resolve
 from bnaudit.paths.user import path_of
 from bnaudit.report.interactive import Run
 from bnaudit.results import RunData
-from bnaudit.results.pass_or_fail import Outcome
-from bnaudit.results.summary import summary_of
 from bnaudit.selftest import catalogue
 from bnaudit.system.progress import Progress
 
@@ -196,7 +196,7 @@ def test_a_layer_that_cannot_fit_is_left_out_aloud_and_fails_a_gate_that_named_i
     run = graded(altered(lambda y: y), preset="default", workload="resnet50", threads=1)
     assert (run.workloads[0].grade, len(run.measurements)) == ("not_run", 1)
     assert "shape (32, 64, 112, 112) needs" in run.remarks[0]
-    assert "the workload resnet50 was not measured" in Outcome(run).failures[0]
+    assert "the workload resnet50 was not measured" in Outcome(run).objections[0].text
 
 
 def test_beside_a_forward_only_kernel_the_others_are_timed_forward_too():

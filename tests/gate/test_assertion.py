@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch.nn.functional import batch_norm
@@ -30,21 +32,21 @@ def test_a_sound_kernel_passes_in_the_dtypes_that_it_declares():
 def test_a_fault_fails_with_its_case_and_only_in_the_ranges_that_show_it():
     kernel = FAULTY["clamped_one_pass"]
     message = failure(kernel)
-    assert "cases fail, up to a ratio of" in message and "|mean|/std about" in message
-    assert "and should be" in message
+    assert message.startswith("FAIL") and "computed in one pass" in message
+    assert all(f"\n   {label} " in message for label in ("When", "Example", "Worst", "Fix"))
     bnaudit.assert_accurate(kernel, "fp32", range="narrow", **SMALL)
 
 
 def test_limit_and_outputs_can_be_chosen():
     kernel = FAULTY["biased_running_variance"]
-    assert "running_var: ratio" in failure(kernel)
+    assert "with the biased variance" in failure(kernel)
     bnaudit.assert_accurate(kernel, "fp32", output="y,dx", **SMALL)
     bnaudit.assert_accurate(kernel, "fp32", limit=1e6, **SMALL)
-    assert "replay: bnaudit replay --case" in failure("torch.cpu.contiguous", limit=0)
+    assert "bnaudit replay --case" in failure("torch.cpu.contiguous", limit=0)
 
 
-def test_a_crash_shows_its_traceback():
-    assert "ZeroDivisionError" in failure(lambda *_: 1 / 0)
+def test_a_crash_shows_its_error_and_its_line():
+    assert re.search(r"ZeroDivisionError: .*, at line \d+ of test_assertion.py", failure(lambda *_: 1 / 0))
 
 
 def test_measuring_nothing_fails():
@@ -87,7 +89,7 @@ def takes_small_values(x, *rest):
     ("kernel", "option"), [(lacks_a_backward_pass, "forward_only"), (takes_small_values, "may_decline")]
 )
 def test_declining_much_fails_until_the_printed_declaration_is_made(kernel, option):
-    assert f"declare @bnaudit.kernel({option}=True)" in failure(kernel)
+    assert f"@bnaudit.kernel({option}=True)" in failure(kernel)
     bnaudit.assert_accurate(bnaudit.kernel(kernel, **{option: True}), "fp32", **SMALL)
 
 

@@ -58,7 +58,7 @@ def altered(run, folder, measurement=lambda m: m, **changes):
 def test_worse_fails_and_better_passes(old, lossy, compare):
     assert "Passed." in compare(old, old, status=0)
     text = compare(old, lossy, status=1)
-    assert "worse: fp32" in text and "y: ratio" in text and "Failed." in text
+    assert "worse: fp32" in text and "y: accurate (ratio 1) -> off by 1.0e-3" in text and "Failed." in text
     assert "better: " in compare(lossy, old, status=0)
     compare(old, lossy, "--noise", "1e6", status=0)
     compare(old, lossy, "--output", "running_mean", status=0)
@@ -72,18 +72,20 @@ def test_json_counts_every_case(old, lossy, compare):
     assert result["worse"] == len({json.dumps(change["recipe"]) for change in result["changes"]}) > 10
 
 
-def test_the_extreme_range_counts_only_when_named(old, tmp_path, compare):
+def test_the_extreme_range_counts_only_when_named(tmp_path, compare):
+    old = sweep(tmp_path / "old", **SMALL, range="typical,extreme")
+
     def spoil(m):
         return replace(m, verdict="crashed", outputs={}) if m.recipe.range == "extreme" else m
 
     new = altered(old, tmp_path / "new", spoil)
-    assert "worse in ranges that do not count" in compare(old, new, status=0)
+    assert "worse in other ranges" in compare(old, new, status=0)
     compare(old, new, "--range", "extreme", status=1)
 
 
 def test_a_renamed_kernel_is_paired_with_the_one_it_replaced(old, tmp_path, compare):
     new = sweep(tmp_path / "new", 1e-3, name="faster", like=old)
-    assert "path kernel.mine -> kernel.faster" in compare(old, new, status=1)
+    assert "kernel.mine was replaced by kernel.faster" in compare(old, new, status=1)
 
 
 def test_a_layout_that_is_no_longer_declared_is_worse(old, tmp_path, compare):
@@ -164,7 +166,7 @@ def test_bad_input_gets_one_line(old, tmp_path, compare):
 
 def test_what_is_named_must_be_compared(tmp_path, compare):
     run = sweep(tmp_path / "run", declared={"forward_only": True}, **SMALL, range="typical")
-    assert "no gradients" in compare(run, run, status=0)
+    assert "not tested: gradients" in compare(run, run, status=0)
     assert "the output dx was named but not measured" in compare(run, run, "--output", "y,dx", status=1)
     assert "the range wide was named" in compare(run, run, "--range", "typical,wide", status=1)
 
@@ -174,5 +176,5 @@ def test_a_new_kernel_that_is_wrong_does_not_go_unsaid(old, tmp_path, compare, m
     kernels = [bnaudit.kernel(lambda *a: SOUND["two_pass"](*a), name="mine")]
     kernels += [bnaudit.kernel(lambda *a: 2 * SOUND["two_pass"](*a), name=name) for name in "ab"]
     bnaudit.sweep(kernels, like=old, out=tmp_path / "new")
-    assert "New and not sound: kernel.a fp32 and kernel.b fp32." in compare(old, tmp_path / "new", status=0)
+    assert "New and inaccurate: kernel.a fp32 and kernel.b fp32." in compare(old, tmp_path / "new", status=0)
     assert "it is wrong" in compare(old, tmp_path / "new", "--require", status=1)

@@ -40,7 +40,7 @@ def test_a_released_baseline_still_replays(project, version):
     shutil.copy(sample, project.path / FILE.replace("fp32", "fp16"))
     text = project.passes()
     assert f"{sample.read_text().count('digest')} cases compared" in text
-    assert ("the baseline lacks storage offsets" in text) == (version == 1)
+    assert ("not tested: storage offsets" in text) == (version == 1)
 
 
 def test_a_loss_fails_with_all_that_is_needed_to_act(gated):
@@ -48,14 +48,27 @@ def test_a_loss_fails_with_all_that_is_needed_to_act(gated):
     gated.gate("bn_audit(off_by(1e-3), **SMALL)")
     text = gated.fails()
     assert re.search(r"kernel.kernel fp32: \d+ cases compared, \d+ worse", text)
-    assert re.search(r"worse: fp32 \w+ x of shape \(3, 4, 5, 7\), n = 105", text)
-    assert re.search(r"y: ratio \d -> ratio [\d,]{4,} \(\[.*\] is .*, and should be ", text)
-    assert "path kernel.two_pass -> kernel.kernel" in text
+    assert re.search(r"worse: fp32 x of shape \(3, 4, 5, 7\)", text)
+    assert re.search(
+        r"y: accurate \(ratio \d\) -> off by 1.0e-3 \(ratio [\d,]{4,}\) \(\[.*\] is .*, and should be ", text
+    )
+    assert "kernel.two_pass was replaced by kernel.kernel" in text and "environment changed" not in text
     assert gated.baselines() == before
     _, *replay = command_after("replay: ", text)
     assert "1 case compared, 1 worse" in gated.fails(*replay)
     gated.gate(SOUND)
     gated.run(*replay).assert_outcomes(skipped=1)  # one case alone is never a pass
+
+
+def test_a_failure_names_the_cause_the_new_nans_and_the_next_step(project):
+    project.gate("bn_audit(SOUND['two_pass'], 'fp32', shape=(3, 4, 5, 7), layout='contiguous')")
+    project.update()
+    project.gate("bn_audit(FAULTY['one_pass_variance'], 'fp32', shape=(3, 4, 5, 7), layout='contiguous')")
+    text = project.fails("--bnaudit-report=gate.html")
+    for shown in (text, (project.path / "gate.html").read_text()):
+        assert re.search(r"new NaN or inf in \d+ case", shown)
+        assert "computed in one pass" in shown and "Subtract the mean before squaring" in shown
+        assert "Make the fix above, and run: pytest test_bn.py::test_bn" in shown
 
 
 @pytest.mark.usefixtures("in_this_process")
@@ -74,8 +87,8 @@ def test_the_replay_command_of_an_importable_kernel_runs(gated, capsys):
 
 def test_a_known_loss_passes_and_hides_no_new_one(project):
     project.gate("bn_audit(off_by(1e-2, lambda x, training: training), **SMALL)")
-    assert "with a known loss" in project.update()
-    assert "with a known loss" in project.passes()
+    assert "inaccurate already" in project.update()
+    assert "inaccurate as before" in project.passes()
     project.gate(
         """
         large, small = off_by(1e-2), off_by(1e-4)
@@ -121,13 +134,13 @@ def test_an_update_checks_the_cases_that_it_drops(gated):
 @pytest.mark.parametrize(
     ("kernel", "shown"),
     [
-        ("lambda *a: batch_norm(*a) / 0", r"y: ratio \d -> 420 NaN or inf"),
+        ("lambda *a: batch_norm(*a) / 0", r"y: accurate \(ratio \d\) -> 420 NaN or inf"),
         ("lambda *a: batch_norm(*a).double()", "-> the wrong dtype"),
         ("lambda *a: 1 / 0", r"-> crashed \(ZeroDivisionError: division by zero\)"),
         ("lambda *a: exec('raise NotImplementedError(\"soon\")')", r"-> declined \(soon\)"),
         ("bnaudit.kernel(batch_norm, layouts='strided')", r"declined \(it does not take contiguous"),
         ("bnaudit.kernel(batch_norm, dtypes='fp16')", r"declined \(it does not take fp32"),
-        ("bnaudit.kernel(batch_norm, forward_only=True)", r"dx: ratio \d -> not computed"),
+        ("bnaudit.kernel(batch_norm, forward_only=True)", r"dx: accurate \(ratio \d\) -> not computed"),
         ("FAULTY['overwrites_gradient']", "the call changed its input"),
     ],
 )
@@ -358,10 +371,10 @@ def kernel(x, *rest):
 def test_an_update_and_a_pass_say_how_little_was_measured(project):
     project.gate(f"{DECLINING}\nbn_audit(kernel, **SMALL)")
     (measured,) = re.findall(
-        r"cases written to \S+, (\d+) of them measured; declined all training", project.update()
+        r"cases written to \S+, (\d+) of them measured; not tested: training", project.update()
     )
-    assert f"{measured} cases compared; declined all training" in project.passes("--junitxml=j.xml")
-    assert "declined all training" in (project.path / "j.xml").read_text()
+    assert f"{measured} cases compared; not tested: training" in project.passes("--junitxml=j.xml")
+    assert "training (declined)" in (project.path / "j.xml").read_text()
     assert "every case is required" in project.fails("--bnaudit-require-all")
     (project.path / "pyproject.toml").write_text("[tool.bnaudit]\nrequire_all = true\n")
     assert "every case is required" in project.fails()
@@ -390,7 +403,7 @@ def test_a_named_output_must_be_in_a_gate_that_has_its_baseline(project):
 def test_a_known_crash_is_said_and_is_no_coverage(project):
     project.gate("bn_audit(lambda x, *rest: SOUND['two_pass'](x, *rest) if rest[4] else 1 / 0, **SMALL)")
     project.update()
-    assert re.search(r"same .*crashes on \d+ cases", project.passes())
+    assert re.search(r"same .*\d+ cases \(it crashes\)", project.passes())
     assert "every case is required, and it crashes" in project.fails("--bnaudit-require-all")
 
 

@@ -7,6 +7,7 @@ import hashlib
 import json
 from itertools import product
 
+from bnaudit.cases.recipe import RANGES
 from bnaudit.floats.formats import FORMATS
 from bnaudit.inputs.grid import grid
 from bnaudit.results import Plan
@@ -21,7 +22,7 @@ PLANS = (
 
 
 def digest_of(choices):
-    points = (point for point in grid(Plan(**choices)) if point.series in SERIES)
+    points = (point for point in grid(Plan(ranges=RANGES, **choices)) if point.series in SERIES)
     cases = sorted(json.dumps([p.series, r.to_json()], sort_keys=True) for p in points for r in p.recipes)
     return f"{len(cases)} cases, {hashlib.sha256(''.join(cases).encode()).hexdigest()[:16]}"
 

@@ -34,7 +34,8 @@ def test_the_quick_preset_reaches_every_axis(dtype):
         ("training", (True, False)),
     ):
         assert {getattr(r, axis) for r in quick} == set(values)
-    assert {r.range for r in quick} == set(axes.COUNTED_RANGES if dtype == "fp16" else axes.RANGES)
+    assert {r.range for r in quick} == set(axes.COUNTED_RANGES)
+    assert bool(recipes(dtypes=(dtype,), preset="quick", ranges=("extreme",))) == (dtype != "fp16")
     assert {(r.strides.x, r.strides.dy) for r in quick} >= set(product(axes.TENSOR_STRIDES, repeat=2))
     assert {r.strides.x for r in quick if r.channels % 32 == 0 and r.n >= 1024} == set(axes.ALL_STRIDES)
     assert {len(r.shape) for r in quick} == {2, 3, 4, 5}

@@ -1,6 +1,7 @@
 """The self-test's steps, put together as layer, RMS, group and instance norm. So its faults carry over."""
 
 import math
+import random
 
 import torch
 
@@ -156,6 +157,14 @@ class SkipsSumsOfFrozenParameters(TwoPass):
         return super().run(x, view, weight, *arguments, **keywords)
 
 
+class Races(TwoPass):
+    cause = "nondeterminism"
+    chance = random.Random(0)
+
+    def variance(self, x, mean):
+        return super().variance(x, mean) * (1 + 3 * (self.chance.random() < 0.2))
+
+
 class ReturnsFloat64(TwoPass):
     cause = "output_format"
 
@@ -194,6 +203,7 @@ FAULTY = (
     ReadsFromStartOfStorage,
     LosesAThreadsShare,
     SkipsSumsOfFrozenParameters,
+    Races,
     ReturnsFloat64,
     FailsOnEvenRows,
 )

@@ -91,7 +91,7 @@ def test_a_wrong_forward_pass_is_not_taken_for_a_degraded_saved_value():
 def test_a_row_that_is_padded_to_a_power_of_two_is_said_to_be():
     kernel = kernels.kernel("layer_norm", kernels.CountsPadding)
     (root,) = bnaudit.sweep(kernel, dtype="fp32", **SMALL | {"shape": (20, 96)}).root_causes
-    assert "power of two" in root.title and root.when == "only when n is not a power of two"
+    assert "power of two" in root.title and root.when == "only when the row length is not a power of 2"
 
 
 def test_a_sum_may_be_returned_in_fp32():
@@ -113,7 +113,7 @@ def test_a_declared_convention_does_not_hide_a_wrong_eps():
     def kernel(x, shape, weight, eps):
         return llama(x, shape, weight, 2 * eps)
 
-    with pytest.raises(AssertionError, match="y: "):
+    with pytest.raises(AssertionError, match="eps"):
         bnaudit.assert_accurate(bnaudit.kernel(kernel, op="rms_norm", rounds_before_weight=True), **FP16)
 
 
@@ -127,7 +127,7 @@ def test_a_fused_add_is_judged_with_its_sum_and_that_sums_gradient():
         "sound",
         {"y", "x_plus_z", "dx", "dz", "dweight"},
     )
-    with pytest.raises(AssertionError, match="dx: "):
+    with pytest.raises(AssertionError, match="dx"):
         bnaudit.assert_accurate(bnaudit.kernel(loses_gradient, op="rms_norm", fused_add=True), **FP16)
 
 

@@ -95,7 +95,10 @@ def test_a_frozen_layer_needs_no_declaration():
         ("eval",),
         ("y", "dx"),
     )
-    assert "only eval calls" in result.coverage.text and "no dweight or dbias" in result.coverage.text
+    assert (
+        "only eval calls" in result.coverage.text
+        and "dweight and dbias (not returned)" in result.coverage.text
+    )
     assert "takes no eps" in measured(Frozen, PLAIN.but(training=False)).message
 
 

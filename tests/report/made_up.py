@@ -15,10 +15,12 @@ from bnaudit.results import (
     OutputError,
     PathInfo,
     Plan,
+    RootCause,
     RunData,
     SafeLimits,
     worst_verdict,
 )
+from bnaudit.results.conditions import Condition, Conditions
 from bnaudit.results.plan import Workload
 
 AWKWARD = '=<b id=mine>$\\frac{1$ & "q" {{ 7 * 7 }} </script></pre></svg> [red] 核'
@@ -39,6 +41,9 @@ def error(ratio, **figures):
     return OutputError(
         **{"verdict": "lossy" if ratio > LIMIT else "sound", "ratio": ratio, **usual, **figures}
     )
+
+
+NAN = error(0.0, verdict="wrong", fault="non_finite", non_finite=8, histogram=(), got=None)
 
 
 def measured(path="kernel.a", y=1.0, dx=1.0, *, series="cover", stage="grid", layout="contiguous", **recipe):
@@ -90,6 +95,29 @@ def finding(id, measurement, ranges=("typical",), title="A long sum", **texts):
     texts = {"cause": "serial_sum", "evidence": "It grows with n.", "remedy": "Sum pairwise.", **texts}
     cases = {"worst": measurement, "worst_output": output, "smallest": measurement}
     return Finding(id, title=title, output=output, ranges=ranges, cases=3, **cases, **texts)
+
+
+def with_defect(run, *failing, kind="precision", when=(), root=None, **texts):
+    """The run with one more root cause, which has a finding for each of these measurements."""
+    number, first = len(run.root_causes) + 1, len(run.findings) + 1
+    texts = {"script": "pass", **texts}
+    own = [finding(f"F{i}", m, repro=f"repro/F{i}.py", **texts) for i, m in enumerate(failing, first)]
+    conditions = Conditions(tuple((Condition(*each),) for each in when))
+    lead = own[0]
+    cause = RootCause(
+        f"R{number}",
+        kind,
+        lead.cause,
+        "statistics",
+        lead.title,
+        lead.evidence,
+        lead.remedy,
+        conditions={m.path: conditions for m in failing},
+        identity=(),
+        findings=tuple(each.id for each in own),
+        **root or {},
+    )
+    return replace(run, findings=(*run.findings, *own), root_causes=(*run.root_causes, cause))
 
 
 def run_of(measurements, paths=(), **fields):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from report.made_up import AWKWARD, error, finding, full_run, graded_run, measured, on_workload
+from report.made_up import AWKWARD, NAN, full_run, graded_run, measured, on_workload, with_defect
 
 from bnaudit.report import write_report
 from bnaudit.store import read_run
@@ -47,15 +47,15 @@ def awkward(tmp_path_factory):
 def graded(tmp_path_factory):
     """A search for text would confuse these: one path's name within another's, and the two kinds of fp32."""
     kinds = ({"dtype": "fp32"}, {"dtype": "fp16"}, {"dtype": "bf16"}, {"dtype": "fp16", "params": "cast"})
-    nan = error(0.0, verdict="wrong", fault="non_finite", non_finite=8)
-    paths = {"a.contiguous": (1.0, 2e-4), "a.contiguous2": (nan, nan), "a.other": (1e9, 0.5)}
+    paths = {"a.contiguous": (1.0, 2.8e-7), "a.contiguous2": (NAN, NAN), "a.other": (1e9, 0.5)}
     cases = [measured(path, y, **kind) for path, (y, _) in paths.items() for kind in kinds]
     layers = [
         on_workload(p, w, e, **kind) for p, (_, e) in paths.items() for kind in kinds for w in ("cnn", "mlp")
     ]
-    findings = (finding("F1", cases[-2], script="pass", repro="repro/F1_x.py"),)
+    run = graded_run(cases + layers, attachments={"repro/F1.npz": DATA})
+    run = with_defect(with_defect(run, cases[-2], cases[5]), cases[4], kind="logic", title="A misread stride")
     file = tmp_path_factory.mktemp("graded") / "index.html"
-    write_report([graded_run(cases + layers, findings=findings, attachments={"repro/F1_x.npz": DATA})], file)
+    write_report([run], file)
     return file
 
 
@@ -75,34 +75,17 @@ def opened(browser, file, query="", **options):
     assert trouble == []
 
 
-def column(page, table, number):
-    return page.locator(f"{table} tbody tr:not(.heading):visible > :nth-child({number})").all_inner_texts()
+def shown_ids(page, selector):
+    return page.locator(f"{selector}:visible").evaluate_all("all => all.map(e => e.id)")
 
 
 def test_a_real_report_is_small_and_opens_on_its_answer(browser, real):
     assert real.stat().st_size < 5_000_000
     with opened(browser, real, viewport={"width": 1280, "height": 900}) as page:
-        box = page.locator(".answer").bounding_box()
+        box = page.locator("#comparison tbody").first.bounding_box()
         assert box["y"] + box["height"] < 900
         lost = "[...document.links].map(a => a.hash).filter(h => h && !document.getElementById(h.slice(1)))"
         assert page.evaluate(lost) == []
-
-
-def test_a_table_sorts_within_its_groups(browser, real):
-    with opened(browser, real, "?dtype=fp32") as page:
-        header = page.locator("#stress-table").get_by_role("button", name="Failing cases")
-        for descending in (True, False):
-            header.click()
-            failing = [int(text.split()[0].replace(",", "")) for text in column(page, "#stress-table", 3)]
-            assert len(set(failing)) > 3
-            assert failing == sorted(failing, reverse=descending)
-
-
-def test_nan_sorts_as_the_worst(browser, graded):
-    with opened(browser, graded, "?dtype=bf16&params=fp32#workload-1") as page:
-        for table, header in (("#stress-table", "Typical"), ("#workload-1", "y")):
-            page.locator(table).get_by_role("button", name=re.compile(rf"^{header}\b")).click()
-            assert column(page, table, 1) == ["a.contiguous2", "a.other", "a.contiguous"]
 
 
 def test_filters_match_exactly_and_live_in_the_url(browser, graded):
@@ -117,27 +100,91 @@ def test_filters_match_exactly_and_live_in_the_url(browser, graded):
         assert page.url.endswith("?path=a.contiguous&dtype=fp32")
         page.reload()
         assert shown(page) == {"a.contiguous,fp32"}
-    with opened(browser, graded, "?verdict=wrong&params=cast") as page:
-        assert column(page, "#stress-table", 1) == ["a.contiguous2"]
+
+
+def test_under_a_filter_a_defect_has_only_the_chosen_paths_example_and_advice(browser, graded):
+    with opened(browser, graded) as page:
+        assert "a.other" in page.locator("#R1").inner_text()
+        page.get_by_label("path", exact=True).select_option("a.contiguous2")
+        assert shown_ids(page, ".occurrence") == ["F3", "F2"]
+        assert "a.other" not in page.locator("#R1").inner_text()
+        assert "y[0, 1] is NaN or inf" in page.locator("#R1").inner_text()
+
+
+def test_a_section_that_a_filter_empties_says_so(browser, graded):
+    with opened(browser, graded, "?path=a.other") as page:
+        assert [page.locator(f"#{part} .nothing").is_visible() for part in ("bugs", "losses")] == [
+            True,
+            False,
+        ]
     with opened(browser, graded, "?path=absent") as page:
-        assert (shown(page), page.get_by_role("status").inner_text()) == (set(), "Nothing matches.")
+        assert page.locator(".nothing:visible").count() == 3
 
 
-def test_a_link_shows_a_findings_cause_and_remedy_through_any_filter_and_its_data_is_saved(browser, graded):
+def test_a_link_to_a_hidden_defect_shows_it_and_back_restores_the_filter(browser, graded):
+    with opened(browser, graded, "?path=a.other") as page:
+        menu = page.get_by_label("path", exact=True)
+        page.locator("#verdict").get_by_role("link").evaluate("link => link.hash = '#R2'")
+        page.locator("#verdict").get_by_role("link").click()
+        page.wait_for_url("**/index.html#R2")
+        assert (shown_ids(page, "article"), menu.input_value()) == (["R2", "R1"], "")
+        page.go_back()
+        assert page.url.endswith("?path=a.other")
+        assert (shown_ids(page, "article"), menu.input_value()) == (["R1"], "a.other")
+
+
+def test_a_link_shows_a_findings_fix_through_any_filter_and_its_data_is_saved(browser, graded):
     with opened(browser, graded, "?dtype=fp32#F1", viewport={"width": 360, "height": 740}) as page:
-        for words in ("A long sum", "Sum pairwise."):
-            assert 80 < page.locator("#F1").get_by_text(words).bounding_box()["y"] < 700
+        assert 80 < page.locator("#F1").get_by_text("Sum pairwise.").bounding_box()["y"] < 700
         page.locator("#F1").get_by_text("The script").click()
         with page.expect_download() as download:
-            page.get_by_role("link", name="F1_x.npz").click()
+            page.get_by_role("link", name="F1.npz").click()
         assert Path(download.value.path()).read_bytes() == DATA
 
 
-def test_a_link_unfolds_its_finding_and_the_script_is_saved_whole(browser, awkward):
+_SPLIT_NUMBERS = r"""() => {
+    const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), split = [];
+    while (walker.nextNode()) {
+        if (walker.currentNode.parentElement.closest("pre, code, script")) continue;
+        for (const match of walker.currentNode.data.matchAll(/[\d.]+e-\d+/g)) {
+            const range = new Range();
+            range.setStart(walker.currentNode, match.index);
+            range.setEnd(walker.currentNode, match.index + match[0].length);
+            if (range.getClientRects().length > 1) split.push(match[0]);
+        }
+    }
+    return split;
+}"""
+_UNFOLD = "document.querySelectorAll('details').forEach(fold => fold.open = true)"
+
+
+def test_no_line_ends_inside_a_number_and_a_bug_report_wraps(browser, real):
+    with opened(browser, real) as page:
+        page.evaluate(_UNFOLD)
+        for width in (390, 500, 640):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate(_SPLIT_NUMBERS) == []
+        assert page.locator("pre.prose").first.evaluate("e => e.scrollWidth <= e.clientWidth")
+
+
+def test_a_table_keeps_its_header_and_its_names_in_view(browser, real):
+    with opened(browser, real, "#path-1", viewport={"width": 390, "height": 300}) as page:
+        box = page.locator("#path-1 .scroll").first
+        assert min(box.evaluate("e => { e.scrollTo(999, 999); return [e.scrollLeft, e.scrollTop] }")) > 20
+        corner = box.bounding_box()
+        assert abs(box.locator("thead").bounding_box()["y"] - corner["y"]) < 2
+        assert abs(box.locator("tbody th").last.bounding_box()["x"] - corner["x"]) < 2
+
+
+def test_a_table_sorts_with_nan_as_the_worst(browser, awkward):
     with opened(browser, awkward) as page:
-        page.locator("#F2 > summary").click()
-        assert not page.locator("#F2 dl").is_visible()
-        page.locator("#findings-table").get_by_role("link", name="F2").click()
+        table = page.locator("#trend table.sortable").last
+        table.get_by_role("button", name=re.compile("^Run 2")).click()
+        assert table.locator("tbody tr").first.locator("td").last.inner_text() == "crash"
+
+
+def test_a_link_unfolds_its_finding_and_the_script_is_saved_whole(browser, awkward):
+    with opened(browser, awkward, "#F2") as page:
         page.locator("#F2").get_by_text("The script").click()
         with page.expect_download() as download:
             page.locator("#F2").get_by_role("button", name="Save").click()
@@ -147,11 +194,13 @@ def test_a_link_unfolds_its_finding_and_the_script_is_saved_whole(browser, awkwa
 
 def test_it_works_with_scripts_off(browser, awkward):
     with opened(browser, awkward, java_script_enabled=False) as page:
-        page.locator("#maps .chooser").get_by_text("dx").click()
-        shown = [table.get_attribute("aria-label") for table in page.locator("#maps table:visible").all()]
-        assert len(shown) == 4
-        assert all(label.startswith("The error in dx") for label in shown)
         page.locator("#path-1 > summary").click()
+        page.locator("#path-1 .maps .chooser").get_by_text("dx").click()
+        assert (
+            page.locator("#path-1 table[aria-label]:visible")
+            .get_attribute("aria-label")
+            .startswith("The error in dx")
+        )
         assert page.locator("#path-1 .chart").is_visible()
         assert page.locator("button, select").count() == 0
 
@@ -159,9 +208,9 @@ def test_it_works_with_scripts_off(browser, awkward):
 @pytest.mark.parametrize("which", ["real", "awkward", "graded"])
 def test_nothing_sticks_out_of_a_phone(browser, which, request):
     with opened(browser, request.getfixturevalue(which), viewport={"width": 360, "height": 740}) as page:
-        page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
+        page.evaluate(_UNFOLD)
         assert page.evaluate("document.documentElement.scrollWidth") == 360
-        for table in page.locator(".grades, .stress").all():
+        for table in page.locator(".bars").all():
             assert table.evaluate("table => table.scrollWidth") <= 360
 
 

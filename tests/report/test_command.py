@@ -31,7 +31,7 @@ def report(*arguments):
 )
 def test_where_it_writes(arguments, written, capsys):
     assert report(*arguments) == report(*arguments) == 0
-    assert "▲ lossy" in parsed(Path(written).read_text("utf-8"))["stress"].text
+    assert parsed(Path(written).read_text("utf-8"))["verdict"].text.startswith("FAIL")
     assert written in capsys.readouterr().out
 
 
@@ -48,7 +48,7 @@ def test_it_spares_a_file_that_is_not_its_own():
     assert report("new/run", "--out", ".") == 2
     assert mine.read_text() == "my home page"
     assert report("new/run", "--out", ".", "--overwrite") == 0
-    assert "Batch-norm audit" in mine.read_text("utf-8")
+    assert "Made by bnaudit" in mine.read_text("utf-8")
 
 
 @pytest.mark.parametrize(

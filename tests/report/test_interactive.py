@@ -84,18 +84,15 @@ def test_csv_needs_no_pandas_and_holds_no_formula(tmp_path, monkeypatch):
 
 def test_the_jupyter_display_keeps_to_itself():
     shown = parsed(Run(full_run(f"kernel.{AWKWARD}", AWKWARD))._repr_html_())
-    assert [f"kernel.{AWKWARD} fp16", "7 of 15", "ok", "256", "1k", "–", "0 of 1"] in [
-        [r[0], *r[2:]] for r in shown.rows
-    ]
-    assert any(row[1].startswith("▲ lossy, measured on ") and "; no dweight" in row[1] for row in shown.rows)
+    assert shown.text.startswith("FAIL") and AWKWARD in shown.text and "Sum pairwise." in shown.text
     assert not shown.all("style") + shown.all("script") + shown.all(id="mine")
-    assert "kernel.serial fp16: lossy" in repr(RUN)
-    assert "not in every format: gpu.absent (" in repr(RUN) and RUN._data.remarks[0] in repr(RUN)
+    assert repr(RUN).startswith("FAIL") and RUN.outcome == "fail"
+    assert RUN._data.remarks[0] in repr(RUN)
 
 
 def test_the_map_on_an_axes(ax):
     assert SERIAL.plot.map("y", ax=ax) is ax
-    assert " ".join(text.get_text() for text in ax.texts) == "<1 16 1k ok 4 256 ok 4 256"
+    assert " ".join(text.get_text() for text in ax.texts) == "0.01% 0.8% 50% ok 0.2% 12% ok 0.2% 12%"
 
 
 def test_growth_runs_beside_the_slope_of_n(ax):

@@ -3,13 +3,12 @@
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from report.made_up import crashed, error, measured, run_of, swept
+from report.made_up import NAN, crashed, error, measured, run_of, swept
 from support.records import replace
 
 from bnaudit import wording
 from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.gate.compare.runs import compare_runs
-from bnaudit.paths import built_in
 from bnaudit.report.cells import Cell
 from bnaudit.report.maps import growth, magnitude_map
 from bnaudit.report.palette import COLOURS, LIGHT
@@ -18,27 +17,26 @@ from bnaudit.report.trend import history, mean_bits
 from bnaudit.results import Target
 from bnaudit.results.regression import Rule
 
-NAN = error(0.0, verdict="wrong", fault="non_finite", non_finite=8, histogram=(), got=None)
 A = Target("kernel.a", "fp16", "fp32")
 
 
 @pytest.mark.parametrize(
-    ("measurement", "label", "css"),
+    ("measurement", "label", "level"),
     [
-        (measured(y=error(32.0, size_ulps=500.0)), "ok", "h0"),
-        (measured(y=error(32.001, size_ulps=1.2)), "1", "h2"),
-        (measured(y=error(99.0, size_ulps=100.0), dtype="fp32"), "100", "h1"),
-        (measured(y=error(4096.0, size_ulps=0.9)), "<1", "faint"),
-        (measured(y=error(4096.0, verdict="wrong", size_ulps=1500.0)), "1.5k!", "h4"),
-        (measured(y=error(1e40, verdict="wrong", size_ulps=2049.0)), ">100%", "h5"),
-        (measured(y=NAN), "NaN", "h5"),
-        (replace(measured(), verdict="wrong", fault="changed_input"), "fault", "h5"),
-        (crashed(), "crash", "h5"),
+        (measured(y=error(32.0, size_ulps=500.0)), "ok", 0),
+        (measured(y=error(32.001, share=8e-4)), "0.08%", 2),
+        (measured(y=error(99.0, share=6e-6), dtype="fp32"), "<0.01%", 1),
+        (measured(y=error(4096.0, verdict="wrong", share=0.35)), "35%", 4),
+        (measured(y=error(4096.0, verdict="wrong", size_ulps=1024.0)), "50%", 4),  # as an older run has it
+        (measured(y=error(1e40, verdict="wrong", share=1.01)), ">100%", 5),
+        (measured(y=NAN), "NaN", 5),
+        (replace(measured(), verdict="wrong", fault="changed_input"), "failed", 5),
+        (crashed(), "crash", 5),
     ],
 )
-def test_a_cell_says_in_text_all_that_its_colour_does(measurement, label, css):
+def test_a_cell_says_in_text_all_that_its_colour_does(measurement, label, level):
     loss = Cell.over([measurement])
-    assert (loss.label(), loss.css) == (label, css)
+    assert (loss.label(), loss.level) == (label, level)
 
 
 def test_a_declined_case_is_not_a_sound_cell():
@@ -69,11 +67,10 @@ def test_growth_takes_the_grids_typical_cases_only():
     assert {n: loss.height for n, loss in curves["y"].items()} == {16: 2, 1024: 5, 65536: 8}
 
 
-def test_magnitudes_mark_the_extreme_range():
+def test_magnitudes_have_a_column_for_each_scale():
     cases = [measured(dtype="fp32", series="magnitude", scale=scale) for scale in (64, 0, -64, 32)]
     strip = magnitude_map({"a": cases, "b": cases[:1], "no series": [measured()]}, "y")
-    assert (strip.rows, strip.columns) == (["a", "b"], ["−64", "0", "32", "64"])
-    assert strip.spans() == [(True, 1), (False, 2), (True, 1)]
+    assert (strip.rows, strip.columns) == (["a", "b"], ["-64", "0", "32", "64"])
     assert [loss is None for loss in strip.cells[1]] == [True, True, True, False]
 
 
@@ -123,17 +120,12 @@ def test_a_trend_counts_a_path_that_now_declines_everything():
     assert history(runs)[A][-1].change.worse == 1
 
 
-def test_every_declared_sibling_is_a_path():
-    declared = {name for path in built_in().values() for name in vars(path.siblings).values() if name}
-    assert len(declared) >= 5 and declared <= built_in().keys()
-
-
 @pytest.mark.parametrize(
     ("shown", "expected"),
     [
         (
             [wording.number(v) for v in (0, -0.0, 0.5, 99.99, -1234.5, 1e-7, 3e300)],
-            "0 0 0.5 100 −1,234 1.0e−7 3.0e300",
+            "0 0 0.5 100 -1,234 1e-7 3e300",
         ),
         (
             [wording.compact(v) for v in (2, 999, 1024, 6272, 401408, 999_999, 2**55)],
@@ -145,7 +137,7 @@ def test_every_declared_sibling_is_a_path():
         ),
         ([wording.times(v) for v in (0.254, 5.71, 312.0, 1e40)], "0.25 times 5.7 times 310 times >1e9 times"),
         ([wording.percent(v) for v in (0, 1e-9, 0.25, 1 - 1e-6, 1)], "0% <0.1% 25.0% >99.9% 100%"),
-        ([wording.digits(1.0000012, 1.0), wording.digits(-158.11, -1.0)], "1.0000012 −158.1"),
+        ([wording.digits(1.0000012, 1.0), wording.digits(-158.11, -1.0)], "1.0000012 -158.1"),
         ([wording.digits(17441.2, None), wording.digits(1.7441e20, None)], "17441 1.744e+20"),
         (
             [wording.gist('Traceback:\n  File "k.py", line 1\n    f()\nValueError: no\nsee the docs')],

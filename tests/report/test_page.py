@@ -9,7 +9,6 @@ import matplotlib
 import pytest
 from report.made_up import (
     AWKWARD,
-    NARROW,
     crashed,
     error,
     finding,
@@ -20,6 +19,7 @@ from report.made_up import (
     page_of,
     run_of,
     swept,
+    with_defect,
 )
 from support.records import replace
 
@@ -30,41 +30,35 @@ TRACEBACK = (
     'Traceback (most recent call last):\n  File "k.py", line 3, in bn\n    1 / 0\nZeroDivisionError: oh'
 )
 
-LEFT_OUT = "no dweight or dbias; no running statistics"  # made-up measurements have only y and dx
-
 
 @pytest.fixture(scope="module")
 def page():
     return page_of(full_run())
 
 
-def test_the_first_screen_has_every_path(page):
-    assert [row[:7] for row in page["stress-table"].rows[1:]] == [
-        ["fp16 data, fp32 parameters shared outputs: y, dx"],
-        ["kernel.tree", f"✓ sound {LEFT_OUT}", "0 of 15", "ok", "ok", "ok", "–"],
-        ["kernel.serial", f"▲ lossy declined 1 of 16 cases; {LEFT_OUT}", "7 of 15", "ok", "256", "1k", "–"],
-        ["kernel.flaky", "‼ crashed", "1 of 1", "–", "crash", "–", "–"],
-        ["fp16 data, cast parameters"],
-        ["kernel.serial", f"▲ lossy {LEFT_OUT}", "7 of 15", "ok", "256", "1k", "–"],
-    ]
-    assert "1 other path did not run" in page["answer"].text
-    assert "gpu.absent (unavailable): plain" in page.text
-    assert [card.all("h3")[0].text for card in page.all("article")] == ["F1 plain", "F2 A long sum"]
-
-
-def test_the_answer_leads_then_the_grades_the_causes_and_the_stress_test():
-    case = measured(y=1e6)
-    layers = [on_workload("kernel.a", "cnn"), on_workload("kernel.a", "mlp", 3e-3)]
-    page = page_of(graded_run([case, *layers], findings=(finding("F1", case),)))
+def test_the_page_has_the_verdict_and_a_picture_then_bugs_then_losses_then_evidence():
+    bug, loss = measured("a", error(1e9, verdict="wrong")), measured("b", 1e3)
+    layers = [on_workload("a", "cnn"), on_workload("b", "cnn", 3e-3)]
+    page = page_of(with_defect(with_defect(graded_run([bug, loss, *layers]), loss), bug, kind="logic"))
     parts = [e.attributes["id"] for e in page.walk() if e.tag in ("header", "section")]
-    assert parts[:5] == ["answer", "grades", "causes", "stress", "workloads"]
-    assert page["grades"].rows == [
-        ["", "cnn", "mlp"],
-        ["fp16 data, fp32 parameters rounding alone costs", "2.0e-4", "2.0e-4"],
-        ["kernel.a", "accurate 2.0e-4", "degraded 3.0e-3 in y"],
+    assert parts == ["verdict", "bugs", "losses", "evidence", "about"]
+    assert [page[part].all("article")[0].attributes["id"] for part in ("bugs", "losses")] == ["R2", "R1"]
+    assert "a is the most accurate, but it has bugs" in page["verdict"].text
+    assert page["comparison"].rows[2:] == [
+        ["a", "1.0×", "", "about as accurate as fp16 allows; but see defect 2", "100%"],
+        ["b", "15×", "", "y is off by 3.0e-3", "100%"],
     ]
-    assert "a mlp: 4096x64 (of 3 shapes)" in page["workloads"].text
-    assert page["workload-2"].rows[1][-2:] == ["3.0e-3", "2.0e-4"]
+    short, long = (
+        float(re.findall(r"[\d.]+", e.attributes["style"])[0])
+        for e in page["comparison"].all("span")
+        if "style" in e.attributes
+    )
+    assert short < long
+
+
+def test_a_kernels_page_opens_with_its_outcome(page):
+    assert page.all("h1")[0].text.startswith("FAIL")
+    assert page_of(run_of([measured()])).all("h1")[0].text.startswith("PASS")
 
 
 def test_no_figure_on_the_page_is_impossible():
@@ -73,40 +67,30 @@ def test_no_figure_on_the_page_is_impossible():
     run = graded_run([case, on_workload("kernel.a", "cnn", wild)], findings=(finding("F1", case),))
     top = page_of(run)["top"]
     text = " ".join(child for e in top.walk() for child in e.children if isinstance(child, str))
-    assert "broken over 100% in y" in top.text
+    assert "y is off by over 100%" in top.text
     assert not re.search(r"bits lost|\de\+?[1-9]\d", text, re.IGNORECASE)
-
-
-def test_the_top_names_every_cause_and_shows_the_worst_three_on_their_inputs():
-    case = measured(y=error(1024.0, verdict="wrong", size_ulps=1e40), scale=-12)
-    findings = tuple(finding(f"F{i}", case, title=title) for i, title in enumerate("abacdd", 1))
-    top = page_of(run_of([case], findings=findings))["causes"]
-    assert [card.all("h3")[0].text for card in top.all("article")] == ["F1 a", "F2 b", "F4 c"]
-    where, what, on = (line.text for line in top.all("article")[0].all("p"))
-    assert where == "kernel.a"
-    assert what == "y[0, 1] is 1.5, and should be 1.25"
-    assert on.endswith("At worst: off by more than the output's size.")
-    assert "scale 2⁻¹²" in on
-    assert [item.text for item in top.all("li")] == ["F5 d (kernel.a)"]
 
 
 def test_a_finding_says_what_it_takes_to_reproduce_it():
     texts = {"script": 'numpy.load(stem + ".npz")', "repro": "repro/F1_long.py"}
-    findings = (finding("F1", measured(y=99.0), **texts), finding("F2", measured(y=99.0), script="pass"))
+    findings = (
+        finding("F1", measured(y=99.0), **texts),
+        finding("F2", measured(y=99.0), title="B", script="pass"),
+    )
     page = page_of(run_of([measured(y=99.0)], findings=findings, attachments={"repro/F1_long.npz": b"data"}))
     assert page["F1"].all("a", download="F1_long.npz")[0].attributes["href"].endswith("base64,ZGF0YQ==")
-    assert all(words in page["F2"].text for words in ("CauseA long sum", "Sum pairwise."))
+    assert all(words in page["F2"].text for words in ("It grows with n.", "Sum pairwise."))
     assert page["F1"].all("pre", data_name="F1_long.py")
     assert "npz" not in page["F2"].text
-    assert ["bnaudit replay" in page[id].text for id in ("F1", "F2")] == [True, False]
+    assert ["python repro/" in page[id].text for id in ("F1", "F2")] == [True, False]
 
 
 def test_a_map_has_offsets_upward_and_n_rightward(page):
     (table,) = page.all("table", aria_label="The error in y of kernel.serial fp16")
     assert table.rows == [
-        ["|mean|/std", "1k", "<1", "16", "1k"],
-        ["16", "ok", "4", "256"],
-        ["0", "ok", "4", "256"],
+        ["1k", "0.01%", "0.8%", "50%"],
+        ["16", "ok", "0.2%", "12%"],
+        ["0", "ok", "0.2%", "12%"],
         ["n", "16", "1k", "66k"],
     ]
     (other,) = page.all("table", aria_label="The error in dx of kernel.serial fp16")
@@ -124,7 +108,7 @@ def words_in(chart):
 
 
 def test_each_path_gets_its_own_curves_on_the_same_frame(page):
-    tree, serial, cast = charts(page["paths"])
+    tree, serial, cast = charts(page["evidence"])
 
     def lines(svg):
         return [path.get("d") for path in svg.iterfind(".//{*}path[@clip-path]")]
@@ -141,10 +125,10 @@ def test_each_path_gets_its_own_curves_on_the_same_frame(page):
     assert all(word in words_in(tree) for word in ("what rounding explains", "∝ √n", "∝ n"))
 
 
-def test_paths_of_one_dtype_share_a_chart(page):
-    (chart,) = charts(page["growth"])
-    assert all(word in words_in(chart) for word in ("kernel.tree", "kernel.serial", "∝ √n", "sound"))
-    assert not page_of(run_of(swept("kernel.a", 1.0))).all(id="growth")
+def test_a_legend_lists_only_the_outputs_that_its_path_has():
+    forward = [m.but(outputs={"y": m.outputs["y"]}) for m in swept("kernel.b", 0.0)]
+    whole, partial = charts(page_of(run_of([*swept("kernel.a", 0.0), *forward]))["evidence"])
+    assert ["dx" in words_in(chart) for chart in (whole, partial)] == [True, False]
 
 
 def test_every_reference_leads_somewhere_in_the_file(page):
@@ -155,18 +139,16 @@ def test_every_reference_leads_somewhere_in_the_file(page):
 
 
 def test_the_spot_check(page):
-    assert "none in this run" in page["run"].text
+    assert "not checked against mpmath" in page["about"].text
     checked = run_of([measured()], spot_check=SpotCheck(2, 1500, 3e-9))
-    assert "3.0e-09 of the allowance on 1,500 values" in page_of(checked)["run"].text
+    assert "3.0e-09 of the tolerance on 1,500 values" in page_of(checked)["about"].text
 
 
 def test_users_text_stays_text():
     plain, awkward = (page_of(*[full_run(f"kernel.{text}", text)] * 2) for text in ("plain", AWKWARD))
     assert Counter(e.tag for e in awkward.walk()) == Counter(e.tag for e in plain.walk())
-    assert awkward.text.count(AWKWARD) == plain.text.count("plain") - page_of(full_run("a", "b")).text.count(
-        "plain"
-    )
-    assert f"kernel.{AWKWARD}" in words_in(charts(awkward["growth"])[0])
+    assert all(AWKWARD in awkward[part].text for part in ("verdict", "failures", "evidence", "about"))
+    assert f"kernel.{AWKWARD}" in words_in(charts(awkward["trend"])[0])
 
 
 def test_bytes_that_are_not_text_are_spelled_out():
@@ -183,41 +165,18 @@ def test_the_same_run_gives_the_same_page_whatever_the_users_style():
     assert styled == report_page([run], ())
 
 
-def test_the_narrow_range_misses_only_what_it_had_a_chance_to_see():
-    narrow, lossy, elsewhere = measured(y=99.0, **NARROW), measured(y=99.0), measured("kernel.b", 99.0)
-    findings = (
-        finding("F1", narrow, ("narrow", "wide")),
-        finding("F2", lossy),
-        finding("F3", elsewhere),
-        finding("F4", lossy, ("extreme",), title="Overflow"),
+def test_an_older_runs_extreme_range_is_shown_and_leaves_the_outcome_alone():
+    extreme = measured(y=1e6, dtype="fp32", scale=99)
+    page = page_of(
+        run_of([measured(dtype="fp32"), extreme], findings=(finding("F1", extreme, ("extreme",)),))
     )
-    page = page_of(run_of([narrow, lossy, elsewhere], findings=findings))
-    assert [row[-1] for row in page["findings-table"].rows[1:]] == [
-        "sees it",
-        "misses it",
-        "not run",
-        "misses it",
-    ]
-    assert "misses 1 of 3 findings" in page["stress"].text
-    assert "Overflow" not in page["causes"].text
-    assert "does not count" in page["F4"].text
+    assert page.all("h1")[0].text.startswith("PASS")
+    assert ["y", "ok", "0.02%"] in page["path-1"].rows
+    assert "A long sum" in page["failures"].text
 
 
-def test_the_extreme_range_is_shown_and_does_not_count():
-    faint, extreme = (
-        measured(y=error(64.0, size_ulps=0.25), dtype="fp32"),
-        measured("b", 1e6, dtype="fp32", scale=99),
-    )
-    page = page_of(run_of([faint, measured("b", dtype="fp32"), extreme]))
-    assert [row[1:7] for row in page["stress-table"].rows[2:]] == [
-        [f"▲ lossy {LEFT_OUT}", "1 of 1", "–", "<1", "–", "–"],
-        [f"✓ sound {LEFT_OUT}", "0 of 1", "–", "ok", "–", "3.9k"],
-    ]
-
-
-def test_a_crash_shows_its_traceback_unfolded():
+def test_a_crash_shows_its_traceback():
     fold = page_of(run_of([crashed(message=TRACEBACK, seed=seed) for seed in range(3)]))["path-1"]
-    assert "open" in fold.attributes
     assert fold.all("pre")[0].children == [TRACEBACK]
     assert "Crashed on 3 cases" in fold.text
 
@@ -229,26 +188,20 @@ def test_an_endless_message_does_not_swell_the_page():
 @pytest.mark.parametrize(
     ("run", "words"),
     [
-        (run_of([measured()], complete=False), "did not finish"),
-        (run_of([measured()], shard=(2, 3)), "shard 2 of 3"),
+        (run_of([measured()], complete=False), "the run is incomplete"),
+        (run_of([measured("a")], shard=(2, 3)), "one shard, 2 of 3"),
         (run_of([measured()], remarks=("gave up on kernel.a",)), "gave up on kernel.a"),
-        (run_of([measured()], plan=Plan(("fp16",), ranges=("typical",))), "only these ranges: typical"),
-        (
-            run_of([measured()], plan=Plan(("fp16",), shapes=((4, 2, 4, 4),))),
-            "only these shapes: (4, 2, 4, 4)",
-        ),
-        (run_of([]), "Nothing was measured"),
-        (run_of([], [PathInfo("a", unavailable={"fp16": "no GPU"})]), "a (unavailable): no GPU"),
-        (run_of([], [PathInfo("a", dtypes=("fp32",))]), "a (unsupported): it does not take fp16"),
-        (
-            run_of([replace(crashed(message="rank 4 only"), verdict="unsupported")]),
-            "(unsupported): rank 4 only",
-        ),
-        (run_of([measured(dtype="fp32", scale=99)]), "Nothing was measured in a range that counts"),
+        (run_of([measured()], plan=Plan(("fp16",), ranges=("typical",))), "narrow and wide inputs"),
+        (run_of([measured()], plan=Plan(("fp16",), shapes=((4, 2, 4, 4),))), "other than (4, 2, 4, 4)"),
+        (run_of([]), "0 test cases"),
+        (run_of([], [PathInfo("a", unavailable={"fp16": "no GPU"})]), "a (no GPU)"),
+        (run_of([], [PathInfo("a", dtypes=("fp32",))]), "a (it does not take fp16"),
+        (run_of([replace(crashed(message="rank 4 only"), verdict="unsupported")]), "rank 4 only"),
+        (run_of([measured(dtype="fp32", scale=99)]), "nothing was tested"),
     ],
 )
 def test_a_partial_run_says_so_at_the_top(run, words):
-    assert words in page_of(run).text.partition("bnaudit asks")[0]
+    assert words in page_of(run)["verdict"].text
 
 
 def test_runs_side_by_side():
@@ -260,7 +213,7 @@ def test_runs_side_by_side():
     assert "of 13 cases that were measured before, 7 got worse and 0 got better" in trend.text
     assert ["torch", "2.5", "2.13"] in trend.rows
     assert "same" not in trend.rows[1]
-    assert trend.rows[-1][-2:] == ["not found", "1k"]
+    assert trend.rows[-1][-2:] == ["not found", "50%"]
     assert len(charts(trend)) == 1
 
 

@@ -49,9 +49,9 @@ def test_the_scope_stands_beside_the_verdict_wherever_it_is_shown(tmp_path):
         "modes": ["eval"],
         "outputs": ["y", "dx", "dweight", "dbias"],
     }
-    assert row["coverage"]["text"].startswith(f"{cases} eval cases; declined all training; ")
+    assert row["coverage"]["text"].startswith(f"{cases} eval cases; not tested: training (declined); ")
     for shown in (repr(run), run._repr_html_(), (tmp_path / "run/index.html").read_text()):
-        assert "declined all training" in shown
+        assert "training (declined)" in shown
 
 
 def test_a_whole_kernel_has_no_gap():
@@ -61,7 +61,7 @@ def test_a_whole_kernel_has_no_gap():
 
 def test_a_decline_passes_with_a_warning_unless_all_is_required():
     eval_only = bnaudit.kernel(lambda *arguments: partial.eval_only(*arguments), may_decline=True)
-    with pytest.warns(UserWarning, match=r"passes on \d+ eval cases; declined all training"):
+    with pytest.warns(UserWarning, match=r"passes on \d+ eval cases; not tested: training"):
         bnaudit.assert_accurate(eval_only, **SMALL)
     with warnings.catch_warnings(record=True, action="error") as shown:
         bnaudit.assert_accurate(eval_only, **SMALL)
@@ -144,5 +144,5 @@ def test_saved_statistics_that_come_only_at_times_are_a_gap():
         invstd = (x.double().var(axes, correction=0) + rest[-1]).rsqrt().float()
         return (y, x.double().mean(axes).float(), invstd) if x.is_contiguous() else y
 
-    with pytest.warns(UserWarning, match="save_mean or save_invstd left out of"):
+    with pytest.warns(UserWarning, match="save_mean or save_invstd in .* cases"):
         bnaudit.assert_accurate(kernel, **SMALL)

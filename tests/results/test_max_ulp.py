@@ -28,7 +28,7 @@ def test_nan_passes_no_limit():
 def test_the_check_command_takes_it(bnaudit_command):
     np.savez("call.npz", **CALL)
     done = bnaudit_command("check", "call.npz", "--max-ulp", 6)
-    assert done.status == 0 and "Passes at your limit of 6 ULPs" in done.out and "max ULPs" in done.out
+    assert done.status == 0 and "passes at your limit of 6 ULPs" in done.out and "up to 3 ULPs" in done.out
     assert bnaudit_command("check", "call.npz", "--max-ulp", 2, "--json").json["passed"] is False
 
 
@@ -58,5 +58,5 @@ def test_a_strict_sweep_takes_it_and_keeps_it(bnaudit_command):
     done = bnaudit_command(
         "sweep", "--path", "torch.cpu.contiguous", *options.split(), "--strict", "--max-ulp", 1
     )
-    assert done.status == 1 and "ULPs in" in done.err and "sound by the ratio" in done.err
-    assert bnaudit_command("sweep", "--resume", "--out", "run").err == done.err[done.err.index("--strict") :]
+    assert done.status == 1 and "ULPs in" in done.out and "sound by the ratio" in " ".join(done.out.split())
+    assert bnaudit_command("sweep", "--resume", "--out", "run").out == done.out

@@ -9,12 +9,12 @@ import pytest
 
 from bnaudit import store
 from bnaudit.cases.recipe import RANGES
+from bnaudit.conclusion.summary import summary_of
 from bnaudit.dumps.exporting import read_manifest
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.file import read_baseline
 from bnaudit.gate.compare.runs import compare_runs
 from bnaudit.results.regression import Rule
-from bnaudit.results.summary import summary_of
 
 TESTS = Path(__file__).parents[1]
 RUN = TESTS / "store" / "run_v1"

@@ -1,18 +1,13 @@
 import re
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Option
 
 from bnaudit.cli import options
-from bnaudit.errors import EXIT_GATE_FAILED, EXIT_OF_OUTCOME, InputError
-
-if TYPE_CHECKING:
-    from bnaudit.dumps.judging import Judgement
-
-_KEYS_SHOWN = 12
+from bnaudit.errors import EXIT_OF_OUTCOME, InputError
 
 
 def command(
@@ -146,13 +141,12 @@ def command(
         if as_json:
             terminal.print_json(judgement.to_json())
         else:
-            _print(judgement)
+            terminal.show(judgement.screen(terminal.console().width))
         raise typer.Exit(EXIT_OF_OUTCOME[judgement.outcome])
 
     from bnaudit import store
     from bnaudit.cli import summary
     from bnaudit.dumps.export_answers import gather
-    from bnaudit.results.pass_or_fail import Outcome
     from bnaudit.system.progress import progress_bar
 
     of_one_call = {"eps": eps, "momentum": momentum, "training or --eval": training, "relu": relu}
@@ -171,50 +165,13 @@ def command(
         store.RUN_FOLDER.check(out.expanduser(), overwrite=overwrite)  # before the work
     with progress_bar() as progress:
         run = gather(file, manifest, name or "answers", settings, choices, progress)
-    run = replace(run, command=shlex.join(["bnaudit", *context.obj]))
+    run = replace(run, strictness=strictness, command=shlex.join(["bnaudit", *context.obj]))
     folder = out.expanduser() if out else options.new_folder()
     store.write_run(folder, run, overwrite=overwrite)
     summary.conclude(run, folder, as_json)
-    if failures := Outcome(run, strictness).failures:
-        for line in failures:
-            terminal.say("check failed: ", line, stderr=True)
-        raise typer.Exit(EXIT_GATE_FAILED)
 
 
 def _refuse(given: dict[str, object], why: str) -> None:
     for name, value in given.items():
         if value is not None:
             raise InputError(f"--{name} {why}")
-
-
-def _print(judgement: "Judgement") -> None:
-    from bnaudit.cli.terminal import console, say, table, text, verdict
-    from bnaudit.dumps.judging import describe_relative, describe_worst
-    from bnaudit.wording import number
-
-    say(verdict(judgement.verdict), f": {judgement.describe_call()}")
-    in_ulps = judgement.max_ulp is not None
-    largest = "max ULPs" if in_ulps else "max error"
-    rows = table("output", "format", "verdict", "relative error", largest, "ratio", "worst element")
-    for name, error in judgement.outputs.items():
-        largest = number(error.max_ulp) if in_ulps else f"{error.max_abs:.3g}"
-        figures = describe_relative(error), largest, f"{error.ratio:.3g}"
-        rows.add_row(
-            name,
-            judgement.call["formats"][name],
-            verdict(error.verdict),
-            *figures,
-            text(describe_worst(error)),
-        )
-    console().print(rows)
-    if outcome := judgement.describe_outcome():
-        say(outcome)
-    if judgement.coverage.shortfall:
-        say(text(f"Covers {judgement.coverage.scope}.", "yellow"))
-    for hint in judgement.hints:
-        say(text(f"Hint: {hint}.", "yellow"))
-    if renamed := [f"{name} = {key}" for name, key in judgement.call["keys"].items() if key != name]:
-        say(text(f"Read as: {', '.join(renamed)}", "dim"))
-    if ignored := judgement.ignored:
-        more = f" and {len(ignored) - _KEYS_SHOWN} more" if len(ignored) > _KEYS_SHOWN else ""
-        say(text(f"Ignored: {', '.join(ignored[:_KEYS_SHOWN])}{more}", "yellow"))

@@ -98,6 +98,7 @@ def _summary(result: "RunComparison") -> dict[str, Any]:
             "coverage": c.coverage.to_json(),
             **c.counts,
             "changes": stored["changes"],
+            "defects": stored["defects"],
         }
         for c, stored in ((c, c.to_json()) for c in result.comparisons)
     ]
@@ -110,16 +111,18 @@ def _summary(result: "RunComparison") -> dict[str, Any]:
 
 def _print(result: "RunComparison") -> None:
     from bnaudit.cli import terminal
+    from bnaudit.conclusion.screen import defect_lines, labelled
     from bnaudit.gate.compare import documents, text
     from bnaudit.gate.compare.runs import ADVICE
     from bnaudit.results.regression import BETTER, NOT_COMPARABLE
     from bnaudit.results.tally import grouped
 
     for c in result.comparisons:
-        lines = text.worst_cases(c, most=2) + [f"note: {note}" for note in c.notes]
+        lines = text.worst_cases(c, most=1 if c.defects else 2) + [f"note: {note}" for note in c.notes]
         lines += [f"better: {text.case_line(changes)}" for changes in c.cases(BETTER)[:1]]
         lines += [reason for reason in (c.problem, c.skipped) if reason]
         lines += [f"covers {c.coverage.scope}"] if c.coverage.shortfall else []
+        lines += defect_lines(c.defects) + list(labelled(text.next_steps(c)))
         if lines:
             terminal.say(terminal.text(c.title, "bold"))
             for line in lines:
@@ -132,10 +135,10 @@ def _print(result: "RunComparison") -> None:
     terminal.say()
     terminal.console().print(table)
     terminal.say()
-    changed = grouped((c for c in result.comparisons if c.environment), text.environment_change)
+    changed = grouped((c for c in result.comparisons if c.environment), text.what_changed)
     for change, group in changed.items():
-        whose = f" for {', '.join(dict.fromkeys(c.path for c in group))}" if len(changed) > 1 else ""
-        terminal.say(f"The environment changed{whose}: {change}")
+        whose = f"{', '.join(dict.fromkeys(c.path for c in group))}: " if len(changed) > 1 else ""
+        terminal.say(whose + change)
     if result.compared and any(c.cases(NOT_COMPARABLE) for c in result.comparisons):
         terminal.say(f"To compare every case, {ADVICE}.")
     for problem in result.problems:

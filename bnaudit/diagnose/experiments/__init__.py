@@ -8,6 +8,7 @@ from bnaudit.diagnose.experiments import (
     accumulators,
     call_options,
     cancellation,
+    declared_rounding,
     faults,
     formula_fit,
     moved_values,
@@ -26,6 +27,7 @@ from bnaudit.norms.outputs import BACKWARD, STAGES
 
 # A formula says more than a change does, so only what would spoil its fit comes before it.
 EXPERIMENTS = (
+    declared_rounding.DECLARED_ROUNDING,
     faults.FAULT,
     faults.HISTORY,
     call_options.PLAIN_CALL_FIXES,

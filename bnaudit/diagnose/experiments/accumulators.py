@@ -22,6 +22,8 @@ from bnaudit.results.call_facts import facts_of
 from bnaudit.results.conditions import Condition
 
 _SHORTEST_CHAIN = 24  # terms. A tree over any n loses fewer, and so few cannot take a sum past the limit
+_SHORTEST_PROBE = 8  # terms, among which a large one can stand first or last
+_FEW_TERMS = 32  # small ones, which together are still below the last bf16 digit of the large one
 _LONG_ENOUGH = 4096  # values, for a first probe: even 128 lanes then have a chain to show
 _LARGE = 2.0**14  # near the top of fp16, which leaves the most room beneath it
 _NARROW_GAP = 12  # bits below the large term: lost in fp16 and bf16, and kept in fp32
@@ -78,15 +80,15 @@ def _probe(recipe: Recipe) -> Recipe:
     return unshared(plain(recipe)).but(weights="initial", running=running, frozen=(), seed=0)
 
 
-def _lost_terms(lab: Lab, recipe: Recipe, output: str, gap: int, is_early: bool) -> float:
-    """How many small terms the sum is short of, with a large one at its start or next to its end."""
-    n = _length(recipe, output)
-    place, small = 0 if is_early else n - 2, _LARGE * 2.0**-gap
+def _lost_terms(lab: Lab, recipe: Recipe, output: str, gap: int, place: int | None) -> float:
+    """How many small terms the sum is short of, with a large one at this place or without any."""
+    n, small = _length(recipe, output), _LARGE * 2.0**-gap
     row: Array = np.full(n, small)
-    row[place], row[-1] = _LARGE, -_LARGE  # they cancel, so that even a 16-bit result shows the loss
+    if place is not None:
+        row[place], row[-1] = _LARGE, -_LARGE  # they cancel, so that even a 16-bit result shows the loss
     if output == "running_var":
         row, small = (1.0 - 2 * (np.arange(n) % 2)) * 2.0 ** -(gap // 2), 2.0 ** -(gap // 2 * 2)
-        row[place : place + 2] = 1, -1
+        row[place:][:2] = 1, -1
     if output in BACKWARD:
         tensors = _for_parameters(recipe, output, np.tile(row, (recipe.channels, 1)))
     else:
@@ -123,9 +125,13 @@ def _loss(lab: Lab, recipe: Recipe, output: str, gap: int, least: float) -> _Los
     n = _length(recipe, output)
 
     def measured() -> _Loss | None:
-        early = _lost_terms(lab, recipe, output, gap, True) if n > 4 else 0
-        is_absorbed = least <= early <= 1.1 * n
-        if not is_absorbed or not abs(_lost_terms(lab, recipe, output, gap, False)) < early / 2:
+        early = _lost_terms(lab, recipe, output, gap, 0) if n > 4 else 0
+        # A few terms are lost in 16 bits even where the large one comes last, but not without it.
+        controls = (
+            (n - 2, None) if gap == _NARROW_GAP and output in BACKWARD and n <= _FEW_TERMS else (n - 2,)
+        )
+        losses = (abs(_lost_terms(lab, recipe, output, gap, place)) for place in controls)
+        if not least <= early <= 1.1 * n or not any(lost < early / 2 for lost in losses):
             return None
         return _Loss(output, min(round(early), n), n)
 
@@ -202,21 +208,24 @@ def _by_length(lab: Lab, symptom: Symptom) -> Outcome:
     mechanism, title = "", ""
     if _has_two_summations(lab, own, gap):
         mechanism = "innermost" if is_innermost else "outer"
-        how = "one accumulator when channels are innermost" if is_innermost else "a fixed number of lanes"
-        title = f"Long sums run through {how}"
+        how = "one accumulator for each channel" if is_innermost else "only a few accumulators"
+        title = f"Long sums lose digits, since they use {how}"
     scope = ((Condition("channels_innermost", "=", int(is_innermost)),),) if mechanism else ()
     stage = "backward_sums" if loss.output in BACKWARD else "statistics"
     if not lab.op.spans_batch:  # the sums across rows are other code than those along them
         mechanism = stage
         if loss.output in BACKWARD:
-            title = "The parameters' gradients are summed in too few accumulators"
+            title = "The sums for dweight and dbias lose digits, since they use too few accumulators"
     return Proof("serial_summation", words, mechanism, stage=stage, title=title, scope=scope)
 
 
 def _by_narrow_sums(lab: Lab, symptom: Symptom) -> Outcome:
     own, output = symptom.recipe, symptom.output
     n = _length(own, output)
-    loss = _first_loss(lab, own, _sums_behind(output, own), _NARROW_GAP, 1) if n >= 8 else None
+    needs_rows = n < _SHORTEST_PROBE and _sums_across_rows(lab, symptom)
+    probed = with_row_count(own, 2 * _SHORTEST_PROBE * own.rows // n) if needs_rows else own
+    is_long_enough = _length(probed, output) >= _SHORTEST_PROBE
+    loss = _first_loss(lab, probed, _sums_behind(output, own), _NARROW_GAP, 1) if is_long_enough else None
     if (
         not loss and n > _EXACT_IN_16_BITS and not own.grouping.spans_batch
     ):  # so many stall with no large term
@@ -229,7 +238,8 @@ def _by_narrow_sums(lab: Lab, symptom: Symptom) -> Outcome:
         f"Here {output} is right once the values are a few ±1, which add up exactly in 16 bits."
     )
     stage = "backward_sums" if loss.output in BACKWARD else "statistics"
-    title = f"The {'backward' if loss.output in BACKWARD else 'forward'} sums are accumulated in 16 bits"
+    direction = "backward" if loss.output in BACKWARD else "forward"
+    title = f"The sums of the {direction} pass are accumulated in 16 bits"
     return Proof("low_precision_accumulation", words, stage, stage=stage, title=title)
 
 

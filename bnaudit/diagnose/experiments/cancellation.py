@@ -118,7 +118,7 @@ def _by_first_value(lab: Lab, symptom: Symptom) -> Outcome:
         f"{words}. As its second, it does no harm.",
         "shifted",
         stage="statistics",
-        title="Cancellation: the variance is taken in one pass, around the first value",
+        title="The variance is computed in one pass around the first value, which cancels",
     )
 
 

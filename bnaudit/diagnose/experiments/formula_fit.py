@@ -248,20 +248,17 @@ def _telling(lab: Lab, own: Recipe) -> Iterator[Recipe]:
     yield own.but(shape=(3, channels, *(2, 5, 7)[3 - len(image) :]))
 
 
-def _proof(lab: Lab, variant: Variant, symptom: Symptom, evidence: str) -> Proof:
-    remedy = variant.remedy
-    if variant.convention and lab.op.allows(variant.convention):
-        declare = f"Or if this is meant, declare @bnaudit.kernel({variant.convention}=True)."
-        remedy = f"{remedy or CAUSES[variant.cause].remedy} {declare}"
+def _proof(variant: Variant, symptom: Symptom, evidence: str) -> Proof:
     return Proof(
         variant.cause,
         evidence,
         mechanism=variant.key[1],
         stage=variant.stage,
-        title=variant.title(symptom.recipe.format),
-        remedy=remedy,
+        title=variant.title(symptom.recipe),
+        remedy=variant.remedy,
         kind="precision" if variant.is_rounding else None,
         formula=variant,
+        convention=variant.convention,
     )
 
 
@@ -281,9 +278,10 @@ def _again(lab: Lab, symptom: Symptom, known: Proof) -> Proof | None:
         (related, 2 * _BITS_OF_A_CHANNEL),
     ):
         for variant in (v for v in forms if comparison.bits(v) >= min(needed, comparison.most_bits)):
-            which = "That formula" if forms is same else f"One that {proved.described()}"
-            here = f"Here {symptom.output} matches {lab.op.with_article} that {variant.described()}."
-            return _proof(lab, variant, symptom, f"{here} {which} also predicted the kernel on fresh inputs.")
+            which = "That formula" if forms is same else f"One that {proved.described(symptom.recipe)}"
+            model = f"{lab.op.with_article} that {variant.described(symptom.recipe)}"
+            here = f"Here {symptom.output} matches {model}."
+            return _proof(variant, symptom, f"{here} {which} also predicted the kernel on fresh inputs.")
     return None
 
 
@@ -338,6 +336,16 @@ def _eligible(lab: Lab, symptom: Symptom, every: list[Variant]) -> list[Variant]
     return [v for v in every if CAUSES[v.cause].kind == "precision" or v.cause == "eps_handling"]
 
 
+def _right_at_unit_scale(lab: Lab, symptom: Symptom, rivals: list[Variant]) -> list[Variant]:
+    """Where the kernel is right on the same values at an ordinary scale, so must the formula be."""
+    unit = symptom.recipe.but(scale=0, spread=0, gradient_scale=0)
+    trial = lab.trial(unit, symptom.output) if rivals and unit != symptom.recipe else None
+    if not trial or symptom.seen_in(trial.measurement):
+        return rivals
+    observed = _Observed(trial, symptom.output, 16)
+    return [variant for variant in rivals if observed.bits(variant.steps) is not None]
+
+
 def _by_formula(lab: Lab, symptom: Symptom) -> Outcome:
     first = _compared(lab, symptom, symptom.recipe)
     if not first:
@@ -355,12 +363,12 @@ def _by_formula(lab: Lab, symptom: Symptom) -> Outcome:
             bits |= {name: bits[name] + more for name, (_, more) in fitting.items()}
     rivals = _narrowed(lab, symptom, [name for name in bits if bits[name] >= _BITS_NEEDED])
     left = _holding_at_another_count(lab, symptom, [candidates[name][0] for name in rivals])
-    if not left:
+    if not (left := _right_at_unit_scale(lab, symptom, left)):
         return REFUTED
     variant = max(left, key=lambda v: (first.outputs_matched(v), first.observed.fits_closely(v.steps)))
-    model = f"{lab.op.article.capitalize()} {lab.op.title} that {variant.described()}"
+    model = f"{lab.op.article.capitalize()} {lab.op.title} that {variant.described(symptom.recipe)}"
     evidence = f"{model} predicted {symptom.output} on {counted(inputs, 'fresh input')}."
-    return _proof(lab, variant, symptom, evidence)
+    return _proof(variant, symptom, evidence)
 
 
 FORMULA = Experiment(name="the known faulty formulas", run=_by_formula, confirm=_again)

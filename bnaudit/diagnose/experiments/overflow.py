@@ -27,10 +27,10 @@ _FEW_ROUNDINGS = 8  # ULPs at the output's size: half of one for each step of dx
 _SCATTERED = 0.02  # of the elements. One extra rounding puts about a quarter off
 _WHAT = {
     "statistics": "The variance",
-    "normalisation": "An intermediate of the normalisation",
+    "normalisation": "An intermediate value of y",
     "running_update": "The running update",
     "backward_sums": "A sum or product of the backward pass",
-    "dx": "An intermediate of dx",
+    "dx": "An intermediate value of dx",
 }
 
 
@@ -105,14 +105,14 @@ def _by_rescaling(lab: Lab, symptom: Symptom) -> Outcome:
     what = "The sum behind the mean" if symptom.output in MEANS else _WHAT[stage]
     # What grows as x shrinks is 1/std.
     verb = (
-        "overflows" if is_overflow else "leaves its format's range" if symptom.is_non_finite else "underflows"
+        "overflows" if is_overflow else "overflows or underflows" if symptom.is_non_finite else "underflows"
     )
     words = f"Here {symptom.describe()}, and a fresh input fails too. "
     words += f"With {step}, which changes no rounding, both are right."
     mechanism = (
         f"{'backward' if symptom.output in BACKWARD else 'forward'} {'large' if is_overflow else 'small'}"
     )
-    remedy = "Hold it, and its terms, in a format with the range for them: fp32 for 16-bit data."
+    remedy = "Compute it, and the products that go into it, in fp32 or wider."
     return Proof(
         "range_overflow",
         words,
@@ -176,7 +176,7 @@ def _by_widening(lab: Lab, symptom: Symptom) -> Outcome:
         f"and are at most {capped(fresh.error.size_ulps)} ULP off. As fp32, the same values come out right."
     )
     stage = "dx" if output == "dx" else "normalisation"
-    title = f"The steps to {output} are computed in the data's 16-bit format"
+    title = f"It computes {output} in 16-bit arithmetic"
     return Proof("output_rounding", words, stage, stage=stage, title=title)
 
 

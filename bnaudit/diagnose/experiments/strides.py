@@ -114,13 +114,13 @@ def _of_vectors(which: str, symptom: Symptom) -> Proof:
 
 
 def _of_tensors(symptom: Symptom, layout: str, sign: str) -> Proof:
-    mechanism = _pass_of(symptom)
+    mechanism, tensors = _pass_of(symptom), "x or dy" if symptom.output in BACKWARD else "x"
     words = f"With x and dy made {layout.replace('_', '-')}, {symptom.output} comes out right on fresh values"
     return Proof(
         "stride_handling",
         f"{words}{sign and f'; without that, {sign}'}.",
         mechanism,
-        title=f"The {mechanism} pass reads a tensor in the wrong memory order",
+        title=f"The {mechanism} pass reads {tensors} with the wrong strides",
     )
 
 

@@ -2,29 +2,47 @@
 
 from dataclasses import replace
 
-from bnaudit.diagnose.causes import CAUSES
 from bnaudit.diagnose.error_pattern import kind_of, pattern_of
 from bnaudit.diagnose.first_stage import first_stage
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.proof import Experiment, Proof
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.norms.outputs import SAVED_STATISTICS
-from bnaudit.results.root_causes import STAGE_NAMES
 from bnaudit.wording import joined
+
+_STAGE_NAMES = {
+    "statistics": "the mean or the variance",
+    "normalisation": "the step from the mean and variance to y",
+    "running_update": "the update of the running statistics",
+    "backward_sums": "the sums of the backward pass",
+    "dx": "the last step to dx",
+}
 
 
 def _worded(lab: Lab, symptom: Symptom, proof: Proof) -> Proof:
-    sentences = [f"{symptom.describe()}.", pattern_of(lab, symptom)]
+    trial = lab.trial(symptom.recipe, symptom.output)
+    pattern = pattern_of(trial, symptom.output) if trial else ""
+    sentences = [f"{symptom.describe()}.", pattern]
     if proof.ruled_out:
         sentences.append(f"Ruled out: {joined(proof.ruled_out)}.")
-    is_alone = symptom.output in SAVED_STATISTICS and not symptom.measurement.outputs["y"].exceeds()
-    title = f"An unexplained error in {symptom.output if is_alone else STAGE_NAMES[proof.stage]}"
-    return replace(proof, evidence=" ".join(filter(None, sentences)), title=title)
+    return replace(proof, evidence=" ".join(filter(None, sentences)), pattern=pattern)
 
 
 def described(lab: Lab, symptom: Symptom, ruled_out: tuple[str, ...] = ()) -> Proof:
-    stage, kind, remedy = first_stage(lab, symptom), kind_of(lab, symptom), CAUSES["unknown"].remedy
-    blank = Proof("unknown", "", stage, stage, "", remedy, kind, output=symptom.output, ruled_out=ruled_out)
+    stage, output = first_stage(lab, symptom), symptom.output
+    is_alone = output in SAVED_STATISTICS and not symptom.measurement.outputs["y"].exceeds()
+    place = output if is_alone or stage == "call" else _STAGE_NAMES[stage]
+    blank = Proof(
+        "unknown",
+        "",
+        mechanism=stage,
+        stage=stage,
+        title=f"{output} is off, and the cause is not known",
+        remedy=f"Look at the code for {place}, where the error seems to start.",
+        kind=kind_of(lab, symptom),
+        output=output,
+        ruled_out=ruled_out,
+    )
     return _worded(lab, symptom, blank)
 
 

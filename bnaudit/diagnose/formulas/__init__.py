@@ -8,7 +8,7 @@ from bnaudit.cases.recipe import Recipe
 from bnaudit.diagnose.causes import CAUSES
 from bnaudit.diagnose.formulas import logic, reductions, rounding
 from bnaudit.diagnose.formulas.reductions import Sums
-from bnaudit.diagnose.formulas.steps import Steps, total
+from bnaudit.diagnose.formulas.steps import Steps, total, unchanged
 from bnaudit.diagnose.formulas.variant import Variant
 from bnaudit.floats.formats import Format
 from bnaudit.norms.ops import OPS, Grouping
@@ -33,6 +33,8 @@ _OF_DBIAS = ("dbias_sum", "returned_dbias", "inputs", "result", "relu_masks_grad
 def _touches(variant: Variant, output: str) -> bool:
     if output not in STAGES[variant.stage]:
         return False
+    if variant.steps.returned_sum is not unchanged:
+        return output == "x_plus_z"
     steps = _OF_THE_MEAN if OUTPUTS[output].statistic == "mean" else _OF_DBIAS if output == "dbias" else None
     return not steps or any(getattr(variant.steps, s) != getattr(type(variant.steps), s) for s in steps)
 

@@ -20,12 +20,12 @@ def conventions(shape: Shape) -> Iterator[Variant]:
     """The two divisors of a variance, confused."""
     n = math.prod(shape) // shape[1]
     bessel = n / max(n - 1, 1)
-    declare = (
-        "Multiply by n / (n - 1); or if this is meant, declare @bnaudit.kernel(biased_running_var=True)."
-    )
-    yield variants_of("variance_convention", "running_update", remedy=declare)(
-        "updates running_var with the biased variance", bessel=1.0
-    )
+    yield variants_of(
+        "variance_convention",
+        "running_update",
+        remedy="Multiply the variance by n / (n - 1) for running_var, with n = x.numel() // C.",
+        convention=(("biased_running_var", True),),
+    )("updates running_var with the biased variance", bessel=1.0)
     tracks = variants_of(
         "variance_convention",
         "running_update",
@@ -78,8 +78,7 @@ def _eps() -> Iterator[Variant]:
 
 
 def _running_update() -> Iterator[Variant]:
-    declare = 'Weight the batch by momentum; or if this is meant, declare @bnaudit.kernel(momentum="old").'
-    yield variants_of("momentum_convention", "running_update", remedy=declare)(
+    yield variants_of("momentum_convention", "running_update", convention=(("momentum", "old"),))(
         "weights the old value by momentum, not the batch", update=lambda old, new, m: m * old + (1 - m) * new
     )
     moves = variants_of("momentum_convention", "running_update")
@@ -117,10 +116,11 @@ def _running_update() -> Iterator[Variant]:
 def _normalisation() -> Iterator[Variant]:
     mode = variants_of("mode_handling", "normalisation")
     declare = (
-        "Follow `training`; or if it is meant for one mode, declare that with @bnaudit.kernel(modes=...)."
+        "Use the batch's statistics in training, and the running ones in eval mode. "
+        "If it is meant for one mode, declare @bnaudit.kernel(modes=...)."
     )
     yield variants_of("mode_handling", "normalisation", remedy=declare)(
-        "takes the other mode's statistics, running for batch or the reverse", other_mode_statistics=True
+        "normalises in {mode} mode with the statistics of {other} mode", other_mode_statistics=True
     )
     yield mode("normalises with the running statistics after updating them", updated_statistics=True)
     signs = variants_of(
@@ -149,7 +149,8 @@ def _normalisation() -> Iterator[Variant]:
     saves = variants_of(
         "variance_convention", "normalisation", remedy="Return 1/sqrt(var + eps) as save_invstd."
     )
-    yield saves("returns the variance as save_invstd", returned_invstd=lambda invstd, var: var)
+    as_variance = saves("returns the variance as save_invstd", returned_invstd=lambda invstd, var: var)
+    yield replace(as_variance, convention=(("saves_variance", True),))
     yield saves(
         "returns the standard deviation as save_invstd", returned_invstd=lambda invstd, var: 1 / invstd
     )
@@ -164,9 +165,7 @@ def _gradients() -> Iterator[Variant]:
     dx = variants_of("gradient_formula", "dx")
     yield dx("leaves the mean's term out of dx", through_mean=np.zeros_like)
     yield dx("leaves the variance's term out of dx", through_variance=np.zeros_like)
-    yield dx(
-        "uses the other mode's formula for dx, training for eval or the reverse", other_mode_backward=True
-    )
+    yield dx("computes dx in {mode} mode by the formula for {other} mode", other_mode_backward=True)
     for factor, verb in ((-1, "adds"), (2, "doubles"), (0.5, "halves")):
         scaled = lambda value, factor=factor: factor * value  # noqa: E731
         yield dx(f"{verb} the mean's term in dx", through_mean=scaled)
@@ -180,7 +179,7 @@ def _gradients() -> Iterator[Variant]:
     sums = variants_of("gradient_formula", "backward_sums")
     masks = "Add z before the ReLU, and set dy to 0 where y is 0. That is dz, and the other gradients' dy."
     yield variants_of("gradient_formula", "backward_sums", remedy=masks)(
-        "lets the gradient through a shut ReLU", relu_masks_gradient=False
+        "lets the gradient through the ReLU where y is 0", relu_masks_gradient=False
     )
     yield sums("sums dy * x for dweight", dweight_term=lambda dy, xh, x, invstd: dy * x)
     yield sums("leaves the mean out of dweight", dweight_term=lambda dy, xh, x, invstd: dy * x * invstd)
@@ -211,12 +210,12 @@ def of_other_ops(op: Op) -> Iterator[Variant]:
         words, remedy = "subtracts the mean, as a layer norm does", "Square x itself, and subtract no mean."
     centres = variants_of("variance_convention", "statistics", mechanism="centring", remedy=remedy)
     yield centres(words, other_centring=True)
-    declare = (
-        "Multiply by the weight itself; or if this is meant, declare @bnaudit.kernel(one_plus_weight=True)."
-    )
-    yield variants_of("parameter_handling", "normalisation", remedy=declare)(
-        "multiplies by 1 + weight", weight=lambda weight, eps: 1 + weight
-    )
+    yield variants_of(
+        "parameter_handling",
+        "normalisation",
+        remedy="Multiply by the weight itself.",
+        convention=(("one_plus_weight", True),),
+    )("multiplies by 1 + weight", weight=lambda weight, eps: 1 + weight)
     yield variants_of("gradient_formula", "dx")(
         "applies the weight after the sums in dx", weight_after_sums=True
     )

@@ -177,13 +177,13 @@ def _sums(fmt: Format) -> Iterator[Variant]:
         {
             "the backward pass's sums": {"dbias_sum": of_sum, "dweight_sum": of_sum},
             "the sum of dy": {"dbias_sum": of_sum},
-            "the sum of dy * xh": {"dweight_sum": of_sum},
-            "each dy * xh": {"dweight_sum": of_terms},
+            "the sum of dy * x_hat": {"dweight_sum": of_sum},
+            "each dy * x_hat": {"dweight_sum": of_terms},
             "each dy * (x - mean)": {
                 "dweight_term": lambda dy, xh, x, invstd: low(dy * xh / invstd) * invstd
             },
-            "xh and each dy * xh": {"dweight_term": lambda dy, xh, x, invstd: low(dy * low(xh))},
-            "each dy * xh and the sums": {
+            "x_hat and each dy * x_hat": {"dweight_term": lambda dy, xh, x, invstd: low(dy * low(xh))},
+            "each dy * x_hat and the sums": {
                 "dbias_sum": of_sum,
                 "dweight_sum": lambda rows: low(of_terms(rows)),
             },
@@ -194,7 +194,7 @@ def _sums(fmt: Format) -> Iterator[Variant]:
 
 
 def _saving(what: str, **changes: Hold) -> Variant:
-    remedy = f"Save {what} for the backward pass as precisely as the forward pass had it."
+    remedy = f"Save {what} for the backward pass in fp32 or wider, or compute it again there."
     saves = variants_of("degraded_saved_value", "backward_sums", remedy=remedy)
     return saves(f"saves {what} for the backward pass in {{format}}", **changes)
 
@@ -220,16 +220,15 @@ def _elements(fmt: Format) -> Iterator[Variant]:
     yield variants_of("output_rounding", "normalisation", mechanism="unfused", remedy=_FUSE)(
         "rounds its result to {format} before z is added", before_z=low
     )
-    early = variants_of("output_rounding", "normalisation", convention="rounds_before_weight")
-    yield early("rounds the normalised value to {format}", xh=low)
-    yield early(
+    forward = variants_of("output_rounding", "normalisation")
+    yield forward("rounds the normalised value to {format}", xh=low)
+    yield forward(
         "rounds the normalised value and its product with the weight to {format}", xh=low, weighted=low
     )
-    forward = variants_of("output_rounding", "normalisation")
     yield forward("rounds x - mean to {format}", centred=low)
     yield forward("rounds each step from x - mean to y to {format}", centred=low, xh=low, weighted=low)
     yield forward("rounds its product with the weight, before the bias, to {format}", weighted=low)
-    yield forward("rounds y, on its way to the data's format, to {format}", y=low)
+    yield forward("rounds y, before its final cast, to {format}", y=low)
     for what, changes in _Changes(
         {
             "the variance's term in dx": {"through_variance": low},
@@ -238,7 +237,7 @@ def _elements(fmt: Format) -> Iterator[Variant]:
             "dx, before it is scaled,": {"difference": low},
             "each step of dx": {"through_mean": low, "through_variance": low, "difference": low},
             "weight/std in dx": {"gain": lambda weight, invstd: low(weight * invstd)},
-            "dx, on its way to the data's format,": {"dx": low},
+            "dx, before its final cast,": {"dx": low},
         }
     ).items():
         yield variants_of("output_rounding", "dx")(f"rounds {what} to {{format}}", **changes)
@@ -257,12 +256,15 @@ def variants(data: Format, most_at_once: int) -> Iterator[Variant]:
         yield cuts(f"truncates {name} toward zero", **{name: truncate})
         flushes = variants_of("range_overflow", stage, mechanism="flush", remedy="Keep subnormals.")
         yield flushes(f"flushes a subnormal {name} to zero", **{name: flush})
+    yield variants_of("output_rounding", "call", mechanism="truncated sum", remedy="Round to nearest even.")(
+        "truncates the returned sum x + z toward zero", returned_sum=truncate
+    )
     flushes = variants_of("range_overflow", "statistics", mechanism="flush", remedy="Keep subnormals.")
     yield flushes("reads subnormal inputs as zero", inputs=flush)
     yield variants_of(
         "degraded_saved_value",
         "backward_sums",
-        remedy="Save x. The stored y has lost digits of it, and all of them where the weight is 0.",
+        remedy="Save x for the backward pass, and compute (x - mean) / std from that, not from y.",
     )("recovers the normalised value from the stored y, in the backward pass", xh_from_y=True)
     for fmt in narrower(data):
         families = (_sums, _saved_statistics, _saved_tensors, _elements, _eps)

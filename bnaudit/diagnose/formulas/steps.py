@@ -48,6 +48,7 @@ class Steps:
     """The defaults are the right formula. A tensor has a row for each channel, and a vector is a column."""
 
     inputs: Hold = unchanged  # x, dy and z
+    returned_sum: Hold = unchanged  # x + z, as an output
     weight: Callable[[Array, float], Array] = lambda weight, eps: weight
     bias: Callable[[Array, Array], Array] = lambda bias, weight: bias
 
@@ -225,7 +226,7 @@ class Formula:
             case "running_mean" | "running_var":
                 return self._updated[output == "running_var"][: self._case.channels]
             case "x_plus_z":
-                return self._x
+                return steps.returned_sum(self._x)
             case "save_mean":
                 return self._used[0]
             case "save_invstd":

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from bnaudit.cases.recipe import RANGES
 from bnaudit.results import Finding, RootCause, RunData
+from bnaudit.results.declarations import Options
+from bnaudit.results.findings import Reach
 from bnaudit.results.tally import grouped
 
 
@@ -16,6 +18,7 @@ class Example(NamedTuple):
 class Diagnosis(NamedTuple):
     root: RootCause | None  # None where no cause can be sought
     examples: tuple[Example, ...]  # the root cause speaks of the first
+    convention: Options = ()  # of bnaudit.kernel, under which it is no defect
 
 
 class Filing(NamedTuple):
@@ -37,9 +40,10 @@ def diagnoses_of(run: RunData) -> Iterator[Diagnosis]:
 
 
 def _harm(diagnosis: Diagnosis) -> tuple[object, ...]:
-    """What is wrong in a user's own code comes before what it has from PyTorch."""
-    is_own = not (diagnosis.root and set(diagnosis.root.paths) <= set(diagnosis.root.inherited_by))
-    return is_own, max(example.finding.harm for example in diagnosis.examples)
+    """What is wrong in a user's own code comes before what PyTorch has too, and bugs before the rest."""
+    root = diagnosis.root
+    is_own = not (root and (root.same_as_torch or set(root.paths) <= set(root.inherited_by)))
+    return is_own, bool(root and root.kind == "logic"), max(e.finding.harm for e in diagnosis.examples)
 
 
 def _are_one(a: Diagnosis, b: Diagnosis) -> bool:
@@ -64,6 +68,8 @@ def _as_one_finding(group: Sequence[Example]) -> Example:
         **{name: getattr(worst, name) for name in ("worst", "worst_output", "harmful_from")},
         ranges=tuple(name for name in RANGES if any(name in f.ranges for f in findings)),
         cases=sum(f.cases for f in findings),
+        largest=max((f.largest for f in findings if f.largest), default=None),
+        reach=findings[0].reach and Reach.combined([f.reach for f in findings if f.reach]),
     )
     return Example(finding, group[0].inputs)
 
@@ -79,6 +85,10 @@ def _joined(lead: Diagnosis, other: Diagnosis) -> Diagnosis:
         }
         inherited = tuple(dict.fromkeys((*root.inherited_by, *other.root.inherited_by)))
         root = root.but(conditions=conditions, inherited_by=inherited)
+        if (ours := root.if_declared) and (more := other.root.if_declared):
+            root = root.but(
+                if_declared=ours.but(failing=ours.failing + more.failing, cases=ours.cases + more.cases)
+            )
     return Diagnosis(root, tuple(map(_as_one_finding, groups.values())))
 
 
@@ -108,7 +118,7 @@ def filed(diagnoses: Sequence[Diagnosis]) -> Filing:
         findings[id(example)] = finding
         files |= {finding.data_file: example.inputs} if example.inputs else {}
     roots: list[RootCause] = []
-    for root, examples in ordered:
+    for root, examples, _ in ordered:
         own = [findings[id(example)] for example in examples]
         if root:
             ids = (own[0].id, *sorted((f.id for f in own[1:]), key=lambda name: int(name[1:])))

@@ -4,14 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from bnaudit.cases.recipe import COUNTED_RANGES
+from bnaudit.cases.recipe import COUNTED_RANGES, LAYOUTS
 from bnaudit.diagnose.causes import CAUSES
 from bnaudit.diagnose.defect import Defect, Defects
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.proof import Proof
 from bnaudit.diagnose.prove_cause import proof_in
 from bnaudit.diagnose.simplify import affordable, simplified
-from bnaudit.diagnose.symptom import GROSS, Symptom
+from bnaudit.diagnose.symptom import Symptom
+from bnaudit.diagnose.write_up.figures import largest_share, reach_of, short_row
 from bnaudit.diagnose.write_up.merging import Diagnosis, Example
 from bnaudit.diagnose.write_up.script import standalone_script
 from bnaudit.diagnose.write_up.smallest_example import smallest
@@ -20,7 +21,6 @@ from bnaudit.norms.outputs import FULL_SIZE, SAVED_STATISTICS, STAGES
 from bnaudit.paths.workarounds import CHANGES
 from bnaudit.results import Finding, RootCause, Target
 from bnaudit.results.call_facts import facts_of
-from bnaudit.results.root_causes import SAME_AS_TORCH
 from bnaudit.results.tally import grouped
 from bnaudit.wording import joined
 
@@ -28,7 +28,8 @@ _EXAMPLES_TRIED = 8  # for one on which the defect's own test succeeds
 _WORKAROUNDS_TRIED_ON = 7  # inputs, beside the example
 _SHOWS_A_PATTERN = 8  # values in a channel
 _SAME_ERROR = 0.01  # two kernels whose largest errors are so close, on two inputs, ran the same code
-_UNPROVED = "It meets this root cause's conditions, but no experiment confirmed the cause on these inputs."
+_SAME_AS_TORCH = "PyTorch's own kernel fails this case too, in the same way."
+_UNPROVED = "It meets this defect's conditions, but no experiment confirmed the cause on these inputs."
 _WITHOUT_PARAMETERS = "Here that is only in a call without parameters or running statistics."
 
 
@@ -122,6 +123,8 @@ class WriteUp:
 
     def _is_torchs(self, defect: Defect, example: Symptom) -> bool:
         lab = self._lab(example)
+        if defect.proof.convention:  # which PyTorch's separate operators may have too, but need not
+            return False
         if _fails_alike_on_torch(lab, example):
             return True
         others = () if example.fault or defect.is_unknown else _steadier_forms(lab, example)
@@ -220,7 +223,7 @@ class WriteUp:
         return shown
 
     def _failures(self, shown: Sequence[_Shown]) -> list[Failure]:
-        """Failing inputs of every size, on which no other defect could undo a workaround."""
+        """Each finding's example, and inputs of every size on which no other defect could get in the way."""
         every = [(own.defect, s) for own in shown for s in own.symptoms if s.recipe.elements <= 16 * CHEAP]
         step = len(every) // (8 * _WORKAROUNDS_TRIED_ON) + 1
         alone = [s for defect, s in every[::step] if not self._others(defect, s)] or [
@@ -234,20 +237,11 @@ class WriteUp:
             for i in range(_WORKAROUNDS_TRIED_ON)
             if alone
         )
-        return [(self._lab(s), s) for s in dict.fromkeys(picked)]
+        return [(self._lab(s), s) for s in (*(own.example for own in shown if own.proof), *picked)]
 
     def _example(self, shown: _Shown, change: str, is_torchs: bool) -> Example:
         small, symptoms, lab, proof = shown.example, shown.symptoms, self._lab(shown.example), shown.proof
-        worst = max(
-            symptoms,
-            # A gross finite error ranks with a fault, since it raises no alarm.
-            key=lambda s: (
-                *_grade(s),
-                s.severity.rank,
-                s.recipe.elements >= small.recipe.elements,
-                s.severity._replace(fault=s.capped_ratio == GROSS),
-            ),
-        )
+        worst = max(symptoms, key=lambda s: (*_grade(s), s.severity.rank, s.is_non_finite, s.share))
         cause, title = (
             (proof.cause, shown.defect.proof.title) if proof else ("unknown", CAUSES["unknown"].title)
         )
@@ -259,7 +253,7 @@ class WriteUp:
         ):
             evidence.append(_WITHOUT_PARAMETERS)
         if is_torchs:
-            evidence.append(SAME_AS_TORCH)
+            evidence.append(_SAME_AS_TORCH)
         finding = Finding(
             "",
             cause,
@@ -276,6 +270,10 @@ class WriteUp:
             harmful_from=min(
                 (s.recipe.range for s in symptoms if _grade(s) == _grade(worst)), key=COUNTED_RANGES.index
             ),
+            row=short_row(lab, small),
+            pattern=proof.pattern if proof else "",
+            largest=largest_share(symptoms),
+            reach=reach_of(shown.defect, small.measurement.target, self._assigned),
         )
         return Example(finding, inputs)
 
@@ -290,10 +288,12 @@ class WriteUp:
                 is_bare_path,
                 is_first,
                 bool(own.proof and own.proof.title == own.defect.proof.title),
+                not own.example.fault,
+                own.example.is_visible,
+                -LAYOUTS.index(own.example.recipe.layout),  # so that a script has no strides for no reason
                 own.example.is_wrong,
                 not self._others(own.defect, own.example),
                 _clarity(own.example),
-                own.example.recipe.layout == "contiguous" and not own.example.recipe.grouping.spans_batch,
             )
 
         lead = max(shown, key=as_lead)
@@ -327,11 +327,11 @@ class WriteUp:
             conditions=dict.fromkeys(paths, root.conditions),
             identity=(implementation or lab.path.name, *defect.proof.key),
             tested_workaround=workaround,
-            inherited_by=tuple(path for path in paths if is_torchs or not home.runs(path)),
+            inherited_by=tuple(path for path in paths if not home.runs(path)),
             same_as_torch=is_torchs,
             op=lab.plan.op,
         )
-        return Diagnosis(cause, examples)
+        return Diagnosis(cause, examples, defect.proof.convention)
 
     def diagnoses(self) -> list[Diagnosis]:
         with_cases = (defect for defect, symptoms in self._assigned.items() if symptoms)

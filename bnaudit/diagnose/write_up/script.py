@@ -95,6 +95,33 @@ def _allowance(lab: Lab, symptom: Symptom, case: Case, stored: Format) -> float:
     return float(allowances[(index[0], 0, *index[2:]) if output in FULL_SIZE else 0])
 
 
+def _comparing_calls(lab: Lab, case: Case, call: list[str], calls: int) -> list[str]:
+    """Lines that make the same call so many times, and exit 1 once it gives another result."""
+    before, value = [], "outputs.values()"
+    if lab.path.script_arrays == "torch":
+        leaves = list(case.wanted_gradients().values())
+        running = [name for name in RUNNING_STATISTICS if name in case.tensors()]
+        before = [f"old_{name} = {name}.clone()" for name in running]
+        call = [*(f"{name}.grad = None" for name in leaves), *(f"{n}.copy_(old_{n})" for n in running), *call]
+        value = f"[{', '.join(('y', *running, *(f'{name}.grad' for name in leaves)))}]"
+    loop = [
+        *call,
+        f"now = [numpy.array(t.tolist()) for t in {value}]",
+        "first = first or now",
+        "if not all(numpy.allclose(a, b, 0, 1e-4 * numpy.abs(a).max(), True) for a, b in zip(first, now)):",
+        '    print(f"call {count}: got other results, expected those of call 1")',
+        "    sys.exit(1)",
+    ]
+    return [
+        *before,
+        "first = None",
+        f"for count in range(1, {calls + 1}):",
+        *(f"    {line}" for line in loop),
+        'print("got the same results every time, as expected")',
+        "sys.exit(0)",
+    ]
+
+
 def _around_call(
     lab: Lab, symptom: Symptom, case: Case, call: list[str], value: str
 ) -> tuple[list[str], list[str]]:
@@ -115,20 +142,7 @@ def _around_call(
             "sys.exit(1 if changed else 0)",
         ]
     if fault == "second_call":
-        if lab.path.script_arrays == "torch":
-            leaves = list(case.wanted_gradients().values())
-            call = [*(f"{name}.grad = None" for name in leaves), *call]
-            value = f"[{', '.join(('y', *(f'{name}.grad' for name in leaves)))}]"
-        else:
-            value = '[t for name, t in outputs.items() if not name.startswith("running")]'
-        return [], [
-            "calls = []",
-            "for _ in (1, 2):",
-            *(f"    {line}" for line in (*call, f"calls.append([t.tolist() for t in {value}])")),
-            "same = all(numpy.allclose(a, b, 0, 1e-4 * numpy.abs(a).max()) for a, b in zip(*calls))",
-            'print(f"a second call gives the same: got {same}, expected True")',
-            "sys.exit(0 if same else 1)",
-        ]
+        return [], _comparing_calls(lab, case, call, 2)
     if fault:
         model, shape = OUTPUTS[output].input, case.shape_of(output)
         is_typed = lab.path.script_arrays == "torch" and model in case.tensors()
@@ -148,7 +162,7 @@ def _around_call(
         *call,
         f"got, expected = {value}{index}.item(), {exact!r}",
         f'print(f"{output}{index}: got {{got}}, expected {{expected}}")',
-        f"sys.exit(0 if {is_right} else 1)  # what rounding explains",
+        f"sys.exit(0 if {is_right} else 1)  # the most that rounding can explain",
     ]
 
 
@@ -184,11 +198,11 @@ def _call_lines(lab: Lab, symptom: Symptom, case: Case, momentum: str) -> tuple[
 
 
 def standalone_script(
-    lab: Lab, symptom: Symptom, title: str, change: Change | None
+    lab: Lab, symptom: Symptom, title: str, change: Change | None = None, *, calls: int = 1
 ) -> tuple[str, bytes | None]:
-    """The script, and an .npz of the inputs that are too many to spell out in it."""
+    """The script, and an .npz of the inputs that are too many to spell out. Several `calls` must agree."""
     recipe, path, threads = symptom.recipe, lab.path_for(symptom.recipe), symptom.measurement.threads
-    about = f"{ascii(path.name)[1:-1]}: {title}. Exits 1 while the fault is there."
+    about = f"{title}. This script exits 1 while the defect is there."
     header = [f"# {line}" for line in textwrap.wrap(about, 2 * _LINE)]
     if not path.script:
         return "\n".join([*header, *_through_bnaudit(symptom), ""]), None
@@ -209,7 +223,10 @@ def standalone_script(
     )
     if change and change.reshapes and symptom.output in FULL_SIZE:
         value += f".reshape({recipe.shape})"
-    before, after = _around_call(lab, symptom, case, call, value)
+    if calls > 1:
+        before, after = list[str](), _comparing_calls(lab, case, call, calls)
+    else:
+        before, after = _around_call(lab, symptom, case, call, value)
     if is_torch:
         setting = f"torch.set_num_threads({threads})"
     else:

@@ -16,7 +16,7 @@ _DENSE = "clone(memory_format=torch.contiguous_format)"
 _MEMORY_FORMATS = {4: "channels_last", 5: "channels_last_3d"}
 
 
-def _number(value: float, fmt: Format | None) -> str:
+def shortest(value: float, fmt: Format | None) -> str:
     """A literal for the value: exact, or with `fmt` the fewest digits that round to it."""
     for digits in range(max(fmt.precision // 4, 1), 10) if fmt else ():
         short = float(f"{value:.{digits}g}")
@@ -31,7 +31,7 @@ def _literal(values: Array, fmt: Format | None) -> str:
     return (
         f"[{', '.join(_literal(part, fmt) for part in values)}]"
         if values.ndim
-        else _number(float(values), fmt)
+        else shortest(float(values), fmt)
     )
 
 

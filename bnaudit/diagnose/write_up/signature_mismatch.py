@@ -10,7 +10,7 @@ from bnaudit.results import Finding, Measurement, RootCause
 from bnaudit.results.conditions import Conditions
 from bnaudit.results.tally import grouped
 
-_TITLE = "It is not declared as it is written"
+_TITLE = "bnaudit cannot call it as it is declared"
 
 
 def of_mismatch(lab: Lab, failures: Sequence[Measurement]) -> Diagnosis:
@@ -20,7 +20,7 @@ def of_mismatch(lab: Lab, failures: Sequence[Measurement]) -> Diagnosis:
         worst = max(own, key=lambda m: m.severity_in())
         symptom = Symptom.all_in(worst)[0]
         evidence = f"The call ends with: {worst.reason[:200]}" if not worst.outputs else symptom.describe()
-        script, inputs = standalone_script(lab, symptom, _TITLE, None)
+        script, inputs = standalone_script(lab, symptom, _TITLE)
         finding = Finding(
             "",
             "unknown" if worst.outputs else "crash",

@@ -9,6 +9,7 @@ from bnaudit.paths.workarounds import CHANGES, Change
 from bnaudit.results import Measurement, Workaround
 
 Failure = tuple[Lab, Symptom]
+_CLEARLY_LESS = 4  # times: more than another order of summation gains by luck
 
 
 def code_for(lab: Lab, change: Change) -> str:
@@ -27,46 +28,28 @@ def _is_open(failure: Failure, change: Change) -> bool:
 
 
 def fixed_by(failure: Failure, name: str) -> Measurement | None:
-    """The call with this change, if the symptom is then gone altogether."""
+    """The call with this change, if the symptom is then gone, and has not just slipped under the limit."""
     lab, symptom = failure
     after = lab.worked_around(symptom.recipe, name) if _is_open(failure, CHANGES[name]) else None
     if not after or not after.outputs or (symptom.output and symptom.output not in after.outputs):
         return None
-    return None if after.exceeds(outputs=[symptom.output] if symptom.output else after.outputs) else after
-
-
-def _slowdown(failure: Failure, name: str) -> float | None:
-    lab, symptom = failure
-    if lab.path.device != "cpu":  # the change is made on the host, so its time would say nothing
-        return None
-    runs = (lab.observe([symptom.recipe], stage="timing", twice=False, workaround=w) for w in ("", name))
-    before, after = (seen[0].measurement.seconds if seen else None for seen in runs)
-    return after / before if before and after else None
+    outputs = [symptom.output] if symptom.output else list(after.outputs)
+    is_smaller = all(after.outputs[each].ratio <= symptom.capped_ratio / _CLEARLY_LESS for each in outputs)
+    return after if is_smaller and not after.exceeds(outputs=outputs) else None
 
 
 def best_workaround(example: Failure, others: Sequence[Failure]) -> tuple[str, Workaround] | None:
-    """The least intrusive change that fixes the example and at least half of all, and its key in CHANGES."""
+    """The least intrusive change that fixes every one of these, and its key in CHANGES."""
     lab, symptom = example
-    failures, counts = [example, *others], {}
+    failures = list(dict.fromkeys((example, *others)))
     for name in () if symptom.measurement.fatal else CHANGES:
-        if fixed_by(example, name):
-            counts[name] = sum(bool(fixed_by(failure, name)) for failure in failures)
-            if counts[name] == len(failures):
-                break
-    if not counts:
-        return None
-    best = max(counts, key=counts.__getitem__)
-    name = next((name for name in counts if 2 * counts[name] >= len(failures)), best)
-    after, output = fixed_by(example, name), symptom.output or "y"
-    assert after
-    largest = max((f for f in failures if fixed_by(f, name)), key=lambda f: f[1].recipe.elements)
-    return name, Workaround(
-        CHANGES[name].words,
-        code_for(lab, CHANGES[name]),
-        tried=len(failures),
-        fixed=counts[name],
-        error_before=None if symptom.severity.fault else symptom.error.relative,
-        error=after.outputs[output].relative,
-        slowdown=_slowdown(largest, name),
-        otherwise=CHANGES[best].words if best != name and counts[best] == len(failures) else "",
-    )
+        if (after := fixed_by(example, name)) and all(fixed_by(failure, name) for failure in failures):
+            return name, Workaround(
+                CHANGES[name].words,
+                code_for(lab, CHANGES[name]),
+                tried=len(failures),
+                fixed=len(failures),
+                error_before=None if symptom.severity.fault else symptom.error.relative,
+                error=after.outputs[symptom.output or "y"].relative,
+            )
+    return None

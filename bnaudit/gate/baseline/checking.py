@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bnaudit.cases.recipe import Recipe
-from bnaudit.engine.first_calls import FirstCalls
 from bnaudit.errors import InputError
 from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.baseline.file import OPTIONS, Baseline, read_baseline, write_baseline
-from bnaudit.gate.compare.comparison import Comparison, differences, paired, selector_for
+from bnaudit.gate.compare.comparison import PATH, Comparison, differences, paired
 from bnaudit.gate.gated_path import GatedPath
 from bnaudit.results import PathInfo, Plan
 from bnaudit.results.case_errors import CRASHED, MEASURED, CaseErrors
 from bnaudit.results.coverage import Coverage, Demands
 from bnaudit.results.regression import Rule
+from bnaudit.results.replaying import selector_for
 from bnaudit.store.versioned import DamagedError
 from bnaudit.wording import counted, joined
 
@@ -57,7 +57,7 @@ def run_gate(gate: Gate, gated: GatedPath, *, update: bool, require: bool, only:
         if not os.path.lexists(gate.file):
             raise InputError(f"no baseline at {gate.shown}; write it with: {gate.update_command}")
         checked = _check(gate, gated, read_baseline(gate.file, gate.shown), blank, only).held_to(gate.demands)
-        return _with_advice(checked, gated.first_calls(gate.plan)) if checked.fails else checked
+        return _explained(checked, gated, gate.plan) if checked.fails else checked
     except DamagedError as error:
         remedy = f"restore it from version control, or write it anew with: {gate.update_command}"
         return replace(blank, problem=f"{error}; {remedy}")
@@ -65,9 +65,11 @@ def run_gate(gate: Gate, gated: GatedPath, *, update: bool, require: bool, only:
         return replace(blank, problem=str(error))
 
 
-def _with_advice(comparison: Comparison, first: FirstCalls) -> Comparison:
-    advice = filter(None, (first.path.signature_mismatch, first.advice))
-    return replace(comparison, notes=(*comparison.notes, *advice))
+def _explained(comparison: Comparison, gated: GatedPath, plan: Plan) -> Comparison:
+    first = gated.first_calls(plan)
+    notes = (*comparison.notes, *filter(None, (first.path.signature_mismatch, first.advice)))
+    defects = () if first.path.signature_mismatch else gated.defects(comparison, plan)
+    return replace(comparison, notes=notes, defects=defects)
 
 
 def _changed_options(old: Baseline, new: Plan) -> str:
@@ -83,8 +85,8 @@ def _compared(
     gate: Gate, gated: GatedPath, old: Baseline, entries: dict[Recipe, CaseErrors], blank: Comparison
 ) -> Comparison:
     pairs = [(was, entries[was.recipe], gate.plan.threads) for was in old.entries if was.recipe in entries]
-    now = {**gated.environment, "path": gated.info.name}
-    environment = differences({**old.environment, "path": old.path}, now) if gated.environment else {}
+    now = {**gated.environment, PATH: gated.info.name}
+    environment = differences({**old.environment, PATH: old.path}, now) if gated.environment else {}
     return paired(pairs, gate.rule, replace(blank, environment=environment))
 
 
@@ -135,7 +137,7 @@ def _lacking(plan: Plan, path: PathInfo, stored: list[Recipe]) -> list[str]:
     if kinds := _kinds_lacking(plan, path, stored):
         beyond_the_plan = _kinds_lacking(plan, path, gate_cases(path, plan))
         kinds = [kind for kind in kinds if kind not in beyond_the_plan]
-    return [f"the baseline lacks {joined(kinds)}"] if kinds else []
+    return [f"{joined(kinds)} (the baseline lacks them)"] if kinds else []
 
 
 def _update(gate: Gate, gated: GatedPath, blank: Comparison) -> Comparison:

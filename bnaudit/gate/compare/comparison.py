@@ -1,6 +1,5 @@
 """What came of comparing one path, in one dtype, with its past."""
 
-import json
 import math
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,15 +7,20 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from bnaudit.cases.recipe import ORDINARY_RANGES, Recipe
-from bnaudit.results import PathInfo
+import msgspec
+
+from bnaudit.cases.recipe import ORDINARY_RANGES
+from bnaudit.conclusion.defects import Defect, of_root_cause
+from bnaudit.results import Measurement, RunData
 from bnaudit.results.case_errors import MEASURED, CaseErrors
 from bnaudit.results.coverage import Coverage, Demands
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE, Change, Rule
+from bnaudit.results.replaying import replay_command
 from bnaudit.results.tally import grouped
-from bnaudit.wording import counted
+from bnaudit.wording import counted, relative
 
 SAME, SKIPPED, UPDATED, FAILED = "same", "skipped", "updated", "failed"
+PATH, KERNEL_FILE = "path", "kernel file digest"  # the keys of `environment` that are about the kernel itself
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Comparison:
     old_ratio: float | None = None  # the worst
     new_ratio: float | None = None
     changes: tuple[Change, ...] = ()
+    defects: tuple[Defect, ...] = ()  # that show in the worse cases
     environment: dict[str, list[str]] = field(default_factory=dict)  # old and new, for what differs
     problem: str = ""  # why it fails, whatever the changes
     skipped: str = ""  # why there was nothing to do
@@ -82,7 +87,11 @@ class Comparison:
 
     @property
     def tally(self) -> str:
-        """The outcome in one line."""
+        """The outcome in one line, with what was not tested."""
+        return "; ".join(filter(None, (self.result, self.coverage.shortfall)))
+
+    @property
+    def result(self) -> str:
         kinds = (kind for kind in (WORSE, BETTER, NOT_COMPARABLE) if self.cases(kind))
         parts = [f"{len(self.cases(kind)):,} {kind}" for kind in kinds]
         if self.written:
@@ -92,9 +101,18 @@ class Comparison:
         elif self.compared:
             parts.insert(0, f"{counted(self.compared, 'case')} compared")
         if self.known_losses:
-            parts.append(f"{self.known_losses:,} with a known loss")
-        clauses = ", ".join(parts), self.wrongness, self.coverage.shortfall, self.problem, self.skipped
+            parts.append(f"{self.known_losses:,} inaccurate {'already' if self.written else 'as before'}")
+        clauses = ", ".join(parts), self.harm, self.wrongness, self.problem, self.skipped
         return "; ".join(filter(None, clauses))
+
+    @property
+    def harm(self) -> str:
+        """How bad the worse cases are. Empty if they have no figure."""
+        worse = self.cases(WORSE)
+        nans = sum(any(change.has_new_nan for change in changes) for changes in worse)
+        share, output = max(((c.share, c.output) for changes in worse for c in changes), default=(0.0, ""))
+        words = [f"new NaN or inf in {counted(nans, 'case')}"] if nans else []
+        return ", and ".join([*words, *([f"{output} is off by {relative(share)} at worst"] if share else [])])
 
     @property
     def wrongness(self) -> str:
@@ -113,6 +131,14 @@ class Comparison:
             wrong=len(wrong),
             wrong_example=_example(wrong[0], rule) if wrong else "",
         )
+
+    def worse_parts(self, measurements: Iterable[Measurement]) -> list[Measurement]:
+        """Those that got worse, each with only the outputs that did."""
+        worse = {(case[0].recipe, case[0].threads): [c.output for c in case] for case in self.cases(WORSE)}
+        pairs = ((m, worse[m.recipe, m.threads]) for m in measurements if (m.recipe, m.threads) in worse)
+        return [
+            m.but(outputs={name: m.outputs[name] for name in own if name in m.outputs}) for m, own in pairs
+        ]
 
     def held_to(self, demands: Demands) -> "Comparison":
         """The comparison, which fails if it falls short of the demands."""
@@ -133,7 +159,8 @@ class Comparison:
 
     def to_json(self) -> dict[str, Any]:
         changes = [{**vars(change), "recipe": change.recipe.to_json()} for change in self.changes]
-        return {**asdict(replace(self, changes=())), "changes": changes}
+        plain = asdict(replace(self, changes=(), defects=()))
+        return {**plain, "changes": changes, "defects": msgspec.to_builtins(self.defects)}
 
 
 def _example(entry: CaseErrors, rule: Rule) -> str:
@@ -151,16 +178,12 @@ def _size(change: Change) -> float:
     return abs(round(math.log2(change.growth))) if change.growth else 0
 
 
-def selector_for(path: PathInfo) -> str:
-    """The arguments that name the path to `bnaudit replay`; empty for a closure."""
-    if not path.is_kernel:
-        return f"--path {shlex.quote(path.name)}"
-    return f"--kernel {shlex.quote(path.source)}" if path.source else ""
-
-
-def replay_command(selector: str, recipe: Recipe, threads: int) -> str:
-    case = shlex.quote(json.dumps(recipe.to_json(), separators=(",", ":")))
-    return f"bnaudit replay --case {case} {selector}{f' --threads {threads}' if threads != 1 else ''}"
+def defects_behind(run: RunData, worse: Sequence[Measurement]) -> tuple[Defect, ...]:
+    """Those of a run's defects that show in these cases of one path and dtype, as they do there."""
+    targets = {m.target for m in worse}
+    own = {finding.id: finding for finding in run.findings if finding.target in targets}
+    roots = (root.within(own) for root in run.root_causes if any(map(root.shows_in, worse)))
+    return tuple(of_root_cause(run, root).but(occurrences=()) for root in roots if root)
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, list[str]]:

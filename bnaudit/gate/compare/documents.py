@@ -1,24 +1,23 @@
 """Comparisons as HTML and as Markdown."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from bnaudit.conclusion.phrases import heading, lines_of
 from bnaudit.gate.compare import text
 from bnaudit.gate.compare.comparison import SKIPPED, Comparison
 from bnaudit.report.page import render
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE
 from bnaudit.store.files import FileKind, write_atomically
-from bnaudit.wording import abridged_list, code_block, counted, joined, printable
+from bnaudit.wording import abridged_list, code_block, counted, joined, markdown_text
 
 KINDS = (WORSE, NOT_COMPARABLE, BETTER)
-COLUMNS = ("Path", "Result", "Compared", *(kind.capitalize() for kind in KINDS), "Worst ratio")
+COLUMNS = ("Path", "Result", "Compared", *(kind.capitalize() for kind in KINDS), "How much worse")
 ROWS_IN_HTML = 200  # cases of each kind, for each path and dtype
 ROWS_IN_MARKDOWN = 5
 LONGEST_COMMENT = 60_000  # GitHub refuses comments past 65,536 characters
 _MARK = "<!-- bnaudit compare -->"
 MARKDOWN = FileKind("a comparison", _MARK, within=len(_MARK))  # pasted into the user's notes, it is theirs
-_MARKDOWN_SPECIALS = re.compile(r"([\\`*_\[\]<>|~&$#!@:])")
 
 
 def verdict(comparisons: Sequence[Comparison], problems: Sequence[str] = ()) -> str:
@@ -27,6 +26,8 @@ def verdict(comparisons: Sequence[Comparison], problems: Sequence[str] = ()) -> 
     compared, written = sum(c.compared for c in comparisons), sum(bool(c.written) for c in comparisons)
     counts = f"{worse:,} worse, {better:,} better, {unmatched:,} not comparable"
     tally = f"{counted(compared, 'case')} compared: {counts}."
+    if nans := sum(any(c.has_new_nan for c in case) for each in comparisons for case in each.cases(WORSE)):
+        tally += f" There is new NaN or inf in {counted(nans, 'case')}."
     if wrong := [c.title for c in comparisons if c.wrong]:
         tally += f" Wrong on ordinary inputs: {abridged_list(list(dict.fromkeys(wrong)))}."
     if problems or any(c.fails for c in comparisons):
@@ -36,7 +37,7 @@ def verdict(comparisons: Sequence[Comparison], problems: Sequence[str] = ()) -> 
         return f"Wrote {counted(written, 'baseline')}. {tally}"
     skipped = [c for c in comparisons if c.status == SKIPPED]
     unsound = [c.title for c in skipped if c.known_losses and not c.compared]
-    remark = f" New and not sound: {joined(unsound)}." if unsound else ""
+    remark = f" New and inaccurate: {joined(unsound)}." if unsound else ""
     if not compared:
         return f"Nothing was compared.{remark}"
     if partial := sum(bool(c.coverage.shortfall) for c in comparisons):
@@ -47,7 +48,7 @@ def verdict(comparisons: Sequence[Comparison], problems: Sequence[str] = ()) -> 
 def row(comparison: Comparison) -> tuple[str, ...]:
     """The cells under COLUMNS."""
     counts = (comparison.compared, *(len(comparison.cases(kind)) for kind in KINDS))
-    return comparison.title, comparison.status, *(f"{n:,}" for n in counts), text.worst_ratios(comparison)
+    return comparison.title, comparison.status, *(f"{n:,}" for n in counts), comparison.harm
 
 
 def _ranked(comparisons: Sequence[Comparison]) -> list[Comparison]:
@@ -67,27 +68,28 @@ def write_html(
         rules=list(dict.fromkeys(c.rule for c in comparisons if c.rule)),
         kinds=KINDS,
         most=ROWS_IN_HTML,
-        spread=text.spread,
+        text=text,
+        heading=heading,
+        lines_of=lines_of,
     )
     write_atomically(file, page)
 
 
-def _plain(content: object) -> str:
-    """Text that no Markdown reader takes for markup, a link or a mention."""
-    escaped = _MARKDOWN_SPECIALS.sub(r"\\\1", " ".join(printable(str(content)).split()))
-    return escaped.replace("@", "@&#8203;")
-
-
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
-    lines = [header, ["---"] * len(header), *([_plain(cell) for cell in cells] for cells in rows)]
+    lines = [header, ["---"] * len(header), *([markdown_text(cell) for cell in cells] for cells in rows)]
     return [*(f"| {' | '.join(line)} |" for line in lines), ""]
 
 
 def _section(comparison: Comparison) -> list[str]:
-    lines = [f"### {_plain(comparison.title)}", "", _plain(comparison.tally), ""]
+    lines = [f"### {markdown_text(comparison.title)}", "", markdown_text(comparison.tally), ""]
     if comparison.environment:
-        lines += [_plain(f"The environment changed: {text.environment_change(comparison)}"), ""]
-    lines += [line for note in comparison.notes for line in (_plain(f"Note: {note}"), "")]
+        lines += [markdown_text(text.what_changed(comparison)), ""]
+    for defect in comparison.defects:
+        facts = (
+            f"- {line.label}: {markdown_text(line.text)}" for line in lines_of(defect) if not line.is_code
+        )
+        lines += [f"**{markdown_text(heading(defect))}**", "", *facts, ""]
+    lines += [line for note in comparison.notes for line in (markdown_text(f"Note: {note}"), "")]
     for kind in KINDS:
         cases = comparison.cases(kind)
         shown = [change for changes in cases[:ROWS_IN_MARKDOWN] for change in changes]
@@ -107,10 +109,12 @@ def _section(comparison: Comparison) -> list[str]:
 
 def markdown(comparisons: Sequence[Comparison], title: str, problems: Sequence[str] = ()) -> str:
     ranked = _ranked(comparisons)
-    lines = [_MARK, f"## {_plain(title)}", "", f"**{verdict(comparisons, problems)}**", ""]
-    lines += [line for problem in problems for line in (_plain(f"Failed because {problem}."), "")]
+    lines = [_MARK, f"## {markdown_text(title)}", "", f"**{verdict(comparisons, problems)}**", ""]
+    lines += [line for problem in problems for line in (markdown_text(f"Failed because {problem}."), "")]
     lines += _table(COLUMNS, [row(c) for c in ranked])
-    lines += [line for rule in dict.fromkeys(c.rule for c in ranked if c.rule) for line in (_plain(rule), "")]
+    lines += [
+        line for rule in dict.fromkeys(c.rule for c in ranked if c.rule) for line in (markdown_text(rule), "")
+    ]
     detailed = [c for c in ranked if c.changes or c.notes or c.problem or c.skipped or c.coverage.shortfall]
     for done, comparison in enumerate(detailed):
         section = _section(comparison)

@@ -5,11 +5,20 @@ from dataclasses import dataclass, replace
 
 from bnaudit.cases.recipe import COUNTED_RANGES
 from bnaudit.errors import InputError
-from bnaudit.gate.compare.comparison import Comparison, differences, merged, paired, selector_for
+from bnaudit.gate.compare.comparison import (
+    KERNEL_FILE,
+    PATH,
+    Comparison,
+    defects_behind,
+    differences,
+    merged,
+    paired,
+)
 from bnaudit.results import Measurement, PathInfo, Plan, RunData
 from bnaudit.results.case_errors import CaseErrors
 from bnaudit.results.coverage import Coverage, Demands
 from bnaudit.results.regression import NOT_COMPARABLE, WORSE, Change, Rule
+from bnaudit.results.replaying import selector_for
 from bnaudit.results.tally import grouped
 from bnaudit.wording import counted
 
@@ -163,13 +172,17 @@ class _Sides:
                 found,
                 f"{counted(found, 'case')} outside the old run's grid had no partner; --like replays them",
             ),
-            (beyond, f"{counted(beyond, 'case')} got worse in ranges that do not count; see --range"),
+            (beyond, f"{counted(beyond, 'case')} got worse in other ranges; see --range"),
             (
                 self._only_new_fails(rule, ranges, pairs),
                 "it was sound, and loses accuracy on cases that only the new run tried",
             ),
         )
-        comparison = replace(comparison, notes=tuple(note for shown, note in notes if shown))
+        comparison = replace(
+            comparison,
+            notes=tuple(note for shown, note in notes if shown),
+            defects=defects_behind(self.new, comparison.worse_parts(self.after)),
+        )
         if not comparison.compared and not comparison.changes:
             if left_out and not pairs:
                 return replace(comparison, skipped="the new run left it out", notes=(), coverage=Coverage())
@@ -229,6 +242,6 @@ class _Sides:
             if not keys:
                 return {}
             path = run.path_info(measurements[0].path)
-            own = {"path": path.name, "kernel file digest": path.source_digest or "none"}
+            own = {PATH: path.name, KERNEL_FILE: path.source_digest or "none"}
             facts.append(merged(run.environments[key] for key in keys) | own)
         return differences(*facts)

@@ -3,29 +3,50 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from bnaudit.gate.compare.comparison import Comparison
+from bnaudit.conclusion.phrases import Line, heading
+from bnaudit.conclusion.screen import defect_lines, labelled
+from bnaudit.gate.compare.comparison import KERNEL_FILE, PATH, Comparison
 from bnaudit.results.regression import BETTER, NOT_COMPARABLE, WORSE, Change
-from bnaudit.wording import number, printable
+from bnaudit.wording import printable
 
-SHOWN_IN_FULL = 3
+_SHOWN_IN_FULL = 2  # cases, where no cause was found
 
 
 def movement(change: Change) -> str:
     return f"{change.output or 'the call'}: {change.old} -> {change.new}"
 
 
-def environment_change(comparison: Comparison) -> str:
-    return "; ".join(f"{key} {old} -> {new}" for key, (old, new) in comparison.environment.items())
-
-
-def worst_ratios(comparison: Comparison) -> str:
-    ratios = [number(ratio) for ratio in (comparison.old_ratio, comparison.new_ratio) if ratio is not None]
-    return " -> ".join(dict.fromkeys(ratios))
+def what_changed(comparison: Comparison) -> str:
+    """In sentences; empty if nothing is known to have."""
+    changed, sentences = dict(comparison.environment), []
+    if PATH in changed:
+        sentences.append("The kernel {} was replaced by {}.".format(*changed.pop(PATH)))
+    if changed.pop(KERNEL_FILE, None) and not sentences:
+        sentences.append("The kernel's file was edited.")
+    if changed:
+        pairs = "; ".join(f"{key} {old} -> {new}" for key, (old, new) in changed.items())
+        sentences.append(f"The environment changed: {pairs}.")
+    return " ".join(sentences)
 
 
 def headline(comparison: Comparison) -> str:
-    ratios = worst_ratios(comparison)
-    return printable(f"{comparison.title}: {comparison.tally}{f'; worst ratio {ratios}' if ratios else ''}")
+    return printable(f"{comparison.title}: {comparison.tally}")
+
+
+def next_steps(comparison: Comparison) -> list[Line]:
+    """What to do about a gate that has failed."""
+    worse, lines = comparison.cases(WORSE), []
+    if worse and comparison.rerun:
+        fixes = (
+            "Make the fix above" if any(each.is_yours for each in comparison.defects) else "Undo the change"
+        )
+        lines.append(Line("Next", f"{fixes}, and run: {comparison.rerun}", is_code=True))
+    elif worse and not comparison.defects and comparison.selector:
+        lines.append(Line("Next", f"For the cause, run: bnaudit sweep {comparison.selector}", is_code=True))
+    if comparison.baseline and (worse or comparison.cases(NOT_COMPARABLE)):
+        accept = f"To accept this into {comparison.baseline}: {comparison.rerun} --bnaudit-update"
+        lines.append(Line("Or" if lines else "Next", accept, is_code=True))
+    return lines
 
 
 def case_line(changes: Sequence[Change]) -> str:
@@ -66,23 +87,31 @@ def worst_cases(comparison: Comparison, most: int) -> list[str]:
 
 def failure_message(comparison: Comparison) -> str:
     """A failed test's message."""
-    lines = worst_cases(comparison, SHOWN_IN_FULL)
-    if comparison.environment:
-        lines.append(f"The environment changed: {environment_change(comparison)}")
-    elif comparison.compared:
-        lines.append("The environment did not change.")
+    lines = worst_cases(comparison, 1 if comparison.defects else _SHOWN_IN_FULL)
+    if comparison.compared:
+        lines.append(
+            what_changed(comparison) or "The library versions and the CPU are those of the baseline."
+        )
     if worse := comparison.cases(WORSE):
-        lines.append(comparison.rule)
-        if comparison.selector:
-            lines.append(f"Replay the first in pytest: {comparison.replay_in_pytest(worse[0][0])}")
-    if worse or comparison.cases(NOT_COMPARABLE):
-        lines.append(f"To accept this into {comparison.baseline}: {comparison.rerun} --bnaudit-update")
-    return "\n".join([headline(comparison), *(f"  {printable(line)}" for line in lines)])
+        lines += [] if comparison.defects else [comparison.rule]
+        lines += (
+            [f"replay in pytest: {comparison.replay_in_pytest(worse[0][0])}"] if comparison.selector else []
+        )
+    steps = list(labelled(next_steps(comparison)))
+    return "\n".join(
+        [
+            printable(f"FAIL  {comparison.title}: {comparison.result}"),
+            *(f"  {printable(line)}" for line in lines),
+            *defect_lines([defect.but(replay="") for defect in comparison.defects]),
+            *([""] if steps else []),
+            *steps,
+        ]
+    )
 
 
 def summary_details(comparison: Comparison) -> list[str]:
     """What goes under a gate's headline in pytest's summary."""
-    lines = list(comparison.notes)
+    lines = [*comparison.notes, *map(heading, comparison.defects)]
     if comparison.written:
         if comparison.wrong:
             lines.append(f"for example, {comparison.wrong_example}")
@@ -90,8 +119,7 @@ def summary_details(comparison: Comparison) -> list[str]:
             lines.append(
                 f"this baseline accepts that, and fails only if it gets worse; for the cause: {sweep}"
             )
-        if comparison.environment:
-            lines.append(f"the environment changed: {environment_change(comparison)}")
+        lines += filter(None, [what_changed(comparison)])
         lines += [f"made worse: {case_line(changes)}" for changes in comparison.cases(WORSE)]
     elif comparison.status == BETTER:
         lines.append(f"better: {case_line(comparison.cases(BETTER)[0])}")

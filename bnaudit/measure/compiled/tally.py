@@ -13,13 +13,13 @@ from bnaudit.system import jit
 from bnaudit.system.jit import Pointer
 
 UNIT_ROUNDOFF, SMALLEST_NORMAL, OVERFLOW = range(3)  # from OVERFLOW on, a value rounds to inf
-RATIO, MAX_ABS, MAX_REL, MAX_ULP, SIZE_ULPS, IS_WRONG = range(3, 9)
+RATIO, MAX_ABS, MAX_REL, MAX_ULP, SIZE_ULPS, SHARE, IS_WRONG = range(3, 10)
 # The worst element: how bad (1 + its ratio; inf if it is not finite), where, and its two values.
-BADNESS, CHANNEL, POSITION, GOT, EXACT = range(9, 14)
-NON_FINITE, OVERFLOWED, ILL_CONDITIONED, SQUARED_ERROR, SQUARED_EXACT = range(14, 19)
+BADNESS, CHANNEL, POSITION, GOT, EXACT = range(10, 15)
+NON_FINITE, OVERFLOWED, ILL_CONDITIONED, SQUARED_ERROR, SQUARED_EXACT = range(15, 20)
 # The rest are of the sample.
-SQUARES_ABS, SQUARES_REL, SQUARES_ULP, SIGNED_ULP, SAMPLED_ROUNDING, SAMPLED_EXACT = range(19, 25)
-HISTOGRAM = 25  # these alone are int64, which is quicker to count in; a last bin takes NaN and inf
+SQUARES_ABS, SQUARES_REL, SQUARES_ULP, SIGNED_ULP, SAMPLED_ROUNDING, SAMPLED_EXACT = range(20, 26)
+HISTOGRAM = 26  # these alone are int64, which is quicker to count in; a last bin takes NaN and inf
 BINS = len(ULP_BIN_EDGES)
 FIELDS = HISTOGRAM + BINS + 1
 _FIRST_EDGE, _LAST_EDGE = ULP_BIN_EDGES[0], ULP_BIN_EDGES[-2]
@@ -200,5 +200,6 @@ def close_channel(tally: Pointer, kept: Pointer, settings: Pointer, least_size: 
     floored = larger(size, settings[formulas.DATA_SMALLEST_NORMAL])
     size_ulps = _in_ulps(kept[LARGEST_ERROR], floored, settings[formulas.DATA_ROUNDOFF])
     tally[SIZE_ULPS] = larger(size_ulps, tally[SIZE_ULPS])
+    tally[SHARE] = larger(kept[LARGEST_ERROR] / floored, tally[SHARE])
     tally[MAX_ABS] = larger(kept[LARGEST_ERROR], tally[MAX_ABS])
     kept[LARGEST_ERROR] = kept[LARGEST_ERROR_OVER_LIMIT] = kept[LARGEST_EXACT] = 0.0

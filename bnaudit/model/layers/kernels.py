@@ -148,8 +148,11 @@ def _summary(measurement: Measurement, layout: str) -> KernelError:
     error = KernelError(
         measurement.path, layout, measurement.recipe.params, measurement.verdict, message=message
     )
-    if (name := measurement.worst_output) is None:
+    if not (every := measurement.outputs):
         return error
+    name = max(
+        every, key=lambda name: (bool(every[name].fault), every[name].exceeds(), every[name].size_ulps)
+    )
     worst, y = measurement.outputs[name], measurement.outputs.get("y")
     return replace(
         error,

@@ -39,7 +39,7 @@ _CAPTIONS = {
 def loss(error: KernelError | None, dtype: str) -> Cell | None:
     if error is None or error.verdict == "unsupported":
         return None
-    return Cell(error.verdict, error.ratio, error.size_ulps, error.non_finite, FORMATS[dtype])
+    return Cell(error.verdict, error.ratio, error.size_ulps * FORMATS[dtype].unit_roundoff, error.non_finite)
 
 
 def _figures(result: Assessment) -> list[tuple[str, str, Markup]]:

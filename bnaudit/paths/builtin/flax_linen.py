@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from bnaudit.cases.case import Conventions
+from bnaudit.paths.base import Alternative
 from bnaudit.paths.library_bridge import Library, Prepared, library_path
 
 FLAX = Library("flax", {"flax": "flax", "jax": "jax", "jaxlib": "jaxlib"})
@@ -78,6 +79,8 @@ PATHS = tuple(
         layout="channels_last",
         helpers=(jitted_flax,),
         conventions=Conventions(biased_running_var=True, momentum_weights_old=True),
+        title="Flax default" if fast_variance else "Flax two-pass",
+        alternative=Alternative("flax.two_pass", "Pass use_fast_variance=False") if fast_variance else None,
         compiles=True,
         in_other_ops={},
     )

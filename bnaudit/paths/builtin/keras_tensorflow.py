@@ -88,6 +88,7 @@ PATHS = tuple(
         helpers=(keras_step,),
         conventions=Conventions(biased_running_var=True, momentum_weights_old=True),
         why_unavailable=_why_unavailable,
+        title="Keras XLA" if xla else "Keras eager",
         compiles=xla,
     )
     for name, xla, summary in (

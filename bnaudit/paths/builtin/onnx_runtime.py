@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bnaudit.cases.case import Conventions
+from bnaudit.paths.base import Alternative
 from bnaudit.paths.library_bridge import Library, Prepared, library_path
 
 ONNX_RUNTIME = Library("onnxruntime", {"onnx": "onnx", "onnxruntime": "onnxruntime"})
@@ -84,6 +85,7 @@ def prepare_onnxruntime(call: SimpleNamespace, optimized: bool, after_conv: bool
     )
 
 
+_UNOPTIMIZED = Alternative("onnxruntime.unoptimized", "Set graph_optimization_level to ORT_DISABLE_ALL")
 PATHS = tuple(
     library_path(
         f"onnxruntime.{name}",
@@ -95,6 +97,8 @@ PATHS = tuple(
         # On the CPU it has no bf16 batch norm and no fp64 convolution.
         dtypes=("fp32", "fp16") if name == "after_conv" else ("fp32", "fp16", "fp64"),
         backward=False,
+        title=f"ONNX Runtime {name.replace('_', ' ')}",
+        alternative=_UNOPTIMIZED if name == "optimized" else None,
         in_other_ops=None if name == "after_conv" else {"params": ("cast",)},  # as those operators demand
         conventions=Conventions(biased_running_var=True, momentum_weights_old=True, fp32_scalars=True),
     )

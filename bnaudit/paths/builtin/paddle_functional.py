@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from bnaudit.cases.case import Conventions
-from bnaudit.paths.base import Siblings
 from bnaudit.paths.cuda_device import UNTRIED
 from bnaudit.paths.library_bridge import Library, Prepared, library_path
 
@@ -135,12 +134,9 @@ PATHS = (
             helpers=_HELPERS,
             dtypes=("fp32", "fp64"),  # it has no 16-bit CPU kernel
             conventions=Conventions(biased_running_var=True, momentum_weights_old=True, fp32_scalars=True),
-            siblings=siblings,
+            title=f"Paddle {data_format}",
         )
-        for data_format, layout, siblings in (
-            ("NCHW", "contiguous", Siblings(channels_last="paddle.nhwc")),
-            ("NHWC", "channels_last", Siblings()),
-        )
+        for data_format, layout in (("NCHW", "contiguous"), ("NHWC", "channels_last"))
     ),
     library_path(
         "paddle.fused_add_relu",

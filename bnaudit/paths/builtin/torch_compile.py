@@ -84,6 +84,7 @@ PATHS = (
         "torch.compile.cpu",
         _run,
         "the C++ that torch.compile generates",
+        title="torch.compile",
         why_unavailable=_why_no_compiler,
         compiles=True,
         on_request=True,

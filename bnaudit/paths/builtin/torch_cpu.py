@@ -7,7 +7,7 @@ from typing import Any
 from bnaudit.cases.case import Case, Conventions, Outputs
 from bnaudit.floats.formats import FORMATS
 from bnaudit.norms.ops import BATCH_NORM, OPS
-from bnaudit.paths.base import KernelPath, Siblings
+from bnaudit.paths.base import KernelPath
 
 TORCH_CPU, TORCH_CUDA = "torch.cpu", "torch.cuda"
 BACKENDS = ("native", "cudnn", "miopen")  # as torch._batch_norm_impl_index numbers them
@@ -111,9 +111,9 @@ PATHS = (
     KernelPath(
         "torch.cpu.contiguous",
         run_dispatched,
-        "PyTorch's CPU kernel on NCHW tensors",
+        "PyTorch's CPU kernel on contiguous tensors",
         layouts=("contiguous",),
-        siblings=Siblings(channels_last="torch.cpu.channels_last"),
+        title="PyTorch contiguous",
         script=SCRIPT,
         ordinary_script=ORDINARY_SCRIPT,
         in_other_op=in_other_op,
@@ -122,8 +122,9 @@ PATHS = (
     KernelPath(
         "torch.cpu.channels_last",
         run_dispatched,
-        "PyTorch's CPU kernel on NHWC tensors",
+        "PyTorch's CPU kernel on channels-last tensors",
         layouts=("channels_last",),
+        title="PyTorch channels-last",
         script=SCRIPT,
         ordinary_script=ORDINARY_SCRIPT,
         in_other_op=in_other_op,
@@ -132,8 +133,9 @@ PATHS = (
     KernelPath(
         "torch.cpu.strided",
         run_dispatched,
-        "PyTorch's CPU kernel on every other mix of strides",
+        "PyTorch's CPU kernel on sliced, transposed or mixed-layout tensors",
         layouts=("strided",),
+        title="PyTorch other strides",
         script=SCRIPT,
         ordinary_script=ORDINARY_SCRIPT,
         in_other_op=in_other_op,
@@ -146,6 +148,7 @@ PATHS = (
         dtypes=("fp32", "fp16", "bf16"),
         params=("fp32",),
         layouts=("contiguous",),
+        title="PyTorch oneDNN",
         conventions=Conventions(saves_variance=True),
         why_unavailable=_why_no_onednn,
         script=_ONEDNN_SCRIPT,
@@ -156,7 +159,7 @@ PATHS = (
         "relu(batch_norm(x) + z) as three CPU operators",
         layouts=("contiguous",),
         fused=True,
-        siblings=Siblings(without_add_relu="torch.cpu.contiguous"),
+        title="PyTorch + add + ReLU",
         script=ADD_RELU_SCRIPT,
         ordinary_script=ORDINARY_ADD_RELU_SCRIPT,
         backend=TORCH_CPU,

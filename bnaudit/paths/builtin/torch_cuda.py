@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from bnaudit.cases.case import Case, Outputs
-from bnaudit.paths.base import KernelPath, Siblings
+from bnaudit.paths.base import KernelPath
 from bnaudit.paths.builtin.torch_cpu import (
     ADD_RELU_SCRIPT,
     ORDINARY_ADD_RELU_SCRIPT,
@@ -80,7 +80,6 @@ PATHS = (
         "relu(batch_norm(x) + z) as three CUDA operators",
         layouts=("contiguous", "channels_last"),
         fused=True,
-        siblings=Siblings(without_add_relu="torch.cuda.default"),
         script=ADD_RELU_SCRIPT,
         ordinary_script=ORDINARY_ADD_RELU_SCRIPT,
         backend=TORCH_CUDA,

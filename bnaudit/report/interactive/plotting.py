@@ -5,6 +5,7 @@ from typing import Protocol
 from matplotlib.axes import Axes
 
 from bnaudit.cases.recipe import RANGES
+from bnaudit.conclusion.common_cases import on_grid
 from bnaudit.errors import InputError, NothingMeasuredError, choose, unknown
 from bnaudit.report import maps, plots
 from bnaudit.report.cells import EVERY_OUTPUT, Cell, outputs_in
@@ -13,7 +14,7 @@ from bnaudit.report.statistics import error_statistics
 from bnaudit.report.trend import mean_bits
 from bnaudit.results import Measurement, RunData, Target
 
-_IN_ULPS = "The largest error, in ULPs at the output's size"
+_LARGEST = "The largest error, as a share of the output's size"
 
 
 class _HasPlots(Protocol):
@@ -30,12 +31,11 @@ class Plots:
     def ranges(self, *, ax: Axes | None = None) -> Axes:
         """The largest error of each path in each range."""
         results = [result for result in self._data.results if result.by_range]
-        cells = [[Cell.of(result.by_range.get(name)) for name in RANGES] for result in results]
-        data = maps.HeatMap(
-            [str(r.target) for r in results], RANGES, cells, [name == "extreme" for name in RANGES]
-        )
+        ranges = self._data.plan.ranges
+        cells = [[Cell.of(result.by_range.get(name)) for name in ranges] for result in results]
+        data = maps.HeatMap([str(result.target) for result in results], ranges, cells)
         _require(data, "cases")
-        ax = _titled(ax, _IN_ULPS, rows=len(results))
+        ax = _titled(ax, _LARGEST, rows=len(results))
         plots.heat_map(ax, data, "range", "")
         return ax
 
@@ -45,7 +45,7 @@ class Plots:
         data = maps.offset_maps(self._data, [output]).get(target, {}).get(output)
         if not data:
             raise _lacks("map of |mean|/std and n")
-        ax = _titled(ax, f"{target}, {_named(output)}\n{_IN_ULPS}")
+        ax = _titled(ax, f"{target}, {_named(output)}\n{_LARGEST}")
         plots.heat_map(ax, data, "n, the values in each channel", "|mean|/std")
         return ax
 
@@ -54,7 +54,7 @@ class Plots:
         self._check(output)
         data = maps.magnitude_map(self._data.by_target, output)
         _require(data, "series of magnitudes")
-        ax = _titled(ax, f"{_IN_ULPS}: {_named(output)}", rows=len(data.rows))
+        ax = _titled(ax, f"{_LARGEST}: {_named(output)}", rows=len(data.rows))
         plots.heat_map(ax, data, "log2 of the scale of x", "")
         return ax
 
@@ -72,17 +72,16 @@ class Plots:
         curves = maps.growth(measurements)
         _require(curves, "typical inputs at several n")
         ax = _titled(ax, str(target))
-        plots.growth_frame(ax, [n for curve in curves.values() for n in curve], list(curves))
-        plots.growth_curves(ax, curves)
+        plots.growth(ax, [n for curve in curves.values() for n in curve], curves)
         return ax
 
     def ulps(self, output: str = "y", range: str = "typical", *, ax: Axes | None = None) -> Axes:
         """The histogram of one path's errors in one output, in ULPs of each value."""
         target, measurements = self._only_target(output)
         chosen = choose("range", range, RANGES)
-        statistics = error_statistics(
-            [m for m in maps.on_grid(measurements) if m.recipe.range in chosen]
-        ).get(output)
+        statistics = error_statistics([m for m in on_grid(measurements) if m.recipe.range in chosen]).get(
+            output
+        )
         if not statistics or not statistics.shares:
             raise _lacks(f"finite {output} in the {range} range")
         ax = _titled(ax, f"{target}\n{output}, {range} range")
@@ -115,7 +114,7 @@ class Plots:
             raise unknown("output", output, known)
 
     def _measured(self) -> list[tuple[Target, list[Measurement]]]:
-        return [(target, group) for target, group in self._data.by_target.items() if maps.on_grid(group)]
+        return [(target, group) for target, group in self._data.by_target.items() if on_grid(group)]
 
     def _only_target(self, output: str = EVERY_OUTPUT) -> tuple[Target, list[Measurement]]:
         measured = self._measured()

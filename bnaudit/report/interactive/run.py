@@ -8,19 +8,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bnaudit.cases.recipe import COUNTED_RANGES, PARAMS, RANGES
+from bnaudit.conclusion.record import Conclusion
+from bnaudit.conclusion.screen import screen
+from bnaudit.conclusion.summary import summary_of
 from bnaudit.errors import InputError, NothingMeasuredError, choose, unknown
 from bnaudit.floats.formats import parse_dtypes
 from bnaudit.norms.outputs import OUTPUT_NAMES
 from bnaudit.report import write_report
-from bnaudit.report.answer import Answer
 from bnaudit.report.interactive import table
 from bnaudit.results import Finding, Measurement, Result, RootCause, RunData, SafeLimits, Tally, Target
-from bnaudit.results.summary import summary_of
-from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import WorkloadResult
-from bnaudit.store.files import PAGE
+from bnaudit.store.files import PAGE, REPORT
 from bnaudit.system.extras import require
-from bnaudit.wording import counted, gist
 
 if TYPE_CHECKING:
     from bnaudit.report.interactive.plotting import Plots
@@ -34,6 +33,11 @@ class Run:
         self.folder = folder
 
     @property
+    def outcome(self) -> str:
+        """`pass`, `fail` or `inconclusive`."""
+        return Conclusion.of(self._data).outcome
+
+    @property
     def results(self) -> tuple[Result, ...]:
         """One verdict for each path, dtype and params."""
         return self._data.results
@@ -45,7 +49,7 @@ class Run:
 
     @property
     def root_causes(self) -> tuple[RootCause, ...]:
-        """One for each defect, the most harmful first. A run from before they existed has none."""
+        """One for each defect, bugs first. A run from before they existed has none."""
         return self._data.root_causes
 
     @property
@@ -150,21 +154,10 @@ class Run:
         write_report([self._data], place)
 
     def __repr__(self) -> str:
-        state = "" if self._data.whole else ", not the whole sweep"
-        verdicts = "".join(f"\n  {r.target}: {r.describe()}" for r in self.results if r.by_range)
-        idle = grouped((r for r in self.results if not r.by_range), lambda r: gist(r.reason))
-        for reason, own in idle.items():
-            names = ", ".join(dict.fromkeys(r.path for r in own))
-            verdicts += f"\n  not run, or not in every format: {names} ({reason})"
-        verdicts += "".join(f"\n  {remark}" for remark in self._data.remarks)
-        counts = f"{counted(len(self.measurements), 'measurement')}, {counted(len(self.findings), 'finding')}"
-        if self.root_causes:
-            counts += f", {counted(len(self.root_causes), 'root cause')}"
-        answer = "".join(f"\n  {lead} {rest}" for lead, rest in Answer.of(self._data).sentences)
-        return f"<bnaudit run: {counts}{state}{answer}{verdicts}>"
+        """The screen that `bnaudit sweep` prints."""
+        return screen(Conclusion.of(self._data), self.folder and self.folder / REPORT)
 
     def _repr_html_(self) -> str:
-        from bnaudit.report.overview import first_screen
-        from bnaudit.report.page import render
+        from bnaudit.report.assembly import notebook_display
 
-        return render("notebook.html", **first_screen(self._data))
+        return notebook_display(self._data)

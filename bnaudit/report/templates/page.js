@@ -9,8 +9,8 @@ function make(tag, properties, ...children) {
 
 function sortKey(cell) {
   const text = (cell?.dataset.sort ?? cell?.textContent ?? "").trim();
-  if (/^(nan|inf|∞|fault|crash)/i.test(text)) return Infinity; // worse than any figure
-  const number = Number(text.replace(/[,%<>]/g, "").replaceAll("−", "-"));
+  if (/^(nan|inf|∞|fault|failed|crash)/i.test(text)) return Infinity; // worse than any figure
+  const number = Number(text.replace(/[,%<>]/g, ""));
   return text === "" || Number.isNaN(number) ? text : number;
 }
 
@@ -50,54 +50,42 @@ function makeFilterable(table) {
   (table.closest(".scroll") ?? table).before(make("div", { className: "tools" }, box, count));
 }
 
-const FACETS = ["path", "dtype", "params", "verdict", "grade"];
+const FACETS = { path: "any path", dtype: "any dtype", params: "any parameters" };
 const MARKED = "[data-dtype]";
 
-function valuesOf(element, facet) {
-  const value = element.dataset[facet];
-  return value === undefined ? [] : facet === "grade" ? value.split(" ") : [value];
-}
-
-// Returns a function that lifts whichever filters hide an element.
+// The address holds the filters. Returns a function that makes the page agree with it.
 function addFilters(place) {
-  const marked = [...document.querySelectorAll(MARKED)];
-  const asked = new URLSearchParams(location.search);
-  const status = make("span", { className: "note", role: "status" });
-  const menus = FACETS.flatMap((facet) => {
-    const values = new Set(marked.flatMap((element) => valuesOf(element, facet)));
-    if (values.size < 2 && !asked.get(facet)) return [];
-    const options = ["", ...new Set([...values, asked.get(facet)].filter(Boolean))];
-    const menu = make("select", { name: facet, ariaLabel: facet, onchange: apply });
-    menu.append(...options.map((value) => make("option", { value }, value || `any ${facet}`)));
-    menu.value = asked.get(facet) ?? "";
-    return [menu];
+  const all = (selector, within = place) => [...within.querySelectorAll(selector)];
+  const isEmptied = (part) => all(MARKED, part).every((element) => element.hidden);
+  const menus = Object.entries(FACETS).map(([name, any]) => {
+    const values = new Set(all(MARKED).flatMap((element) => element.dataset[name] ?? []));
+    const options = [make("option", { value: "" }, any), ...[...values].map((value) => make("option", { value }, value))];
+    return make("select", { name, ariaLabel: name, onchange: choose }, ...options);
   });
-  const excludes = (menu, element) =>
-    menu.value && menu.name in element.dataset && !valuesOf(element, menu.name).includes(menu.value);
 
-  function apply() {
-    for (const element of marked) element.hidden = menus.some((menu) => excludes(menu, element));
-    for (const group of document.querySelectorAll(".group")) {
-      group.hidden = !group.querySelector(`${MARKED}:not([hidden])`) && !!group.querySelector(MARKED);
-    }
-    status.textContent = marked.every((element) => element.hidden) ? "Nothing matches." : "";
-    const url = new URL(location);
-    for (const menu of menus) {
-      menu.classList.toggle("set", !!menu.value);
-      if (menu.value) url.searchParams.set(menu.name, menu.value);
-      else url.searchParams.delete(menu.name);
-    }
-    if (url.href !== location.href) history.replaceState(null, "", url);
+  function choose() {
+    const chosen = menus.filter((menu) => menu.value).map((menu) => [menu.name, menu.value]);
+    const url = Object.assign(new URL(location), { search: new URLSearchParams(chosen), hash: "" });
+    history.replaceState(null, "", url);
+    follow();
   }
 
-  if (!menus.length) return () => {};
-  place.prepend(make("div", { className: "tools filters" }, ...menus, status));
-  apply();
-  return (target) => {
-    const owner = target.closest(MARKED);
-    for (const menu of menus) if (owner && excludes(menu, owner)) menu.value = "";
-    apply();
-  };
+  function follow() {
+    for (const menu of menus) {
+      const value = new URLSearchParams(location.search).get(menu.name) ?? "";
+      if (![...menu.options].some((option) => option.value === value)) menu.append(make("option", { value }, value));
+      Object.assign(menu, { value, className: value ? "set" : "", hidden: !value && menu.length < 3 });
+    }
+    const set = menus.filter((menu) => menu.value);
+    for (const each of all(MARKED)) each.hidden = set.some(({ name, value }) => (each.dataset[name] ?? value) !== value);
+    for (const group of all(".group")) group.hidden = isEmptied(group);
+    for (const note of all(".nothing")) note.hidden = !isEmptied(note.parentElement);
+    for (const summary of all("[data-unfiltered]")) summary.hidden = set.length > 0;
+    for (const fold of all("[data-opened-by-filters]")) fold.open = set.length > 0;
+  }
+
+  place.prepend(make("div", { className: "tools filters" }, ...menus));
+  return follow;
 }
 
 function addScriptTools(script) {
@@ -118,19 +106,22 @@ function addScriptTools(script) {
   script.before(make("div", { className: "tools" }, copy, script.dataset.name ? save : ""));
 }
 
-function reveal(hash) {
-  const target = document.getElementById(hash.slice(1));
+// Show what the address names. A link wins over a filter that hides its target.
+function followAddress() {
+  followFilters?.();
+  const target = document.getElementById(location.hash.slice(1));
   if (!target) return;
-  const wasHidden = target.closest("[hidden]");
-  unfilter?.(target);
+  if (target.closest("[hidden]")) {
+    history.replaceState(null, "", Object.assign(new URL(location), { search: "" }));
+    followFilters?.();
+  }
   for (let fold = target.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
-  if (wasHidden) target.scrollIntoView();
+  target.scrollIntoView();
 }
 
-const [unfilter] = [...document.querySelectorAll("[data-filtered]")].map(addFilters);
+const [followFilters] = [...document.querySelectorAll("[data-filtered]")].map(addFilters);
 document.querySelectorAll("table.sortable").forEach(makeSortable);
 document.querySelectorAll("table.filterable").forEach(makeFilterable);
 document.querySelectorAll("pre.script").forEach(addScriptTools);
-addEventListener("click", (event) => reveal(event.target.closest("a")?.hash ?? ""));
-addEventListener("hashchange", () => reveal(location.hash));
-reveal(location.hash);
+addEventListener("popstate", followAddress); // which following a link within the page fires too
+followAddress();

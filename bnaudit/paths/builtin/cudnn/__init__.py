@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bnaudit.cases.case import Case, Outputs
-from bnaudit.paths.base import KernelPath, Siblings
+from bnaudit.paths.base import Alternative, KernelPath
 from bnaudit.paths.builtin.cudnn import library
 from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
 from bnaudit.paths.profiler import why_bad_budget
@@ -77,13 +77,16 @@ def _path(name: str, adapter_function: str, mode: str, summary: str, **declared:
 
 PATHS = (
     _path(
-        "cudnn.spatial",
-        "run_spatial",
-        "BATCHNORM_SPATIAL",
-        "cuDNN in spatial mode",
-        siblings=Siblings(persistent="cudnn.persistent"),
+        "cudnn.spatial", "run_spatial", "BATCHNORM_SPATIAL", "cuDNN in spatial mode", title="cuDNN spatial"
     ),
-    _path("cudnn.persistent", "run_persistent", "BATCHNORM_SPATIAL_PERSISTENT", "cuDNN in persistent mode"),
+    _path(
+        "cudnn.persistent",
+        "run_persistent",
+        "BATCHNORM_SPATIAL_PERSISTENT",
+        "cuDNN in persistent mode",
+        title="cuDNN persistent",
+        alternative=Alternative("cudnn.spatial", "Use the mode CUDNN_BATCHNORM_SPATIAL"),
+    ),
     _path(
         "cudnn.fused_add_relu",
         "run_fused",

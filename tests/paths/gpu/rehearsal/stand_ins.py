@@ -13,7 +13,6 @@ from paths.gpu.rehearsal.layers import REAL_SHAPE
 from paths.gpu.rehearsal.ledger import Ledger
 
 from bnaudit.paths import device_time, resolve, torch_tensors
-from bnaudit.paths.base import Siblings
 from bnaudit.paths.builtin.cudnn import adapter
 from bnaudit.paths.builtin.cudnn.library import Cudnn
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
@@ -59,7 +58,7 @@ def _like(name, run):
         device=DEVICE,
         why_unavailable=lambda dtype: None,
         libraries=dict,
-        siblings=Siblings(),
+        alternative=None,
         backend="",
         script="",
         ordinary_script="",

@@ -26,6 +26,7 @@ class Objection(NamedTuple):
     outcome: str  # `fail`, or `inconclusive` where it shows nothing against the kernel
     text: str
     about: tuple[str, ...] = ()  # the start of a Target. Empty for the whole run
+    is_of_a_defect: bool = False  # so showing that says it all
 
     def concerns(self, target: Target) -> bool:
         return target[: len(self.about)] == self.about
@@ -42,22 +43,27 @@ class Outcome:
     def __init__(self, run: RunData, strictness: Strictness | None = None) -> None:
         chosen = strictness or run.strictness
         usual = Strictness.of(range=run.plan.ranges if "ranges" in run.plan.named else None)
-        self._run, self._strictness = run, chosen or usual
+        self._run, self.strictness = run, chosen or usual
         self._every = self._objections()
         # Beside a user's kernel, built-in paths count only under --strict.
-        self.objections = self._to_kernels() if run.has_kernel and not chosen else self._every
+        is_of_kernels = run.has_kernel and not chosen
+        self.paths = [path.name for path in run.paths if path.is_kernel or not is_of_kernels]
+        self.objections = self._to_kernels() if is_of_kernels else self._every
         self.word = _outcome_of(self.objections)
-        self.failures = [objection.text for objection in self.objections]
+        measured = (m for target, own in run.by_target.items() if target.path in self.paths for m in own)
+        self.judged = list(filter(self._judges, measured))
+        self.rejected = list(filter(self.strictness.rejects_call, self.judged))
 
-    def of(self, result: Result) -> str:
-        outcome = _outcome_of(each for each in self._every if each.concerns(result.target))
-        is_measured = any(tally.cases for tally in result.by_range.values())
+    def of(self, *results: Result) -> str:
+        outcome = _outcome_of(each for each in self._every if any(each.concerns(r.target) for r in results))
+        is_measured = any(tally.cases for result in results for tally in result.by_range.values())
         return "inconclusive" if outcome == "pass" and not is_measured else outcome
 
     def _to_kernels(self) -> list[Objection]:
-        kernels = [path.name for path in self._run.paths if path.is_kernel]
-        found = [each for each in self._every if not each.about or each.about[0] in kernels]
-        for name in (name for name in kernels if not any(each.about[:1] in ((), (name,)) for each in found)):
+        found = [each for each in self._every if not each.about or each.about[0] in self.paths]
+        for name in (
+            name for name in self.paths if not any(each.about[:1] in ((), (name,)) for each in found)
+        ):
             own = [result for result in self._run.results if result.path == name]
             if not any(result.by_range for result in own):
                 found.append(Objection("inconclusive", f"{name}: nothing measured: {own[0].reason}", (name,)))
@@ -65,17 +71,16 @@ class Outcome:
 
     def _objections(self) -> list[Objection]:
         if not self._run.whole:
-            why = (
-                "the run is one shard; merge the shards first"
-                if self._run.complete
-                else "the run is incomplete"
-            )
+            why = "the run is incomplete, so more defects may be left to find"
+            if self._run.complete and (shard := self._run.shard):
+                why = f"the run is one shard, {shard[0]} of {shard[1]}; merge the shards first"
             return [Objection("inconclusive", why)]
         found = [
             Objection(
                 "fail" if path.signature_mismatch == NO_GRADIENT else "inconclusive",
                 f"{path.name} was not audited: {path.signature_mismatch}",
                 (path.name,),
+                is_of_a_defect=any(path.name in root.paths for root in self._run.root_causes),
             )
             for path in self._run.paths
             if path.signature_mismatch
@@ -91,7 +96,7 @@ class Outcome:
     def _workloads_left_out(self) -> Iterator[Objection]:
         """Each workload that was named must be run whole by every path that ran at all."""
         for result in (
-            self._run.workloads if "workloads" in self._run.plan.named or self._strictness.require_all else ()
+            self._run.workloads if "workloads" in self._run.plan.named or self.strictness.require_all else ()
         ):
             is_owed = (
                 "workloads" in self._run.plan.named or not result.measurements
@@ -108,7 +113,7 @@ class Outcome:
         # The grid's cases alone, since later stages go where the earlier ones led.
         in_grid = (m for m in self._run.measurements if m.path == name and m.stage == "grid")
         every = [
-            m for m in in_grid if m.recipe.range in self._strictness.ranges and not m.recipe.has_no_variance
+            m for m in in_grid if m.recipe.range in self.strictness.ranges and not m.recipe.has_no_variance
         ]
         tried = [m for m in every if m.recipe.dtype == dtype]
         if path.backward and declines_backward(tried):
@@ -128,29 +133,29 @@ class Outcome:
 
     def _judges(self, m: Measurement) -> bool:
         return (
-            m.recipe.range in self._strictness.ranges
-            and m.severity_in(self._strictness.outputs).verdict != "unsupported"
+            m.recipe.range in self.strictness.ranges
+            and m.severity_in(self.strictness.outputs).verdict != "unsupported"
         )
 
     def _inaccuracies(self, results: list[Result]) -> Iterator[Objection]:
         for result in results:
             judged = [m for m in self._run.by_target[result.target] if self._judges(m)]
-            if failing := [m for m in judged if self._strictness.rejects_call(m)]:
+            if failing := [m for m in judged if self.strictness.rejects_call(m)]:
                 text = f"{result.target}: {len(failing)} of {len(judged)} cases fail{self._largest(failing)}"
-                yield Objection("fail", text, result.target)
+                yield Objection("fail", text, result.target, is_of_a_defect=self.strictness.has_usual_limit)
 
     def _largest(self, failing: list[Measurement]) -> str:
-        errors = [pair for m in failing for pair in self._strictness.errors_in(m).items()]
+        errors = [pair for m in failing for pair in self.strictness.errors_in(m).items()]
         words = ""
-        if over := [(error.ratio, name) for name, error in errors if self._strictness.is_over_ratio(error)]:
+        if over := [(error.ratio, name) for name, error in errors if self.strictness.is_over_ratio(error)]:
             words += (
-                f", up to a ratio of {max(over)[0]:.3g} in {max(over)[1]} (limit {self._strictness.limit:g})"
+                f", up to a ratio of {max(over)[0]:.3g} in {max(over)[1]} (limit {self.strictness.limit:g})"
             )
-        if over := [(error.max_ulp, name) for name, error in errors if self._strictness.is_over_ulps(error)]:
+        if over := [(error.max_ulp, name) for name, error in errors if self.strictness.is_over_ulps(error)]:
             words += (
-                f", up to {number(max(over)[0])} ULPs in {max(over)[1]} (limit {self._strictness.max_ulp:g})"
+                f", up to {number(max(over)[0])} ULPs in {max(over)[1]} (limit {self.strictness.max_ulp:g})"
             )
-            if sound := sum(not m.exceeds(outputs=self._strictness.outputs) for m in failing):
+            if sound := sum(not m.exceeds(outputs=self.strictness.outputs) for m in failing):
                 words += f"; {sound:,} of them {'is' if sound == 1 else 'are'} {SOUND_BY_RATIO}"
         return words
 
@@ -161,21 +166,21 @@ class Outcome:
         if not any(map(self._judges, tried)):
             is_asked_for = dtype in path.dtypes or "dtypes" in self._run.plan.named
             # One that was tried and declined everything fails too, named or not.
-            if tried or (self._strictness.names_paths and is_asked_for):
+            if tried or (self.strictness.names_paths and is_asked_for):
                 reason = next((r.reason for r in results if r.reason), "it gives none of these outputs")
                 yield f"{path.name} {dtype}: nothing measured: {reason}"
             return
         relevant = [
             m
             for m in tried
-            if self._judges(m) or (m.is_declined and m.recipe.range in self._strictness.ranges)
+            if self._judges(m) or (m.is_declined and m.recipe.range in self.strictness.ranges)
         ]
         plan = self._run.plan
-        if self._strictness.named_ranges:
-            plan = plan.but(ranges=self._strictness.named_ranges, named=(*plan.named, "ranges"))
-        demands = Demands.of(plan, dtype, self._strictness.named_outputs, self._strictness.require_all)
+        if self.strictness.named_ranges:
+            plan = plan.but(ranges=self.strictness.named_ranges, named=(*plan.named, "ranges"))
+        demands = Demands.of(plan, dtype, self.strictness.named_outputs, self.strictness.require_all)
         demands = replace(
-            demands, ranges=tuple(name for name in demands.ranges if name in self._strictness.ranges)
+            demands, ranges=tuple(name for name in demands.ranges if name in self.strictness.ranges)
         )
         if demands.layouts:
             taken = {m.recipe.layout for m in self._run.measurements if m.outputs and m.recipe.dtype == dtype}

@@ -10,6 +10,11 @@ from bnaudit.results.tally import grouped
 Name = TypeVar("Name")
 
 
+def on_grid(measurements: Sequence[Measurement], series: str = "") -> list[Measurement]:
+    """The grid's cases that ran. The search's lean toward failure, so they make no statistics."""
+    return [m for m in measurements if m.stage == "grid" and not m.is_declined and series in ("", m.series)]
+
+
 def same_work(m: Measurement) -> Hashable:
     """The call, but for the layout and the kind of parameters, which are what a user may choose."""
     recipe = m.recipe

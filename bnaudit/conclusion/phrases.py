@@ -1,0 +1,207 @@
+"""The facts of a conclusion in words. Each has one wording, which every front end uses."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from bnaudit.conclusion.defects import Defect, Failure
+from bnaudit.conclusion.gaps import Gap
+from bnaudit.conclusion.record import Conclusion
+from bnaudit.floats.formats import FP16
+from bnaudit.norms.ops import BATCH_NORM, OPS
+from bnaudit.norms.outputs import OUTPUTS
+from bnaudit.results.measurement import FAULTS
+from bnaudit.results.tally import grouped
+from bnaudit.results.workloads import OWN, Grading
+from bnaudit.wording import abridged_list, counted, digits, joined, relative
+
+KINDS = {"logic": "Bug", "precision": "Precision loss"}
+_FP16_ROUNDING = 0.4 * FP16.unit_roundoff  # the relative error of many values, each rounded to fp16
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+    is_code: bool = False  # so it must stay on one line, to be copied
+
+
+def number_of(name: str) -> str:
+    """Defect R2 is shown as 2."""
+    return name.removeprefix("R")
+
+
+def in_proportion(error: float) -> str:
+    return ", which is still less than fp16's own rounding error" if error < _FP16_ROUNDING else ""
+
+
+def off_by(error: Grading) -> str:
+    return error.reason.rstrip(".") if error.trouble else f"{error.output} is off by {relative(error.error)}"
+
+
+def heading(defect: Defect, where: str = "") -> str:
+    if not defect.kind and not where:
+        return defect.title
+    kind = KINDS.get(defect.kind, "Defect")
+    return f"{kind}{where and f' in {where}'}: {defect.title[0].lower()}{defect.title[1:]}"
+
+
+def _fault(failure: Failure) -> str:
+    if not failure.output:
+        return f"the call fails with {failure.message}" if failure.fault == "crashed" else failure.message
+    if failure.fault in ("shape", "dtype"):
+        model = OUTPUTS[failure.output].input or "a statistic"
+        return f"{failure.output} does not have the {failure.fault} of {model}"
+    words = {"non_finite": "is NaN or inf", "missing": "is missing"}
+    return f"{failure.output} {words.get(failure.fault) or FAULTS[failure.fault]}"
+
+
+def _values(row: Sequence[str]) -> str:
+    return f"[{', '.join(row)}]" if row[1:] else row[0]
+
+
+def what_it_gives(failure: Failure) -> str:
+    if not failure.index or failure.exact is None:
+        return _fault(failure) if failure.fault else f"{failure.output} is over the limit"
+    got = "NaN or inf" if failure.got is None else digits(failure.got, failure.exact)
+    return (
+        f"{failure.output}{list(failure.index)} is {got}, and should be {digits(failure.exact, failure.got)}"
+    )
+
+
+def _example(defect: Defect) -> str:
+    words = what_it_gives(defect.example)
+    if row := defect.row:
+        inputs = " with ".join(f"{name} = {_values(values)}" for name, values in row.inputs.items())
+        words = f"{inputs} gives {defect.example.output} = {_values(row.got)}, not {_values(row.exact)}"
+    return f"{words} ({'from ' if defect.row else 'for '}{defect.call})" if defect.call else words
+
+
+def _worst(defect: Defect) -> str:
+    fault = defect.nan_in and f"{defect.nan_in} is NaN or inf"
+    if not defect.largest:
+        return fault
+    share, output = defect.largest
+    size = f"{output} is off by {relative(share)}"
+    return f"{fault} on some inputs, and {size} on others" if fault else size + in_proportion(share)
+
+
+def _networks(names: Sequence[str], tried: Sequence[str]) -> str:
+    if len(names) == len(tried) > 1 and OWN not in names:
+        return f"the {len(tried)} real networks tried"
+    if len(names) == 1:
+        return "your shapes" if names[0] == OWN else f"the layers of {names[0]}"
+    return f"{len(names)} of the {len(tried)} networks tried ({', '.join(names)})"
+
+
+def impact(defect: Defect) -> str:
+    reach, tried = defect.reach, defect.workloads_tried
+    if not reach or not tried:
+        return ""
+    if reach.workloads:
+        size = (
+            "NaN or missing"
+            if reach.error is None
+            else f"off by {relative(reach.error)}{in_proportion(reach.error)}"
+        )
+        figure = f", where {reach.output} is {size}" if reach.output else ""
+        return f"it affects {_networks(reach.workloads, tried)}{figure}"
+    if reach.hidden_in:
+        return f"it may affect {_networks(reach.hidden_in, tried)}, where another defect hides it"
+    return f"it did not affect {_networks(tried, tried)}"
+
+
+def _if_declared(defect: Defect) -> str:
+    if not (tried := defect.if_declared):
+        return ""
+    left = f"{tried.failing:,} of {tried.cases:,} cases still fail"
+    return (
+        f"if this is intended, add {tried.declaration}; then {left if tried.failing else 'every case passes'}"
+    )
+
+
+def affected(defect: Defect) -> str:
+    kinds = grouped(dict.fromkeys(target.kind for target in defect.targets), lambda kind: kind.dtype)
+    return f"{abridged_list(defect.paths, 5)}, in {joined(list(kinds))}"
+
+
+def lines_of(defect: Defect, folder: Path | None = None, *, for_everyone: bool = False) -> list[Line]:
+    """The author of a kernel gets the fix, and its caller the workaround. `folder` is the run's."""
+    script = f"python {shlex.quote(str(folder / defect.script))}" if folder and defect.script else ""
+    source = number_of(defect.may_follow_from)
+    may_only_avoid = not defect.is_yours or defect.same_as_torch
+    lines = (
+        Line("When", defect.when),
+        Line("Example", _example(defect)),
+        Line("Pattern", defect.pattern),
+        Line("Worst", _worst(defect)),
+        Line("Impact", impact(defect)),
+        Line("Note", "PyTorch's own kernel gives the same wrong answer" if defect.same_as_torch else ""),
+        Line("Note", source and f"it may be an effect of defect {source}, so deal with that first"),
+        Line("Workaround", defect.workaround if for_everyone or may_only_avoid else ""),
+        Line("Fix", defect.fix if for_everyone or defect.is_yours else ""),
+        Line("Or", _if_declared(defect)),
+        Line("Repro", script or defect.replay, is_code=True),
+    )
+    return [line for line in lines if line.text]
+
+
+def count_of(defects: Sequence[Defect]) -> str:
+    counts = {kind: len(own) for kind, own in grouped(defects, lambda defect: defect.kind).items()}
+    if "" in counts:
+        return counted(len(defects), "defect")
+    losses = counts.get("precision", 0)
+    words = [counted(counts["logic"], "bug")] if "logic" in counts else []
+    return joined([*words, *([f"{losses} precision loss{'es' if losses > 1 else ''}"] if losses else [])])
+
+
+def _machine(conclusion: Conclusion) -> str:
+    every = conclusion.run.environments.values()
+    devices = dict.fromkeys(filter(None, (facts.get("gpu") or facts.get("cpu") for facts in every)))
+    versions = dict.fromkeys(facts["torch"] for facts in every if "torch" in facts)
+    return " on ".join(
+        filter(None, (f"PyTorch {joined(list(versions))}" if versions else "", joined(list(devices))))
+    )
+
+
+def headline(conclusion: Conclusion) -> str:
+    """What follows the outcome; or in a survey, stands in its place."""
+    run, cases = conclusion.run, counted(conclusion.cases, "test case")
+    dtypes = joined(
+        list(dict.fromkeys(d for own in conclusion.subjects.values() for d in own)) or run.plan.dtypes
+    )
+    if conclusion.is_survey:
+        machine = _machine(conclusion)
+        return f"{OPS[run.plan.op].heading} in {dtypes}: {cases}{machine and f', with {machine}'}"
+    op = "" if run.plan.op == BATCH_NORM else f" ({OPS[run.plan.op].title})"
+    subject = f"{abridged_list(list(conclusion.subjects), 3) or 'the paths chosen'}{op} in {dtypes}"
+    if any(path.signature_mismatch for path in run.paths) and len(conclusion.subjects) == 1:
+        return f"{subject} could not be tested"
+    if conclusion.failing:
+        return f"{subject}: {count_of(conclusion.counted_defects)}; {conclusion.failing:,} of {cases} failed"
+    if conclusion.outcome != "pass":
+        return f"{subject}: {'too little' if conclusion.cases else 'nothing'} was tested"
+    return f"{subject}: no defect was found in {cases}"
+
+
+def reasons(conclusion: Conclusion) -> Iterator[Line]:
+    """What the headline and the defects leave unsaid."""
+    if not conclusion.is_survey:
+        outcomes = [
+            (outcome, f"{title} in {joined(dtypes)}" if len(conclusion.subjects) > 1 else joined(dtypes))
+            for title, own in conclusion.subjects.items()
+            for outcome, dtypes in grouped(own, own.__getitem__).items()
+        ]
+        if len(groups := grouped(outcomes, lambda pair: pair[0])) > 1:
+            yield from (
+                Line(word.upper(), "; ".join(what for _, what in own)) for word, own in groups.items()
+            )
+    for objection in conclusion.objections:
+        if not objection.is_of_a_defect and not (conclusion.is_survey and conclusion.run.whole):
+            yield Line("Why" if not conclusion.is_survey else "Note", objection.text)
+    yield from (Line("Note", remark) for remark in conclusion.run.remarks)
+
+
+def gap_in_words(gap: Gap, *, in_full: bool = False) -> str:
+    why = gap.why if in_full else gap.why.partition(";")[0]
+    return f"{gap.path and f'in {gap.path}, '}{gap.what}{why and f' ({why})'}"

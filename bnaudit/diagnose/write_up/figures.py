@@ -1,0 +1,51 @@
+"""What a finding says of its size: its example's numbers, its largest error, and its reach."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from bnaudit.diagnose.defect import Defect
+from bnaudit.diagnose.lab import Lab, as_rows
+from bnaudit.diagnose.symptom import Symptom
+from bnaudit.diagnose.write_up.script_tensors import shortest
+from bnaudit.norms.outputs import BACKWARD, FULL_SIZE
+from bnaudit.results import Target
+from bnaudit.results.findings import Reach, Row
+from bnaudit.wording import digits_needed
+
+_FEW = 4  # values, that fit on a line with their outputs
+
+
+def short_row(lab: Lab, symptom: Symptom) -> Row | None:
+    """The worst channel or row, if it is short and the output is of that one alone."""
+    recipe, output = symptom.recipe, symptom.output
+    is_its_own = output in FULL_SIZE or recipe.grouping.spans_batch
+    trial = lab.trial(recipe, output) if recipe.n <= _FEW and is_its_own and not symptom.fault else None
+    if not trial or not (seen := symptom.seen_in(trial.measurement)):
+        return None
+    trial, precision = trial.around_worst(output, 1), digits_needed(seen.error.exact or 0.0, seen.error.got)
+    tensors = trial.case.tensors()
+    names = [name for name in ("x", "z", "dy") if name in tensors and (name != "dy" or output in BACKWARD)]
+    inputs = {name: as_rows(tensors[name], trial.case)[0].tolist() for name in names}
+    return Row(
+        {name: tuple(shortest(value, recipe.format) for value in row) for name, row in inputs.items()},
+        *(tuple(f"{value:.{precision}g}" for value in side(output)[0]) for side in (trial.got, trial.exact)),
+    )
+
+
+def largest_share(symptoms: Iterable[Symptom]) -> tuple[float, str] | None:
+    finite = (s for s in symptoms if s.output and not s.error.fault)
+    return max(((s.measurement.share_in(s.output), s.output) for s in finite), default=None)
+
+
+def reach_of(defect: Defect, target: Target, assigned: Mapping[Defect, Sequence[Symptom]]) -> Reach:
+    parts = []
+    for owner, symptoms in assigned.items():
+        for symptom in symptoms:
+            m = symptom.measurement
+            if m.stage != "timing" or m.target != target or not defect.could_cause(symptom):
+                continue
+            if owner is defect:
+                error = None if symptom.severity.fault else symptom.error.relative
+                parts.append(Reach((m.series,), symptom.output, error))
+            elif defect.applies(m):
+                parts.append(Reach(hidden_in=(m.series,)))
+    return Reach.combined(parts)

@@ -1,0 +1,153 @@
+"""Whole screens, from runs whose every figure is chosen here, and the stored reports' own."""
+
+import re
+from pathlib import Path
+
+import pytest
+from report.made_up import NAN, error, graded_run, measured, on_workload, run_of, with_defect
+
+from bnaudit.conclusion.record import Conclusion
+from bnaudit.conclusion.screen import screen
+from bnaudit.conclusion.summary import summary_of
+from bnaudit.results import Workaround
+from bnaudit.results.findings import Reach, Row
+from bnaudit.results.strictness import Strictness
+from bnaudit.store import read_run
+
+REPORT = Path("out/index.html")
+STORED = Path(__file__).parents[2] / "reports"
+WORKAROUND = Workaround("Call .contiguous() on x", "", tried=8, fixed=8, error_before=0.5, error=1e-4)
+
+
+def whole(*measurements):
+    """With every output, so that nothing is missing from the coverage."""
+    others = dict.fromkeys(("running_mean", "running_var", "dweight", "dbias"), error(1.0))
+    return [m.but(outputs=m.outputs | others) for m in measurements]
+
+
+def two_defects(path):
+    nan, slight = whole(measured(path, NAN, offset=512), measured(path, 1.0, error(1e3, share=2e-3), seed=1))
+    run = graded_run(
+        [nan, slight, *whole(on_workload(path, "cnn", error(1.0, relative=2e-4, rounding=2e-4)))]
+    )
+    run = with_defect(
+        run,
+        nan,
+        kind="logic",
+        when=[("training", "=", 1), ("offset", "≥", 16)],
+        title="The variance cancels",
+        remedy="Subtract the mean before squaring.",
+        row=Row({"x": ("1024", "1025")}, ("nan", "nan"), ("-1", "1")),
+        reach=Reach(),
+        script="--workaround",
+        root={"tested_workaround": WORKAROUND},
+    )
+    return with_defect(run, slight, when=[("n", "≥", 16)], reach=Reach(("cnn",), "dx", 2e-4))
+
+
+def test_the_author_of_a_kernel_gets_the_verdict_the_causes_and_the_fixes():
+    assert (
+        screen(Conclusion.of(two_defects("kernel.bn")), REPORT, 100)
+        == """\
+FAIL  bn in fp16: 1 bug and 1 precision loss; 3 of 3 test cases failed
+
+1. Bug: the variance cancels
+   When     only in training, when |mean|/std ≥ 16
+   Example  x = [1024, 1025] gives y = [nan, nan], not [-1, 1] (from fp16 x of shape (4, 2, 4, 4),
+            |mean|/std about 512)
+   Worst    y is NaN or inf
+   Impact   it did not affect the layers of cnn
+   Fix      Subtract the mean before squaring.
+   Repro    python out/repro/F1.py
+
+2. Precision loss: a long sum
+   When     only when N·H·W ≥ 16
+   Example  dx[0, 1] is 1.5, and should be 1.25 (for fp16 x of shape (4, 2, 4, 4))
+   Worst    dx is off by 2.0e-3
+   Impact   it affects the layers of cnn, where dx is off by 2.0e-4
+   Fix      Sum pairwise.
+   Repro    python out/repro/F2.py
+
+Not tested: other layouts (it takes only contiguous tensors); 16-bit parameters; more than 1,568
+  values in one channel (--preset deep tests more); fp32 and bf16.
+Report: out/index.html"""
+    )
+
+
+def test_the_caller_of_a_path_gets_the_workaround_and_not_the_fix():
+    assert (
+        screen(Conclusion.of(two_defects("torch.cpu.contiguous")), REPORT, 100)
+        == """\
+Batch norm in fp16: 3 test cases
+
+Error on real networks' layers. 1× is that of rounding alone: 2.0e-4 in fp16.
+  parameters in        fp32
+  PyTorch contiguous   1.0×
+
+Avoid  PyTorch contiguous: it has bugs.
+
+Hard inputs found 1 bug and 1 precision loss:
+1. Bug in PyTorch contiguous: the variance cancels
+   When        only in training, when |mean|/std ≥ 16
+   Workaround  Call .contiguous() on x
+2. Precision loss in PyTorch contiguous: a long sum
+   When  only when N·H·W ≥ 16
+
+Not tested: 16-bit parameters; more than 1,568 values in one channel; fp32 and bf16.
+Report: out/index.html"""
+    )
+
+
+def test_the_json_has_what_the_screen_has():
+    summary = summary_of(two_defects("kernel.bn"))
+    assert [(d["id"], d["nan_in"], d["largest"], d["fix"]) for d in summary["defects"]] == [
+        ("R1", "y", None, "Subtract the mean before squaring."),
+        ("R2", "", [2e-3, "dx"], "Sum pairwise."),
+    ]
+    assert (summary["outcome"], summary["workloads"][0]["root_causes"]) == ("fail", ["R2"])
+    assert "fp32 and bf16" in summary["not_tested"]
+
+
+@pytest.mark.parametrize(
+    ("run", "start"),
+    [
+        (run_of([measured()]), "PASS  a in fp16: no defect was found in 1 test case"),
+        (run_of([measured()], complete=False), "INCONCLUSIVE"),
+        (run_of([measured(y=1e3)]), "FAIL  a in fp16: 1 defect; 1 of 1 test case fail"),
+    ],
+)
+def test_the_first_word_is_the_outcome(run, start):
+    assert screen(Conclusion.of(run)).startswith(start)
+
+
+def test_the_worst_is_the_worst_of_every_path_in_the_unit_shown():
+    small, large = measured("a", error(1e9, share=0.003)), measured("b", error(1e3, share=0.039))
+    (defect,) = Conclusion.of(with_defect(run_of([small, large]), small, large)).defects
+    assert defect.largest == (0.039, "y")
+
+
+def test_a_stored_workaround_that_fixed_only_some_inputs_is_not_offered():
+    case = measured("torch.cpu.contiguous", 1e3)
+    root = {"tested_workaround": WORKAROUND.but(fixed=6)}
+    run = with_defect(run_of([case]), case, script="--workaround", root=root)
+    assert (Conclusion.of(run).defects[0].workaround, run.root_causes[0].workaround) == ("", None)
+
+
+def test_only_defects_that_break_the_users_own_limits_count():
+    case = measured(y=1.0, dx=1e3)
+    run = with_defect(run_of([case, measured(y=20.0, seed=1)]), case)
+    titles = [d.title for d in Conclusion.of(run, Strictness.of(10, "y")).counted_defects]
+    assert titles == ["It is over your limit of a ratio of 10"]
+
+
+def test_a_failure_with_no_cause_of_its_own_names_the_defect_that_it_may_follow_from():
+    case = measured(y=1e3)
+    run = with_defect(with_defect(run_of([case]), case), case, cause="unknown")
+    assert [defect.may_follow_from for defect in Conclusion.of(run).defects] == ["", "R1"]
+
+
+@pytest.mark.slow
+def test_the_survey_of_three_dtypes_fits_on_a_screen_and_says_nothing_of_speed():
+    text = screen(Conclusion.of(read_run(STORED / "cpu")), REPORT)
+    assert len(text.splitlines()) <= 30
+    assert not re.search(r"faster|slower|the time|does not count|None found", text)

@@ -1,0 +1,80 @@
+"""Kernels about which it is easy to say something false."""
+
+import random
+
+import torch
+import torch.nn.functional as F
+
+import bnaudit
+
+_CHANCE = random.Random(0)
+
+
+def wide(*tensors):
+    return (t if t is None else t.double() for t in tensors)
+
+
+def exact_batch_norm(x, running_mean, running_var, weight, bias, *options):
+    mean, var = (t if t is None else t.double().clone() for t in (running_mean, running_var))
+    y = F.batch_norm(x.double().contiguous(), mean, var, *wide(weight, bias), *options)
+    for running, updated in ((running_mean, mean), (running_var, var)):
+        if running is not None:
+            running.copy_(updated)
+    return y.to(x.dtype)
+
+
+def sometimes_doubled(x, running_mean, running_var, weight, bias, training, momentum, eps):
+    y = exact_batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+    return 2 * y if _CHANCE.random() < 0.03 else y
+
+
+def one_pass(x, running_mean, running_var, weight, bias, training, momentum, eps):
+    """Its running variance is unbiased, as PyTorch's is."""
+    shape, axes, h = (1, -1, *[1] * (x.ndim - 2)), (0, *range(2, x.ndim)), x.float()
+    if training:
+        n = x.numel() // x.shape[1]
+        mean = h.mean(axes)
+        var = h.square().mean(axes) - mean.square()
+        if running_mean is not None:
+            with torch.no_grad():
+                running_mean.copy_(running_mean.float().lerp(mean, momentum))
+                running_var.copy_(running_var.float().lerp(var * n / max(n - 1, 1), momentum))
+    else:
+        mean, var = running_mean.float(), running_var.float()
+    y = (h - mean.view(shape)) * torch.rsqrt(var + eps).view(shape)
+    return (y if weight is None else y * weight.float().view(shape) + bias.float().view(shape)).to(x.dtype)
+
+
+def _rms(h, weight, eps):
+    y = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps)
+    return y if weight is None else y * weight.to(h.dtype)
+
+
+class Llama(torch.nn.Module):
+    def __init__(self, width, eps=1e-6):
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.ones(width)), eps
+
+    def forward(self, x):
+        return self.weight * _rms(x.float(), None, self.eps).to(x.dtype)
+
+
+@bnaudit.kernel(op="rms_norm", fused_add=True)
+def rounds_its_sum(x, normalized_shape, weight, eps, *, z):
+    return _rms((x + z).double(), weight, eps).to(x.dtype)
+
+
+@bnaudit.kernel(op="rms_norm", fused_add=True, forward_only=True, dtypes="bf16")
+def truncates_its_sum(x, normalized_shape, weight, eps, *, z):
+    h = x.float() + z.float()
+    return _rms(h, weight, eps).to(x.dtype), (h.view(torch.int32) & -65536).view(torch.float32).to(x.dtype)
+
+
+def exact_rms_norm(x, weight, eps):
+    return _rms(x.double(), weight, eps).to(x.dtype)
+
+
+@bnaudit.kernel(op="group_norm")
+def needs_a_power_of_two(x, num_groups, weight, bias, eps):
+    y = F.group_norm(x.double().contiguous(), num_groups, *wide(weight, bias), eps)
+    return (y if (x.shape[1] // num_groups).bit_count() == 1 else y * 1.5).to(x.dtype)
