@@ -2,7 +2,7 @@
 
     python benchmarks/calibrate_workloads.py [resnet50] [transformer]
 
-The tables in docs/workloads.md come from it. Needs the `hf` and `notebooks` extras.
+The tables in docs/how-it-works.md come from it. Needs the `hf` and `notebooks` extras.
 """
 
 import pydoc_data.topics

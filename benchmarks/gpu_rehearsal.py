@@ -21,7 +21,9 @@ from paths.gpu.rehearsal.ledger import spent
 
 from bnaudit.paths.profiler import BUDGET
 
-# For each step. docs/gpu.md gives the reasons.
+# For each step. Six workers with the largest layer fit an 80 GB card. The others each allow about half a
+# minute, assuming 0.1 ms to parse a record, 2 s for a compilation on each worker, and copies at 5 GB/s.
+# The cuDNN double is sound, so diagnosing a real defect would add calls.
 BUDGETS = {
     "processes": JOBS,
     "sessions in a process": BUDGET,

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 _MARKDOWN_SPECIALS = re.compile(r"([\\`*_\[\]<>|~&$#!@]|:(?=\S))")
@@ -42,6 +43,11 @@ def relative(error: float | None) -> str:
     if error < 0.00995:
         return _scientific(error)
     return "over 100%" if error > 1 else f"{error:.1%}" if error < 0.0995 else f"{error:.0%}"
+
+
+def percentage(error: float) -> str:
+    """The same to two digits, always in percent."""
+    return relative(error) if error >= 0.00995 else f"{Decimal(f'{100 * error:.2g}'):f}%"
 
 
 def capped(value: float | None) -> str:

@@ -8,7 +8,10 @@ def test_a_log_gets_nothing_but_a_line_now_and_then_on_what_is_left(capsys, monk
         assert capsys.readouterr() == ("", "")
         monkeypatch.setattr(progress, "_LOG_SECONDS", -1)
         list(bar.track("[red]", "ab", 2))
-    assert capsys.readouterr() == ("", "stage 2 of 2: [red], 50% done\nstage 2 of 2: [red], 100% done\n")
+    assert capsys.readouterr() == (
+        "",
+        "Still running: stage 2 of 2: [red], 50% done\nStill running: stage 2 of 2: [red], 100% done\n",
+    )
 
 
 def test_a_terminal_gets_a_bar_and_stdout_stays_clear(capsys, monkeypatch):

@@ -29,6 +29,7 @@ OPTIONAL_TENSORS = ("parameters", "running_statistics")  # the pairs that a call
 # Each axis is listed from the plainest value, which is the direction in which Hypothesis shrinks.
 TYPICAL_VALUES = ("normal", "uniform", "relu", "heavy_tailed", "sparse")
 OUTLIER_VALUES = ("outlier_first", "outlier_last", "outlier_anywhere")
+NEARLY_EQUAL_VALUES = ("constant", "sparse")
 BASIC_VALUES = (*TYPICAL_VALUES, "constant", "two_valued", "integers", "sorted", *OUTLIER_VALUES)
 VALUES = (*BASIC_VALUES, "drifting")  # normal values on a slope. The grid's first series pick from the others
 TYPICAL_WEIGHTS = ("initial", "normal", "absent", "uniform", "negative", "zero")
@@ -67,7 +68,7 @@ SMALLEST_WIDE_EPS = 1e-12
 _VALUES = {
     "constant": "a constant in each {unit}",
     "sorted": "sorted values",
-    "drifting": "values that drift along each {unit}",
+    "drifting": "values that rise or fall along each {unit}",
     "sparse": "mostly equal values",
     **dict.fromkeys(OUTLIER_VALUES, "an outlier in each {unit}"),
 }
@@ -75,6 +76,7 @@ _WEIGHTS = {
     "absent": "no weight",
     **{name: f"{name} weights" for name in ("negative", "zero", "tiny", "large")},
 }
+_FEW_VALUES = 8
 _TENSORS = {"parameters": "the parameters", "running": "the running statistics"}
 
 # What a stored recipe may hold. Past these the expansion's own arithmetic would overflow.
@@ -359,20 +361,25 @@ class Recipe(Record, frozen=True):
                 changes["storage"] = own["storage"].but(running=0)
         return super().but(**changes)
 
-    def describe(self) -> str:
-        """The input in words, leaving out what is ordinary."""
+    def describe(self, *, one_row: bool = False) -> str:
+        """The input in words, leaving out what is ordinary; and its values, beside `one_row` of them."""
         op, strides = OPS[self.op], self.strides
         odd = {name: strides.of(name) for name in ("x", "dy") if strides.of(name) != "contiguous"}
-        steps = (f"{name}.stride() = {element_strides(odd[name], self.shape)[0]}" for name in odd)
+        steps = [f"{name}.stride() = {element_strides(odd[name], self.shape)[0]}" for name in odd]
+        steps += ["contiguous dy"] if odd.keys() == {"x"} else []
+        # Those of few or equal values are a matter of chance.
+        has_statistics = not one_row and self.n >= _FEW_VALUES and self.values not in NEARLY_EQUAL_VALUES
         moved = joined([_TENSORS.get(name, name) for name in self.storage.nonzero()])
         optional = (
             (self.groups, counted(self.groups, "group")),
             (not self.training, "eval mode"),
             (self.params == "cast" and self.dtype != "fp32", f"{self.dtype} parameters"),
-            (self.values in _VALUES, _VALUES.get(self.values, "").format(unit=op.unit)),
-            (self.period and self.values != "constant", "repeating values"),
-            (self.offset, f"|mean|/std {'up to' if self.values == TRAINED else 'about'} {self.offset:,}"),
-            (self.scale, f"std about {number(2.0**self.scale)}"),
+            (self.values in _VALUES and not one_row, _VALUES.get(self.values, "").format(unit=op.unit)),
+            (
+                self.offset and has_statistics,
+                f"|mean|/std {'up to' if self.values == TRAINED else 'about'} {self.offset:,}",
+            ),
+            (self.scale and has_statistics, f"std about {number(2.0**self.scale)}"),
             (self.layout == "channels_last", "channels-last"),
             (self.layout == "strided" and odd, ", ".join(steps)),
             (strides.z != "contiguous" and self.layout == "strided" and not odd, "non-contiguous z"),
@@ -380,7 +387,7 @@ class Recipe(Record, frozen=True):
             (strides.running != "contiguous", "non-contiguous running statistics"),
             (self.running == "absent" and op.has_running, "no running statistics"),
             (self.weights in _WEIGHTS, _WEIGHTS.get(self.weights, "")),
-            (self.gradient_scale, f"|dy| about {number(2.0**self.gradient_scale)}"),
+            (self.gradient_scale and not one_row, f"|dy| about {number(2.0**self.gradient_scale)}"),
             (self.eps != 1e-5, f"eps {self.eps:g}"),
             (self.momentum != 0.1, f"momentum {self.momentum:g}"),
             (moved, f"a storage offset in {moved}"),
@@ -388,8 +395,9 @@ class Recipe(Record, frozen=True):
             (self.autograd != "enabled", f"under {self.autograd}"),
             (self.threads, f"on {counted(self.threads, 'thread')}"),
         )
+        whole = f"one {op.unit} of " if one_row and self.rows > 1 else ""
         return ", ".join(
-            [f"{self.dtype} x of shape {self.shape}", *(text for shown, text in optional if shown)]
+            [f"{whole}{self.dtype} x of shape {self.shape}", *(text for shown, text in optional if shown)]
         )
 
     def to_json(self) -> dict[str, Any]:

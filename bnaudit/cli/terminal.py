@@ -50,11 +50,6 @@ def show(screen: str) -> None:
     console().print(styled, soft_wrap=True)
 
 
-def paragraph(*parts: Text) -> None:
-    """Prose, wrapped at the spaces."""
-    console().print(Text.assemble(*parts))
-
-
 def table(*columns: str, right_from: int | None = None) -> Table:
     made = Table(box=None, pad_edge=False, header_style="bold")
     for index, column in enumerate(columns):

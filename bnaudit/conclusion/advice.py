@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from bnaudit.conclusion.comparison import SAME, Entry, PathComparison, is_broken
-from bnaudit.conclusion.phrases import Line, in_proportion, number_of, off_by
+from bnaudit.conclusion.phrases import BELOW_FP16, Line, in_proportion, is_below_fp16, number_of, off_by
 from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import ROUNDINGS_ALLOWED
@@ -39,7 +39,9 @@ def standing(comparison: PathComparison, entry: Entry) -> str:
     best = comparison.most_accurate
     if entry.bugs or is_broken(entry) or not entry.is_ranked or not best:
         return "avoid" if entry.bugs or is_broken(entry) else "unranked"
-    is_good = entry.size <= max(SAME * best.size, ROUNDINGS_ALLOWED * (comparison.rounding or 0))
+    is_good = entry.size <= max(
+        SAME * (comparison.recommended or best).size, ROUNDINGS_ALLOWED * (comparison.rounding or 0)
+    )
     return "good" if is_good else "worse"
 
 
@@ -50,7 +52,7 @@ def meaning(comparison: PathComparison, entry: Entry) -> str:
     if entry.size <= ROUNDINGS_ALLOWED * (comparison.rounding or 0):
         words = f"about as accurate as {comparison.dtype} allows"
     numbers = joined([number_of(name) for name in entry.bugs])
-    defects = numbers and f"but see defect{'s' if entry.bugs[1:] else ''} {numbers}"
+    defects = numbers and f"it has defect{'s' if entry.bugs[1:] else ''} {numbers}, below"
     return "; ".join(filter(None, (words, defects, caveat(comparison, entry))))
 
 
@@ -70,7 +72,9 @@ def _to_use(comparisons: Sequence[PathComparison]) -> Iterator[Line]:
         sentences = [
             f"{title}{scope}, in which no bug was found." if title else f"none of these as it is{scope}."
         ]
-        for (subject, but), alike in grouped(own, _most_accurate).items():
+        for (subject, but), alike in sorted(
+            grouped(own, _most_accurate).items(), key=lambda pair: pair[0][1]
+        ):
             sentences.append(f"{subject} is the most accurate{_scope([c.dtype for c in alike], own)}{but}.")
         yield Line("Use", " ".join(sentences))
 
@@ -95,7 +99,8 @@ def _of_others(comparison: PathComparison, wanted: str) -> Iterator[_Said]:
         if wanted == "worse" and chosen:
             most = max(each.size for each in entries)
             figures = f"{relative(most)}, against {relative(chosen.size)} for {chosen.title}"
-            words = f"the error is {'up to ' if entries[1:] else ''}{figures}{in_proportion(most)}"
+            words = f"the error is {'up to ' if entries[1:] else ''}{figures}"
+            words += f". That is {BELOW_FP16}" if is_below_fp16(most) else ""
         yield entry.title, _flaw(entry) if wanted == "avoid" else words, comparison.dtype
 
 

@@ -120,6 +120,7 @@ def _occurrence(run: RunData, root: RootCause | None, finding: Finding) -> Defec
     )
     defect = _in_target(run, finding.smallest, finding.output, finding.title).but(
         row=finding.row,
+        call=finding.smallest.recipe.describe(one_row=bool(finding.row)),
         id=finding.id,
         cause=finding.cause,
         cases=finding.cases,

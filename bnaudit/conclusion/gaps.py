@@ -51,8 +51,8 @@ def _of_cases(run: RunData, measured: list[Result]) -> Iterator[Gap]:
     if not run.plan.shapes:
         deeper = PRESET_NAMES[PRESET_NAMES.index(run.plan.preset) + 1 :]
         largest = max(result.coverage.largest_n for result in measured)
-        why = f"--preset {deeper[0]} tests more" if deeper else ""
-        yield Gap(f"more than {largest:,} values in one {OPS[run.plan.op].unit}", why)
+        why = f"the preset was {run.plan.preset}, and --preset {deeper[0]} goes further" if deeper else ""
+        yield Gap(f"over {largest:,} values per {OPS[run.plan.op].unit}", why)
     if not any(workload.measurements for workload in run.workloads):
         yield Gap("the layers of real networks")
 
@@ -64,7 +64,7 @@ def gaps_of(run: RunData, paths: Collection[str]) -> tuple[Gap, ...]:
     ]
     gaps = [*_of_paths(run, results), *(_of_cases(run, measured) if measured else ())]
     if dtypes := [name for name in ("fp32", "fp16", "bf16") if name not in run.plan.dtypes]:
-        gaps.append(Gap(joined(dtypes)))
+        gaps.insert(0, Gap(joined(dtypes), "see --dtype"))
     is_alone = len({result.path for result in measured}) < 2
     alike = grouped(gaps, lambda gap: gap[:2])
     return tuple(

@@ -9,15 +9,16 @@ from bnaudit.conclusion.defects import Defect, Failure
 from bnaudit.conclusion.gaps import Gap
 from bnaudit.conclusion.record import Conclusion
 from bnaudit.floats.formats import FP16
-from bnaudit.norms.ops import BATCH_NORM, OPS
+from bnaudit.inputs.workloads import NETWORKS
+from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import OUTPUTS
 from bnaudit.results.measurement import FAULTS
 from bnaudit.results.tally import grouped
-from bnaudit.results.workloads import OWN, Grading
-from bnaudit.wording import abridged_list, counted, digits, joined, relative
+from bnaudit.results.workloads import Grading
+from bnaudit.wording import abridged_list, counted, digits, joined, percentage, relative
 
 KINDS = {"logic": "Bug", "precision": "Precision loss"}
-_FP16_ROUNDING = 0.4 * FP16.unit_roundoff  # the relative error of many values, each rounded to fp16
+BELOW_FP16 = "still less than the error of rounding to fp16"
 
 
 class Line(NamedTuple):
@@ -31,8 +32,13 @@ def number_of(name: str) -> str:
     return name.removeprefix("R")
 
 
+def is_below_fp16(error: float) -> bool:
+    """Whether it is under the relative error of many values that are each rounded to fp16."""
+    return error < 0.4 * FP16.unit_roundoff
+
+
 def in_proportion(error: float) -> str:
-    return ", which is still less than fp16's own rounding error" if error < _FP16_ROUNDING else ""
+    return f", {BELOW_FP16}" if is_below_fp16(error) else ""
 
 
 def off_by(error: Grading) -> str:
@@ -60,21 +66,22 @@ def _values(row: Sequence[str]) -> str:
     return f"[{', '.join(row)}]" if row[1:] else row[0]
 
 
-def what_it_gives(failure: Failure) -> str:
+def _what_it_gives(failure: Failure) -> str:
     if not failure.index or failure.exact is None:
         return _fault(failure) if failure.fault else f"{failure.output} is over the limit"
     got = "NaN or inf" if failure.got is None else digits(failure.got, failure.exact)
     return (
-        f"{failure.output}{list(failure.index)} is {got}, and should be {digits(failure.exact, failure.got)}"
+        f"{failure.output}{list(failure.index)} is {got}, but should be {digits(failure.exact, failure.got)}"
     )
 
 
 def _example(defect: Defect) -> str:
-    words = what_it_gives(defect.example)
+    words = _what_it_gives(defect.example)
     if row := defect.row:
-        inputs = " with ".join(f"{name} = {_values(values)}" for name, values in row.inputs.items())
-        words = f"{inputs} gives {defect.example.output} = {_values(row.got)}, not {_values(row.exact)}"
-    return f"{words} ({'from ' if defect.row else 'for '}{defect.call})" if defect.call else words
+        inputs = ", ".join(f"{name} = {_values(values)}" for name, values in row.inputs.items())
+        got = f"{defect.example.output} = {_values(row.got)}"
+        words = f"{inputs} gives {got}, but should give {_values(row.exact)}"
+    return f"{words} ({defect.call})" if defect.call else words
 
 
 def _worst(defect: Defect) -> str:
@@ -82,16 +89,15 @@ def _worst(defect: Defect) -> str:
     if not defect.largest:
         return fault
     share, output = defect.largest
-    size = f"{output} is off by {relative(share)}"
-    return f"{fault} on some inputs, and {size} on others" if fault else size + in_proportion(share)
+    size = f"{output} is off by {percentage(share)} of its largest value"
+    return f"{fault}; where finite, {size}" if fault else size + in_proportion(share)
 
 
-def _networks(names: Sequence[str], tried: Sequence[str]) -> str:
-    if len(names) == len(tried) > 1 and OWN not in names:
-        return f"the {len(tried)} real networks tried"
-    if len(names) == 1:
-        return "your shapes" if names[0] == OWN else f"the layers of {names[0]}"
-    return f"{len(names)} of the {len(tried)} networks tried ({', '.join(names)})"
+def _networks(names: Sequence[str]) -> str:
+    first, *others = (NETWORKS[name].title if name in NETWORKS else "your model" for name in names)
+    return f"layers like those of {first}" + (
+        f" and {counted(len(others), 'other network')}" if others else ""
+    )
 
 
 def impact(defect: Defect) -> str:
@@ -99,16 +105,13 @@ def impact(defect: Defect) -> str:
     if not reach or not tried:
         return ""
     if reach.workloads:
-        size = (
-            "NaN or missing"
-            if reach.error is None
-            else f"off by {relative(reach.error)}{in_proportion(reach.error)}"
-        )
-        figure = f", where {reach.output} is {size}" if reach.output else ""
-        return f"it affects {_networks(reach.workloads, tried)}{figure}"
+        ordered = [name for name in tried if name in reach.workloads] or reach.workloads
+        size = "is NaN or missing" if reach.error is None else f"is off by {percentage(reach.error)} overall"
+        figure = f": {reach.output} {size}{in_proportion(reach.error or 1)}" if reach.output else ""
+        return f"it shows on {_networks(ordered)}{figure}"
     if reach.hidden_in:
-        return f"it may affect {_networks(reach.hidden_in, tried)}, where another defect hides it"
-    return f"it did not affect {_networks(tried, tried)}"
+        return f"it may show on {_networks(reach.hidden_in)}, once their other defects are fixed"
+    return f"it stays within tolerance on {_networks(tried)}"
 
 
 def _if_declared(defect: Defect) -> str:
@@ -134,12 +137,12 @@ def lines_of(defect: Defect, folder: Path | None = None, *, for_everyone: bool =
         Line("When", defect.when),
         Line("Example", _example(defect)),
         Line("Pattern", defect.pattern),
-        Line("Worst", _worst(defect)),
+        Line("At worst", _worst(defect)),
         Line("Impact", impact(defect)),
         Line("Note", "PyTorch's own kernel gives the same wrong answer" if defect.same_as_torch else ""),
-        Line("Note", source and f"it may be an effect of defect {source}, so deal with that first"),
+        Line("Note", source and f"this may be a side effect of number {source}, so fix that and sweep again"),
         Line("Workaround", defect.workaround if for_everyone or may_only_avoid else ""),
-        Line("Fix", defect.fix if for_everyone or defect.is_yours else ""),
+        Line("Fix", defect.fix if for_everyone or (defect.is_yours and not source) else ""),
         Line("Or", _if_declared(defect)),
         Line("Repro", script or defect.replay, is_code=True),
     )
@@ -153,6 +156,12 @@ def count_of(defects: Sequence[Defect]) -> str:
     losses = counts.get("precision", 0)
     words = [counted(counts["logic"], "bug")] if "logic" in counts else []
     return joined([*words, *([f"{losses} precision loss{'es' if losses > 1 else ''}"] if losses else [])])
+
+
+def _found(defects: Sequence[Defect]) -> str:
+    sure = [defect for defect in defects if not defect.may_follow_from] or defects
+    others = len(defects) - len(sure)
+    return count_of(sure) + (f", and {counted(others, 'possible side effect')}" if others else "")
 
 
 def _machine(conclusion: Conclusion) -> str:
@@ -173,12 +182,12 @@ def headline(conclusion: Conclusion) -> str:
     if conclusion.is_survey:
         machine = _machine(conclusion)
         return f"{OPS[run.plan.op].heading} in {dtypes}: {cases}{machine and f', with {machine}'}"
-    op = "" if run.plan.op == BATCH_NORM else f" ({OPS[run.plan.op].title})"
-    subject = f"{abridged_list(list(conclusion.subjects), 3) or 'the paths chosen'}{op} in {dtypes}"
+    names = abridged_list(list(conclusion.subjects), 3) or "the paths chosen"
+    subject = f"{names} ({OPS[run.plan.op].title}, {dtypes})"
     if any(path.signature_mismatch for path in run.paths) and len(conclusion.subjects) == 1:
         return f"{subject} could not be tested"
     if conclusion.failing:
-        return f"{subject}: {count_of(conclusion.counted_defects)}; {conclusion.failing:,} of {cases} failed"
+        return f"{subject}: {_found(conclusion.counted_defects)}; {conclusion.failing:,} of {cases} failed"
     if conclusion.outcome != "pass":
         return f"{subject}: {'too little' if conclusion.cases else 'nothing'} was tested"
     return f"{subject}: no defect was found in {cases}"

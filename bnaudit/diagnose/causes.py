@@ -17,10 +17,11 @@ class Cause(NamedTuple):
 
     def worded(self, op: Op, stage: str) -> tuple[str, str]:
         """Its title and remedy."""
-        dx = f"dx = (g{' - mean(g)' if op.centred else ''} - x_hat * mean(g * x_hat)) / sqrt(var + eps)"
-        dx += " in training, and g / sqrt(running_var + eps) in eval mode" if op.has_running else ""
+        var, centre = ("var", " - mean(g)") if op.centred else ("mean(x²)", "")
+        dx = f"dx = (g{centre} - x_hat * mean(g * x_hat)) / sqrt({var} + eps), averaging over each {op.unit}"
+        dx += ". In eval mode, dx = g / sqrt(running_var + eps)" if op.has_running else ""
         sums = f"dweight = sum(dy * x_hat){', dbias = sum(dy)' if op.centred else ''} and "
-        words = {"unit": op.unit, "gradients": dx if stage == "dx" else sums + dx}
+        words = {"unit": op.unit, "var": var, "gradients": dx if stage == "dx" else sums + dx}
         return self.title.format(**words), self.remedy.format(**words)
 
 
@@ -44,7 +45,7 @@ CAUSES = {
     "low_precision_accumulation": Cause(
         "precision",
         "A sum or its terms have too few digits",
-        "Cast each value to fp32 before you multiply or add it, and keep the sums in fp32.",
+        "Cast the terms of each sum to fp32 before you multiply or add them, and keep the sum in fp32.",
     ),
     "degraded_saved_value": Cause(
         "precision",
@@ -75,7 +76,7 @@ CAUSES = {
     "eps_handling": Cause(
         "logic",
         "eps is not applied as given",
-        "Compute 1/sqrt(var + eps) with the caller's eps, in fp32 or wider, and use eps nowhere else.",
+        "Divide by sqrt({var} + eps), with eps as it is passed in.",
     ),
     "variance_convention": Cause(
         "logic",
@@ -101,12 +102,12 @@ CAUSES = {
     "gradient_formula": Cause(
         "logic",
         "The backward pass computes another formula",
-        "With g = weight * dy and x_hat the normalised x, use {gradients}.",
+        "With g = weight * dy and x_hat = y before the weight and bias, use {gradients}.",
     ),
     "stride_handling": Cause(
         "logic",
         "A tensor is read in the wrong memory order",
-        "Index each tensor by its own strides, or call .contiguous() on each before you read it.",
+        "Read each tensor by its own strides, or first make all of them contiguous.",
     ),
     "channel_mixup": Cause(
         "logic",

@@ -114,7 +114,8 @@ def _guesses(trial: Trial, output: str, is_wrong: Array) -> Iterator[tuple[str, 
             yield f"are the values that {name} had before the call", rows
     if got.size < _FEWEST_TO_FIT:
         return
-    yield f"are all {got[0]:.4g}", got[0]
+    if np.ptp(right):
+        yield f"are all {got[0]:.4g}", got[0]
     factor, shift = got @ right / (right @ right), (got - right).mean()
     yield f"are {factor:.2g} times the right values", float(f"{factor:.2g}") * exact
     yield f"are {digits(factor, 1.0)} times the right values", factor * exact
@@ -144,7 +145,7 @@ def _how(trial: Trial, output: str, is_wrong: Array) -> str:
     growth = np.sign((got - exact) * exact)[is_wrong]
     if growth.size > 3 and abs(growth.mean()) == 1:
         return f"are all too {'far from' if growth[0] > 0 else 'near'} 0"
-    return f"are off by up to {error[is_wrong].max():.2g}"
+    return "follow no simple pattern"
 
 
 @np.errstate(all="ignore")

@@ -19,7 +19,7 @@ from bnaudit.results.conditions import Conditions
 from bnaudit.results.tally import grouped
 
 CAUSE = "nondeterminism"
-_RERUN, _SUSPECTS = 8, 2  # failing cases that are run once more, and that are run many times
+_RERUN, _SUSPECTS = 8, 2  # calls that are made once more; and cases that are then run many times
 _CALLS = 200  # which meet a defect of one call in 30 all but once in a thousand times
 _FEWEST_CALLS, _BUDGET = 12, 1 << 24  # and elements in all
 _SETTLING = 2  # calls, after which what earlier inputs left behind is gone
@@ -46,7 +46,8 @@ def _suspects(lab: Lab, failures: Sequence[Measurement]) -> Iterator[Recipe]:
     large = [m for m in by_size if _error_size(m)]
     large = [m for m in large if m.recipe.elements <= 16 * CHEAP] or large[:1]
     for m in large[:: len(large) // _RERUN + 1]:
-        if any(_differ(m, seen.measurement) for seen in lab.observe([m.recipe], twice=False)):
+        again = lab.observe([m.recipe] * max(1, _RERUN // len(large)), twice=False)
+        if any(_differ(m, seen.measurement) for seen in again):
             yield m.recipe
 
 

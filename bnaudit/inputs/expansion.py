@@ -28,7 +28,7 @@ _ADMIXTURES = {"drifting": ("sorted", 1.0), TRAINED: ("heavy_tailed", 0.3)}
 _GRADIENT_MEANS = {"offset": 4.1, "constant": 0.9, TRAINED: 1 / 16}
 _GRADIENT_ECHOES = {"correlated": 2.0, TRAINED: 1 / 8}  # of x
 _WEIGHT_GAIN = {"negative": -1.0, "tiny": 2.0**-16, "large": 2.0**12}
-# In every row, in units of the other values' spread. docs/workloads.md sets the second beside GPT-2's.
+# In every row, in units of the other values' spread. docs/how-it-works.md sets the second beside GPT-2's.
 _FEATURE_SIZES = {OUTLIER_FEATURES: (generator.OUTLIER, -100.1), TRAINED: (24.0, -12.0, 6.0)}
 _HASHED_WHOLE = 4096  # bytes; SHA-256 of a large tensor would take longer than scoring it
 

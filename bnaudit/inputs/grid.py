@@ -1,4 +1,4 @@
-"""The fixed grid: the cases behind a sweep's statistics and plots. docs/inputs.md describes it."""
+"""The fixed grid: the cases behind a sweep's statistics and plots. docs/how-it-works.md describes it."""
 
 import json
 import math

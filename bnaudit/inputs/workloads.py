@@ -1,4 +1,4 @@
-"""The normalisation layers of real kinds of network. docs/workloads.md describes them."""
+"""The normalisation layers of real kinds of network. docs/sweep.md describes them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ _Widths = dict[Shape, tuple[int, ...]]  # the channel counts at each size of ima
 
 @dataclass(frozen=True)
 class _Network:
+    title: str
     summary: str
     layers: tuple[Shape, ...]
     quick: tuple[Shape, ...]
@@ -53,6 +54,7 @@ _BACKBONE: _Widths = {
 }
 NETWORKS = {
     "resnet50": _Network(
+        "ResNet-50",
         "ResNet-50 in training, on 224×224 images",
         resnet50(),
         quick=((32, 64, 56, 56),),
@@ -60,6 +62,7 @@ NETWORKS = {
         deep_adds=resnet50(_LARGE_BATCH),
     ),
     "resnet50-eval": _Network(
+        "ResNet-50 in eval mode",
         "ResNet-50 with its statistics frozen, as in inference or fine-tuning",
         resnet50(),
         quick=((32, 256, 14, 14),),
@@ -68,24 +71,28 @@ NETWORKS = {
         training=False,
     ),
     "video": _Network(
+        "a video network",
         "R(2+1)D-18 in training, on clips of 16 frames of 112×112",
         _at(8, _R2PLUS1D),
         quick=((8, 256, 4, 14, 14),),
         default=((8, 128, 8, 28, 28), (8, 921, 2, 7, 7)),
     ),
     "detection": _Network(
+        "an object detector",
         "a ResNet-50 backbone in training, on two images of 800×1344",
         _at(2, _BACKBONE),
         quick=((2, 256, 50, 84),),
         default=((2, 64, 200, 336), (2, 512, 25, 42)),
     ),
     "mlp": _Network(
+        "an MLP",
         "fully connected layers in training, from a large batch to a wide layer",
         ((65536, 64), (16384, 256), (4096, 1024), (256, 4096)),
         quick=((65536, 64),),
         default=((65536, 64), (256, 4096)),
     ),
     "transformer": _Network(
+        "a transformer",
         "transformers' hidden states in training, from GPT-2's to a 70B model's, and one head's queries",
         ((8, 1024, 768), (16, 512, 1024), (1, 2048, 4096), (1, 2048, 8192), (32, 2048, 128)),
         quick=((4, 512, 768),),
@@ -93,6 +100,7 @@ NETWORKS = {
         ops=("layer_norm", "rms_norm"),
     ),
     "unet": _Network(
+        "a U-Net",
         "Stable Diffusion's U-Net in training, in 32 groups, on two 64×64 latents",
         _at(
             2,
@@ -108,6 +116,7 @@ NETWORKS = {
         ops=("group_norm",),
     ),
     "images": _Network(
+        "a style-transfer network",
         "a style-transfer network in training, on one image of 512×512",
         _at(1, {(512, 512): (32,), (256, 256): (64,), (128, 128): (128,)}),
         quick=((1, 128, 128, 128),),

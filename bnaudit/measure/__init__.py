@@ -1,1 +1,1 @@
-"""How much of an error is the kernel's fault. docs/measure.md derives the measure."""
+"""How much of an error is the kernel's fault. docs/how-it-works.md derives the measure."""

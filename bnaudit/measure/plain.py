@@ -1,4 +1,4 @@
-"""The measure in whole-tensor NumPy: slow, and short enough to check against docs/measure.md by eye.
+"""The measure in whole-tensor NumPy: slow, and short enough to check against docs/how-it-works.md.
 
 The tests hold the compiled scorer to this. It rests on the float64 reference, so it cannot judge fp64 data.
 """
@@ -79,6 +79,8 @@ class PlainMeasure:
         self._evaluate(case, conventions)
         if case.relu and outputs and case.dy is not None:
             before_relu = by_reference(float64, case, conventions, relu=False, dy=None)["y"]
+            # The mask is read from dz, since a positive y can round to 0. Where it agrees with the kernel's
+            # own y it stands, so that one error in y is not charged to every gradient too.
             kernel_open = decode(outputs.get("dz", outputs["y"])) != 0
             near_kink = np.abs(before_relu) <= LIMIT * self._unit("y") + ulp(0.0, case.format) / 2
             follows_y = kernel_open == (decode(outputs["y"]) > 0)
@@ -111,7 +113,10 @@ class PlainMeasure:
             return np.asarray(roundoff * (abs(values) + case.format.smallest_normal))
 
         def rounded(values: Array) -> Array:
-            """That rounding itself. Overflow is left to the scorer, which then judges no gradient."""
+            """That rounding itself, for sums: half a ULP for each term would excuse a 16-bit accumulator.
+
+            Overflow is left to the scorer, which then judges no gradient.
+            """
             if not conventions.rounds_before_weight:
                 return values
             step = ulp(values, case.format)
@@ -136,7 +141,7 @@ class PlainMeasure:
         rho = 1 + s_var * r**2 / 2
         s_xh = r * (abs(x) + s_mean) + abs(xh) * rho
         bessel = 1 if conventions.biased_running_var else case.n / max(case.n - 1, 1)
-        flipped = conventions.momentum_weights_old
+        flipped = conventions.momentum_weights_old  # which costs a rounding of 1 - momentum
         s = {
             "y": size * s_xh + abs(vector("bias")) + abs(z),
             "x_plus_z": abs(x),

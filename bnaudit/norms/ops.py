@@ -99,12 +99,6 @@ class Op:
         )
 
     @property
-    def n_in_words(self) -> str:
-        """The number of values that share a mean and a variance."""
-        sizes = {"batch": "N·H·W", "last axis": "the row length", "group": "C/groups·H·W", "image": "H·W"}
-        return sizes[self.over]
-
-    @property
     def with_article(self) -> str:
         return f"{self.article} {self.title}"
 

@@ -25,8 +25,15 @@ class Flag(NamedTuple):
 
 
 # Sizes, which have thresholds and divisors, and then other quantities, which have thresholds.
-# In their words and the flags', {n} and {unit} are the op's.
-SIZES = {"n": "{n}", "C": "C", "N": "N", "HW": "H·W", "W": "W", "elements": "x.numel()"}
+# In their words and the flags', {unit} is the op's channel, row or group.
+SIZES = {
+    "n": "the number of values per {unit}",
+    "C": "C",
+    "N": "N",
+    "HW": "H·W",
+    "W": "W",
+    "elements": "x.numel()",
+}
 # Each is 0 for an op that does not have it.
 SIZES |= {"rows": "the number of rows", "NHW": "N·H·W", "groups": "the number of groups", "K": "C/groups"}
 QUANTITIES = {

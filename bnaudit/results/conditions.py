@@ -55,7 +55,7 @@ class Condition(Record, frozen=True):
         shown = f"{self.value:,.0f}" if self.value % 1 == 0 and self.value < 1e9 else number(self.value)
         if self.fact in FLAGS:
             return FLAGS[self.fact][not self.value].format(unit=op.unit)
-        return f"{QUANTITIES[self.fact].format(n=op.n_in_words, unit=op.unit)} {self.relation} {shown}"
+        return f"{QUANTITIES[self.fact].format(unit=op.unit)} {self.relation} {shown}"
 
 
 Clause = tuple[Condition, ...]  # it holds if any of them does
@@ -98,4 +98,8 @@ class Conditions(Record, frozen=True):
         listed = ", and ".join(others) if is_compound else joined(others)
         if parts := [*modes, *([f"when {listed}"] if others else [])]:
             return f"only {', '.join(parts)}"
-        return "on any kind of input" if self.were_sought else "under conditions that are not known"
+        return (
+            "no special kind of input is needed"
+            if self.were_sought
+            else "under conditions that are not known"
+        )

@@ -173,7 +173,7 @@ def _declines(measured: Sequence[Recipe], declined: Sequence[Recipe]) -> Iterato
         return
     taken = {kind for recipe in measured for kind in _kinds_of(recipe)}
     sizes: dict[str, Callable[[Recipe], int]] = {
-        OPS[declined[0].op].n_in_words: lambda r: r.n,
+        f"values per {OPS[declined[0].op].unit}": lambda r: r.n,
         "C": lambda r: r.channels,
         "N": lambda r: r.grouping.view[0],
         "element counts": lambda r: r.elements,

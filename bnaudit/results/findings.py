@@ -38,7 +38,7 @@ class Reach(Record, frozen=True):
 class Finding(Record, frozen=True):
     """One root cause in one path, dtype and params."""
 
-    id: str  # F1 is the most harmful
+    id: str  # F1 is R1's example, and so on. The rest follow, the most harmful first
     cause: str
     title: str  # the cause in plain words
     evidence: str

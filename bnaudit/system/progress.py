@@ -65,9 +65,8 @@ class _Bar(Progress):
     def _log(self) -> None:
         if self._bar.disable and time.monotonic() > self._logged + _LOG_SECONDS:
             self._logged, (task,) = time.monotonic(), self._bar.tasks
-            self._bar.console.print(
-                f"{task.description}, {task.fields['detail'] or f'{task.percentage:.0f}% done'}"
-            )
+            state = task.fields["detail"] or f"{task.percentage:.0f}% done"
+            self._bar.console.print(f"Still running: {task.description}, {state}")
 
 
 @contextmanager

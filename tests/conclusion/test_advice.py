@@ -116,8 +116,8 @@ def test_whether_the_parameters_must_stay_fp32(cast, expected):
 def test_a_small_error_is_set_beside_that_of_fp16():
     fp32 = {"dtype": "fp32", "rounding": 2.5e-8}
     assert said(run_of(both("a", 2.8e-7, **fp32), both("a", 8.8e-5, **fp32, **LAST)))["Less accurate"] == (
-        "a (channels-last): the error is 8.8e-5, against 2.8e-7 for a (contiguous), "
-        "which is still less than fp16's own rounding error."
+        "a (channels-last): the error is 8.8e-5, against 2.8e-7 for a (contiguous). "
+        "That is still less than the error of rounding to fp16."
     )
 
 

@@ -49,27 +49,28 @@ def test_the_author_of_a_kernel_gets_the_verdict_the_causes_and_the_fixes():
     assert (
         screen(Conclusion.of(two_defects("kernel.bn")), REPORT, 100)
         == """\
-FAIL  bn in fp16: 1 bug and 1 precision loss; 3 of 3 test cases failed
+FAIL  bn (batch norm, fp16): 1 bug and 1 precision loss; 3 of 3 test cases failed
 
 1. Bug: the variance cancels
-   When     only in training, when |mean|/std ≥ 16
-   Example  x = [1024, 1025] gives y = [nan, nan], not [-1, 1] (from fp16 x of shape (4, 2, 4, 4),
-            |mean|/std about 512)
-   Worst    y is NaN or inf
-   Impact   it did not affect the layers of cnn
-   Fix      Subtract the mean before squaring.
-   Repro    python out/repro/F1.py
+   When      only in training, when |mean|/std ≥ 16
+   Example   x = [1024, 1025] gives y = [nan, nan], but should give [-1, 1] (one channel of fp16 x
+             of shape (4, 2, 4, 4))
+   At worst  y is NaN or inf
+   Impact    it stays within tolerance on layers like those of your model
+   Fix       Subtract the mean before squaring.
+   Repro     python out/repro/F1.py
 
 2. Precision loss: a long sum
-   When     only when N·H·W ≥ 16
-   Example  dx[0, 1] is 1.5, and should be 1.25 (for fp16 x of shape (4, 2, 4, 4))
-   Worst    dx is off by 2.0e-3
-   Impact   it affects the layers of cnn, where dx is off by 2.0e-4
-   Fix      Sum pairwise.
-   Repro    python out/repro/F2.py
+   When      only when the number of values per channel ≥ 16
+   Example   dx[0, 1] is 1.5, but should be 1.25 (fp16 x of shape (4, 2, 4, 4))
+   At worst  dx is off by 0.2% of its largest value
+   Impact    it shows on layers like those of your model: dx is off by 0.02% overall
+   Fix       Sum pairwise.
+   Repro     python out/repro/F2.py
 
-Not tested: other layouts (it takes only contiguous tensors); 16-bit parameters; more than 1,568
-  values in one channel (--preset deep tests more); fp32 and bf16.
+Not tested: fp32 and bf16 (see --dtype); other layouts (it takes only contiguous tensors); 16-bit
+  parameters; over 1,568 values per channel (the preset was default, and --preset deep goes
+  further).
 Report: out/index.html"""
     )
 
@@ -91,9 +92,9 @@ Hard inputs found 1 bug and 1 precision loss:
    When        only in training, when |mean|/std ≥ 16
    Workaround  Call .contiguous() on x
 2. Precision loss in PyTorch contiguous: a long sum
-   When  only when N·H·W ≥ 16
+   When  only when the number of values per channel ≥ 16
 
-Not tested: 16-bit parameters; more than 1,568 values in one channel; fp32 and bf16.
+Not tested: fp32 and bf16; 16-bit parameters; over 1,568 values per channel.
 Report: out/index.html"""
     )
 
@@ -105,15 +106,15 @@ def test_the_json_has_what_the_screen_has():
         ("R2", "", [2e-3, "dx"], "Sum pairwise."),
     ]
     assert (summary["outcome"], summary["workloads"][0]["root_causes"]) == ("fail", ["R2"])
-    assert "fp32 and bf16" in summary["not_tested"]
+    assert "fp32 and bf16 (see --dtype)" in summary["not_tested"]
 
 
 @pytest.mark.parametrize(
     ("run", "start"),
     [
-        (run_of([measured()]), "PASS  a in fp16: no defect was found in 1 test case"),
+        (run_of([measured()]), "PASS  a (batch norm, fp16): no defect was found in 1 test case"),
         (run_of([measured()], complete=False), "INCONCLUSIVE"),
-        (run_of([measured(y=1e3)]), "FAIL  a in fp16: 1 defect; 1 of 1 test case fail"),
+        (run_of([measured(y=1e3)]), "FAIL  a (batch norm, fp16): 1 defect; 1 of 1 test case fail"),
     ],
 )
 def test_the_first_word_is_the_outcome(run, start):

@@ -43,13 +43,19 @@ def test_induction_finds_the_rule_that_sorted_the_cases():
     rule = every(("n", "≥", 4096), ("C", "is a multiple of", 8))
     shown, cleared = (columns([row for row in rows if rule.hold(row) == side]) for side in (True, False))
     assert induced(shown, cleared, columns(rows), 1, effort="final") == rule
-    assert rule.describe(OPS["batch_norm"]) == "only when N·H·W ≥ 4,096 and C is a multiple of 8"
+    assert (
+        rule.describe(OPS["batch_norm"])
+        == "only when the number of values per channel ≥ 4,096 and C is a multiple of 8"
+    )
 
 
 def test_two_accounts_keep_what_both_found_necessary():
     first = every(("training", "=", 1), ("n", "≥", 256), ("rank", "=", 5))
     second = every(("training", "=", 1), ("n", ">", 1024), ("C", "≥", 4))
-    assert first.describe(OPS["rms_norm"]) == "only in training, when the row length ≥ 256 and x.ndim = 5"
+    assert (
+        first.describe(OPS["rms_norm"])
+        == "only in training, when the number of values per row ≥ 256 and x.ndim = 5"
+    )
     assert first | second == every(("training", "=", 1), ("n", "≥", 256))
 
 

@@ -71,12 +71,10 @@ def test_what_a_kernel_has_from_pytorch_is_said_to_be_pytorchs(paths, dirty_memo
     }
     run = bnaudit.sweep(faults.torch_in_eval, path=paths or None, **options)
     own = [root for root in run.root_causes if "kernel.torch_in_eval" in root.paths]
-    assert [root.cause for root in own if not root.inherited_by] == ["variance_convention"]
+    assert [r.cause for r in own if not r.same_as_torch and not r.paths[1:]] == ["variance_convention"]
     (shared,) = (root for root in run.root_causes if "running statistics are not contiguous" in root.when)
-    assert (set(shared.paths), shared.inherited_by) == (
-        {"kernel.torch_in_eval", *paths},
-        ("kernel.torch_in_eval",),
-    )
+    # It fails in the same way, and what it calls is not known.
+    assert (set(shared.paths), shared.inherited_by) == ({"kernel.torch_in_eval", *paths}, ())
     (finding,) = (f for f in run.findings if f.id in shared.findings and f.path == "kernel.torch_in_eval")
     assert "PyTorch's own kernel fails this case too" in finding.evidence
     # No example rests on memory outside its tensors, where its script might find the right values.

@@ -36,9 +36,16 @@ def case(path, **recipe):
             "faulty_merge",
             "logic",
             "statistics",
-            "only in training, when N·H·W > 2,048",
+            "only in training, when the number of values per channel > 2,048",
         ),
-        (faults.MergeMisweighsMeans, LONG, "faulty_merge", "logic", "statistics", "N·H·W > 2,048"),
+        (
+            faults.MergeMisweighsMeans,
+            LONG,
+            "faulty_merge",
+            "logic",
+            "statistics",
+            "the number of values per channel > 2,048",
+        ),
         (
             faults.MergeWeighsShortBlockFully,
             LONG,
@@ -66,7 +73,7 @@ def case(path, **recipe):
             "eps_handling",
             "logic",
             "normalisation",
-            "N·H·W ≥ 4,096, C is a multiple of 8",
+            "the number of values per channel ≥ 4,096, C is a multiple of 8",
         ),
     ],
 )

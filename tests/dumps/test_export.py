@@ -104,7 +104,7 @@ def test_a_right_program_is_sound_as_a_whole_and_case_by_case(options, judged, c
 def test_a_fault_gives_a_run_and_a_report_that_point_at_its_case(answered, first, capsys):
     np.save(first / "dx.npy", np.load(first / "dx.npy") * np.float32(1.0001))
     assert command("check", answered, "--out", "run", "--name", "sim") == 1
-    assert capsys.readouterr().out.startswith("FAIL  program.sim in fp32: 1 defect; 1 of")
+    assert capsys.readouterr().out.startswith("FAIL  program.sim (batch norm, fp32): 1 defect; 1 of")
     (finding,) = bnaudit.load("run").findings
     assert (finding.path, finding.output, finding.verdict) == ("program.sim", "dx", "lossy")
     assert "case 00001" in finding.evidence
@@ -289,7 +289,7 @@ def test_a_named_output_must_be_among_the_answers(answered, capsys):
     for file in answered.glob("*/dx.npy"):
         file.unlink()
     assert command("check", answered) == 0
-    assert "Not tested: dx" in capsys.readouterr().out
+    assert "; dx" in capsys.readouterr().out.partition("Not tested:")[2]
     assert command("check", answered, "--output", "y,dx") == 1
     assert "the output dx was named but not measured" in capsys.readouterr().out
 

@@ -33,7 +33,7 @@ def test_a_fault_fails_with_its_case_and_only_in_the_ranges_that_show_it():
     kernel = FAULTY["clamped_one_pass"]
     message = failure(kernel)
     assert message.startswith("FAIL") and "computed in one pass" in message
-    assert all(f"\n   {label} " in message for label in ("When", "Example", "Worst", "Fix"))
+    assert all(f"\n   {label} " in message for label in ("When", "Example", "At worst", "Fix"))
     bnaudit.assert_accurate(kernel, "fp32", range="narrow", **SMALL)
 
 

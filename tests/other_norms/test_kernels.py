@@ -91,7 +91,10 @@ def test_a_wrong_forward_pass_is_not_taken_for_a_degraded_saved_value():
 def test_a_row_that_is_padded_to_a_power_of_two_is_said_to_be():
     kernel = kernels.kernel("layer_norm", kernels.CountsPadding)
     (root,) = bnaudit.sweep(kernel, dtype="fp32", **SMALL | {"shape": (20, 96)}).root_causes
-    assert "power of two" in root.title and root.when == "only when the row length is not a power of 2"
+    assert (
+        "power of two" in root.title
+        and root.when == "only when the number of values per row is not a power of 2"
+    )
 
 
 def test_a_sum_may_be_returned_in_fp32():

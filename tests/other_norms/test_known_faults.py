@@ -69,8 +69,14 @@ def test_a_sweep_names_what_a_direct_call_shows(is_there, options, cause, tmp_pa
     if not is_there():
         pytest.skip("this version does not have the fault")
     run = bnaudit.sweep(**options, preset="quick", workload="none", out=tmp_path)
-    (root,) = (root for root in run.root_causes if root.cause not in ("unknown", "crash"))
-    assert root.cause == cause
+    (root,) = (root for root in run.root_causes if root.cause == cause)
+    # In 16 bits, PyTorch's layer norm also has the accumulation that `dbias_stalls` shows.
+    assert {each.cause for each in run.root_causes} <= {
+        cause,
+        "unknown",
+        "crash",
+        "low_precision_accumulation",
+    }
     done = subprocess.run([sys.executable, tmp_path / root.repro], capture_output=True, text=True)
     assert done.returncode == 1 and "expected" in done.stdout, done.stderr
 

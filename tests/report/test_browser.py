@@ -124,8 +124,7 @@ def test_a_section_that_a_filter_empties_says_so(browser, graded):
 def test_a_link_to_a_hidden_defect_shows_it_and_back_restores_the_filter(browser, graded):
     with opened(browser, graded, "?path=a.other") as page:
         menu = page.get_by_label("path", exact=True)
-        page.locator("#verdict").get_by_role("link").evaluate("link => link.hash = '#R2'")
-        page.locator("#verdict").get_by_role("link").click()
+        page.locator("#verdict").get_by_role("link", name="misread stride").click()
         page.wait_for_url("**/index.html#R2")
         assert (shown_ids(page, "article"), menu.input_value()) == (["R2", "R1"], "")
         page.go_back()

@@ -15,11 +15,12 @@ from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.floats.arrays import round_to
 from bnaudit.norms.ops import OPS
-from bnaudit.norms.outputs import BACKWARD, MEANS
+from bnaudit.norms.outputs import BACKWARD, FULL_SIZE, MEANS
 from bnaudit.wording import capped
 
 _HEADROOM = 6  # powers of two below 1, at which even a sum of a million squares fits fp16
 _OUTLIER_BITS = 10
+_NEARLY_FULL = 0.9  # of a format's largest value
 _GRADUAL = 32  # times: twice what a quarter of x takes off an error that goes with its square
 _FRESH_INPUTS = 3  # one must fail; an overflow at the very edge needs luck
 _ROOMY = 64  # values in a channel: enough that a fit of two or three numbers cannot hide anything
@@ -89,6 +90,9 @@ def _fades(lab: Lab, symptom: Symptom, step: _Rescaling) -> bool:
 def _by_rescaling(lab: Lab, symptom: Symptom) -> Outcome:
     """A power of two changes no rounding, so an error that it removes is one of range."""
     own = symptom.recipe
+    is_at_the_top = abs(symptom.error.exact or 0) > own.format.largest * _NEARLY_FULL
+    if symptom.is_non_finite and symptom.output in FULL_SIZE and is_at_the_top:
+        return None  # any small error takes such an answer out of range
     steps = (step for step in dict.fromkeys(_rescalings(symptom)) if any(step))
     step = next((step for step in steps if _is_fixed_by(lab, symptom, step)), None)
     others = (symptom.seen_in(lab.measure(own.but(seed=own.seed + k))) for k in range(1, _FRESH_INPUTS + 1))
@@ -112,7 +116,7 @@ def _by_rescaling(lab: Lab, symptom: Symptom) -> Outcome:
     mechanism = (
         f"{'backward' if symptom.output in BACKWARD else 'forward'} {'large' if is_overflow else 'small'}"
     )
-    remedy = "Compute it, and the products that go into it, in fp32 or wider."
+    remedy = f"Compute every step to {symptom.output} in fp32 or wider, and cast only the result."
     return Proof(
         "range_overflow",
         words,

@@ -12,10 +12,10 @@ from bnaudit.wording import joined
 
 _STAGE_NAMES = {
     "statistics": "the mean or the variance",
-    "normalisation": "the step from the mean and variance to y",
-    "running_update": "the update of the running statistics",
+    "normalisation": "y from the mean and the variance",
+    "running_update": "the new running statistics",
     "backward_sums": "the sums of the backward pass",
-    "dx": "the last step to dx",
+    "dx": "dx from dy and the sums",
 }
 
 
@@ -38,7 +38,7 @@ def described(lab: Lab, symptom: Symptom, ruled_out: tuple[str, ...] = ()) -> Pr
         mechanism=stage,
         stage=stage,
         title=f"{output} is off, and the cause is not known",
-        remedy=f"Look at the code for {place}, where the error seems to start.",
+        remedy=f"Start with the code that computes {place}.",
         kind=kind_of(lab, symptom),
         output=output,
         ruled_out=ruled_out,

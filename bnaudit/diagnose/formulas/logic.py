@@ -62,9 +62,9 @@ def _with_constant(constant: float) -> dict[str, Std]:
 def _eps() -> Iterator[Variant]:
     forms: dict[str, Std] = {
         "adds eps outside the square root": lambda var, eps: np.sqrt(var) + eps,
-        "takes max(var, eps) for var + eps": lambda var, eps: np.sqrt(np.maximum(var, eps)),
+        "uses max(var, eps) instead of var + eps": lambda var, eps: np.sqrt(np.maximum(var, eps)),
         "leaves eps out": lambda var, eps: np.sqrt(var),
-        "takes max(std, eps) for sqrt(var + eps)": lambda var, eps: np.maximum(np.sqrt(var), eps),
+        "uses max(std, eps) instead of sqrt(var + eps)": lambda var, eps: np.maximum(np.sqrt(var), eps),
         "adds eps twice": lambda var, eps: np.sqrt(var + 2 * eps),
         "squares eps": lambda var, eps: np.sqrt(var + eps**2),
     }
@@ -73,7 +73,11 @@ def _eps() -> Iterator[Variant]:
     for words, std in forms.items():
         yield variants_of("eps_handling", "normalisation")(words, std=std)
         yield variants_of("eps_handling", "backward_sums")(f"{words}, in the backward pass", backward_std=std)
-    tracks = variants_of("eps_handling", "running_update", remedy="Update running_var before eps is added.")
+    tracks = variants_of(
+        "eps_handling",
+        "running_update",
+        remedy="Update running_var with the variance alone, and add eps only under the square root.",
+    )
     yield tracks("updates running_var with var + eps", tracked_variance=lambda var, eps: var + eps)
 
 
@@ -165,7 +169,7 @@ def _gradients() -> Iterator[Variant]:
     dx = variants_of("gradient_formula", "dx")
     yield dx("leaves the mean's term out of dx", through_mean=np.zeros_like)
     yield dx("leaves the variance's term out of dx", through_variance=np.zeros_like)
-    yield dx("computes dx in {mode} mode by the formula for {other} mode", other_mode_backward=True)
+    yield dx("computes dx in {mode} mode with the formula for {other} mode", other_mode_backward=True)
     for factor, verb in ((-1, "adds"), (2, "doubles"), (0.5, "halves")):
         scaled = lambda value, factor=factor: factor * value  # noqa: E731
         yield dx(f"{verb} the mean's term in dx", through_mean=scaled)

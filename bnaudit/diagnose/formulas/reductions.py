@@ -172,11 +172,11 @@ def _merges(sums: Sums, threads: int, data: Format) -> Iterator[Variant]:
     sizes = {f"blocks of {size:,} values": size for size in _BLOCKS} | {f"{sample}s": n // shape[0]}
     sizes |= {f"{parts} parts": -(-n // parts) for parts in _PARTS} | {"the threads' parts": -(-n // threads)}
     sizes |= {f"groups of {count} {sample}s": count * n // shape[0] for count in _PARTS}
-    adds = "Add count * (part's mean - mean)^2 for each part to the merged sum of squares."
+    adds = "For each block, add block_size * (block_mean - mean)**2 to the sum of squared deviations."
     without = variants_of("faulty_merge", "statistics", remedy=adds)
     evenly = variants_of("faulty_merge", "statistics", remedy="Weight each part by its own count.")
     for name, blocks in ((name, _Blocks(size)) for name, size in sizes.items() if 1 < size < n):
-        yield without(f"merges {name} without the term for their different means", variance=blocks.within)
+        yield without(f"merges the variances of {name} as if their means were equal", variance=blocks.within)
         if n % blocks.size:
             words = f"merges {name} with equal weights, though the last is shorter"
             yield evenly(words, mean_sum=blocks.evenly, square_sum=blocks.evenly)

@@ -194,7 +194,7 @@ def _sums(fmt: Format) -> Iterator[Variant]:
 
 
 def _saving(what: str, **changes: Hold) -> Variant:
-    remedy = f"Save {what} for the backward pass in fp32 or wider, or compute it again there."
+    remedy = f"Save {what} for the backward pass in fp32 or wider."
     saves = variants_of("degraded_saved_value", "backward_sums", remedy=remedy)
     return saves(f"saves {what} for the backward pass in {{format}}", **changes)
 

@@ -6,7 +6,8 @@ from bnaudit.diagnose.defect import Defect
 from bnaudit.diagnose.lab import Lab, as_rows
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.diagnose.write_up.script_tensors import shortest
-from bnaudit.norms.outputs import BACKWARD, FULL_SIZE
+from bnaudit.floats.arrays import decode, format_of
+from bnaudit.norms.outputs import BACKWARD, FULL_SIZE, RUNNING_STATISTICS
 from bnaudit.results import Target
 from bnaudit.results.findings import Reach, Row
 from bnaudit.wording import digits_needed
@@ -22,13 +23,22 @@ def short_row(lab: Lab, symptom: Symptom) -> Row | None:
     if not trial or not (seen := symptom.seen_in(trial.measurement)):
         return None
     trial, precision = trial.around_worst(output, 1), digits_needed(seen.error.exact or 0.0, seen.error.got)
-    tensors = trial.case.tensors()
-    names = [name for name in ("x", "z", "dy") if name in tensors and (name != "dy" or output in BACKWARD)]
-    inputs = {name: as_rows(tensors[name], trial.case)[0].tolist() for name in names}
-    return Row(
-        {name: tuple(shortest(value, recipe.format) for value in row) for name, row in inputs.items()},
-        *(tuple(f"{value:.{precision}g}" for value in side(output)[0]) for side in (trial.got, trial.exact)),
+    tensors, inputs = trial.case.tensors(), {}
+    needed = [
+        "x",
+        "z",
+        *(["dy"] if output in BACKWARD else []),
+        *([output] if recipe.training else RUNNING_STATISTICS),
+    ]
+    if recipe.weights != "initial" and output in FULL_SIZE:
+        needed += ["weight"] if output in BACKWARD else ["weight", "bias"]
+    for name in (name for name in needed if name in tensors):
+        values = as_rows(tensors[name], trial.case)[0] if tensors[name].ndim > 1 else decode(tensors[name])
+        inputs[name] = tuple(shortest(value, format_of(tensors[name])) for value in values.tolist())
+    sides = (
+        tuple(f"{value:.{precision}g}" for value in side(output)[0]) for side in (trial.got, trial.exact)
     )
+    return Row(inputs, *sides)
 
 
 def largest_share(symptoms: Iterable[Symptom]) -> tuple[float, str] | None:

@@ -107,13 +107,12 @@ def filed(diagnoses: Sequence[Diagnosis]) -> Filing:
     """Shards find a defect more than once, and so do the kernels that call PyTorch's."""
     by_name = sorted(diagnoses, key=lambda d: (d.examples[0].finding.target, d.examples[0].finding.title))
     ordered = sorted(_merged(sorted(by_name, key=_harm, reverse=True)), key=_harm, reverse=True)
-    ranked = sorted(
-        ((_harm(diagnosis)[0], example) for diagnosis in ordered for example in diagnosis.examples),
-        key=lambda pair: (pair[0], pair[1].finding.harm),
-        reverse=True,
-    )
+    others = [(_harm(diagnosis)[0], example) for diagnosis in ordered for example in diagnosis.examples[1:]]
+    others.sort(key=lambda pair: (pair[0], pair[1].finding.harm), reverse=True)
+    # The example of defect 2 is finding 2, so that its script has the number that the screen shows.
+    ranked = [*(diagnosis.examples[0] for diagnosis in ordered), *(example for _, example in others)]
     findings, files = dict[int, Finding](), dict[str, bytes]()
-    for number, (_, example) in enumerate(ranked, 1):
+    for number, example in enumerate(ranked, 1):
         finding = example.finding.but(id=f"F{number}", repro=f"repro/F{number}_{example.finding.cause}.py")
         findings[id(example)] = finding
         files |= {finding.data_file: example.inputs} if example.inputs else {}

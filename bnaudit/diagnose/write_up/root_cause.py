@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from bnaudit.cases.recipe import COUNTED_RANGES, LAYOUTS
+from bnaudit.cases.recipe import COUNTED_RANGES, LAYOUTS, NEARLY_EQUAL_VALUES
 from bnaudit.diagnose.causes import CAUSES
 from bnaudit.diagnose.defect import Defect, Defects
 from bnaudit.diagnose.lab import CHEAP, Lab
@@ -58,7 +58,9 @@ def _clarity(symptom: Symptom) -> tuple[object, ...]:
         is_returned,
         has_parameters,
         is_cheap,
-        *_grade(symptom),
+        symptom.is_visible,
+        recipe.values not in NEARLY_EQUAL_VALUES,
+        symptom.is_wrong,
         output in FULL_SIZE,
         is_ordinary,
         output != "dx",

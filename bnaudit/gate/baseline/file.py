@@ -1,4 +1,7 @@
-"""Baselines on disk: JSON with one case on each line. docs/gate.md describes the format."""
+"""Baselines on disk: JSON with one case on each line, and ratios rounded up to three digits.
+
+The header has the versions of the format, the inputs and the measure. A newer file is never overwritten.
+"""
 
 import hashlib
 import json

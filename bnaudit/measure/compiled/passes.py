@@ -1,4 +1,7 @@
-"""The passes over a case. Each call takes a range of channels, so that threads can share one case."""
+"""The passes over a case. Each call takes a range of channels, so that threads can share one case.
+
+Those for the mean, and for the variance and the gradients' sums, run once. The last runs for each path.
+"""
 
 from bnaudit.floats.arrays import Array
 from bnaudit.measure.compiled import formulas as f

@@ -54,7 +54,7 @@ class Run:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """One for each root cause in each path, dtype and params, the most harmful first."""
+        """One for each root cause in each path, dtype and params. Their examples come first."""
         return self._data.findings
 
     @property

@@ -137,7 +137,7 @@ def test_archives_become_a_report_and_a_bad_one_changes_nothing(collect, tmp_pat
     run(archive("fused", layer))
     run(archive("cudnn", layer))
     text = index.read_text()
-    assert text.index("## cudnn") < text.index("a in fp16") < text.index("## fused")
+    assert text.index("## cudnn") < text.index("a (batch norm, fp16)") < text.index("## fused")
     assert "stopped before its end" in text
     assert len(store.read_run(index.parent / "cudnn" / "fp16").measurements) == 1
     assert (index.parent / "cudnn" / "fp16" / "index.html").exists()
