@@ -15,8 +15,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 RUN = Path("reports/cpu")
 WIDTH = 1200
-# Each picture runs from the top of one element to the bottom of another.
-PICTURES = {"report": ("body", "#grades"), "maps": ("#maps", "#maps .gallery figure")}
 
 
 def bnaudit(*arguments):
@@ -57,11 +55,9 @@ def pictures():
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         tab = browser.new_page(viewport={"width": WIDTH, "height": 1000}, device_scale_factor=1.5)
         tab.goto((ROOT / RUN / "index.html").as_uri())
-        for name, (first, last) in PICTURES.items():
-            tab.locator(first).evaluate("element => element.scrollIntoView()")
-            box = tab.locator(last).first.bounding_box()
-            clip = {"x": 0, "y": 0, "width": WIDTH, "height": box["y"] + box["height"] + 8}
-            tab.screenshot(path=ROOT / "docs" / "images" / f"{name}.png", clip=clip)
+        box = tab.locator("#comparison tbody").first.bounding_box()
+        clip = {"x": 0, "y": 0, "width": WIDTH, "height": box["y"] + box["height"] + 8}
+        tab.screenshot(path=ROOT / "docs" / "images" / "report.png", clip=clip)
         browser.close()
 
 

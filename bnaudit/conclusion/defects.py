@@ -104,12 +104,20 @@ def _by_alternative(run: RunData, root: RootCause, finding: Finding) -> str:
 
 
 def _possible_source(run: RunData, root: RootCause, finding: Finding) -> str:
-    """Any defect can make a later step overflow, or be off in a way that no experiment knows."""
+    """Any defect can make a later step overflow, or be off in a way that no experiment knows.
+
+    Its thresholds mark where it was recognised. Beyond them, a trace of it can remain.
+    """
     if root.cause not in _UNSPECIFIC:
         return ""
-    others = (each for each in run.root_causes if each.cause not in _UNSPECIFIC)
-    reaching = (each for each in others if finding.output in STAGES[each.stage])
-    return next((each.id for each in reaching if each.applies_to(finding.smallest)), "")
+    others = (
+        each for each in run.root_causes if each.cause not in _UNSPECIFIC and finding.path in each.paths
+    )
+    reaching = [each for each in others if finding.output in STAGES[each.stage]]
+    sources = [each for each in reaching if each.applies_to(finding.smallest)]
+    if root.cause == "unknown":
+        sources += (r for r in reaching if r.conditions[finding.path].of_flags().hold_for(finding.smallest))
+    return sources[0].id if sources else ""
 
 
 def _occurrence(run: RunData, root: RootCause | None, finding: Finding) -> Defect:
@@ -209,9 +217,18 @@ def _diagnosed(run: RunData, outcome: Outcome) -> Iterator[Defect]:
         yield _together([_occurrence(run, None, finding) for finding in findings]).but(counts=counts)
 
 
+def _beside_side_effects(defect: Defect, every: Sequence[Defect]) -> Defect:
+    """It cannot be said to spare real networks, if they meet what may be its side effect."""
+    may_reach = any(
+        each.may_follow_from == defect.id and each.reach and each.reach.workloads for each in every
+    )
+    return defect.but(reach=None) if may_reach and defect.reach and not defect.reach.workloads else defect
+
+
 def defects_of(run: RunData, outcome: Outcome) -> tuple[Defect, ...]:
     """Every failure that the outcome rests on is under one of them, whether or not a cause was sought."""
-    defects = list(_diagnosed(run, outcome))
+    diagnosed = list(_diagnosed(run, outcome))
+    defects = [_beside_side_effects(defect, diagnosed) for defect in diagnosed]
     explained = {target.path for defect in defects if defect.counts for target in defect.targets}
 
     def title(m: Measurement) -> str:

@@ -48,7 +48,7 @@ def off_by(error: Grading) -> str:
 def heading(defect: Defect, where: str = "") -> str:
     if not defect.kind and not where:
         return defect.title
-    kind = KINDS.get(defect.kind, "Defect")
+    kind = "Possible side effect" if defect.may_follow_from else KINDS.get(defect.kind, "Defect")
     return f"{kind}{where and f' in {where}'}: {defect.title[0].lower()}{defect.title[1:]}"
 
 
@@ -89,15 +89,14 @@ def _worst(defect: Defect) -> str:
     if not defect.largest:
         return fault
     share, output = defect.largest
-    size = f"{output} is off by {percentage(share)} of its largest value"
+    size = f"{output} is off by {percentage(share)} of its usual size"
     return f"{fault}; where finite, {size}" if fault else size + in_proportion(share)
 
 
 def _networks(names: Sequence[str]) -> str:
-    first, *others = (NETWORKS[name].title if name in NETWORKS else "your model" for name in names)
-    return f"layers like those of {first}" + (
-        f" and {counted(len(others), 'other network')}" if others else ""
-    )
+    titles = [NETWORKS[name].title if name in NETWORKS else "your model" for name in names]
+    others = [f"{len(titles) - 1} other real networks"] if titles[2:] else titles[1:]
+    return f"layers sized as in {joined([titles[0], *others])}"
 
 
 def impact(defect: Defect) -> str:
@@ -106,12 +105,13 @@ def impact(defect: Defect) -> str:
         return ""
     if reach.workloads:
         ordered = [name for name in tried if name in reach.workloads] or reach.workloads
-        size = "is NaN or missing" if reach.error is None else f"is off by {percentage(reach.error)} overall"
-        figure = f": {reach.output} {size}{in_proportion(reach.error or 1)}" if reach.output else ""
-        return f"it shows on {_networks(ordered)}{figure}"
+        size = "is NaN or missing"
+        if reach.error is not None:
+            size = f"has a relative error of {percentage(reach.error)}{in_proportion(reach.error or 1)}"
+        return f"it shows on {_networks(ordered)}{reach.output and f': {reach.output} {size}'}"
     if reach.hidden_in:
         return f"it may show on {_networks(reach.hidden_in)}, once their other defects are fixed"
-    return f"it stays within tolerance on {_networks(tried)}"
+    return f"it did not show on a few {_networks(tried)}"
 
 
 def _if_declared(defect: Defect) -> str:
@@ -140,7 +140,7 @@ def lines_of(defect: Defect, folder: Path | None = None, *, for_everyone: bool =
         Line("At worst", _worst(defect)),
         Line("Impact", impact(defect)),
         Line("Note", "PyTorch's own kernel gives the same wrong answer" if defect.same_as_torch else ""),
-        Line("Note", source and f"this may be a side effect of number {source}, so fix that and sweep again"),
+        Line("Note", source and f"this may be caused by number {source}, so fix that and sweep again"),
         Line("Workaround", defect.workaround if for_everyone or may_only_avoid else ""),
         Line("Fix", defect.fix if for_everyone or (defect.is_yours and not source) else ""),
         Line("Or", _if_declared(defect)),

@@ -97,7 +97,7 @@ CAUSES = {
     "dropped_elements": Cause(
         "logic",
         "Some elements are left out",
-        "Include the values that are left over after the last whole block, and divide by the true count.",
+        "Include the values that are left over after the last whole block.",
     ),
     "gradient_formula": Cause(
         "logic",

@@ -98,7 +98,8 @@ def _which(trial: Trial, output: str, is_wrong: Array) -> str:
     is_mostly = is_wrong[np.ix_(rows, places)].mean() > _MOST_OF_A_TAIL  # so it is no matter of chance
     if is_mostly and len(rows) < len(is_wrong):
         noun = "element" if OUTPUTS[output].per_channel else unit
-        return f"{noun} {abridged_list([str(row) for row in rows])}, of {len(is_wrong):,}"
+        indices = abridged_list([str(row) for row in rows])
+        return f"{len(rows):,} of {len(is_wrong):,} {noun}s (at index {indices})"
     if is_mostly and len(places) < is_wrong.shape[1]:
         return f"position {abridged_list([str(place) for place in places])} of each {unit}"
     return f"{is_wrong.sum():,} of {is_wrong.size:,} elements"
@@ -145,7 +146,7 @@ def _how(trial: Trial, output: str, is_wrong: Array) -> str:
     growth = np.sign((got - exact) * exact)[is_wrong]
     if growth.size > 3 and abs(growth.mean()) == 1:
         return f"are all too {'far from' if growth[0] > 0 else 'near'} 0"
-    return "follow no simple pattern"
+    return ""
 
 
 @np.errstate(all="ignore")
@@ -156,9 +157,8 @@ def pattern_of(trial: Trial, output: str) -> str:
     is_wrong &= got != round_to(exact, format_of(trial.arrays[output]))  # a rightful inf
     if not is_wrong.any():
         return ""
-    return (
-        f"{output} is off in {_which(trial, output, is_wrong)}. Those values {_how(trial, output, is_wrong)}."
-    )
+    which, how = _which(trial, output, is_wrong), _how(trial, output, is_wrong)
+    return f"{output} is off in {which}.{how and f' Those values {how}.'}"
 
 
 def _nudged(case: Case) -> Case:

@@ -24,7 +24,7 @@ class Proof:
     scope: tuple[Clause, ...] = ()  # conditions by which the mechanism is defined
     formula: Variant | None = None  # that reproduces the defect
     convention: Options = ()  # of bnaudit.kernel, under which it is no defect
-    pattern: str = ""  # which elements are off, and how, where the cause does not say
+    pattern: str = ""  # what is off, where no one example can show it
     is_overflow: bool = False  # so no slight error can be its doing
     largest_error: float = 0.0  # relative, where the experiment measured that
     output: str = ""  # of an unexplained error: the one that it was first seen in,

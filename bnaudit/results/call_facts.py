@@ -71,7 +71,7 @@ FLAGS = {
     "fp16": Flag("x is fp16", "x is not fp16"),
     "bf16": Flag("x is bf16", "x is not bf16"),
     "fp32": Flag("x is fp32"),
-    "all_half": Flag("x is 16-bit and there are no fp32 parameters"),
+    "all_half": Flag("all the tensors are 16-bit"),
     "mixed": Flag("x is 16-bit and the parameters are fp32"),
     "has_weight": Flag("there is a weight", "there is no weight"),
     "has_running": Flag("there are running statistics", "there are no running statistics"),

@@ -51,11 +51,16 @@ class Condition(Record, frozen=True):
         is_tighter = self.fact == other.fact and is_same_side and other.holds({self.fact: self.value})
         return self == other or bool(is_tighter)
 
-    def describe(self, op: Op) -> str:
+    @property
+    def predicate(self) -> str:
+        """What is said of a quantity."""
         shown = f"{self.value:,.0f}" if self.value % 1 == 0 and self.value < 1e9 else number(self.value)
+        return f"{self.relation} {shown}"
+
+    def describe(self, op: Op) -> str:
         if self.fact in FLAGS:
             return FLAGS[self.fact][not self.value].format(unit=op.unit)
-        return f"{QUANTITIES[self.fact].format(unit=op.unit)} {self.relation} {shown}"
+        return f"{QUANTITIES[self.fact].format(unit=op.unit)} {self.predicate}"
 
 
 Clause = tuple[Condition, ...]  # it holds if any of them does
@@ -63,6 +68,18 @@ _MODES: dict[Clause, str] = {
     (Condition("training", "=", 1),): "in training",
     (Condition("training", "=", 0),): "in eval mode",
 }
+
+
+def _in_words(clauses: list[Clause], op: Op) -> list[str]:
+    """A quantity is named once, with all that must hold of it."""
+    words: dict[str | Clause, str] = {}
+    for clause in clauses:
+        key = clause if clause[1:] else clause[0].fact
+        if key in words:
+            words[key] += f" and {clause[0].predicate}"
+        else:
+            words[key] = " or ".join(condition.describe(op) for condition in clause)
+    return list(words.values())
 
 
 class Conditions(Record, frozen=True):
@@ -77,6 +94,10 @@ class Conditions(Record, frozen=True):
     def hold_for(self, measurement: Measurement) -> bool:
         return self.hold(facts_of(measurement.recipe, measurement.threads))
 
+    def of_flags(self) -> "Conditions":
+        """Without those on sizes and magnitudes."""
+        return self.but(clauses=tuple(own for own in self.clauses if all(c.fact in FLAGS for c in own)))
+
     def _imply(self, clause: Clause) -> bool:
         return any(all(any(c.implies(wanted) for wanted in clause) for c in own) for own in self.clauses)
 
@@ -90,9 +111,7 @@ class Conditions(Record, frozen=True):
 
     def describe(self, op: Op) -> str:
         modes = [words for clause, words in _MODES.items() if clause in self.clauses]
-        others = [
-            " or ".join(c.describe(op) for c in clause) for clause in self.clauses if clause not in _MODES
-        ]
+        others = _in_words([clause for clause in self.clauses if clause not in _MODES], op)
         # A comma marks where a clause with "or" or "and" in it ends.
         is_compound = any(" or " in words or " and " in words for words in others)
         listed = ", and ".join(others) if is_compound else joined(others)

@@ -56,15 +56,15 @@ FAIL  bn (batch norm, fp16): 1 bug and 1 precision loss; 3 of 3 test cases faile
    Example   x = [1024, 1025] gives y = [nan, nan], but should give [-1, 1] (one channel of fp16 x
              of shape (4, 2, 4, 4))
    At worst  y is NaN or inf
-   Impact    it stays within tolerance on layers like those of your model
+   Impact    it did not show on a few layers sized as in your model
    Fix       Subtract the mean before squaring.
    Repro     python out/repro/F1.py
 
 2. Precision loss: a long sum
    When      only when the number of values per channel ≥ 16
    Example   dx[0, 1] is 1.5, but should be 1.25 (fp16 x of shape (4, 2, 4, 4))
-   At worst  dx is off by 0.2% of its largest value
-   Impact    it shows on layers like those of your model: dx is off by 0.02% overall
+   At worst  dx is off by 0.2% of its usual size
+   Impact    it shows on layers sized as in your model: dx has a relative error of 0.02%
    Fix       Sum pairwise.
    Repro     python out/repro/F2.py
 
@@ -145,6 +145,21 @@ def test_a_failure_with_no_cause_of_its_own_names_the_defect_that_it_may_follow_
     case = measured(y=1e3)
     run = with_defect(with_defect(run_of([case]), case), case, cause="unknown")
     assert [defect.may_follow_from for defect in Conclusion.of(run).defects] == ["", "R1"]
+
+
+@pytest.mark.parametrize(("when", "source"), [(("n", "<", 4), "R1"), (("training", "=", 0), "")])
+def test_a_side_effect_may_lie_past_a_threshold_but_not_in_another_mode(when, source):
+    case = measured(y=1e3)
+    run = with_defect(run_of([case]), case, when=[when], reach=Reach())
+    run = with_defect(run, case, cause="unknown", reach=Reach(("cnn",), "y", 2e-4))
+    known, unknown = Conclusion.of(run).defects
+    assert (unknown.may_follow_from, known.reach) == (source, None if source else Reach())
+
+
+def test_a_quantity_is_named_once():
+    case = measured(y=1e3)
+    run = with_defect(run_of([case]), case, when=[("C", "≥", 2), ("C", "is a multiple of", 2)])
+    assert Conclusion.of(run).defects[0].when == "only when C ≥ 2 and is a multiple of 2"
 
 
 @pytest.mark.slow

@@ -78,3 +78,16 @@ def exact_rms_norm(x, weight, eps):
 def needs_a_power_of_two(x, num_groups, weight, bias, eps):
     y = F.group_norm(x.double().contiguous(), num_groups, *wide(weight, bias), eps)
     return (y if (x.shape[1] // num_groups).bit_count() == 1 else y * 1.5).to(x.dtype)
+
+
+def unbiased_in_backward(x, normalized_shape, weight, eps):
+    """The values are right, and the gradient through the mean square is n / (n - 1) times too large."""
+    h, n = x.double(), x.shape[-1]
+    square = h.square().mean(-1, keepdim=True)
+    y = h * torch.rsqrt(square + (square - square.detach()) / max(n - 1, 1) + eps)
+    return (y if weight is None else y * weight.double()).to(x.dtype)
+
+
+def bends_the_third_channel(x, *arguments):
+    y = exact_batch_norm(x, *arguments)
+    return torch.cat([y[:, :2], y[:, 2:3] + (y[:, 2:3].detach() * 7).sin() / 2, y[:, 3:]], 1)

@@ -54,6 +54,11 @@ def test_a_truncated_sum_is_named_as_that():
     assert root.title == "It truncates the returned sum x + z toward zero"
 
 
+def test_a_factor_that_shrinks_with_n_is_named_as_a_count():
+    root = only_defect(misleading.unbiased_in_backward, **ROWS, op="rms_norm")
+    assert root.title == "It divides the sum of dy * x_hat in dx by n - 1, not by n"
+
+
 def test_a_one_pass_variance_is_no_convention_and_has_nothing_to_do_with_dy():
     run = bnaudit.sweep(misleading.one_pass, **IMAGES | {"layout": None})
     assert [(root.cause, root.if_declared) for root in run.root_causes] == [("one_pass_variance", None)]
@@ -107,7 +112,7 @@ def _zeroed(y, x):
 @pytest.mark.parametrize(
     ("spoil", "which", "how"),
     [
-        (_zeroed, "channel 1, of 4", "are 0"),
+        (_zeroed, "1 of 4 channels (at index 1)", "are 0"),
         (lambda y, x: y * 1.5, "every element", "are 1.5 times the right values"),
         (lambda y, x: y + 0.25, "every element", "are the right values plus 0.25"),
         (lambda y, x: y.roll(1, 1), "every element", "are the right values of the previous channel"),
@@ -120,3 +125,9 @@ def test_a_failure_shows_which_elements_are_off_and_how(spoil, which, how):
     pattern = bnaudit.check(x=x, y=spoil(y, x)).pattern
     assert f"y is off in {which}." in pattern
     assert how in pattern
+
+
+def test_the_pattern_is_that_of_the_example_beside_it():
+    run = bnaudit.sweep(misleading.bends_the_third_channel, **IMAGES | {"shape": (3, 9, 5, 7)}, params="fp32")
+    (finding,) = run.findings
+    assert (finding.smallest.recipe.channels, finding.pattern) == (3, "y is off in the last 1 of 3 channels.")

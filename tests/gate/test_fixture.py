@@ -95,7 +95,7 @@ def test_a_known_loss_passes_and_hides_no_new_one(project):
         bn_audit(lambda x, *rest: (large if rest[4] else small)(x, *rest), **SMALL)
         """
     )
-    assert re.search(r"\d+ worse.*\n.*worse: .*eval", project.fails())
+    assert re.search(r"Against the baseline:\n.*worse: .*eval", project.fails())
 
 
 def test_an_improvement_passes_and_suggests_an_update(project):

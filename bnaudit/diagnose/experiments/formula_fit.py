@@ -189,7 +189,9 @@ def _fitted(observed: _Observed) -> Iterator[Variant]:
             if abs(a - b) < _ROUND * abs(a) and abs(a - 1) > _ROUND and a > 0:
                 yield Variant("wrong_count", "dx", f"divides the sums in dx by {1 / a:.2g} times n", steps)
             elif max(abs(a - 1), abs(b - 1)) > _ROUND:
-                words = f"takes {a:.2g} times the mean's term in dx, and {b:.2g} times the variance's"
+                factors = {"mean(dy)": a, "mean(dy * x_hat)": b}
+                wrong = [f"{term} by {k:.3g}" for term, k in factors.items() if abs(k - 1) > _ROUND]
+                words = f"multiplies {' and '.join(wrong)} in dx"
                 yield Variant("gradient_formula", "dx", words, steps)
     if output in ("dweight", "dbias") and case.grouping.spans_batch:
         for words, steps in {

@@ -21,11 +21,10 @@ _STAGE_NAMES = {
 
 def _worded(lab: Lab, symptom: Symptom, proof: Proof) -> Proof:
     trial = lab.trial(symptom.recipe, symptom.output)
-    pattern = pattern_of(trial, symptom.output) if trial else ""
-    sentences = [f"{symptom.describe()}.", pattern]
+    sentences = [f"{symptom.describe()}.", pattern_of(trial, symptom.output) if trial else ""]
     if proof.ruled_out:
         sentences.append(f"Ruled out: {joined(proof.ruled_out)}.")
-    return replace(proof, evidence=" ".join(filter(None, sentences)), pattern=pattern)
+    return replace(proof, evidence=" ".join(filter(None, sentences)))
 
 
 def described(lab: Lab, symptom: Symptom, ruled_out: tuple[str, ...] = ()) -> Proof:

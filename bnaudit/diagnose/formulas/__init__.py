@@ -80,7 +80,7 @@ def _carried_over(op: str, grouping: Grouping, threads: int, data: Format) -> It
     sample = "sample" if OPS[op].has_channels else "row"
     across = Sums((samples, grouping.width, image), (("image", image),), sample)
     for variant in filter(_is_of_sums, _of_batch_norm(across, threads, data)):
-        yield replace(variant, words=f"{variant.words}, for the parameters")
+        yield replace(variant, words=f"{variant.words}, for the parameters' gradients")
 
 
 @lru_cache(maxsize=64)

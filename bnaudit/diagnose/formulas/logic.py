@@ -47,6 +47,11 @@ def conventions(shape: Shape) -> Iterator[Variant]:
     yield variants_of("variance_convention", "backward_sums")(
         "takes the unbiased variance in the backward pass", saved_variance=lambda var: var * bessel
     )
+    dx = variants_of("wrong_count", "dx", remedy="Divide both of the sums in dx by n.")
+    yield dx("divides the sum of dy in dx by n - 1, not by n", through_mean=lambda term: term * bessel)
+    yield dx(
+        "divides the sum of dy * x_hat in dx by n - 1, not by n", through_variance=lambda term: term * bessel
+    )
 
 
 def _with_constant(constant: float) -> dict[str, Std]:
@@ -97,7 +102,8 @@ def _running_update() -> Iterator[Variant]:
         "state_corruption", "running_update", remedy="Update them once in each training call."
     )
     declare = (
-        "Update them in training; or if it has none, declare @bnaudit.kernel(track_running_stats=False)."
+        "In training, update the tensors that are passed in, and not a copy such as .float() can make. "
+        "If the kernel is meant to keep none, declare @bnaudit.kernel(track_running_stats=False)."
     )
     yield variants_of("state_corruption", "running_update", remedy=declare)(
         "does not update the running statistics", update=lambda old, new, m: old

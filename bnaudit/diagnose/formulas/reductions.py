@@ -115,14 +115,13 @@ def _dropped(sums: Sums) -> Iterator[Variant]:
     for name, length in sums.runs:
         cuts[f"the last value of each {name}"] = length, length - 1
         for block in (block for block in _BLOCKS if block < length):
-            cuts[f"what follows the last whole {block:,} values of each {name}"] = (
-                length,
-                length // block * block,
-            )
+            kept = length // block * block
+            cuts[f"the values after the last whole block of {block:,} in each {name}"] = length, kept
         for limit in (limit for limit in _LAUNCHES if limit < length):
             cuts[f"all past the first {limit:,} values of each {name}"] = length, limit
     for block in (block for block in (*_BLOCKS, 65535) if block < shape[0]):
-        cuts[f"what follows the last whole {block:,} {sample}s"] = n, shape[0] // block * block * image
+        kept = shape[0] // block * block * image
+        cuts[f"the {sample}s after the last whole block of {block:,}"] = n, kept
         cuts[f"all past the first {block:,} {sample}s"] = n, block * image
     forward = variants_of("dropped_elements", "statistics", mechanism="sums")
     backward = variants_of("dropped_elements", "backward_sums", mechanism="sums")

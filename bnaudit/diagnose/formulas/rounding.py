@@ -94,12 +94,16 @@ def _statistics(fmt: Format, most_at_once: int) -> Iterator[Variant]:
         _Rounding(("the mean",), Steps(used_mean=low), "once the variance is known"),
     ]
     folds = [
-        _Rounding(("a in x*a + b",), Steps(fold=Fold(a=low, b_from_held_a=True))),
-        _Rounding(("a, but not b, in x*a + b",), Steps(fold=Fold(a=low))),
-        _Rounding(("b in x*a + b",), Steps(fold=Fold(b=low))),
-        _Rounding(("a", "b in x*a + b"), Steps(fold=Fold(a=low, b=low))),
-        _Rounding(("a", "b made from it, in x*a + b"), Steps(fold=Fold(a=low, b=low, b_from_held_a=True))),
-        _Rounding(("a", "b", "x*a in x*a + b"), Steps(fold=Fold(a=low, b=low, product=low))),
+        _Rounding(("the folded scale",), Steps(fold=Fold(a=low, b_from_held_a=True))),
+        _Rounding(("the folded scale",), Steps(fold=Fold(a=low)), "once the shift is known"),
+        _Rounding(("the folded shift",), Steps(fold=Fold(b=low))),
+        _Rounding(("the folded scale", "shift"), Steps(fold=Fold(a=low, b=low))),
+        _Rounding(
+            ("the folded scale", "shift"),
+            Steps(fold=Fold(a=low, b=low, b_from_held_a=True)),
+            "with the shift made from the rounded scale",
+        ),
+        _Rounding(("the folded scale", "shift", "x * scale"), Steps(fold=Fold(a=low, b=low, product=low))),
         _Rounding(("the weight", "the bias"), parameters),
     ]
     every_step = Steps(centred=low, xh=low, weighted=low)
@@ -123,7 +127,7 @@ def _statistics(fmt: Format, most_at_once: int) -> Iterator[Variant]:
     # As a graph compiler folds constants, or a frozen layer computes, in the parameters' own format.
     stepwise = Fold(a=low, b=low, mean_times_a=low, b_from_held_a=True)
     roots = _root_steps(low)
-    ends = {"a and b in x*a + b": stepwise, "x*a + b": replace(stepwise, product=low)}
+    ends = {"the folded scale and shift": stepwise, "x * scale + shift": replace(stepwise, product=low)}
     for root, end in product(roots, ends):
         words = f"rounds each step from {root}(var + eps) up to {end} to {{format}}"
         steps = roots[root] | Steps(fold=ends[end])
@@ -166,7 +170,7 @@ def _sums(fmt: Format) -> Iterator[Variant]:
                 "mean": low,
                 "var": low,
             },
-            "each squared deviation": {"square_sum": of_terms},
+            "each term of the sum of squares": {"square_sum": of_terms},
             "each deviation": {"deviations": low},
             "each deviation and its square": {"deviations": low, "square_sum": of_terms},
         }

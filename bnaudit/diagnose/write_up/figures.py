@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from bnaudit.diagnose.defect import Defect
+from bnaudit.diagnose.error_pattern import pattern_of
 from bnaudit.diagnose.lab import Lab, as_rows
+from bnaudit.diagnose.proof import Proof
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.diagnose.write_up.script_tensors import shortest
 from bnaudit.floats.arrays import decode, format_of
@@ -39,6 +41,14 @@ def short_row(lab: Lab, symptom: Symptom) -> Row | None:
         tuple(f"{value:.{precision}g}" for value in side(output)[0]) for side in (trial.got, trial.exact)
     )
     return Row(inputs, *sides)
+
+
+def pattern_in(lab: Lab, example: Symptom, proof: Proof) -> str:
+    """It stands beside the example, so its indices and counts must be the example's."""
+    if proof.cause != "unknown":
+        return proof.pattern
+    trial = lab.trial(example.recipe, example.output)
+    return pattern_of(trial, example.output) if trial else ""
 
 
 def largest_share(symptoms: Iterable[Symptom]) -> tuple[float, str] | None:

@@ -12,7 +12,7 @@ from bnaudit.diagnose.proof import Proof
 from bnaudit.diagnose.prove_cause import proof_in
 from bnaudit.diagnose.simplify import affordable, simplified
 from bnaudit.diagnose.symptom import Symptom
-from bnaudit.diagnose.write_up.figures import largest_share, reach_of, short_row
+from bnaudit.diagnose.write_up.figures import largest_share, pattern_in, reach_of, short_row
 from bnaudit.diagnose.write_up.merging import Diagnosis, Example
 from bnaudit.diagnose.write_up.script import standalone_script
 from bnaudit.diagnose.write_up.smallest_example import smallest
@@ -273,7 +273,7 @@ class WriteUp:
                 (s.recipe.range for s in symptoms if _grade(s) == _grade(worst)), key=COUNTED_RANGES.index
             ),
             row=short_row(lab, small),
-            pattern=proof.pattern if proof else "",
+            pattern=pattern_in(lab, small, shown.defect.proof),
             largest=largest_share(symptoms),
             reach=reach_of(shown.defect, small.measurement.target, self._assigned),
         )

@@ -85,24 +85,33 @@ def worst_cases(comparison: Comparison, most: int) -> list[str]:
     return lines
 
 
-def failure_message(comparison: Comparison) -> str:
-    """A failed test's message."""
-    lines = worst_cases(comparison, 1 if comparison.defects else _SHOWN_IN_FULL)
+def _evidence(comparison: Comparison) -> list[str]:
+    """Under a known cause, one case is enough."""
+    worse = comparison.cases(WORSE)
+    if comparison.defects and not comparison.cases(NOT_COMPARABLE):
+        lines = _in_full(comparison, worse[0])
+    else:
+        lines = worst_cases(comparison, _SHOWN_IN_FULL)
     if comparison.compared:
         lines.append(
             what_changed(comparison) or "The library versions and the CPU are those of the baseline."
         )
-    if worse := comparison.cases(WORSE):
-        lines += [] if comparison.defects else [comparison.rule]
-        lines += (
-            [f"replay in pytest: {comparison.replay_in_pytest(worse[0][0])}"] if comparison.selector else []
-        )
+    if worse and not comparison.defects:
+        lines.append(comparison.rule)
+    if worse and comparison.selector:
+        lines.append(f"replay in pytest: {comparison.replay_in_pytest(worse[0][0])}")
+    return [f"  {printable(line)}" for line in lines]
+
+
+def failure_message(comparison: Comparison) -> str:
+    """A failed test's message."""
+    causes = defect_lines([defect.but(replay="") for defect in comparison.defects])
     steps = list(labelled(next_steps(comparison)))
     return "\n".join(
         [
             printable(f"FAIL  {comparison.title}: {comparison.result}"),
-            *(f"  {printable(line)}" for line in lines),
-            *defect_lines([defect.but(replay="") for defect in comparison.defects]),
+            *([*causes, "", "Against the baseline:"] if causes else []),
+            *_evidence(comparison),
             *([""] if steps else []),
             *steps,
         ]

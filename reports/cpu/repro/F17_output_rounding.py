@@ -1,4 +1,4 @@
-# torch.cpu.strided: The steps to dx are computed in the data's 16-bit format. Exits 1 while the fault is there.
+# It computes dx in 16-bit arithmetic. This script exits 1 while the defect is there.
 import sys, torch
 from torch.nn.functional import batch_norm
 
@@ -9,11 +9,12 @@ weight = torch.tensor([0.8467, 0.772], dtype=torch.float16)
 bias = torch.tensor([0.02986, 0.3035], dtype=torch.float16)
 running_mean, running_var = torch.zeros(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
 dy = dy.new_full((2, 3, 3, 6), 77)[:, 1:, 1:, 1:].copy_(dy)
+z = None
 if "--workaround" in sys.argv:
-    x, dy = (t if t is None else t.contiguous() for t in (x, dy))
+    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float32) for t in (x, dy, z, weight, bias, running_mean, running_var))
 x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 y.backward(dy)
 got, expected = x.grad[0, 1, 0, 0].item(), 5.487724731687849e-07
 print(f"dx[0, 1, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 2.98e-08 else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 2.98e-08 else 1)  # the most that rounding can explain

@@ -1,16 +1,15 @@
-# torch.cpu.onednn: Long sums run through too few accumulators. Exits 1 while the fault is there.
-import sys, torch
-def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps):
-    y, mean, var = torch.native_batch_norm(
-        x.to_mkldnn(), weight, bias, running_mean, running_var, training, momentum, eps)
-    return (y.to_dense(), mean.to_dense(), var.to_dense()) if training else y.to_dense()
+# Long sums lose digits, since they use only a few accumulators. This script exits 1 while the defect is there.
+import sys, numpy, torch
+from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-x = torch.tensor([[2.5542498]]).view(1, 1, 1, 1).repeat(1, 1, 64, 101)
-weight, bias = torch.ones(1), torch.zeros(1)
-running_mean, running_var = torch.zeros(1), torch.zeros(1)
-x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
-y, *saved = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-got, expected = y[0, 0, 0, 0].item(), 0.0
-print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.00308 else 1)  # what rounding explains
+x = torch.tensor(numpy.load(__file__.removesuffix(".py") + ".npz")["x"], dtype=torch.bfloat16)
+weight, bias = torch.ones(2), torch.zeros(2)
+running_mean, running_var = torch.zeros(2), torch.zeros(2)
+dy = z = None
+if "--workaround" in sys.argv:
+    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
+got, expected = y[0, 1, 19, 6].item(), -0.6738390387920865
+print(f"y[0, 1, 19, 6]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.00196 else 1)  # the most that rounding can explain

@@ -1,14 +1,16 @@
-# torch.cpu.add_relu: Long sums run through a fixed number of lanes. Exits 1 while the fault is there.
+# Long sums lose digits, since they use one accumulator for each channel. This script exits 1 while the defect is there.
 import sys, torch
-def batch_norm(*arguments, z):
-    return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
+from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-x = torch.tensor([[0.0, 0.0, 1.49, 0.0, 0.0, 1.164, 0.934, 0.152]], dtype=torch.bfloat16).repeat(1, 2081)[:, :16641].reshape(1, 9, 43, 43).transpose(0, 1).clone(memory_format=torch.contiguous_format)
-z = torch.tensor([[1.266, 0.0, 0.766, 0.0, 0.171, 0.189, 0.668, 0.0]], dtype=torch.bfloat16).repeat(1, 2081)[:, :16641].reshape(1, 9, 43, 43).transpose(0, 1).clone(memory_format=torch.contiguous_format)
-weight, bias = torch.ones(1), torch.zeros(1)
-running_mean, running_var = torch.zeros(1), torch.zeros(1)
-y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05, z=z)
-got, expected = running_var[0].item(), 0.03407600285463783
-print(f"running_var[0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 2.01e-07 else 1)  # what rounding explains
+x = torch.tensor([[4.258], [-3.959]], dtype=torch.float16).view(1, 2, 1, 1).repeat(8, 1, 49, 51)
+weight, bias = torch.ones(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
+running_mean, running_var = torch.zeros(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
+x = x.clone(memory_format=torch.channels_last)
+dy = z = None
+if "--workaround" in sys.argv:
+    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
+got, expected = running_var[1].item(), 0.0
+print(f"running_var[1]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 2.98e-08 else 1)  # the most that rounding can explain

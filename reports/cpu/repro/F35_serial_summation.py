@@ -1,18 +1,16 @@
-# torch.cpu.contiguous: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
+# Long sums lose digits, since they use one accumulator for each channel. This script exits 1 while the defect is there.
 import sys, numpy, torch
 from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
 x = torch.tensor(numpy.load(__file__.removesuffix(".py") + ".npz")["x"], dtype=torch.bfloat16)
-dy = torch.tensor([[3.0625], [6.2]], dtype=torch.bfloat16).view(1, 2, 1).repeat(65536, 1, 1)
 weight, bias = torch.ones(2), torch.zeros(2)
 running_mean, running_var = torch.zeros(2), torch.zeros(2)
-z = None
+x = x.clone(memory_format=torch.channels_last)
+dy = z = None
 if "--workaround" in sys.argv:
     x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
-x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-y.backward(dy)
-got, expected = weight.grad[0].item(), 0.0
-print(f"dweight[0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 4.31 else 1)  # what rounding explains
+got, expected = running_var[0].item(), 0.03505388910936614
+print(f"running_var[0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 2.06e-07 else 1)  # the most that rounding can explain

@@ -1,10 +1,9 @@
-# torch.cpu.channels_last: The variance leaves its format's range. Exits 1 while the fault is there.
+# The variance overflows or underflows. This script exits 1 while the defect is there.
 import sys, torch
 from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
 x = torch.tensor([[[[-0.007397, -0.02509]], [[-1.5e-06, -1.85e-05]]]], dtype=torch.float16)
-x = x.clone(memory_format=torch.channels_last)
 weight = bias = running_mean = running_var = None
 if "--workaround" in sys.argv:
     weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))
@@ -12,4 +11,4 @@ if "--workaround" in sys.argv:
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-12)
 got, expected = y[0, 1, 0, 0].item(), 0.9931404832090891
 print(f"y[0, 1, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.000252 else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 0.000252 else 1)  # the most that rounding can explain

@@ -1,4 +1,4 @@
-# torch.cpu.channels_last: It rounds the mean to 16 bits. Exits 1 while the fault is there.
+# It rounds the mean to 16 bits. This script exits 1 while the defect is there.
 import sys, torch
 from torch.nn.functional import batch_norm
 
@@ -12,4 +12,4 @@ if "--workaround" in sys.argv:
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 got, expected = y[0, 0, 0, 0].item(), 0.9999432735252655
 print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.00146 else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 0.00146 else 1)  # the most that rounding can explain

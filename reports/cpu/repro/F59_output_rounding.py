@@ -1,4 +1,4 @@
-# torch.cpu.add_relu: It rounds its result to 16 bits before z is added. Exits 1 while the fault is there.
+# It rounds its result to 16 bits before z is added. This script exits 1 while the defect is there.
 import sys, torch
 def batch_norm(*arguments, z):
     return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
@@ -14,4 +14,4 @@ if "--workaround" in sys.argv:
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05, z=z)
 got, expected = y[0, 0, 0, 5].item(), 1.260375102261182
 print(f"y[0, 0, 0, 5]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.000498 else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 0.000498 else 1)  # the most that rounding can explain

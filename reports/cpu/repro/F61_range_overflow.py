@@ -1,15 +1,16 @@
-# torch.cpu.contiguous: A sum or product of the backward pass overflows. Exits 1 while the fault is there.
-import sys, numpy, torch
+# The variance overflows or underflows. This script exits 1 while the defect is there.
+import sys, torch
 from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-x = torch.tensor(numpy.load(__file__.removesuffix(".py") + ".npz")["x"], dtype=torch.float16)
-dy = torch.tensor([[4.27], [3.096], [4.92], [4.56]], dtype=torch.float16).view(1, 4, 1, 1).repeat(3, 1, 256, 256)
-weight, bias = torch.ones(4, dtype=torch.float16), torch.zeros(4, dtype=torch.float16)
-running_mean, running_var = torch.zeros(4, dtype=torch.float16), torch.zeros(4, dtype=torch.float16)
-x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
-y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-y.backward(dy)
-got, expected = weight.grad[2].item(), 1.879826915766989e-08
-print(f"dweight[2]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 1.78e+03 else 1)  # what rounding explains
+x = torch.tensor([[[[-2.89e-05, -9.8e-05]], [[-1.5e-06, -1.85e-05]]]], dtype=torch.float16)
+weight, bias = torch.ones(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
+running_mean, running_var = torch.zeros(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
+x = x.permute(1, 0, 2, 3).clone(memory_format=torch.contiguous_format).permute(1, 0, 2, 3)
+if "--workaround" in sys.argv:
+    weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))
+    if weight is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-12)
+got, expected = y[0, 1, 0, 0].item(), 0.9931404832090891
+print(f"y[0, 1, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.000252 else 1)  # the most that rounding can explain

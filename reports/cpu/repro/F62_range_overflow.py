@@ -1,4 +1,4 @@
-# torch.cpu.channels_last: A sum or product of the backward pass overflows. Exits 1 while the fault is there.
+# A sum or product of the backward pass overflows. This script exits 1 while the defect is there.
 import sys, torch
 from torch.nn.functional import batch_norm
 
@@ -9,11 +9,12 @@ weight, bias = torch.ones(2, dtype=torch.float16), torch.zeros(2, dtype=torch.fl
 running_mean, running_var = torch.zeros(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
 x = x.clone(memory_format=torch.channels_last)
 dy = dy.clone(memory_format=torch.channels_last)
+z = None
 if "--workaround" in sys.argv:
-    x = x.contiguous()
+    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
 x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 y.backward(dy)
 got, expected = weight.grad[0].item(), -385260.27517885336
 print(f"dweight[0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 3.86e+03 or got == float("-inf") else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 3.86e+03 or got == float("-inf") else 1)  # the most that rounding can explain

@@ -1,4 +1,4 @@
-# torch.cpu.channels_last: The steps to dx are computed in the data's 16-bit format. Exits 1 while the fault is there.
+# It computes dx in 16-bit arithmetic. This script exits 1 while the defect is there.
 import sys, torch
 from torch.nn.functional import batch_norm
 
@@ -9,9 +9,12 @@ weight, bias = torch.ones(2, dtype=torch.float16), torch.zeros(2, dtype=torch.fl
 running_mean, running_var = torch.zeros(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
 x = x.permute(0, 2, 1).clone(memory_format=torch.contiguous_format).permute(0, 2, 1)
 dy = dy.permute(0, 2, 1).clone(memory_format=torch.contiguous_format).permute(0, 2, 1)
+z = None
+if "--workaround" in sys.argv:
+    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float32) for t in (x, dy, z, weight, bias, running_mean, running_var))
 x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 y.backward(dy)
 got, expected = x.grad[0, 0, 0].item(), -0.0006479767786887579
 print(f"dx[0, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.000149 else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 0.000149 else 1)  # the most that rounding can explain

@@ -1,4 +1,4 @@
-# torch.cpu.add_relu: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
+# Long sums lose digits, since they use one accumulator for each channel. This script exits 1 while the defect is there.
 import sys, torch
 def batch_norm(*arguments, z):
     return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
@@ -14,4 +14,4 @@ if "--workaround" in sys.argv:
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05, z=z)
 got, expected = running_var[2].item(), 0.01751156394720931
 print(f"running_var[2]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 1.24e-07 else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 1.24e-07 else 1)  # the most that rounding can explain
