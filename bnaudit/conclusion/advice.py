@@ -58,7 +58,7 @@ def meaning(comparison: PathComparison, entry: Entry) -> str:
 
 def _flaw(entry: Entry) -> str:
     assert entry.error
-    return "it has bugs" if entry.bugs else f"on real networks {off_by(entry.error)}"
+    return "bugs were found" if entry.bugs else f"on real networks {off_by(entry.error)}"
 
 
 def _scope(dtypes: Sequence[str], comparisons: Sequence[PathComparison]) -> str:

@@ -45,8 +45,8 @@ def test_a_path_with_a_bug_is_never_recommended_though_it_is_named_as_the_most_a
     wrong = measured("best", error(1e9, verdict="wrong"))
     run = with_defect(run_of(both("best"), both("next", 3e-3), [wrong]), wrong, kind="logic")
     assert said(run) == {
-        "Use": "next, in which no bug was found. best is the most accurate, but it has bugs.",
-        "Avoid": "best: it has bugs.",
+        "Use": "next, in which no bug was found. best is the most accurate, but bugs were found.",
+        "Avoid": "best: bugs were found.",
     }
 
 

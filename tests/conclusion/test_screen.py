@@ -85,7 +85,7 @@ Error on real networks' layers. 1× is that of rounding alone: 2.0e-4 in fp16.
   parameters in        fp32
   PyTorch contiguous   1.0×
 
-Avoid  PyTorch contiguous: it has bugs.
+Avoid  PyTorch contiguous: bugs were found.
 
 Hard inputs found 1 bug and 1 precision loss:
 1. Bug in PyTorch contiguous: the variance cancels

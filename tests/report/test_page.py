@@ -43,7 +43,7 @@ def test_the_page_has_the_verdict_and_a_picture_then_bugs_then_losses_then_evide
     parts = [e.attributes["id"] for e in page.walk() if e.tag in ("header", "section")]
     assert parts == ["verdict", "bugs", "losses", "evidence", "about"]
     assert [page[part].all("article")[0].attributes["id"] for part in ("bugs", "losses")] == ["R2", "R1"]
-    assert "a is the most accurate, but it has bugs" in page["verdict"].text
+    assert "a is the most accurate, but bugs were found" in page["verdict"].text
     assert page["comparison"].rows[2:] == [
         ["a", "1.0×", "", "about as accurate as fp16 allows; it has defect 2, below", "100%"],
         ["b", "15×", "", "y is off by 3.0e-3", "100%"],

@@ -1,4 +1,4 @@
-# onnxruntime.optimized: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
+# Long sums lose digits, since they use one accumulator for each channel. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -12,76 +12,62 @@ Prepared = tuple  # what computes the outputs, its name, and the threads that it
 RUNNING_STATISTICS = ('running_mean', 'running_var')
 
 
-def onnx_model(call: SimpleNamespace, after_conv: bool) -> Any:
-    from onnx import helper, numpy_helper
+def import_paddle() -> Any:
+    import warnings
 
-    def declare(name: str, like: Any) -> Any:
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), like.shape)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No ccache")
+        import paddle
 
-    ones = np.ones_like(call.running_mean)
-    weight, bias = (ones, 0 * ones) if call.weight is None else (call.weight, call.bias)  # ONNX requires both
-    constants = {"weight": weight, "bias": bias, "mean": call.running_mean, "var": call.running_var}
-    outputs = {"y": call.x} | ({"running_mean": ones, "running_var": ones} if call.training else {})
-    attributes = {
-        "epsilon": float(call.eps),
-        "momentum": 1.0 - call.momentum,
-        "training_mode": int(call.training),
-    }
-    operator, opset, own = {
-        "batch_norm": ("BatchNormalization", 15, attributes),
-        "layer_norm": ("LayerNormalization", 17, {}),
-        "rms_norm": ("RMSNormalization", 23, {}),
-        "group_norm": ("GroupNormalization", 21, {"num_groups": call.groups}),
-        "instance_norm": ("InstanceNormalization", 15, {}),
-    }[call.op]
-    if call.op != "batch_norm":
-        constants = {"weight": weight} | ({} if call.op == "rms_norm" else {"bias": bias})
-        outputs, attributes = {"y": call.x}, {"epsilon": float(call.eps), **own}
-    inputs = ["convolved" if after_conv else "x", *constants]
-    nodes = [helper.make_node(operator, inputs, list(outputs), **attributes)]
-    if after_conv:  # each channel times 1 is exact, so any error comes from folding the batch norm into it
-        constants["identity"] = np.ones((ones.size, *[1] * (call.x.ndim - 1)), call.dtype)
-        nodes.insert(0, helper.make_node("Conv", ["x", "identity"], ["convolved"], group=ones.size))
-    graph = helper.make_graph(
-        nodes,
-        call.op,
-        [declare("x", call.x)],
-        [declare(name, like) for name, like in outputs.items() if name == "y" or not call.only_y],
-        [numpy_helper.from_array(value, name) for name, value in constants.items()],
-    )
-    # onnx's own default IR version is often newer than ONNX Runtime reads.
-    return helper.make_model(
-        graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8 if opset < 21 else 10
-    )
+    paddle.disable_signal_handler()  # or it reports every SIGTERM as a crash of its own
+    return paddle
 
 
-def prepare_onnxruntime(call: SimpleNamespace, optimized: bool, after_conv: bool = False) -> Prepared:
-    import tempfile
+def paddle_tensors(paddle: Any, call: SimpleNamespace, gpu: bool) -> dict[str, Any]:
+    tensors = {}
+    for name in ("x", "weight", "bias", "running_mean", "running_var", "dy", "z"):
+        if (array := getattr(call, name)) is not None:
+            # Shared memory shows a kernel's writes to an input. But Paddle's sums depend on alignment, so it
+            # must be aligned as Paddle's own is.
+            shared = not gpu and array.ctypes.data % 64 == 0
+            place = paddle.CUDAPlace(0) if gpu else paddle.CPUPlace()
+            tensors[name] = paddle.Tensor(value=array, place=place, zero_copy=shared)
+            tensors[name].stop_gradient = call.dy is None or name in ("running_mean", "running_var", "dy")
+    return tensors
 
-    import onnx
-    import onnxruntime
 
-    if after_conv and (call.training or call.x.ndim == 2):
-        raise NotImplementedError("a batch norm is folded into a convolution only in eval mode, from rank 3")
-    if call.dtype == "float64" != call.parameter_dtype:
-        raise NotImplementedError("ONNX Runtime has no kernel for float64 data with float32 parameters")
-    onnxruntime.disable_telemetry_events()
-    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
-    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimized else levels.ORT_DISABLE_ALL
-    options.intra_op_num_threads = call.threads
-    options.log_severity_level = 3  # it warns that the graph saved below suits only this CPU
-    with tempfile.TemporaryDirectory() as folder:
-        options.optimized_model_filepath = f"{folder}/ran.onnx"
-        model = onnx_model(call, after_conv).SerializeToString()
-        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        ran = onnx.load(options.optimized_model_filepath).graph.node
-    names = [output.name for output in session.get_outputs()]
-    implementation = f"ONNX Runtime CPU: {', '.join(dict.fromkeys(node.op_type for node in ran))}"
-    return (
-        lambda: dict(zip(names, session.run(names, {"x": call.x}), strict=True)),
-        implementation,
-        call.threads,
-    )
+def with_gradients(paddle: Any, outputs: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
+    if "dy" not in tensors:
+        return outputs
+    names = [name for name in ("x", "weight", "bias", "z") if name in tensors]
+    gradients = paddle.grad(outputs["y"], [tensors[name] for name in names], tensors["dy"])
+    return outputs | {f"d{name}": gradient for name, gradient in zip(names, gradients, strict=True)}
+
+
+def prepare_paddle(call: SimpleNamespace, data_format: str) -> Prepared:
+    paddle = import_paddle()
+    if call.dtype != call.parameter_dtype:
+        raise NotImplementedError("Paddle's CPU kernel wants its parameters in the data's dtype")
+    paddle.set_device("cpu")
+    paddle.base.core.set_num_threads(call.threads)
+    tensors = paddle_tensors(paddle, call, gpu=False)
+    running = {name: tensors[name] for name in ("running_mean", "running_var")}
+
+    def compute() -> dict[str, Any]:
+        y = paddle.nn.functional.batch_norm(
+            tensors["x"],
+            running["running_mean"],
+            running["running_var"],
+            tensors.get("weight"),
+            tensors.get("bias"),
+            training=call.training,
+            momentum=1.0 - call.momentum,
+            epsilon=call.eps,
+            data_format=data_format,
+        )
+        return with_gradients(paddle, {"y": y, **running}, tensors)
+
+    return compute, f"paddle.nn.functional.batch_norm, {data_format}", call.threads
 
 
 def call_library(
@@ -117,7 +103,7 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_onnxruntime, optimized=True, after_conv=False), call, channel_axis=1)[0]
+    return call_library(partial(prepare_paddle, data_format='NCHW'), call, channel_axis=1)[0]
 
 THREADS, ONLY_Y = 1, False
 x = numpy.tile(numpy.float64([[446387.25]]), 1024)[:, :1024].reshape(1, 1024).swapaxes(0, 1).copy()
@@ -131,4 +117,4 @@ if "--workaround" in sys.argv:
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
 got, expected = outputs["y"][0, 0].item(), 31.98437101963153
 print(f"y[0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.121 else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 0.121 else 1)  # the most that rounding can explain

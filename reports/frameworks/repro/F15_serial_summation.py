@@ -1,4 +1,4 @@
-# onnxruntime.unoptimized: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
+# Long sums lose digits, since they use one accumulator for each channel. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -117,7 +117,7 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_onnxruntime, optimized=False, after_conv=False), call, channel_axis=1)[0]
+    return call_library(partial(prepare_onnxruntime, optimized=True, after_conv=False), call, channel_axis=1)[0]
 
 THREADS, ONLY_Y = 1, False
 x = numpy.tile(numpy.float64([[446387.25]]), 1024)[:, :1024].reshape(1, 1024).swapaxes(0, 1).copy()
@@ -131,4 +131,4 @@ if "--workaround" in sys.argv:
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
 got, expected = outputs["y"][0, 0].item(), 31.98437101963153
 print(f"y[0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.121 else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 0.121 else 1)  # the most that rounding can explain

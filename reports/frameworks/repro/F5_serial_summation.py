@@ -1,4 +1,4 @@
-# torch.cpu.contiguous: Long sums run through one accumulator when channels are innermost. Exits 1 while the fault is there.
+# Long sums lose digits, since they use one accumulator for each channel. This script exits 1 while the defect is there.
 import sys, torch
 from torch.nn.functional import batch_norm
 
@@ -13,4 +13,4 @@ if "--workaround" in sys.argv:
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 got, expected = y[0, 0].item(), 31.98437101963153
 print(f"y[0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.121 else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 0.121 else 1)  # the most that rounding can explain

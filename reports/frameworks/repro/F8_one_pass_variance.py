@@ -1,4 +1,4 @@
-# flax.fast_variance: Cancellation: the variance is a difference of large sums. Exits 1 while the fault is there.
+# The variance is computed in one pass, like E[x²] − E[x]², which cancels. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -116,4 +116,4 @@ if "--workaround" in sys.argv:
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
 got, expected = outputs["y"][1, 0, 0, 0].item(), -0.999937631210201
 print(f"y[1, 0, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.0044 else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 0.0044 else 1)  # the most that rounding can explain

@@ -1,4 +1,4 @@
-# paddle.nchw: An unexplained error in the normalisation. Exits 1 while the fault is there.
+# One value per channel gives a wrong answer. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -106,14 +106,12 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     return call_library(partial(prepare_paddle, data_format='NCHW'), call, channel_axis=1)[0]
 
 THREADS, ONLY_Y = 1, False
-x = numpy.tile(numpy.float64([[1.9156873226165771], [-1.7813172340393066], [2.1484827995300293]]), 4096)[:, :4096].reshape(3, 1024, 2, 2).swapaxes(0, 1).copy()
-weight, bias = numpy.ones(3), numpy.zeros(3)
-running_mean, running_var = numpy.zeros(3), numpy.zeros(3)
+x = numpy.float64([[[[-0.2366773784160614]]]])
+weight, bias = numpy.ones(1), numpy.zeros(1)
+running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
 dy = z = None
 dtype, parameter_dtype = 'float32', 'float32'
-if "--workaround" in sys.argv:
-    dtype = parameter_dtype = "float64"
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][0, 1, 0, 0].item(), 0.0
-print(f"y[0, 1, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.00215 else 1)  # what rounding explains
+got, expected = outputs["y"][0, 0, 0, 0].item(), 0.0
+print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.000286 else 1)  # the most that rounding can explain

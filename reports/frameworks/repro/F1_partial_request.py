@@ -1,4 +1,4 @@
-# onnxruntime.optimized: The result is wrong when only some outputs or gradients are wanted. Exits 1 while the fault is there.
+# The result is wrong when only some outputs or gradients are wanted. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -127,4 +127,4 @@ dtype, parameter_dtype = 'float32', 'float32'
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
 got, expected = outputs["y"][0, 0, 0, 0].item(), 0.9999376310607947
 print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 1.15e-05 else 1)  # what rounding explains
+sys.exit(0 if abs(got - expected) <= 1.15e-05 else 1)  # the most that rounding can explain

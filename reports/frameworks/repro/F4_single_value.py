@@ -1,13 +1,4 @@
-# Batch norm, paddle.nchw: An unexplained error in the normalisation
-
-## Conditions
-
-Of the inputs tried, it happens only in training, when N ≥ 128 and H·W ≤ 8. Seen in 13 failing cases of paddle.nchw fp32.
-
-## To reproduce
-
-```python
-# paddle.nchw: An unexplained error in the normalisation. Exits 1 while the fault is there.
+# One value per channel gives a wrong answer. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -112,46 +103,15 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_paddle, data_format='NCHW'), call, channel_axis=1)[0]
+    return call_library(partial(prepare_paddle, data_format='NHWC'), call, channel_axis=-1)[0]
 
 THREADS, ONLY_Y = 1, False
-x = numpy.tile(numpy.float64([[1.9156873226165771], [-1.7813172340393066], [2.1484827995300293]]), 4096)[:, :4096].reshape(3, 1024, 2, 2).swapaxes(0, 1).copy()
-weight, bias = numpy.ones(3), numpy.zeros(3)
-running_mean, running_var = numpy.zeros(3), numpy.zeros(3)
+x = numpy.float64([[[[-0.2366773784160614]]]])
+weight, bias = numpy.ones(1), numpy.zeros(1)
+running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
 dy = z = None
 dtype, parameter_dtype = 'float32', 'float32'
-if "--workaround" in sys.argv:
-    dtype = parameter_dtype = "float64"
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][0, 1, 0, 0].item(), 0.0
-print(f"y[0, 1, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.00215 else 1)  # what rounding explains
-```
-
-## Got and expected
-
-```
-y[0, 1, 0, 0]: got 0.0067138671875, expected 0.0
-```
-
-## Cause
-
-A precision trade-off, which starts in the normalisation. y is off by 100 times what rounding explains. It is wrong in every channel looked at, as though each channel had another scale or shift. Ruled out: 1,122 faulty formulas, a faulty merge, overflow and underflow, cancellation, rounding in long sums and sums in 16 bits.
-
-Suggested fix: Start from the script, in the code for this stage that runs under these conditions.
-
-## Way round
-
-Widen x and the parameters to fp64, and round the results back. It mends the 2 failing inputs tried; the error goes from 100% to 0, in 1.2 times the time. The script applies it when run with `--workaround`.
-
-## Versions
-
-- cpu: AMD EPYC
-- instructions: AVX512
-- cores: 2
-- system: Linux x86\_64
-- python: 3.11.7
-- torch: 2.13.0+cpu
-- numpy: 2.4.6
-- bnaudit: 0.1.0
-- paddle: 3.3.1
+got, expected = outputs["y"][0, 0, 0, 0].item(), 0.0
+print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.000286 else 1)  # the most that rounding can explain

@@ -1,4 +1,4 @@
-# onnxruntime.optimized: An unexplained error in the normalisation. Exits 1 while the fault is there.
+# Long sums lose digits, since they use only a few accumulators. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -119,13 +119,15 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
     return call_library(partial(prepare_onnxruntime, optimized=True, after_conv=False), call, channel_axis=1)[0]
 
-THREADS, ONLY_Y = 1, True
-x = numpy.float64([[[[-0.2366773784160614, -0.8029303550720215, 1.4929026365280151, -0.23773476481437683], [-0.5120024085044861, 1.1641212701797485, 0.9339570999145508, 0.15213441848754883]]]])
-weight, bias = numpy.ones(1), numpy.zeros(1)
-running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
+THREADS, ONLY_Y = 1, False
+x = numpy.tile(numpy.float64([[14.090495109558105], [-15.482961654663086]]), 6464)[:, :6464].reshape(2, 1, 64, 101).swapaxes(0, 1).copy()
+weight, bias = numpy.ones(2), numpy.zeros(2)
+running_mean, running_var = numpy.zeros(2), numpy.zeros(2)
 dy = z = None
 dtype, parameter_dtype = 'float32', 'float32'
+if "--workaround" in sys.argv:
+    dtype = parameter_dtype = "float64"
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][0, 0, 1, 3].item(), -0.11623022151005281
-print(f"y[0, 0, 1, 3]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 2.59e-06 else 1)  # what rounding explains
+got, expected = outputs["y"][0, 1, 0, 0].item(), 0.0
+print(f"y[0, 1, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.0187 else 1)  # the most that rounding can explain

@@ -1,13 +1,4 @@
-# Batch norm, onnxruntime.optimized: The result is wrong when only some outputs or gradients are wanted
-
-## Conditions
-
-Of the inputs tried, it happens only in training, when there is no weight, autograd is off and C ≤ 8. Seen in 2 failing cases of onnxruntime.optimized fp32.
-
-## To reproduce
-
-```python
-# onnxruntime.optimized: The result is wrong when only some outputs or gradients are wanted. Exits 1 while the fault is there.
+# y is off, and the cause is not known. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -129,41 +120,12 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     return call_library(partial(prepare_onnxruntime, optimized=True, after_conv=False), call, channel_axis=1)[0]
 
 THREADS, ONLY_Y = 1, True
-x = numpy.float64([[[[-0.2366773784160614, -0.8029303550720215]]]])
+x = numpy.float64([[[[-0.2366773784160614, -0.8029303550720215, 1.4929026365280151, -0.23773476481437683], [-0.5120024085044861, 1.1641212701797485, 0.9339570999145508, 0.15213441848754883]]]])
+weight, bias = numpy.ones(1), numpy.zeros(1)
 running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
-weight = bias = dy = z = None
+dy = z = None
 dtype, parameter_dtype = 'float32', 'float32'
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][0, 0, 0, 0].item(), 0.9999376310607947
-print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 1.15e-05 else 1)  # what rounding explains
-```
-
-## Got and expected
-
-```
-y[0, 0, 0, 0]: got 0.9611713886260986, expected 0.9999376310607947
-```
-
-## Cause
-
-A logic bug, which starts in the normalisation. Here and on a fresh input y is far off; with autograd on, it comes out right.
-
-Suggested fix: Compute all that the wanted outputs depend on: dx needs both sums even with frozen parameters, and training updates the running statistics under no\_grad too.
-
-## Way round
-
-None found.
-
-## Versions
-
-- cpu: AMD EPYC
-- instructions: AVX512
-- cores: 2
-- system: Linux x86\_64
-- python: 3.11.7
-- torch: 2.13.0+cpu
-- numpy: 2.4.6
-- bnaudit: 0.1.0
-- onnx: 1.24.0
-- onnxruntime: 1.32.0
+got, expected = outputs["y"][0, 0, 1, 3].item(), -0.11623022151005281
+print(f"y[0, 0, 1, 3]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 2.59e-06 else 1)  # the most that rounding can explain

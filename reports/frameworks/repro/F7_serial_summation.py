@@ -1,13 +1,4 @@
-# Batch norm, paddle.nhwc: One value per channel gives a wrong answer
-
-## Conditions
-
-Of the inputs tried, it happens only when n = 1. Seen in 2 failing cases of paddle.nhwc fp32.
-
-## To reproduce
-
-```python
-# paddle.nhwc: One value per channel gives a wrong answer. Exits 1 while the fault is there.
+# Long sums lose digits, since they use only a few accumulators. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -112,44 +103,17 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_paddle, data_format='NHWC'), call, channel_axis=-1)[0]
+    return call_library(partial(prepare_paddle, data_format='NCHW'), call, channel_axis=1)[0]
 
 THREADS, ONLY_Y = 1, False
-x = numpy.float64([[[[-0.2366773784160614]]]])
-weight, bias = numpy.ones(1), numpy.zeros(1)
-running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
+x = numpy.tile(numpy.float64([[27.35213851928711], [-30.055160522460938]]), 9797)[:, :9797].reshape(2, 1, 97, 101).swapaxes(0, 1).copy()
+weight, bias = numpy.ones(2), numpy.zeros(2)
+running_mean, running_var = numpy.zeros(2), numpy.zeros(2)
 dy = z = None
 dtype, parameter_dtype = 'float32', 'float32'
+if "--workaround" in sys.argv:
+    dtype = parameter_dtype = "float64"
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][0, 0, 0, 0].item(), 0.0
-print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.000286 else 1)  # what rounding explains
-```
-
-## Got and expected
-
-```
-y[0, 0, 0, 0]: got -0.2366773784160614, expected 0.0
-```
-
-## Cause
-
-A logic bug, which starts in the statistics. With n = 1, y is off by 27,000 times what rounding explains; with n = 12 it is right.
-
-Suggested fix: With n = 1 in training, return the bias or raise an error.
-
-## Way round
-
-None found.
-
-## Versions
-
-- cpu: AMD EPYC
-- instructions: AVX512
-- cores: 2
-- system: Linux x86\_64
-- python: 3.11.7
-- torch: 2.13.0+cpu
-- numpy: 2.4.6
-- bnaudit: 0.1.0
-- paddle: 3.3.1
+got, expected = outputs["y"][0, 1, 0, 0].item(), 0.0
+print(f"y[0, 1, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.0363 else 1)  # the most that rounding can explain
