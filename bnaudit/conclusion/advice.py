@@ -52,7 +52,7 @@ def meaning(comparison: PathComparison, entry: Entry) -> str:
     if entry.size <= ROUNDINGS_ALLOWED * (comparison.rounding or 0):
         words = f"about as accurate as {comparison.dtype} allows"
     numbers = joined([number_of(name) for name in entry.bugs])
-    defects = numbers and f"it has defect{'s' if entry.bugs[1:] else ''} {numbers}, below"
+    defects = numbers and f"it also has defect{'s' if entry.bugs[1:] else ''} {numbers}, below"
     return "; ".join(filter(None, (words, defects, caveat(comparison, entry))))
 
 
@@ -91,7 +91,9 @@ def _most_accurate(comparison: PathComparison) -> tuple[str, str]:
 
 def _of_others(comparison: PathComparison, wanted: str) -> Iterator[_Said]:
     chosen = comparison.recommended
-    entries = [e for e in comparison.rivals if e is not chosen and standing(comparison, e) == wanted]
+    params = {entry.target.params for entry in comparison.rivals}
+    pool = (e for e in comparison.entries if e.target.params in params and e.error)
+    entries = [e for e in pool if e is not chosen and standing(comparison, e) == wanted]
     for entry in entries:
         words = "about as accurate on real networks, with no bug found"
         if chosen and (entry.failing_share or 0) > SAME * (chosen.failing_share or 0):
@@ -131,7 +133,9 @@ def _on_casting(comparisons: Sequence[PathComparison], op: str) -> Iterator[Line
     if cast.size <= SAME * kept.size and not cast.bugs:
         yield Line("Parameters", f"may be cast to 16 bits: {kept.title} is as accurate with them.")
         return
-    cost = f"the error is {'up to ' if pairs[1:] else ''}{times(cast.size / kept.size)} as large"
+    cost = (
+        f"the error of {kept.title} is {'up to ' if pairs[1:] else ''}{times(cast.size / kept.size)} as large"
+    )
     dtype = "dtype" if pairs[1:] else f'"{cast.target.dtype}"'
     how = f", as bnaudit.keep_batchnorm_fp32(model, {dtype}) leaves them" if op == BATCH_NORM else ""
     why = _flaw(cast) if cast.bugs or is_broken(cast) else cost

@@ -42,6 +42,7 @@ class PathComparison:
     rounding: float | None  # the relative error of the exact y, once it is rounded to the dtype
     layers: int  # that the ranked paths ran
     entries: tuple[Entry, ...]
+    shared_cases: int  # the hard inputs that the ranked paths all ran
 
     @property
     def rivals(self) -> list[Entry]:
@@ -135,7 +136,7 @@ def _compared(run: RunData, dtype: str) -> PathComparison | None:
         for entry, own in rows.items()
     )
     rounding = rounding_of([m for own in ranked.values() for m in _layers(own)])
-    return PathComparison(dtype, rounding, len(model.layers), tuple(entries))
+    return PathComparison(dtype, rounding, len(model.layers), tuple(entries), len(hard[model]))
 
 
 def compare_paths(run: RunData) -> tuple[PathComparison, ...]:

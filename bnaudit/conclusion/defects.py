@@ -116,7 +116,8 @@ def _possible_source(run: RunData, root: RootCause, finding: Finding) -> str:
     reaching = [each for each in others if finding.output in STAGES[each.stage]]
     sources = [each for each in reaching if each.applies_to(finding.smallest)]
     if root.cause == "unknown":
-        sources += (r for r in reaching if r.conditions[finding.path].of_flags().hold_for(finding.smallest))
+        alike = (each for each in reaching if each.kind == root.kind)
+        sources += (r for r in alike if r.conditions[finding.path].of_flags().hold_for(finding.smallest))
     return sources[0].id if sources else ""
 
 

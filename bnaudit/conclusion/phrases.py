@@ -90,13 +90,26 @@ def _worst(defect: Defect) -> str:
         return fault
     share, output = defect.largest
     size = f"{output} is off by {percentage(share)} of its usual size"
-    return f"{fault}; where finite, {size}" if fault else size + in_proportion(share)
+    got, exact, note = defect.example.got, defect.example.exact, ""
+    if got is not None and exact is not None and share < 1 and abs(got - exact) > abs(exact):
+        note = " (the example looks worse because its right answer is near 0)"
+    return (f"{fault}; where finite, {size}" if fault else size + in_proportion(share)) + note
 
 
 def _networks(names: Sequence[str]) -> str:
     titles = [NETWORKS[name].title if name in NETWORKS else "your model" for name in names]
-    others = [f"{len(titles) - 1} other real networks"] if titles[2:] else titles[1:]
+    others = [f"{len(titles) - 1} other workloads"] if titles[2:] else titles[1:]
     return f"layers sized as in {joined([titles[0], *others])}"
+
+
+def _place_of_worst_impact(defect: Defect) -> str:
+    """Empty if the defect is in only one path and dtype."""
+    if len({(target.path, target.dtype) for target in defect.targets}) < 2 or not defect.reach:
+        return ""
+    reaching = [own for own in defect.occurrences if own.reach and own.reach.workloads]
+    worst = next(own for own in reaching if own.reach and own.reach.error == defect.reach.error)
+    path = f"{worst.paths[0]}, " if defect.paths[1:] else ""
+    return f"in {path}{worst.targets[0].describe_kind()}, "
 
 
 def impact(defect: Defect) -> str:
@@ -108,9 +121,10 @@ def impact(defect: Defect) -> str:
         size = "is NaN or missing"
         if reach.error is not None:
             size = f"has a relative error of {percentage(reach.error)}{in_proportion(reach.error or 1)}"
-        return f"it shows on {_networks(ordered)}{reach.output and f': {reach.output} {size}'}"
+        figure = reach.output and f": {_place_of_worst_impact(defect)}{reach.output} {size}"
+        return f"it shows on {_networks(ordered)}{figure}"
     if reach.hidden_in:
-        return f"it may show on {_networks(reach.hidden_in)}, once their other defects are fixed"
+        return f"it may show on {_networks(reach.hidden_in)}, where another defect would hide it"
     return f"it did not show on a few {_networks(tried)}"
 
 

@@ -58,10 +58,10 @@ LAYOUT_FLAGS = {
     "dy_channels_last": Flag("dy is channels-last"),
     "dy_dense": Flag("", "dy is neither contiguous nor channels-last"),
     "one_dense_layout": Flag(
-        "x and dy are both contiguous or both channels-last",
-        "x and dy are not both contiguous or both channels-last",
+        "x and dy share a layout (contiguous or channels-last)",
+        "x and dy do not share a layout (contiguous or channels-last)",
     ),
-    "one_memory_format": Flag("", "x and dy are not both contiguous or both 4D or 5D channels-last"),
+    "one_memory_format": Flag("", "x and dy do not share a torch.memory_format"),
     "same_strides": Flag("x and dy have the same strides", "x and dy have different strides"),
 }
 # Of two that tell the same cases apart, the earlier is chosen.
@@ -98,7 +98,7 @@ FLAGS = {
     "frozen_bias": Flag("the bias needs no gradient"),
     "fixed_weight": Flag("the weight is absent or needs no gradient"),
     "fixed_parameter": Flag("the weight or the bias is absent or needs no gradient"),
-    "no_autograd": Flag("autograd is off"),
+    "no_autograd": Flag("no gradients are requested"),
     "outlier_first": Flag("a {unit} starts with an outlier"),
     "usual_eps": Flag("", "eps is not 1e-5"),
     "usual_momentum": Flag("", "momentum is not 0.1"),

@@ -78,7 +78,8 @@ def _in_words(clauses: list[Clause], op: Op) -> list[str]:
         if key in words:
             words[key] += f" and {clause[0].predicate}"
         else:
-            words[key] = " or ".join(condition.describe(op) for condition in clause)
+            start = "either " if clause[1:] and clauses[1:] else ""
+            words[key] = start + " or ".join(condition.describe(op) for condition in clause)
     return list(words.values())
 
 

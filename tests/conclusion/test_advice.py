@@ -50,6 +50,12 @@ def test_a_path_with_a_bug_is_never_recommended_though_it_is_named_as_the_most_a
     }
 
 
+def test_a_path_with_a_bug_is_to_be_avoided_even_if_it_is_not_ranked():
+    wrong = measured("partial", error(1e9, verdict="wrong"))
+    run = with_defect(run_of(both("a"), both("b"), both("partial")[:1], [wrong]), wrong, kind="logic")
+    assert said(run)["Avoid"] == "partial: bugs were found."
+
+
 def test_a_kernel_that_fails_is_not_recommended_even_for_a_precision_loss():
     lossy = measured("kernel.mine", 1e3)
     run = with_defect(run_of(both("kernel.mine"), both("other", 3e-3), [lossy]), lossy, kind="precision")
@@ -102,7 +108,7 @@ def test_a_path_that_did_other_work_is_not_ranked():
 @pytest.mark.parametrize(
     ("cast", "expected"),
     [
-        ((1e-3, 1.4e-3), "With 16-bit ones, the error is 7 times as large."),
+        ((1e-3, 1.4e-3), "With 16-bit ones, the error of a is 7 times as large."),
         ((2e-4, NAN), "With 16-bit ones, on real networks y has NaN or inf"),
         ((1e-4,), "may be cast to 16 bits"),
     ],

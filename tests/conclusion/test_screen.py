@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from report.made_up import NAN, error, graded_run, measured, on_workload, run_of, with_defect
 
+from bnaudit.conclusion.phrases import impact
 from bnaudit.conclusion.record import Conclusion
 from bnaudit.conclusion.screen import screen
 from bnaudit.conclusion.summary import summary_of
@@ -154,6 +155,14 @@ def test_a_side_effect_may_lie_past_a_threshold_but_not_in_another_mode(when, so
     run = with_defect(run, case, cause="unknown", reach=Reach(("cnn",), "y", 2e-4))
     known, unknown = Conclusion.of(run).defects
     assert (unknown.may_follow_from, known.reach) == (source, None if source else Reach())
+
+
+def test_the_impact_of_a_defect_in_several_paths_says_where_its_figure_is_from():
+    a, b = (on_workload(path, "cnn", error(1e3)) for path in "ab")
+    run = with_defect(graded_run([a, b]), a, b, reach=Reach(("cnn",), "y", 0.01))
+    assert impact(Conclusion.of(run).defects[0]).endswith(
+        "in a, fp16 with fp32 parameters, y has a relative error of 1.0%"
+    )
 
 
 def test_a_quantity_is_named_once():

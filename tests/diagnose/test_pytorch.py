@@ -1,7 +1,12 @@
 import numpy as np
 import pytest
 from diagnose import faults
-from diagnose.known_faults import KNOWN, accumulator_overflow, strided_running_statistics
+from diagnose.known_faults import (
+    KNOWN,
+    accumulator_overflow,
+    layout_hidden_by_a_size_one_axis,
+    strided_running_statistics,
+)
 
 import bnaudit
 from bnaudit.inputs import memory
@@ -28,6 +33,18 @@ def test_a_quick_sweep_explains_what_a_direct_calculation_shows(is_there, tmp_pa
         whens = [root.when for root in run.root_causes if root.cause == cause]
         assert sum("running statistics are not contiguous" in when for when in whens) == 1
         assert sum("axis of size 1" in when and "running" not in when for when in whens) == 1
+
+
+@pytest.mark.slow
+def test_a_workaround_is_not_withheld_for_leaving_another_defect():
+    """With cast parameters the mean is rounded, whatever the strides."""
+    if not layout_hidden_by_a_size_one_axis():
+        pytest.skip("this torch does not have the fault")
+    run = bnaudit.sweep(
+        path="torch.cpu.strided", dtype="fp16", preset="quick", workload="none", range="typical"
+    )
+    (root,) = (root for root in run.root_causes if root.cause == "stride_handling")
+    assert ".contiguous() on x" in root.workaround
 
 
 def test_the_scripts_of_the_three_operators_run(tmp_path, run_script):

@@ -45,7 +45,7 @@ def test_the_page_has_the_verdict_and_a_picture_then_bugs_then_losses_then_evide
     assert [page[part].all("article")[0].attributes["id"] for part in ("bugs", "losses")] == ["R2", "R1"]
     assert "a is the most accurate, but bugs were found" in page["verdict"].text
     assert page["comparison"].rows[2:] == [
-        ["a", "1.0×", "", "about as accurate as fp16 allows; it has defect 2, below", "100%"],
+        ["a", "1.0×", "", "about as accurate as fp16 allows; it also has defect 2, below", "100%"],
         ["b", "15×", "", "y is off by 3.0e-3", "100%"],
     ]
     short, long = (
@@ -141,7 +141,7 @@ def test_every_reference_leads_somewhere_in_the_file(page):
 def test_the_spot_check(page):
     assert "not checked against mpmath" in page["about"].text
     checked = run_of([measured()], spot_check=SpotCheck(2, 1500, 3e-9))
-    assert "3.0e-09 of the tolerance on 1,500 values" in page_of(checked)["about"].text
+    assert "confirmed with mpmath on 1,500 values" in page_of(checked)["about"].text
 
 
 def test_users_text_stays_text():

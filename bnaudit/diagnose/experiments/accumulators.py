@@ -208,8 +208,9 @@ def _by_length(lab: Lab, symptom: Symptom) -> Outcome:
     mechanism, title = "", ""
     if _has_two_summations(lab, own, gap):
         mechanism = "innermost" if is_innermost else "outer"
-        how = "one accumulator for each channel" if is_innermost else "only a few accumulators"
-        title = f"Long sums lose digits, since they use {how}"
+        title = (
+            "Long sums lose digits, since they use one accumulator for each channel" if is_innermost else ""
+        )
     scope = ((Condition("channels_innermost", "=", int(is_innermost)),),) if mechanism else ()
     stage = "backward_sums" if loss.output in BACKWARD else "statistics"
     if not lab.op.spans_batch:  # the sums across rows are other code than those along them

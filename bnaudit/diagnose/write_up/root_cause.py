@@ -225,12 +225,15 @@ class WriteUp:
         return shown
 
     def _failures(self, shown: Sequence[_Shown]) -> list[Failure]:
-        """Each finding's example, and inputs of every size on which no other defect could get in the way."""
+        """The findings' examples, and inputs of every size, that have no defect which the first one lacks.
+
+        Another defect would be left after a change that removes this one.
+        """
+        allowed = self._others(shown[0].defect, shown[0].example)
+        examples = [o.example for o in shown if o.proof and self._others(o.defect, o.example) <= allowed]
         every = [(own.defect, s) for own in shown for s in own.symptoms if s.recipe.elements <= 16 * CHEAP]
-        step = len(every) // (8 * _WORKAROUNDS_TRIED_ON) + 1
-        alone = [s for defect, s in every[::step] if not self._others(defect, s)] or [
-            s for _, s in every[::step]
-        ]
+        sample = every[:: len(every) // (8 * _WORKAROUNDS_TRIED_ON) + 1]
+        alone = [s for defect, s in sample if self._others(defect, s) <= allowed] or [s for _, s in sample]
         alone = sorted(
             {s.measurement.path + repr(s.recipe): s for s in alone}.values(), key=lambda s: s.recipe.elements
         )
@@ -239,7 +242,7 @@ class WriteUp:
             for i in range(_WORKAROUNDS_TRIED_ON)
             if alone
         )
-        return [(self._lab(s), s) for s in (*(own.example for own in shown if own.proof), *picked)]
+        return [(self._lab(s), s) for s in (*examples, *picked)]
 
     def _example(self, shown: _Shown, change: str, is_torchs: bool) -> Example:
         small, symptoms, lab, proof = shown.example, shown.symptoms, self._lab(shown.example), shown.proof
@@ -294,7 +297,7 @@ class WriteUp:
                 own.example.is_visible,
                 -LAYOUTS.index(own.example.recipe.layout),  # so that a script has no strides for no reason
                 own.example.is_wrong,
-                not self._others(own.defect, own.example),
+                -len(self._others(own.defect, own.example)),
                 _clarity(own.example),
             )
 

@@ -135,7 +135,7 @@ PATHS = (
         run_dispatched,
         "PyTorch's CPU kernel on sliced, transposed or mixed-layout tensors",
         layouts=("strided",),
-        title="PyTorch other strides",
+        title="PyTorch with unusual strides",
         script=SCRIPT,
         ordinary_script=ORDINARY_SCRIPT,
         in_other_op=in_other_op,
