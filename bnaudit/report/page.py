@@ -28,7 +28,7 @@ _FILTERS = (
     prose, math.log10,
     wording.number, wording.compact, wording.percent, wording.capped, wording.relative, wording.digits,
     wording.duration, wording.moment, wording.counted,
-    wording.gist, wording.abridged, wording.dimensions, palette.heat,
+    wording.gist, wording.abridged, wording.dimensions,
 )  # fmt: skip
 
 

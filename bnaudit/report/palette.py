@@ -1,9 +1,5 @@
 """The colours of pages and plots, for a light and for a dark background. Each is a CSS variable."""
 
-from bisect import bisect_left
-
-from bnaudit.results import LIMIT
-
 # Light values are unique, since a plot's colours are traced back to their names by value.
 COLOURS = {
     "paper": ("#ffffff", "#14171c"),
@@ -40,11 +36,5 @@ GLYPHS = {"sound": "✓", "lossy": "▲", "wrong": "✕", "crashed": "‼", "uns
 GLYPHS |= {"accurate": "✓", "degraded": "▲", "broken": "✕", "not_run": "–"}
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "h", "*")
 DASHES = ("-", "--", "-.", ":", (0, (6, 1.5, 1, 1.5, 1, 1.5)))
-# The most at each level of colour but the last: as a ratio, and past the first as a share of the output.
-RATIO_EDGES = (LIMIT, 256, 4096, 65536, 2**20)
+# The largest error at each level of colour but the first and the last, as a share of the output's size.
 SHARE_EDGES = (1e-5, 1e-3, 1e-2, 1)
-
-
-def heat(ratio: float) -> int:
-    """The level of colour for a ratio; 0 is within the limit. In a page, its class is `h` and the level."""
-    return bisect_left(RATIO_EDGES, ratio)

@@ -100,10 +100,6 @@ class Coverage:
         )
 
     @property
-    def is_full(self) -> bool:
-        return bool(self.measured) and not self.gaps and not self.narrowed
-
-    @property
     def shortfall(self) -> str:
         """All that was left out; empty if nothing was."""
         every = "; ".join((*self.gaps, *self.narrowed))

@@ -141,12 +141,6 @@ class Result:
     def cases(self) -> int:
         return self.total.cases
 
-    def describe(self) -> str:
-        """The verdict, with its scope wherever that is short of everything."""
-        if self.coverage.is_full or not self.cases:
-            return self.verdict
-        return f"{self.verdict}{' on' if self.verdict == 'sound' else ', measured on'} {self.coverage.scope}"
-
     def to_json(self) -> dict[str, Any]:
         parts = {
             part: {name: tally.to_json() for name, tally in getattr(self, part).items()}
