@@ -51,7 +51,9 @@ def _of_cases(run: RunData, measured: list[Result]) -> Iterator[Gap]:
     if not run.plan.shapes:
         deeper = PRESET_NAMES[PRESET_NAMES.index(run.plan.preset) + 1 :]
         largest = max(result.coverage.largest_n for result in measured)
-        why = f"the preset was {run.plan.preset}, and --preset {deeper[0]} goes further" if deeper else ""
+        why = (
+            f"--preset {run.plan.preset} stops there, and --preset {deeper[0]} goes further" if deeper else ""
+        )
         yield Gap(f"over {largest:,} values per {OPS[run.plan.op].unit}", why)
     if not any(workload.measurements for workload in run.workloads):
         yield Gap("the layers of real networks")

@@ -91,14 +91,14 @@ def _worst(defect: Defect) -> str:
     share, output = defect.largest
     size = f"{output} is off by {percentage(share)} of its usual size"
     got, exact, note = defect.example.got, defect.example.exact, ""
-    if got is not None and exact is not None and share < 1 and abs(got - exact) > abs(exact):
-        note = " (the example looks worse because its right answer is near 0)"
+    if got is not None and exact is not None and abs(got - exact) > 2 * share * abs(exact) and share < 1:
+        note = " (the example looks worse because its right answer is small)"
     return (f"{fault}; where finite, {size}" if fault else size + in_proportion(share)) + note
 
 
 def _networks(names: Sequence[str]) -> str:
     titles = [NETWORKS[name].title if name in NETWORKS else "your model" for name in names]
-    others = [f"{len(titles) - 1} other workloads"] if titles[2:] else titles[1:]
+    others = [f"{len(titles) - 1} other networks"] if titles[2:] else titles[1:]
     return f"layers sized as in {joined([titles[0], *others])}"
 
 
@@ -120,12 +120,12 @@ def impact(defect: Defect) -> str:
         ordered = [name for name in tried if name in reach.workloads] or reach.workloads
         size = "is NaN or missing"
         if reach.error is not None:
-            size = f"has a relative error of {percentage(reach.error)}{in_proportion(reach.error or 1)}"
+            size = f"has a relative error of up to {percentage(reach.error)}{in_proportion(reach.error or 1)}"
         figure = reach.output and f": {_place_of_worst_impact(defect)}{reach.output} {size}"
         return f"it shows on {_networks(ordered)}{figure}"
     if reach.hidden_in:
         return f"it may show on {_networks(reach.hidden_in)}, where another defect would hide it"
-    return f"it did not show on a few {_networks(tried)}"
+    return f"none was seen on sample {_networks(tried)}"
 
 
 def _if_declared(defect: Defect) -> str:
@@ -147,6 +147,7 @@ def lines_of(defect: Defect, folder: Path | None = None, *, for_everyone: bool =
     script = f"python {shlex.quote(str(folder / defect.script))}" if folder and defect.script else ""
     source = number_of(defect.may_follow_from)
     may_only_avoid = not defect.is_yours or defect.same_as_torch
+    fix = defect.fix if for_everyone or (defect.is_yours and not source) else ""
     lines = (
         Line("When", defect.when),
         Line("Example", _example(defect)),
@@ -156,7 +157,7 @@ def lines_of(defect: Defect, folder: Path | None = None, *, for_everyone: bool =
         Line("Note", "PyTorch's own kernel gives the same wrong answer" if defect.same_as_torch else ""),
         Line("Note", source and f"this may be caused by number {source}, so fix that and sweep again"),
         Line("Workaround", defect.workaround if for_everyone or may_only_avoid else ""),
-        Line("Fix", defect.fix if for_everyone or (defect.is_yours and not source) else ""),
+        Line("Hint" if defect.cause == "unknown" else "Fix", fix),
         Line("Or", _if_declared(defect)),
         Line("Repro", script or defect.replay, is_code=True),
     )

@@ -119,7 +119,7 @@ class Conditions(Record, frozen=True):
         if parts := [*modes, *([f"when {listed}"] if others else [])]:
             return f"only {', '.join(parts)}"
         return (
-            "no special kind of input is needed"
+            "on many kinds of input, with no simple pattern"
             if self.were_sought
             else "under conditions that are not known"
         )

@@ -1,6 +1,7 @@
 """Whole screens, from runs whose every figure is chosen here, and the stored reports' own."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from bnaudit.conclusion.phrases import impact
 from bnaudit.conclusion.record import Conclusion
 from bnaudit.conclusion.screen import screen
 from bnaudit.conclusion.summary import summary_of
+from bnaudit.diagnose.write_up.merging import diagnoses_of, filed
 from bnaudit.results import Workaround
 from bnaudit.results.findings import Reach, Row
 from bnaudit.results.strictness import Strictness
@@ -57,20 +59,21 @@ FAIL  bn (batch norm, fp16): 1 bug and 1 precision loss; 3 of 3 test cases faile
    Example   x = [1024, 1025] gives y = [nan, nan], but should give [-1, 1] (one channel of fp16 x
              of shape (4, 2, 4, 4))
    At worst  y is NaN or inf
-   Impact    it did not show on a few layers sized as in your model
+   Impact    none was seen on sample layers sized as in your model
    Fix       Subtract the mean before squaring.
    Repro     python out/repro/F1.py
 
 2. Precision loss: a long sum
    When      only when the number of values per channel ≥ 16
    Example   dx[0, 1] is 1.5, but should be 1.25 (fp16 x of shape (4, 2, 4, 4))
-   At worst  dx is off by 0.2% of its usual size
-   Impact    it shows on layers sized as in your model: dx has a relative error of 0.02%
+   At worst  dx is off by 0.2% of its usual size (the example looks worse because its right answer
+             is small)
+   Impact    it shows on layers sized as in your model: dx has a relative error of up to 0.02%
    Fix       Sum pairwise.
    Repro     python out/repro/F2.py
 
 Not tested: fp32 and bf16 (see --dtype); other layouts (it takes only contiguous tensors); 16-bit
-  parameters; over 1,568 values per channel (the preset was default, and --preset deep goes
+  parameters; over 1,568 values per channel (--preset default stops there, and --preset deep goes
   further).
 Report: out/index.html"""
     )
@@ -161,7 +164,7 @@ def test_the_impact_of_a_defect_in_several_paths_says_where_its_figure_is_from()
     a, b = (on_workload(path, "cnn", error(1e3)) for path in "ab")
     run = with_defect(graded_run([a, b]), a, b, reach=Reach(("cnn",), "y", 0.01))
     assert impact(Conclusion.of(run).defects[0]).endswith(
-        "in a, fp16 with fp32 parameters, y has a relative error of 1.0%"
+        "in a, fp16 with fp32 parameters, y has a relative error of up to 1.0%"
     )
 
 
@@ -176,3 +179,12 @@ def test_the_survey_of_three_dtypes_fits_on_a_screen_and_says_nothing_of_speed()
     text = screen(Conclusion.of(read_run(STORED / "cpu")), REPORT)
     assert len(text.splitlines()) <= 30
     assert not re.search(r"faster|slower|the time|does not count|None found", text)
+
+
+def test_an_unexplained_error_follows_those_with_a_cause_and_has_a_hint_for_a_fix():
+    large, small = measured("kernel.bn", 1e9), measured("kernel.bn", 100.0, seed=1)
+    run = with_defect(run_of([large, small]), large, cause="unknown", title="dx is off")
+    run = with_defect(run, small)
+    run = replace(run, **filed(list(diagnoses_of(run)))._asdict())
+    labels = re.findall(r"^\d\. .*|^   (?:Fix|Hint)", screen(Conclusion.of(run)), re.MULTILINE)
+    assert labels == ["1. Precision loss: a long sum", "   Fix", "2. Precision loss: dx is off", "   Hint"]

@@ -175,7 +175,7 @@ def test_a_size_that_has_code_of_its_own_is_named_exactly():
 
 def test_a_bug_that_the_workloads_miss_fails_the_kernel():
     said = repr(bnaudit.sweep(faults.doubles_in_inference, **SMALL))
-    assert said.startswith("FAIL") and "only in eval mode, when autograd is off" in said
+    assert said.startswith("FAIL") and "only in eval mode, when no gradients are requested" in said
 
 
 def test_no_workaround_hides_an_output_of_the_wrong_dtype():

@@ -1,5 +1,6 @@
 """However a sweep is interrupted or split, its grid comes out the same."""
 
+import re
 import resource
 import signal
 import socket
@@ -78,7 +79,7 @@ def test_the_suggested_command_is_as_strict(bnaudit_command, hold):
         _, err = command.communicate()
     hold.unlink()
     done = bnaudit_command(*command_after("To finish: bnaudit ", err))
-    assert done.status == 1 and "kernel.one_pass" in done.err
+    assert done.status == 1 and re.search(r"FAIL +algorithms.py:one_pass", done.out)
 
 
 @pytest.mark.slow

@@ -113,7 +113,7 @@ def with_defect(run, *failing, kind="precision", when=(), root=None, **texts):
         lead.evidence,
         lead.remedy,
         conditions={m.path: conditions for m in failing},
-        identity=(),
+        identity=(lead.title,),
         findings=tuple(each.id for each in own),
         **root or {},
     )

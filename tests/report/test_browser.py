@@ -45,7 +45,10 @@ def awkward(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def graded(tmp_path_factory):
-    """A search for text would confuse these: one path's name within another's, and the two kinds of fp32."""
+    """A search for text would confuse these: one path's name within another's, and the two kinds of fp32.
+
+    It has a bug, a precision loss, and failures of a.contiguous for which no cause was sought.
+    """
     kinds = ({"dtype": "fp32"}, {"dtype": "fp16"}, {"dtype": "bf16"}, {"dtype": "fp16", "params": "cast"})
     paths = {"a.contiguous": (1.0, 2.8e-7), "a.contiguous2": (NAN, NAN), "a.other": (1e9, 0.5)}
     cases = [measured(path, y, **kind) for path, (y, _) in paths.items() for kind in kinds]
@@ -118,7 +121,7 @@ def test_a_section_that_a_filter_empties_says_so(browser, graded):
             False,
         ]
     with opened(browser, graded, "?path=absent") as page:
-        assert page.locator(".nothing:visible").count() == 3
+        assert page.locator(".nothing:visible").count() == page.locator(".nothing").count() == 4
 
 
 def test_a_link_to_a_hidden_defect_shows_it_and_back_restores_the_filter(browser, graded):
@@ -126,7 +129,7 @@ def test_a_link_to_a_hidden_defect_shows_it_and_back_restores_the_filter(browser
         menu = page.get_by_label("path", exact=True)
         page.locator("#verdict").get_by_role("link", name="misread stride").click()
         page.wait_for_url("**/index.html#R2")
-        assert (shown_ids(page, "article"), menu.input_value()) == (["R2", "R1"], "")
+        assert (shown_ids(page, "article"), menu.input_value()) == (["R2", "R1", "defect-2"], "")
         page.go_back()
         assert page.url.endswith("?path=a.other")
         assert (shown_ids(page, "article"), menu.input_value()) == (["R1"], "a.other")

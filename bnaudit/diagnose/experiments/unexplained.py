@@ -31,14 +31,18 @@ def described(lab: Lab, symptom: Symptom, ruled_out: tuple[str, ...] = ()) -> Pr
     stage, output = first_stage(lab, symptom), symptom.output
     is_alone = output in SAVED_STATISTICS and not symptom.measurement.outputs["y"].exceeds()
     place = output if is_alone or stage == "call" else _STAGE_NAMES[stage]
+    kind = kind_of(lab, symptom)
+    remedy = f"Start with the code that computes {place}."
+    if kind == "precision":
+        remedy = f"Compute {place} in a wider type, one step at a time, to find the step that loses digits."
     blank = Proof(
         "unknown",
         "",
         mechanism=stage,
         stage=stage,
         title=f"{output} is off, and the cause is not known",
-        remedy=f"Start with the code that computes {place}.",
-        kind=kind_of(lab, symptom),
+        remedy=remedy,
+        kind=kind,
         output=output,
         ruled_out=ruled_out,
     )

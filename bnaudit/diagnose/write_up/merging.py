@@ -40,10 +40,14 @@ def diagnoses_of(run: RunData) -> Iterator[Diagnosis]:
 
 
 def _harm(diagnosis: Diagnosis) -> tuple[object, ...]:
-    """What is wrong in a user's own code comes before what PyTorch has too, and bugs before the rest."""
+    """What is wrong in a user's own code comes before what PyTorch has too, and bugs before the rest.
+
+    An unexplained error follows those with a cause, since it may go once they are fixed.
+    """
     root = diagnosis.root
     is_own = not (root and (root.same_as_torch or set(root.paths) <= set(root.inherited_by)))
-    return is_own, bool(root and root.kind == "logic"), max(e.finding.harm for e in diagnosis.examples)
+    is_bug, has_cause = bool(root and root.kind == "logic"), bool(root and root.cause != "unknown")
+    return is_own, is_bug, has_cause, max(e.finding.harm for e in diagnosis.examples)
 
 
 def _are_one(a: Diagnosis, b: Diagnosis) -> bool:
