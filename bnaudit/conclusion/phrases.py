@@ -48,7 +48,8 @@ def off_by(error: Grading) -> str:
 def heading(defect: Defect, where: str = "") -> str:
     if not defect.kind and not where:
         return defect.title
-    kind = "Possible side effect" if defect.may_follow_from else KINDS.get(defect.kind, "Defect")
+    source = number_of(defect.may_follow_from)
+    kind = f"Possibly due to number {source}" if source else KINDS.get(defect.kind, "Defect")
     return f"{kind}{where and f' in {where}'}: {defect.title[0].lower()}{defect.title[1:]}"
 
 
@@ -93,7 +94,8 @@ def _worst(defect: Defect) -> str:
     got, exact, note = defect.example.got, defect.example.exact, ""
     if got is not None and exact is not None and abs(got - exact) > 2 * share * abs(exact) and share < 1:
         note = " (the example looks worse because its right answer is small)"
-    return (f"{fault}; where finite, {size}" if fault else size + in_proportion(share)) + note
+    slight = ", which is small, but far more than rounding explains" if is_below_fp16(share) else ""
+    return (f"{fault}; where finite, {size}" if fault else size + (defect.kind and slight)) + note
 
 
 def _networks(names: Sequence[str]) -> str:
@@ -155,7 +157,7 @@ def lines_of(defect: Defect, folder: Path | None = None, *, for_everyone: bool =
         Line("At worst", _worst(defect)),
         Line("Impact", impact(defect)),
         Line("Note", "PyTorch's own kernel gives the same wrong answer" if defect.same_as_torch else ""),
-        Line("Note", source and f"this may be caused by number {source}, so fix that and sweep again"),
+        Line("Note", source and f"fix number {source} first, and then run bnaudit again"),
         Line("Workaround", defect.workaround if for_everyone or may_only_avoid else ""),
         Line("Hint" if defect.cause == "unknown" else "Fix", fix),
         Line("Or", _if_declared(defect)),
@@ -176,7 +178,7 @@ def count_of(defects: Sequence[Defect]) -> str:
 def _found(defects: Sequence[Defect]) -> str:
     sure = [defect for defect in defects if not defect.may_follow_from] or defects
     others = len(defects) - len(sure)
-    return count_of(sure) + (f", and {counted(others, 'possible side effect')}" if others else "")
+    return count_of(sure) + (f", which may explain {counted(others, 'other error')}" if others else "")
 
 
 def _machine(conclusion: Conclusion) -> str:

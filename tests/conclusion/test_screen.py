@@ -182,9 +182,9 @@ def test_the_survey_of_three_dtypes_fits_on_a_screen_and_says_nothing_of_speed()
 
 
 def test_an_unexplained_error_follows_those_with_a_cause_and_has_a_hint_for_a_fix():
-    large, small = measured("kernel.bn", 1e9), measured("kernel.bn", 100.0, seed=1)
+    large, small = measured("kernel.bn", 1e9), measured("kernel.bn", 100.0, training=False)
     run = with_defect(run_of([large, small]), large, cause="unknown", title="dx is off")
-    run = with_defect(run, small)
+    run = with_defect(run, small, when=[("training", "=", 0)])
     run = replace(run, **filed(list(diagnoses_of(run)))._asdict())
     labels = re.findall(r"^\d\. .*|^   (?:Fix|Hint)", screen(Conclusion.of(run)), re.MULTILINE)
     assert labels == ["1. Precision loss: a long sum", "   Fix", "2. Precision loss: dx is off", "   Hint"]
