@@ -9,10 +9,10 @@ weight, bias = torch.ones(4, dtype=torch.float16), torch.zeros(4, dtype=torch.fl
 running_mean, running_var = torch.zeros(4, dtype=torch.float16), torch.zeros(4, dtype=torch.float16)
 z = None
 if "--workaround" in sys.argv:
-    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
+    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float32) for t in (x, dy, z, weight, bias, running_mean, running_var))
 x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 y.backward(dy)
-got, expected = weight.grad[2].item(), 1.9742888419450372e-08
+got, expected = weight.grad[2].item(), 1.879826915766989e-08
 print(f"dweight[2]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 1.78e+03 else 1)  # the most that rounding can explain

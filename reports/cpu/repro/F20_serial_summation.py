@@ -1,4 +1,4 @@
-# Long sums lose digits, since they use only a few accumulators. This script exits 1 while the defect is there.
+# Long sums lose digits, since they use too few accumulators. This script exits 1 while the defect is there.
 import sys, torch
 def batch_norm(*arguments, z):
     return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
@@ -12,6 +12,6 @@ dy = None
 if "--workaround" in sys.argv:
     x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05, z=z)
-got, expected = running_var[0].item(), 0.03407600285463786
+got, expected = running_var[0].item(), 0.03407600285463783
 print(f"running_var[0]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 2.01e-07 else 1)  # the most that rounding can explain

@@ -10,7 +10,7 @@ running_mean, running_var = torch.zeros(2), torch.zeros(2)
 dy = dy[:, :, :1, :1].clone(memory_format=torch.contiguous_format).expand((2, 2, 2, 2))
 z = None
 if "--workaround" in sys.argv:
-    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float32) for t in (x, dy, z, weight, bias, running_mean, running_var))
+    x, dy, z = (t if t is None else t.clone(memory_format=torch.contiguous_format) for t in (x, dy, z))
 x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 y.backward(dy)

@@ -11,6 +11,6 @@ dy = z = None
 if "--workaround" in sys.argv:
     x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-got, expected = running_var[0].item(), 0.035049934836200204
+got, expected = running_var[0].item(), 0.03504993483620021
 print(f"running_var[0]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 1.55e-05 else 1)  # the most that rounding can explain

@@ -11,6 +11,6 @@ dy = z = None
 if "--workaround" in sys.argv:
     x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-got, expected = running_var[1].item(), 0.035590312680255774
+got, expected = running_var[1].item(), 0.035590312680255747
 print(f"running_var[1]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 2.09e-07 else 1)  # the most that rounding can explain

@@ -1,4 +1,4 @@
-# Long sums lose digits, since they use only a few accumulators. This script exits 1 while the defect is there.
+# Long sums lose digits, since they use too few accumulators. This script exits 1 while the defect is there.
 import sys, torch
 from torch.nn.functional import batch_norm
 
@@ -11,6 +11,6 @@ dy = z = None
 if "--workaround" in sys.argv:
     x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-got, expected = running_var[0].item(), 0.034108638652615944
+got, expected = running_var[0].item(), 0.034108638652615986
 print(f"running_var[0]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 2.02e-07 else 1)  # the most that rounding can explain

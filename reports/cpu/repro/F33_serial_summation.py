@@ -1,4 +1,4 @@
-# Long sums lose digits, since they use only a few accumulators. This script exits 1 while the defect is there.
+# Long sums lose digits, since they use too few accumulators. This script exits 1 while the defect is there.
 import sys, numpy, torch
 from torch.nn.functional import batch_norm
 
@@ -10,6 +10,6 @@ dy = z = None
 if "--workaround" in sys.argv:
     x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-got, expected = y[24, 1, 25, 5].item(), -0.6701721665339433
+got, expected = y[24, 1, 25, 5].item(), -0.6701721665339434
 print(f"y[24, 1, 25, 5]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 0.000249 else 1)  # the most that rounding can explain

@@ -14,6 +14,6 @@ if "--workaround" in sys.argv:
 x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 y.backward(dy)
-got, expected = x.grad[32, 0, 0, 0].item(), -3.7227445334322015e-19
+got, expected = x.grad[32, 0, 0, 0].item(), -3.8110469666420403e-19
 print(f"dx[32, 0, 0, 0]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 2.04e-05 else 1)  # the most that rounding can explain

@@ -13,6 +13,6 @@ if "--workaround" in sys.argv:
 x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 y.backward(dy)
-got, expected = weight.grad[0].item(), -296.5985191327564
+got, expected = weight.grad[0].item(), -296.5985191328141
 print(f"dweight[0]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 3.57 else 1)  # the most that rounding can explain

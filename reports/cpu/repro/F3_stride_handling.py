@@ -8,6 +8,8 @@ dy = torch.tensor([[[[[-2.0003107, 0.9383776]], [[0.85206187, -1.3678354]]], [[[
 weight, bias = torch.ones(2), torch.zeros(2)
 running_mean, running_var = torch.zeros(2), torch.zeros(2)
 dy = dy.permute(2, 3, 4, 0, 1).clone(memory_format=torch.contiguous_format).permute(3, 4, 0, 1, 2)
+if "--workaround" in sys.argv:
+    x, dy = (t if t is None else t.contiguous() for t in (x, dy))
 x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 y.backward(dy)

@@ -4,7 +4,6 @@ from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
 x = torch.tensor([[[[108.5, 108.0]]]], dtype=torch.bfloat16)
-x = x.clone(memory_format=torch.channels_last)
 weight = bias = running_mean = running_var = None
 if "--workaround" in sys.argv:
     weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))

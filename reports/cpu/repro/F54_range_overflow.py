@@ -4,7 +4,6 @@ from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
 x = torch.tensor([[[[-0.007397, -0.02509]], [[-1.5e-06, -1.85e-05]]]], dtype=torch.float16)
-x = x.new_full((1, 3, 2, 3), 77)[:, 1:, 1:, 1:].copy_(x)
 weight = bias = running_mean = running_var = None
 if "--workaround" in sys.argv:
     weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))

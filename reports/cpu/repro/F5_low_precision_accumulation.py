@@ -11,7 +11,7 @@ x = x.permute(0, 2, 1).clone(memory_format=torch.contiguous_format).permute(0, 2
 dy = dy.permute(0, 2, 1).clone(memory_format=torch.contiguous_format).permute(0, 2, 1)
 z = None
 if "--workaround" in sys.argv:
-    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float32) for t in (x, dy, z, weight, bias, running_mean, running_var))
+    x, dy, z = (t if t is None else t.clone(memory_format=torch.contiguous_format) for t in (x, dy, z))
 x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 y.backward(dy)

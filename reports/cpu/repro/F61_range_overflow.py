@@ -6,7 +6,7 @@ torch.set_num_threads(1)
 x = torch.tensor([[[[-2.89e-05, -9.8e-05]], [[-1.5e-06, -1.85e-05]]]], dtype=torch.float16)
 weight, bias = torch.ones(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
 running_mean, running_var = torch.zeros(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
-x = x.permute(1, 0, 2, 3).clone(memory_format=torch.contiguous_format).permute(1, 0, 2, 3)
+x = x.clone(memory_format=torch.channels_last)
 if "--workaround" in sys.argv:
     weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))
     if weight is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))

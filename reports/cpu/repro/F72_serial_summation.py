@@ -1,17 +1,19 @@
-# Long sums lose digits, since they use one accumulator for each channel. This script exits 1 while the defect is there.
+# Long sums lose digits, since they use too few accumulators. This script exits 1 while the defect is there.
 import sys, torch
 def batch_norm(*arguments, z):
     return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
 
 torch.set_num_threads(1)
-x = torch.tensor([[0.676, 1.439, 0.4006]], dtype=torch.float16).repeat(1, 5462)[:, :16384].reshape(1, 16384).transpose(0, 1).clone(memory_format=torch.contiguous_format)
-z = torch.tensor([[-0.04333, 0.509, -0.1926]], dtype=torch.float16).repeat(1, 5462)[:, :16384].reshape(1, 16384).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+x = torch.tensor([[-0.23667738]]).view(1, 1, 1, 1).repeat(1, 1, 32, 101)
+dy = torch.tensor([[0.9]]).view(1, 1, 1, 1).repeat(1, 1, 32, 101)
+z = torch.tensor([[1.2628103]]).view(1, 1, 1, 1).repeat(1, 1, 32, 101)
 weight, bias = torch.ones(1), torch.zeros(1)
 running_mean, running_var = torch.zeros(1), torch.zeros(1)
-dy = None
 if "--workaround" in sys.argv:
     x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
+x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_(), z.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05, z=z)
-got, expected = running_mean[0].item(), 0.08386131078004838
-print(f"running_mean[0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 1.64e-07 else 1)  # the most that rounding can explain
+y.backward(dy)
+got, expected = bias.grad[0].item(), 2908.7999229431152
+print(f"dbias[0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.00567 else 1)  # the most that rounding can explain

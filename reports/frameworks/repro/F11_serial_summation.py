@@ -1,4 +1,4 @@
-# Long sums lose digits, since they use only a few accumulators. This script exits 1 while the defect is there.
+# Long sums lose digits, since they use too few accumulators. This script exits 1 while the defect is there.
 import sys, torch
 from torch.nn.functional import batch_norm
 

@@ -103,7 +103,7 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_paddle, data_format='NCHW'), call, channel_axis=1)[0]
+    return call_library(partial(prepare_paddle, data_format='NHWC'), call, channel_axis=-1)[0]
 
 THREADS, ONLY_Y = 1, False
 x = numpy.float64([[[[-0.2366773784160614]]]])

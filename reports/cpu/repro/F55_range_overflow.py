@@ -3,10 +3,9 @@ import sys, torch
 from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-x = torch.tensor([[[[-2.89e-05, -9.8e-05]], [[-1.5e-06, -1.85e-05]]]], dtype=torch.float16)
-weight, bias = torch.ones(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
-running_mean, running_var = torch.zeros(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
-x = x.clone(memory_format=torch.channels_last)
+x = torch.tensor([[[[-0.007397, -0.02509]], [[-1.5e-06, -1.85e-05]]]], dtype=torch.float16)
+x = x.new_full((1, 3, 2, 3), 77)[:, 1:, 1:, 1:].copy_(x)
+weight = bias = running_mean = running_var = None
 if "--workaround" in sys.argv:
     weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))
     if weight is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))

@@ -1,17 +1,3 @@
-# Batch norm in Paddle's CPU kernel on NHWC tensors: One value per channel gives a wrong answer
-
-## What happens
-
-- **Seen in:** Paddle NHWC, in fp32
-- **When:** only when the number of values per channel = 1
-- **Example:** x = -0.23667738 gives y = -0.2367, but should give 0 (fp32 x of shape (1, 1, 1, 1), channels-last)
-- **At worst:** y is off by over 100% of its usual size
-- **Impact:** it did not show on a few layers sized as in ResNet-50 and 4 other real networks
-- **Fix:** With n = 1 in training, return the bias or raise an error.
-
-## To reproduce
-
-```python
 # One value per channel gives a wrong answer. This script exits 1 while the defect is there.
 import sys, numpy
 import os
@@ -117,7 +103,7 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_paddle, data_format='NHWC'), call, channel_axis=-1)[0]
+    return call_library(partial(prepare_paddle, data_format='NCHW'), call, channel_axis=1)[0]
 
 THREADS, ONLY_Y = 1, False
 x = numpy.float64([[[[-0.2366773784160614]]]])
@@ -129,20 +115,3 @@ outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-0
 got, expected = outputs["y"][0, 0, 0, 0].item(), 0.0
 print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 0.000286 else 1)  # the most that rounding can explain
-```
-
-## Evidence for the cause
-
-With n = 1, y is off by 27,000 times what rounding explains; with n = 12 it is right.
-
-## Versions
-
-- cpu: AMD EPYC
-- instructions: AVX2
-- cores: 2
-- system: Linux x86\_64
-- python: 3.11.7
-- torch: 2.13.0+cpu
-- numpy: 2.4.6
-- bnaudit: 0.1.0
-- paddle: 3.3.1

@@ -1,14 +1,16 @@
 # It rounds the mean to 16 bits. This script exits 1 while the defect is there.
 import sys, torch
-from torch.nn.functional import batch_norm
+def batch_norm(*arguments, z):
+    return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
 
 torch.set_num_threads(1)
 x = torch.tensor([[[[108.5, 108.0]]]], dtype=torch.bfloat16)
+z = torch.tensor([[[[1.266, -0.0287]]]], dtype=torch.bfloat16)
 weight = bias = running_mean = running_var = None
 if "--workaround" in sys.argv:
     weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))
     if weight is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))
-y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-got, expected = y[0, 0, 0, 1].item(), -0.9999200095987202
-print(f"y[0, 0, 0, 1]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.00443 else 1)  # the most that rounding can explain
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05, z=z)
+got, expected = y[0, 0, 0, 0].item(), 2.2655450095987204
+print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.0103 else 1)  # the most that rounding can explain

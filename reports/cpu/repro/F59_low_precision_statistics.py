@@ -4,7 +4,7 @@ from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
 x = torch.tensor([[[[63.0625, 62.47]]]], dtype=torch.float16)
-x = x.clone(memory_format=torch.channels_last)
+x = x.permute(0, 1, 3, 2).clone(memory_format=torch.contiguous_format).permute(0, 1, 3, 2)
 weight = bias = running_mean = running_var = None
 if "--workaround" in sys.argv:
     weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))

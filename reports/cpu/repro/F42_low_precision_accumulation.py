@@ -8,9 +8,6 @@ dy = torch.tensor([[[[-512.0, 240.25], [218.125, -350.25]], [[35.9375, 212.625],
 weight, bias = torch.ones(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
 running_mean, running_var = torch.zeros(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
 dy = dy.permute(1, 0, 2, 3).clone(memory_format=torch.contiguous_format).permute(1, 0, 2, 3)
-z = None
-if "--workaround" in sys.argv:
-    x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float32) for t in (x, dy, z, weight, bias, running_mean, running_var))
 x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 y.backward(dy)
