@@ -19,7 +19,11 @@ def bug_report(run: RunData, root: RootCause) -> str:
     if example.data_file in run.attachments:
         data = markdown_text(example.data_file.rpartition("/")[2])
         script.append(f"It reads its inputs from {data}, which must lie beside it under the same name.")
-    if WORKAROUND_FLAG in example.script and defect.workaround == root.workaround:
+    if (
+        (tested := root.tested_workaround)
+        and tested.is_in(example.script)
+        and defect.workaround == tested.advice
+    ):
         script.append(f"With `{WORKAROUND_FLAG}`, the script applies the workaround.")
     effects = {f.cause: f for f in reversed(others) if f.cause not in (root.cause, "unknown")}
     versions = {**run.environments.get(example.smallest.environment, {}), "bnaudit": __version__}

@@ -12,12 +12,10 @@ from bnaudit.norms.outputs import STAGES
 from bnaudit.results import Finding, Measurement, OutputError, RootCause, RunData, Target
 from bnaudit.results.findings import Reach, Row
 from bnaudit.results.replaying import replay_command, selector_for
-from bnaudit.results.root_causes import WORKAROUND_FLAG, IfDeclared
+from bnaudit.results.root_causes import IfDeclared
 from bnaudit.results.strictness import Strictness
 from bnaudit.results.tally import grouped
 from bnaudit.system.records import Record
-
-_UNSPECIFIC = ("unknown", "range_overflow")
 
 
 class Failure(Record, frozen=True):
@@ -104,15 +102,10 @@ def _by_alternative(run: RunData, root: RootCause, finding: Finding) -> str:
 
 
 def _possible_source(run: RunData, root: RootCause, finding: Finding) -> str:
-    """Any defect can make a later step overflow, or be off in a way that no experiment knows.
-
-    Its thresholds mark where it was recognised. Beyond them, a trace of it can remain.
-    """
-    if root.cause not in _UNSPECIFIC:
+    """A defect's thresholds mark where it was recognised. Beyond them, a trace of it can remain."""
+    if root.is_specific:
         return ""
-    others = (
-        each for each in run.root_causes if each.cause not in _UNSPECIFIC and finding.path in each.paths
-    )
+    others = (each for each in run.root_causes if each.is_specific and finding.path in each.paths)
     reaching = [each for each in others if finding.output in STAGES[each.stage]]
     sources = [each for each in reaching if each.applies_to(finding.smallest)]
     if root.cause == "unknown":
@@ -145,7 +138,7 @@ def _occurrence(run: RunData, root: RootCause | None, finding: Finding) -> Defec
     if not root:
         return defect
     conditions, tested = root.conditions[finding.path], root.tested_workaround
-    is_tried = tested and (tested.otherwise or WORKAROUND_FLAG in finding.script)
+    is_tried = tested and (tested.otherwise or tested.is_in(finding.script))
     return defect.but(
         kind="" if run.path_info(finding.path).signature_mismatch else root.kind,
         when=conditions.describe(OPS[root.op]) if conditions.were_sought else "",

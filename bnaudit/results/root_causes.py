@@ -1,5 +1,6 @@
 """One defect of one implementation, whichever paths, dtypes and params it shows in."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -32,6 +33,10 @@ class Workaround(Record, frozen=True):
     def advice(self) -> str:
         """What removed the failure on every input tried, if anything did."""
         return self.words if self.fixed == self.tried else self.otherwise
+
+    def is_in(self, script: str) -> bool:
+        """A finding that came from another shard or path may have another workaround, or none."""
+        return WORKAROUND_FLAG in script and textwrap.indent(self.code, "    ") in script
 
 
 class IfDeclared(Record, frozen=True):
@@ -67,6 +72,11 @@ class RootCause(Record, frozen=True):
     @property
     def paths(self) -> tuple[str, ...]:
         return tuple(self.conditions)
+
+    @property
+    def is_specific(self) -> bool:
+        """Any defect can make a later step overflow, or be off in a way that no experiment knows."""
+        return self.cause not in ("unknown", "range_overflow")
 
     @property
     def when(self) -> str:

@@ -188,3 +188,21 @@ def test_an_unexplained_error_follows_those_with_a_cause_and_has_a_hint_for_a_fi
     run = replace(run, **filed(list(diagnoses_of(run)))._asdict())
     labels = re.findall(r"^\d\. .*|^   (?:Fix|Hint)", screen(Conclusion.of(run)), re.MULTILINE)
     assert labels == ["1. Precision loss: a long sum", "   Fix", "2. Precision loss: dx is off", "   Hint"]
+
+
+@pytest.mark.parametrize(("cause", "count"), [("range_overflow", 2), ("serial_summation", 1)])
+def test_overflows_under_different_conditions_stay_apart(cause, count):
+    first, second = measured("a", 1e9), measured("a", 1e9, training=False)
+    run = with_defect(run_of([first, second]), first, cause=cause, when=[("training", "=", 1)])
+    run = with_defect(run, second, cause=cause, when=[("training", "=", 0)])
+    assert len(filed(list(diagnoses_of(run))).root_causes) == count
+
+
+@pytest.mark.parametrize(
+    ("tried", "offered"), [("x = x.contiguous()", WORKAROUND.words), ("x = x.float()", "")]
+)
+def test_a_workaround_is_offered_only_where_that_one_was_tried(tried, offered):
+    failing, root = measured("a", 1e9), {"tested_workaround": WORKAROUND.but(code="x = x.contiguous()")}
+    script = f'if "--workaround" in sys.argv:\n    {tried}'
+    (defect,) = Conclusion.of(with_defect(run_of([failing]), failing, script=script, root=root)).defects
+    assert defect.workaround == offered

@@ -59,9 +59,9 @@ def _are_one(a: Diagnosis, b: Diagnosis) -> bool:
             and bool(first.repro)
         )
     pairs = ((a.root, b.examples[0].finding.smallest), (b.root, a.examples[0].finding.smallest))
-    # Two unexplained errors in one stage are one only if the conditions of one hold for the other.
+    # Two overflows, or two unexplained errors, are one only if the conditions of one hold for the other.
     is_met = any(own.hold_for(example) for root, example in pairs for own in root.conditions.values())
-    return a.root.identity == b.root.identity and (a.root.cause != "unknown" or is_met)
+    return a.root.identity == b.root.identity and (a.root.is_specific or is_met)
 
 
 def _as_one_finding(group: Sequence[Example]) -> Example:
