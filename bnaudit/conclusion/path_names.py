@@ -8,7 +8,7 @@ from bnaudit.results import RunData
 from bnaudit.results.plan import KERNEL_PREFIX
 from bnaudit.results.tally import grouped
 
-_LAYOUTS = {"contiguous": "contiguous", "channels_last": "channels-last", "strided": "unusual strides"}
+_LAYOUTS = {"contiguous": "contiguous", "channels_last": "channels-last", "strided": "mixed or odd strides"}
 
 
 def title_of(run: RunData, name: str, layout: str = "") -> str:

@@ -90,7 +90,7 @@ def _worst(defect: Defect) -> str:
     if not defect.largest:
         return fault
     share, output = defect.largest
-    size = f"{output} is off by {percentage(share)} of its usual size"
+    size = f"{output} is off by {percentage(share)} of its peak size"
     got, exact, note = defect.example.got, defect.example.exact, ""
     if got is not None and exact is not None and abs(got - exact) > 2 * share * abs(exact) and share < 1:
         note = " (the example looks worse because its right answer is small)"

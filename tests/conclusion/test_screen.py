@@ -66,8 +66,8 @@ FAIL  bn (batch norm, fp16): 1 bug and 1 precision loss; 3 of 3 test cases faile
 2. Precision loss: a long sum
    When      only when the number of values per channel ≥ 16
    Example   dx[0, 1] is 1.5, but should be 1.25 (fp16 x of shape (4, 2, 4, 4))
-   At worst  dx is off by 0.2% of its usual size (the example looks worse because its right answer
-             is small)
+   At worst  dx is off by 0.2% of its peak size (the example looks worse because its right answer is
+             small)
    Impact    it shows on layers sized as in your model: dx has a relative error of up to 0.02%
    Fix       Sum pairwise.
    Repro     python out/repro/F2.py

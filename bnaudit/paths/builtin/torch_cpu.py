@@ -135,7 +135,7 @@ PATHS = (
         run_dispatched,
         "PyTorch's CPU kernel on sliced, transposed or mixed-layout tensors",
         layouts=("strided",),
-        title="PyTorch with unusual strides",
+        title="PyTorch with mixed or odd strides",
         script=SCRIPT,
         ordinary_script=ORDINARY_SCRIPT,
         in_other_op=in_other_op,
