@@ -41,5 +41,5 @@ def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, e
     normalise[(channels,)](x, y, weight, bias, mean, variance, n, n // len(x), eps)
     if running_mean is not None:
         running_mean.copy_(running_mean.float().lerp(mean, momentum))
-        running_var.copy_(running_var.float().lerp(variance * n / (n - 1), momentum))
+        running_var.copy_(running_var.float().lerp(variance * n / max(n - 1, 1), momentum))
     return y

@@ -146,7 +146,7 @@ CAUSES = {
     "single_value": Cause(
         "logic",
         "One value per channel gives a wrong answer",
-        "With n = 1 in training, return the bias or raise an error.",
+        "With n = 1 in training, raise an error as PyTorch does, or give y = bias and a finite running_var.",
         lambda op: op.spans_batch,
     ),
     "output_format": Cause(

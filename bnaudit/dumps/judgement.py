@@ -83,8 +83,9 @@ class Judgement:
         names = sorted(failing, key=lambda name: OUTPUTS[name].step)
         if not (first := next((name for name in names if failing[name].exceeds()), None)):
             return []
+        how = "wrong" if failing[first].fault else "off by more than rounding can explain"
         defect = Defect(
-            title=f"{joined(names)} {'are' if names[1:] else 'is'} off by more than rounding can explain",
+            title=f"{joined(names)} {'are' if names[1:] else 'is'} {how}",
             example=Failure.of(first, failing[first]),
             pattern=self.pattern,
             nan_in=next((name for name in names if failing[name].non_finite), ""),

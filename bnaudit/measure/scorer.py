@@ -110,7 +110,10 @@ class Scorer:
                 and case.n == 1
                 and not self._conventions.biased_running_var
             ):
-                continue  # n / (n - 1) has no value
+                # n / (n - 1) has no value, so any number will do. A NaN would stay in the layer for good.
+                if array is not None and is_float(array) and not np.isfinite(decode(array)).all():
+                    errors[name] = OutputError("wrong", fault="single_value")
+                continue
             if fault := self._fault(name, array, any_format):
                 errors[name] = OutputError("wrong", fault=fault)
             elif array is not None and (case.training or name not in STATISTICS):

@@ -105,7 +105,7 @@ void forward(size_t batch, size_t channels, size_t image, int training, double e
         Statistics s = training ? of_batch(x, batch, channels, image, c) : (Statistics){running_mean[c], running_var[c]};
         if (training && running_mean) {
             running_mean[c] = (1 - momentum) * running_mean[c] + momentum * s.mean;
-            running_var[c] = (1 - momentum) * running_var[c] + momentum * s.var * n / (n - 1);
+            running_var[c] = (1 - momentum) * running_var[c] + momentum * s.var * n / (n > 1 ? n - 1 : 1);
         }
         SUM invstd = 1 / sqrt(s.var + eps);
         for (size_t j = 0; j < n; j++)

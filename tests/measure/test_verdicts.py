@@ -147,6 +147,14 @@ def test_an_ill_conditioned_channel_is_counted_and_still_judged():
     assert judged(case, y=column([0, 1e12], FP32)).verdict == "wrong"
 
 
+def test_after_one_value_per_channel_any_finite_running_variance_is_right():
+    start = np.ones(2, np.float32)
+    scorer = Scorer(Case(np.array([[5, 7]], np.float32), running_mean=start, running_var=start))
+    assert scorer.score({"running_var": 0.9 * start}) == {}
+    error = scorer.score({"running_var": np.array([1, np.nan], np.float32)})["running_var"]
+    assert (error.verdict, error.fault) == ("wrong", "single_value")
+
+
 def test_a_wrong_shape_dtype_or_missing_output_is_a_fault():
     case = expand(Recipe("fp16"))
     right = right_outputs(case)

@@ -20,10 +20,12 @@ QUICK = {
 MOST_ELEMENTS = 1 << 16  # the larger cases take most of the time. benchmarks/unseen_kernels.py runs them too
 
 
-@pytest.fixture(autouse=True)
-def small_cases(monkeypatch, in_this_process):
+@pytest.fixture
+def small_cases(name, monkeypatch, in_this_process):
+    most = ANSWERS[name].get("elements", MOST_ELEMENTS)
+
     def grid(plan, whole=sweeping.grid):
-        return [point for point in whole(plan) if point.recipes[0].elements <= MOST_ELEMENTS]
+        return [point for point in whole(plan) if point.recipes[0].elements <= most]
 
     monkeypatch.setattr(sweeping, "grid", grid)
     for stage in ("search", "spot_check"):
@@ -41,7 +43,7 @@ def test_the_set_is_large_enough():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ANSWERS)
-def test_each_fault_gets_its_cause_and_conditions(name):
+def test_each_fault_gets_its_cause_and_conditions(name, small_cases):
     answer = ANSWERS[name]
     run = bnaudit.sweep(f"{HERE / answer['file']}:{name}", op=answer["op"], **QUICK)
     expected = [fault for fault in answer["faults"] if fault.get("today") != "missed"]

@@ -22,7 +22,7 @@ def nhwc_numpy(x, running_mean, running_var, weight, bias, training, momentum, e
     mean, var = _statistics(wide, running_mean, running_var, training)
     if training and running_mean is not None:
         running_mean[:] = (1 - momentum) * running_mean.astype("f8") + momentum * mean
-        running_var[:] = (1 - momentum) * running_var.astype("f8") + momentum * var * n / np.float64(n - 1)
+        running_var[:] = (1 - momentum) * running_var.astype("f8") + momentum * var * n / max(n - 1, 1)
     y = (wide - mean) / np.sqrt(var + eps)
     return (y if weight is None else y * weight.astype("f8") + bias.astype("f8")).astype(x.dtype)
 

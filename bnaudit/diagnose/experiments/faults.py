@@ -7,6 +7,7 @@ from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.proof import Experiment, Outcome, Proof, always
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import Symptom
+from bnaudit.results.conditions import Condition
 from bnaudit.results.measurement import FAULTS
 from bnaudit.wording import gist
 
@@ -39,6 +40,12 @@ def _by_fault(lab: Lab, symptom: Symptom) -> Outcome:
         title, remedy = "It updates the running statistics in eval mode", "Update them only in training."
         words = f"{symptom.output} changed in eval mode."
         return Proof("state_corruption", words, fault, stage="running_update", title=title, remedy=remedy)
+    if fault == "single_value":
+        words, in_training = (
+            f"With n = 1, {symptom.output} {FAULTS[fault]}.",
+            (Condition("training", "=", 1),),
+        )
+        return Proof(fault, words, fault, stage="running_update", scope=(in_training,))
     if fault:
         title = f"{symptom.output} has {FAULTS[fault]}"
         return Proof("output_format", f"{title}.", fault, title=title)

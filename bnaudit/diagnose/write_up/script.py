@@ -143,6 +143,13 @@ def _around_call(
         ]
     if fault == "second_call":
         return [], _comparing_calls(lab, case, call, 2)
+    if fault == "single_value":
+        return [], [
+            *call,
+            f"got = {value}.tolist()",
+            f'print(f"{output}: got {{got}}, expected finite numbers")',
+            'sys.exit(0 if all(abs(each) < float("inf") for each in got) else 1)',
+        ]
     if fault:
         model, shape = OUTPUTS[output].input, case.shape_of(output)
         is_typed = lab.path.script_arrays == "torch" and model in case.tensors()
