@@ -41,10 +41,8 @@ def _by_fault(lab: Lab, symptom: Symptom) -> Outcome:
         words = f"{symptom.output} changed in eval mode."
         return Proof("state_corruption", words, fault, stage="running_update", title=title, remedy=remedy)
     if fault == "single_value":
-        words, in_training = (
-            f"With n = 1, {symptom.output} {FAULTS[fault]}.",
-            (Condition("training", "=", 1),),
-        )
+        words = f"With n = 1, {symptom.output} {FAULTS[fault]}."
+        in_training = (Condition("training", "=", 1),)
         return Proof(fault, words, fault, stage="running_update", scope=(in_training,))
     if fault:
         title = f"{symptom.output} has {FAULTS[fault]}"

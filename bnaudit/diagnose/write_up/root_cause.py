@@ -195,9 +195,11 @@ class WriteUp:
             if s.measurement.target == target and s.recipe.layout in self._lab(s).layouts
         ]
         # An overflow is no example of a rounding, though one defect may have both.
+        # Nor is a sum one of a misread stride, since it also has whatever lies past the tensor.
         ranked = sorted(
             symptoms,
             key=lambda s: (
+                s.output in FULL_SIZE or defect.proof.cause != "stride_handling",
                 s.is_non_finite == defect.example.is_non_finite,
                 not self._others(defect, s),
                 _clarity(s),
