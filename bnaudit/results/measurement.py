@@ -30,7 +30,7 @@ FAULTS = {
     "dtype": "the wrong dtype",
     "missing": "no value",
     "changed_in_eval": "changed in eval mode",
-    "single_value": "becomes NaN or inf",
+    "single_value": "turned NaN or inf",
     "changed_input": "the call changed its input",
     "second_call": "a second identical call is off",
 }

@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+import torch
 from diagnose import faults
 from markdown_it import MarkdownIt
 
@@ -176,6 +177,21 @@ def test_a_size_that_has_code_of_its_own_is_named_exactly():
 def test_a_bug_that_the_workloads_miss_fails_the_kernel():
     said = repr(bnaudit.sweep(faults.doubles_in_inference, **SMALL))
     assert said.startswith("FAIL") and "only in eval mode, when no gradients are requested" in said
+
+
+@pytest.mark.parametrize(("most", "is_named"), [(1, True), (10**9, False)])
+def test_a_nan_running_variance_is_put_down_to_one_value_only_if_more_values_remove_it(most, is_named):
+    def kernel(x, running_mean, running_var, weight, bias, training, momentum, eps):
+        n = x.numel() // x.shape[1]
+        doubled = torch.cat([x, x]) if training and n == 1 else x
+        y = faults.SOUND(doubled, running_mean, running_var, weight, bias, training, momentum, eps)
+        if training and running_var is not None and n <= most:
+            running_var.fill_(torch.nan)
+        return y[: len(x)]
+
+    run = bnaudit.sweep(kernel, **SMALL | {"shape": [(1, 4), (3, 4, 5, 7)]})
+    assert run.summary()["outcome"] == "fail"
+    assert ("single_value" in {root.cause for root in run.root_causes}) == is_named
 
 
 def test_no_workaround_hides_an_output_of_the_wrong_dtype():

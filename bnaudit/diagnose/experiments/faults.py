@@ -18,6 +18,20 @@ _HISTORY_REMEDY = (
 )
 
 
+def _by_more_values(lab: Lab, symptom: Symptom) -> Proof:
+    """A running variance that is NaN on a usual batch too has another cause than n = 1."""
+    more, output, fault = lab.on_plain_shapes(symptom.recipe)[-1], symptom.output, symptom.fault
+    after, said = lab.measure(more), f"{output} {FAULTS[fault]}"
+    if not after or output not in after.outputs or after.outputs[output].fault:
+        title, remedy = f"{said}, and the cause is not known", f"Start with the code that updates {output}."
+        return Proof(
+            "unknown", f"With n = 1, {said}.", fault, stage="running_update", title=title, remedy=remedy
+        )
+    words = f"With n = 1, {said}; with n = {more.n} it is finite."
+    in_training = (Condition("training", "=", 1),)
+    return Proof("single_value", words, fault, stage="running_update", scope=(in_training,))
+
+
 def _by_fault(lab: Lab, symptom: Symptom) -> Outcome:
     """A failure that is not a matter of accuracy is its own proof."""
     message, fault = symptom.measurement.message, symptom.fault
@@ -41,9 +55,7 @@ def _by_fault(lab: Lab, symptom: Symptom) -> Outcome:
         words = f"{symptom.output} changed in eval mode."
         return Proof("state_corruption", words, fault, stage="running_update", title=title, remedy=remedy)
     if fault == "single_value":
-        words = f"With n = 1, {symptom.output} {FAULTS[fault]}."
-        in_training = (Condition("training", "=", 1),)
-        return Proof(fault, words, fault, stage="running_update", scope=(in_training,))
+        return _by_more_values(lab, symptom)
     if fault:
         title = f"{symptom.output} has {FAULTS[fault]}"
         return Proof("output_format", f"{title}.", fault, title=title)
