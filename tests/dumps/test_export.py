@@ -267,8 +267,8 @@ class TestExportFolder:
 
 @pytest.mark.slow
 def test_the_c_example_is_sound_and_loses_bits_once_it_sums_in_float(checked, judged):
-    assert command("export", "--out", "cases") == 0
-    assert {Recipe.from_json(case["recipe"]).range for case in listed(Path("cases"))} == set(RANGES[:3])
+    assert command("export", "--out", "cases", "--range", ",".join(RANGES)) == 0
+    assert {Recipe.from_json(case["recipe"]).range for case in listed(Path("cases"))} == set(RANGES)
 
     def run_example(*flags):
         source = HERE.parents[1] / "examples/c/batch_norm.c"
@@ -279,7 +279,7 @@ def test_the_c_example_is_sound_and_loses_bits_once_it_sums_in_float(checked, ju
         status, run = checked("cases")
         return status, {name: tally["verdict"] for name, tally in run["results"][0]["by_range"].items()}
 
-    assert run_example() == (0, dict.fromkeys(RANGES[:3], "sound"))
+    assert run_example() == (0, dict.fromkeys(RANGES, "sound"))
     status, verdicts = run_example("-DSUM=float")
     assert (status, verdicts["narrow"]) == (1, "sound")
     assert verdicts["typical"] in ("lossy", "wrong")
