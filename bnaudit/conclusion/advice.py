@@ -18,7 +18,7 @@ def caveat(comparison: PathComparison, entry: Entry) -> str:
         return ""
     others = [each for each in comparison.entries if each.is_ranked]
     reasons = {
-        "it also adds and applies a ReLU": entry.is_fused and not others[0].is_fused,
+        "it is fused with other operations": entry.is_fused and not others[0].is_fused,
         "it has no backward pass": others[0].has_gradients and not entry.has_gradients,
         f"it ran {len(entry.layers)} of the {counted(comparison.layers, 'layer')}": entry.layers
         != others[0].layers,

@@ -22,7 +22,7 @@ def bug_report(run: RunData, root: RootCause) -> str:
     if (
         (tested := root.tested_workaround)
         and tested.is_in(example.script)
-        and defect.workaround == tested.advice
+        and defect.workaround == root.workaround
     ):
         script.append(f"With `{WORKAROUND_FLAG}`, the script applies the workaround.")
     effects = {f.cause: f for f in reversed(others) if f.cause not in (root.cause, "unknown")}
