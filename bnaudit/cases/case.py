@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from bnaudit.floats.arrays import Array, format_of, round_to
 from bnaudit.floats.formats import FP32, Format
-from bnaudit.norms.ops import BATCH_NORM, OPS, Grouping, grouping
+from bnaudit.norms.ops import BATCH_NORM, OPS, Grouping, grouping, split
 from bnaudit.norms.outputs import GRADIENT_OF, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 
 VECTORS = ("weight", "bias", *RUNNING_STATISTICS)  # the inputs with one value for each channel
 INPUTS = ("x", *VECTORS, "dy", "z", "dsum")
+GUARD = 1024  # elements in the guard zone before a tensor, and at least in the one after it
 Tensor = TypeVar("Tensor", bound=Any)
 
 
@@ -48,11 +51,14 @@ class Case(CallSpec):
     dy: Array | None = None  # None asks for the forward pass alone
     z: Array | None = None
     storage_offsets: Mapping[str, int] = field(default_factory=dict)  # in elements, where there is one
+    guards: Mapping[str, int] = field(default_factory=dict)  # the length of the guard zone after each tensor
+    normalized_axes: int = 1  # the kernel is to get the last axis as so many
+    sequence: str = ""  # of other calls to make on the same layer
     frozen: tuple[str, ...] = ()  # the tensors whose gradient is not asked for
     autograd: str = "enabled"  # under no_grad or inference_mode, the caller wants y alone
     layout: str = ""  # that the case is filed under. A tensor with size-1 axes can lie in two at once
     timed: bool = False  # the caller wants the time, which costs an accelerator further calls
-    width: int = 0  # if set, the tensors are one copy of channels that repeat up to so many
+    width: int = 0  # if set, the tensors are one copy of channels or samples that repeat up to so many
     dsum: Array | None = None  # the gradient that reaches x + z, where the kernel returns that too
 
     @property
@@ -83,7 +89,7 @@ class Case(CallSpec):
 
     def options(self) -> dict[str, Any]:
         """The op's arguments that are no tensors."""
-        every = self.settings() | {"normalized_shape": (self.channels,)}
+        every = self.settings() | {"normalized_shape": split(self.channels, self.normalized_axes)}
         return {name: every[name] for name in OPS[self.op].arguments if name in every}
 
     def wanted_gradients(self) -> dict[str, str]:
@@ -100,22 +106,38 @@ class Case(CallSpec):
     def tensors(self) -> dict[str, Array]:
         return {name: tensor for name in INPUTS if (tensor := getattr(self, name)) is not None}
 
-    def one_copy(self, distinct: int) -> "Case":
-        """The first channels of a case that repeats after so many."""
-        if distinct >= self.channels:
-            return self
-        tensors = {name: first_channels(tensor, distinct) for name, tensor in self.tensors().items()}
-        return replace(self.with_tensors(tensors), width=self.channels)
+    def samples(self, start: int, stop: int) -> "Case":
+        """The same call on a part of the batch."""
+        return self.with_tensors({name: t[start:stop] for name, t in self.tensors().items() if t.ndim > 1})
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        """That of x in the case that this is one copy of."""
+        axis, shape = self.grouping.independent_axis, self.x.shape
+        return (*shape[:axis], self.width or shape[axis], *shape[axis + 1 :])
 
     def whole(self) -> "Case":
         """The case that this is one copy of."""
         if not self.width:
             return self
+        axis = self.grouping.independent_axis
         tensors = {
-            name: t.take(range(self.width), int(t.ndim > 1), mode="wrap")
-            for name, t in self.tensors().items()
+            name: repeated(tensor, self.width, axis if tensor.ndim > 1 else 0)
+            for name, tensor in self.tensors().items()
+            if tensor.ndim > 1 or self.grouping.spans_batch
         }
         return replace(self.with_tensors(tensors), width=0)
+
+
+def repeated(tensor: Array, size: int, axis: int) -> Array:
+    """The tensor over and over along an axis, up to `size`."""
+    whole = np.empty((*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]), tensor.dtype)
+    along, done = np.moveaxis(whole, axis, 0), min(tensor.shape[axis], size)
+    along[:done] = np.moveaxis(tensor, axis, 0)[:done]
+    while done < size:
+        along[done : 2 * done] = along[: min(done, size - done)]
+        done *= 2
+    return whole
 
 
 def first_channels(tensor: Tensor, count: int) -> Tensor:
@@ -178,6 +200,7 @@ class Outputs:
     notes: tuple[str, ...] = ()  # what else a reader should know, such as a flag that was raised
     one_copy: bool = False  # of a case with a `width`: every copy had the same bits, and these are the first
     changed: tuple[str, ...] = ()  # the inputs that the call changed on its device
+    overrun: tuple[str, ...] = ()  # and where it wrote outside them, as in "next to x"
 
 
 class RejectedCallError(RuntimeError):

@@ -6,13 +6,22 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta
 
+from bnaudit.cases.calls import (
+    EMPTY_BATCH,
+    FOLLOW_UPS,
+    NON_FINITE,
+    RESIZING,
+    SAME_CALL,
+    SEQUENCES,
+    SMALLER_BATCHES,
+)
 from bnaudit.cases.strides import CHANNEL_SLICES, element_strides
 from bnaudit.errors import InputError, unknown
 from bnaudit.floats.formats import FORMATS, FP32, Format
-from bnaudit.norms.ops import BATCH_NORM, OPS, Grouping, grouping, shape_for, split
+from bnaudit.norms.ops import BATCH_NORM, OPS, Grouping, grouping, shape_for, split, unravelled
 from bnaudit.norms.outputs import RUNNING_STATISTICS
 from bnaudit.system.records import Record
-from bnaudit.wording import counted, joined, number
+from bnaudit.wording import abridged_list, counted, joined, number
 
 EXPANSION_VERSION = 1  # of the rule that turns a recipe into bits
 
@@ -24,7 +33,8 @@ LAYOUTS = (*DENSE_LAYOUTS, "strided")
 PARAMS = ("fp32", "cast")
 MODES = {"train": "training", "eval": "eval"}  # each with its word in prose
 RANKS = (2, 3, 4, 5)
-OPTIONAL_TENSORS = ("parameters", "running_statistics")  # the pairs that a call may go without
+PARAMETERS = ("weight", "bias")
+OPTIONAL_TENSORS = ("parameters", *PARAMETERS, "running_statistics")  # what a call may go without
 
 # Each axis is listed from the plainest value, which is the direction in which Hypothesis shrinks.
 TYPICAL_VALUES = ("normal", "uniform", "relu", "heavy_tailed", "sparse")
@@ -53,7 +63,10 @@ RUNNING_STRIDES = ("contiguous", "stepped")  # the kernel writes these, so they 
 SHARING_STRIDES = ("expanded", "pooled")
 FREEZABLE = ("x", "weight", "bias", "z")
 AUTOGRAD_MODES = ("enabled", "no_grad", "inference_mode")
-CALL_AXES = ("storage", "frozen", "autograd", "threads")  # a recipe's fields that leave its values alone
+# A recipe's fields that leave its values alone.
+CALL_AXES = (
+    "storage", "frozen", "autograd", "threads", "normalized_axes", "sequence", "nan_around", "follow_up",
+)  # fmt: skip
 MOST_THREADS = 1024
 
 PLAIN_SHAPE = (3, 4, 5, 7)  # small, with every size different and n = 105, so that no division is exact
@@ -77,6 +90,7 @@ _WEIGHTS = {
     **{name: f"{name} weights" for name in ("negative", "zero", "tiny", "large")},
 }
 _FEW_VALUES = 8
+_INPUTS = tuple(dict.fromkeys(name for op in OPS.values() for name in op.inputs))
 _TENSORS = {"parameters": "the parameters", "running": "the running statistics"}
 
 # What a stored recipe may hold. Past these the expansion's own arithmetic would overflow.
@@ -171,6 +185,12 @@ class Recipe(Record, frozen=True):
     threads: Annotated[int, Meta(ge=0, le=MOST_THREADS)] = 0  # 0 leaves the count to the run
     op: str = BATCH_NORM
     groups: _Count = 0  # of a group norm
+    omitted: str = ""  # the one of PARAMETERS that is None, where the other is given
+    normalized_axes: Annotated[int, Meta(ge=1, le=4)] = 1  # the call sees the last axis as so many
+    sequence: str = ""  # a key of SEQUENCES
+    nan_around: tuple[str, ...] = ()  # the tensors whose guard zones hold NaN
+    follow_up: str = ""  # one of FOLLOW_UPS
+    distinct: _Count = 0  # its samples, or a batch norm's channels, repeat after so many; 0: never
 
     def __post_init__(self) -> None:
         for kind, given, known in (
@@ -188,6 +208,10 @@ class Recipe(Record, frozen=True):
             ("strides of the running statistics", self.strides.running, RUNNING_STRIDES),
             ("autograd mode", self.autograd, AUTOGRAD_MODES),
             *(("frozen tensor", name, FREEZABLE) for name in self.frozen),
+            *(("tensor", name, _INPUTS) for name in self.nan_around),
+            ("omitted parameter", self.omitted or PARAMETERS[0], PARAMETERS),
+            ("sequence", self.sequence or "repeated", SEQUENCES),
+            ("follow-up", self.follow_up or SAME_CALL, FOLLOW_UPS),
         ):
             if given not in known:
                 raise unknown(kind, given, known)
@@ -201,6 +225,8 @@ class Recipe(Record, frozen=True):
             )
         if not (self.training or OPS[self.op].has_running):
             raise InputError(f"{self.op} has no eval mode")
+        if self.normalized_axes > 1 and OPS[self.op].has_channels:
+            raise InputError(f"{self.op} has no normalized_shape")
 
     @property
     def grouping(self) -> Grouping:
@@ -229,11 +255,27 @@ class Recipe(Record, frozen=True):
         """Those in the gradient of one parameter."""
         return self.grouping.terms
 
+    def one_copy(self) -> "Recipe":
+        """The first channels or samples, where the rest repeat them."""
+        is_trained = self.values == TRAINED and OPS[self.op].spans_batch
+        if not (count := DISTINCT_CHANNELS if is_trained else self.distinct):
+            return self
+        axis, sizes = self.grouping.independent_axis, list(self.shape)
+        sizes[axis] = min(sizes[axis], count)
+        return self.but(shape=tuple(sizes))
+
     @property
-    def distinct_channels(self) -> int:
-        """After so many, the channels of every tensor repeat."""
-        repeats = self.values == TRAINED and OPS[self.op].spans_batch
-        return min(self.channels, DISTINCT_CHANNELS) if repeats else self.channels
+    def normalized_shape(self) -> tuple[int, ...]:
+        return split(self.shape[-1], self.normalized_axes)
+
+    @property
+    def called_shape(self) -> tuple[int, ...]:
+        """That of x as the kernel gets it."""
+        return (*self.shape[:-1], *self.normalized_shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape) + self.normalized_axes - 1
 
     @property
     def elements(self) -> int:
@@ -253,11 +295,24 @@ class Recipe(Record, frozen=True):
         return "train" if self.training else "eval"
 
     @property
+    def parameters(self) -> tuple[str, ...]:
+        """Those of PARAMETERS that the call is given."""
+        own = () if self.weights == "absent" else OPS[self.op].parameters
+        return tuple(name for name in own if name != self.omitted)
+
+    @property
     def absent(self) -> tuple[str, ...]:
         """Those of OPTIONAL_TENSORS that the call goes without."""
-        given = zip(OPTIONAL_TENSORS, (self.weights, self.running), strict=True)
-        absent = tuple(name for name, values in given if values == "absent")
-        return absent if OPS[self.op].has_running else absent[:-1]
+        op = OPS[self.op]
+        lacking = tuple(name for name in op.parameters if name not in self.parameters)
+        running = ("running_statistics",) if op.has_running and self.running == "absent" else ()
+        return ("parameters", *lacking, *running) if lacking else running
+
+    @property
+    def non_finite_at(self) -> tuple[tuple[int, ...], ...]:
+        """The elements that a follow-up makes NaN or inf: both ends of a row that has others on each side."""
+        row = self.rows // 2
+        return self.grouping.index_of(row, 0), self.grouping.index_of(row, self.n - 1)
 
     def in_rank(self, rank: int) -> "Recipe":
         """One of its op's usual rank, with the same rows and n in another. Any other stays as it is."""
@@ -328,13 +383,31 @@ class Recipe(Record, frozen=True):
             and (self.running == "initial" or not OPS[self.op].has_running)
             and self.elements <= NARROW_ELEMENTS
             and self.strides == Strides.uniform(self.strides.x)
-            and not self.call_axes
+            and not (self.call_axes or self.omitted)
         )
 
     @property
     def call_axes(self) -> tuple[str, ...]:
         """Those of CALL_AXES in which it differs from a plain call."""
         return tuple(axis for axis in CALL_AXES if getattr(self, axis) != PLAIN_CALL[axis])
+
+    @property
+    def call_kinds(self) -> tuple[str, ...]:
+        """Those of CALL_KINDS that it is."""
+        if not (self.omitted or self.call_axes):
+            return ()
+        kinds = {
+            "weight_alone": self.omitted == "bias" and "bias" in self.absent and self.parameters,
+            "bias_alone": self.parameters == ("bias",),
+            "several_axes": self.normalized_axes > 1,
+            "sequence": self.sequence,
+            "other_shape": self.sequence in RESIZING,
+            "empty_batch": self.follow_up == EMPTY_BATCH,
+            "non_finite": self.follow_up in NON_FINITE,
+            "nan_around": self.nan_around,
+            "smaller_batches": self.follow_up == SMALLER_BATCHES,
+        }
+        return tuple(kind for kind, holds in kinds.items() if holds)
 
     def called_plainly(self) -> "Recipe":
         return self.but(**PLAIN_CALL) if self.call_axes else self
@@ -348,6 +421,16 @@ class Recipe(Record, frozen=True):
         """Whether it trains on one value per channel, where a refusal is as right as an answer."""
         return self.training and self.n == 1
 
+    @property
+    def wants_gradients(self) -> bool:
+        """Of any but z, which only a fused path gets."""
+        return self.autograd == "enabled" and not {"x", *self.parameters} <= set(self.frozen)
+
+    @property
+    def may_be_refused(self) -> bool:
+        """Whether PyTorch refuses it too."""
+        return self.has_no_variance or (self.follow_up == EMPTY_BATCH and not OPS[self.op].takes_empty_batch)
+
     def but(self, **changes: Any) -> Self:
         """Changes to what its op does not have are dropped, and its groups follow its channels."""
         op = OPS.get(changes.get("op", self.op))
@@ -355,6 +438,7 @@ class Recipe(Record, frozen=True):
             own = self.fields() | changes
             changes["groups"] = math.gcd(own["groups"], own["shape"][1]) if op.has_groups else 0
             changes["frozen"] = tuple(name for name in own["frozen"] if name in op.inputs)
+            changes["nan_around"] = tuple(name for name in own["nan_around"] if name in op.inputs)
             if not op.has_running:
                 changes |= {"running": "absent", "training": True, "momentum": _DEFAULT.momentum}
                 changes["strides"] = own["strides"].but(running="contiguous")
@@ -387,6 +471,11 @@ class Recipe(Record, frozen=True):
             (strides.running != "contiguous", "non-contiguous running statistics"),
             (self.running == "absent" and op.has_running, "no running statistics"),
             (self.weights in _WEIGHTS, _WEIGHTS.get(self.weights, "")),
+            (
+                self.omitted in self.absent and self.parameters,
+                f"a {joined(self.parameters)} but no {self.omitted}",
+            ),
+            (self.normalized_axes > 1, f"normalized_shape {self.normalized_shape}"),
             (self.gradient_scale and not one_row, f"|dy| about {number(2.0**self.gradient_scale)}"),
             (self.eps != 1e-5, f"eps {self.eps:g}"),
             (self.momentum != 0.1, f"momentum {self.momentum:g}"),
@@ -394,19 +483,34 @@ class Recipe(Record, frozen=True):
             (self.frozen, f"no gradient needed for {joined(self.frozen, 'or')}"),
             (self.autograd != "enabled", f"under {self.autograd}"),
             (self.threads, f"on {counted(self.threads, 'thread')}"),
+            (self.nan_around, f"NaN in the memory around {abridged_list(self.nan_around, 2)}"),
+            (self.sequence, SEQUENCES.get(self.sequence, "")),
+            (self.follow_up in NON_FINITE, self._non_finite_in_words()),
         )
+        shape = (0, *self.called_shape[1:]) if self.follow_up == EMPTY_BATCH else self.called_shape
         whole = f"one {op.unit} of " if one_row and self.rows > 1 else ""
         return ", ".join(
-            [f"{whole}{self.dtype} x of shape {self.shape}", *(text for shown, text in optional if shown)]
+            [f"{whole}{self.dtype} x of shape {shape}", *(text for shown, text in optional if shown)]
         )
+
+    def _non_finite_in_words(self) -> str:
+        if self.follow_up not in NON_FINITE:
+            return ""
+        tensor, value = NON_FINITE[self.follow_up]
+        places = dict.fromkeys(f"{tensor}{list(self.as_called(index))}" for index in self.non_finite_at)
+        return f"{' = '.join(places)} = {'NaN' if math.isnan(value) else 'inf'}"
+
+    def as_called(self, index: tuple[int, ...]) -> tuple[int, ...]:
+        """The index of an element of x or the weight, in the shape that the kernel gets."""
+        return (*index[:-1], *unravelled(index[-1], self.normalized_shape))
 
     def to_json(self) -> dict[str, Any]:
         stored = self.changed_fields()
         for name, value in stored.items():
             if isinstance(value, Record):
                 stored[name] = value.changed_fields()
-        if self.frozen:
-            stored["frozen"] = list(self.frozen)
+            elif isinstance(value, tuple):
+                stored[name] = list(value)
         return {"dtype": self.dtype, "params": self.params, **stored, "shape": list(self.shape)}
 
     @classmethod

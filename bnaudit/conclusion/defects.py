@@ -35,7 +35,7 @@ class Failure(Record, frozen=True):
     @classmethod
     def in_call(cls, m: Measurement, output: str) -> "Failure":
         if output in m.outputs:
-            return cls.of(output, m.outputs[output])
+            return cls.of(output, m.outputs[output]).but(index=m.index_in(output))
         frames = re.findall(r'^  File "(.+)", line (\d+)', m.message, re.MULTILINE)
         place = f", at line {frames[-1][1]} of {basename(frames[-1][0])}" if frames else ""
         return cls(fault=m.fault or "crashed", message=m.reason + place)

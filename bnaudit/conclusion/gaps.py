@@ -11,6 +11,10 @@ from bnaudit.results.plan import PRESET_NAMES
 from bnaudit.results.tally import grouped
 from bnaudit.wording import gist, joined
 
+NEVER_TRIED = (
+    "second derivatives, autocast, concurrent calls, aliased inputs, and overruns of its own buffers"
+)
+
 
 class Gap(NamedTuple):
     what: str  # completes "not tested: ..."
@@ -40,8 +44,9 @@ def _of_paths(run: RunData, results: list[Result]) -> Iterator[Gap]:
 
 def _of_cases(run: RunData, measured: list[Result]) -> Iterator[Gap]:
     for path, own in grouped(measured, lambda result: result.path).items():
-        for gap in dict.fromkeys(gap for result in own for gap in result.coverage.gaps):
-            kinds = [result.target.describe_kind() for result in own if gap in result.coverage.gaps]
+        each = {r.target: (*r.coverage.gaps, joined(r.coverage.untried)) for r in own}
+        for gap in dict.fromkeys(gap for gaps in each.values() for gap in gaps if gap):
+            kinds = [target.describe_kind() for target, gaps in each.items() if gap in gaps]
             yield Gap(
                 gap if len(kinds) == len(own) else f"{gap} in {joined(kinds)}", path=title_of(run, path)
             )
@@ -54,9 +59,16 @@ def _of_cases(run: RunData, measured: list[Result]) -> Iterator[Gap]:
         why = (
             f"--preset {run.plan.preset} stops there, and --preset {deeper[0]} goes further" if deeper else ""
         )
-        yield Gap(f"over {largest:,} values per {OPS[run.plan.op].unit}", why)
+        recipes = [m.recipe for result in measured for m in run.counted(result.target) if not m.is_declined]
+        op, elements = OPS[run.plan.op], max(recipe.elements for recipe in recipes)
+        rows = [] if op.spans_batch else [f"{max(recipe.rows for recipe in recipes):,} {op.unit}s"]
+        yield Gap(
+            f"over {joined([f'{largest:,} values per {op.unit}', *rows, f'{elements:,} elements'], 'or')}",
+            why,
+        )
     if not any(workload.measurements for workload in run.workloads):
         yield Gap("the layers of real networks")
+    yield Gap(NEVER_TRIED)
 
 
 def gaps_of(run: RunData, paths: Collection[str]) -> tuple[Gap, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from bnaudit.conclusion.reproducibility import Reproducibility
 from bnaudit.results.coverage import Coverage, Demands
 from bnaudit.results.declarations import (
     NO_GRADIENT,
@@ -113,7 +114,7 @@ class Outcome:
         # The grid's cases alone, since later stages go where the earlier ones led.
         in_grid = (m for m in self._run.measurements if m.path == name and m.stage == "grid")
         every = [
-            m for m in in_grid if m.recipe.range in self.strictness.ranges and not m.recipe.has_no_variance
+            m for m in in_grid if m.recipe.range in self.strictness.ranges and not m.recipe.may_be_refused
         ]
         tried = [m for m in every if m.recipe.dtype == dtype]
         if path.backward and declines_backward(tried):
@@ -187,3 +188,5 @@ class Outcome:
             demands = demands.shared(path, taken)
         coverage = Coverage.of(relevant, path, plan)
         yield from (f"{path.name} {dtype}: {line}" for line in demands.unmet(coverage))
+        for name in (name for name in path.promises if getattr(Reproducibility.of(tried), name) is None):
+            yield f"{path.name} {dtype}: it declares {name}=True, and no case that it took could test that"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from bnaudit.conclusion.defects import Defect, Failure
 from bnaudit.conclusion.gaps import Gap
+from bnaudit.conclusion.path_names import title_of
 from bnaudit.conclusion.record import Conclusion
 from bnaudit.floats.formats import FP16
 from bnaudit.inputs.workloads import NETWORKS
@@ -59,7 +60,11 @@ def _fault(failure: Failure) -> str:
     if failure.fault in ("shape", "dtype"):
         model = OUTPUTS[failure.output].input or "a statistic"
         return f"{failure.output} does not have the {failure.fault} of {model}"
-    words = {"non_finite": "is NaN or inf", "missing": "is missing"}
+    words = {
+        "non_finite": "is NaN or inf",
+        "missing": "is missing",
+        "vanished": "should have a NaN or inf, but has none",
+    }
     return f"{failure.output} {words.get(failure.fault) or FAULTS[failure.fault]}"
 
 
@@ -225,7 +230,29 @@ def reasons(conclusion: Conclusion) -> Iterator[Line]:
     for objection in conclusion.objections:
         if not objection.is_of_a_defect and not (conclusion.is_survey and conclusion.run.whole):
             yield Line("Why" if not conclusion.is_survey else "Note", objection.text)
+    for path in (path for path in conclusion.run.paths if path.normalises_axis_1):
+        yield Line(
+            "Note",
+            f"{title_of(conclusion.run, path.name)} normalises axis 1, which the shapes here show last.",
+        )
     yield from (Line("Note", remark) for remark in conclusion.run.remarks)
+
+
+def reproducibility(conclusion: Conclusion) -> list[str]:
+    """A sentence for each thing that was found, with the paths that it holds for unless that is all."""
+    in_eval = " in eval mode" if OPS[conclusion.run.plan.op].spans_batch else ""
+    words = {
+        ("deterministic", True): "repeating a call gave the same bits",
+        ("deterministic", False): "repeating a call gave other bits",
+        ("batch_invariant", True): f"a sample's y had the same bits in every batch size tried{in_eval}",
+        ("batch_invariant", False): f"a sample's y had other bits in another batch size{in_eval}",
+    }
+    every, said = conclusion.reproducibility, []
+    for (name, value), text in words.items():
+        titles = [title for title, facts in every.items() if getattr(facts, name) is value]
+        if titles:
+            said.append(text if len(titles) == len(every) else f"in {abridged_list(titles, 3)}, {text}")
+    return said
 
 
 def gap_in_words(gap: Gap, *, in_full: bool = False) -> str:

@@ -7,6 +7,7 @@ from bnaudit.conclusion.defects import Defect, defects_of
 from bnaudit.conclusion.gaps import Gap, gaps_of
 from bnaudit.conclusion.outcome import Objection, Outcome
 from bnaudit.conclusion.path_names import title_of
+from bnaudit.conclusion.reproducibility import Reproducibility
 from bnaudit.results import RunData
 from bnaudit.results.strictness import Strictness
 from bnaudit.results.tally import grouped
@@ -22,6 +23,7 @@ class Conclusion:
     failing: int
     objections: tuple[Objection, ...]
     defects: tuple[Defect, ...]  # of every path
+    reproducibility: dict[str, Reproducibility]  # of the subjects
     gaps: tuple[Gap, ...]
     comparisons: tuple[PathComparison, ...]  # one for each dtype
 
@@ -30,13 +32,15 @@ class Conclusion:
         """Held to `strictness`; or else to the run's own, or to the usual limit."""
         outcome = Outcome(run, strictness)
         defects = defects_of(run, outcome)
-        subjects = {}
+        subjects, reproducibility = {}, {}
         for path, results in grouped(
             (r for r in run.results if r.path in outcome.paths), lambda r: r.path
         ).items():
             tried = grouped((r for r in results if run.by_target[r.target]), lambda r: r.dtype)
             if tried or run.path_info(path).is_kernel:
                 subjects[title_of(run, path)] = {dtype: outcome.of(*own) for dtype, own in tried.items()}
+                own = [m for result in results for m in run.counted(result.target)]
+                reproducibility[title_of(run, path)] = Reproducibility.of(own)
         return cls(
             run,
             outcome.word,
@@ -46,6 +50,7 @@ class Conclusion:
             failing=len(outcome.rejected),
             objections=tuple(outcome.objections),
             defects=defects,
+            reproducibility=reproducibility,
             gaps=gaps_of(run, outcome.paths),
             comparisons=compare_paths(run),
         )

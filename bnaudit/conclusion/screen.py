@@ -8,6 +8,7 @@ from bnaudit.conclusion import phrases
 from bnaudit.conclusion.advice import advice, caveat, multiple
 from bnaudit.conclusion.comparison import PathComparison, is_broken
 from bnaudit.conclusion.defects import Defect
+from bnaudit.conclusion.gaps import NEVER_TRIED
 from bnaudit.conclusion.phrases import Line
 from bnaudit.conclusion.record import Conclusion
 from bnaudit.results.tally import grouped
@@ -104,9 +105,11 @@ def _worst_defects(conclusion: Conclusion, room: int, width: int) -> list[str]:
 def _foot(conclusion: Conclusion, report: Path | None, width: int) -> list[str]:
     gaps = [phrases.gap_in_words(gap) for gap in conclusion.gaps]
     if conclusion.is_survey and conclusion.cases and report:
-        gaps = [gap.what for gap in conclusion.gaps if not gap.path]
-        gaps += ["see the report for more"] if any(gap.path for gap in conclusion.gaps) else []
-    lines = wrapped(f"Not tested: {'; '.join(gaps)}.", width) if gaps else []
+        gaps = [gap.what for gap in conclusion.gaps if not gap.path and gap.what != NEVER_TRIED]
+        gaps.append("see the report for more")
+    facts = [] if conclusion.is_survey else phrases.reproducibility(conclusion)
+    lines = wrapped(f"Reproducibility: {'; '.join(facts)}.", width) if facts else []
+    lines += wrapped(f"Not tested: {'; '.join(gaps)}.", width) if gaps else []
     return ["", *lines, *([printable(f"Report: {report}")] if report else [])]
 
 

@@ -9,6 +9,7 @@ from bnaudit.conclusion.advice import advice
 from bnaudit.conclusion.outcome import Outcome
 from bnaudit.conclusion.phrases import gap_in_words
 from bnaudit.conclusion.record import Conclusion
+from bnaudit.conclusion.reproducibility import Reproducibility
 from bnaudit.results.run import RunData
 from bnaudit.results.workloads import WorkloadResult
 
@@ -27,7 +28,10 @@ def summary_of(run: RunData) -> dict[str, Any]:
         )
 
     rows = {
-        "results": [result.to_json() | {"outcome": outcome.of(result)} for result in run.results],
+        "results": [
+            {**r.to_json(), "outcome": outcome.of(r), **Reproducibility.of(run.counted(r.target))._asdict()}
+            for r in run.results
+        ],
         "workloads": [{**result.to_json(), "root_causes": reaching(result)} for result in run.workloads],
         "root_causes": [root.summary() for root in run.root_causes],
         "findings": [finding.summary() for finding in run.findings],

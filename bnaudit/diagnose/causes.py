@@ -137,6 +137,37 @@ CAUSES = {
         "The call changes what it should not, or depends on earlier calls",
         "Leave inputs alone, update any running statistics once, in training, and clear workspaces.",
     ),
+    "normalized_axes": Cause(
+        "logic",
+        "It mishandles a normalized_shape of several axes",
+        "Flatten all the axes of normalized_shape into one row, in the backward pass too.",
+        lambda op: not op.has_channels,
+    ),
+    "out_of_bounds": Cause(
+        "logic",
+        "It reads or writes outside a tensor",
+        "Mask each load and store of the last, partial block. Multiplying by 0 does not remove a NaN or inf.",
+    ),
+    "non_finite_handling": Cause(
+        "logic",
+        "A NaN or inf in one {unit} changes the results of others",
+        "Keep each {unit}'s values out of the others' sums. Mask with a select, since 0 × inf is NaN.",
+    ),
+    "empty_batch": Cause(
+        "logic",
+        "An empty batch gives a wrong result",
+        "Return an empty y and dx and a dweight and dbias of 0, and leave any running statistics alone.",
+    ),
+    "batch_dependence": Cause(
+        "logic",
+        "A sample's result depends on the batch that it is in",
+        "Choose the block size and the order of each sum from the width alone, and not from the batch size.",
+    ),
+    "size_limit": Cause(
+        "logic",
+        "It goes wrong once a tensor is large enough",
+        "Use 64-bit indices and offsets, and check that the launch grid covers every {unit}.",
+    ),
     "mode_handling": Cause(
         "logic",
         "The wrong mode's statistics are used",

@@ -61,7 +61,7 @@ class Defect:
     def reaches(self, symptom: Symptom) -> bool:
         """Whether it could be behind this symptom, wherever that was seen."""
         if self.example.fault or symptom.fault:
-            return symptom.fault == self.example.fault or self.proof.mechanism == "history"
+            return symptom.fault == self.example.fault or self.proof.takes_any_form
         is_of_one_sum = self.stage == "backward_sums" and self.proof.cause in _OF_ONE_SUM
         if is_of_one_sum and not symptom.recipe.grouping.spans_batch:
             return symptom.output in GRADIENT_SUMS  # dx has sums of its own

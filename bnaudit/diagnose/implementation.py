@@ -19,6 +19,7 @@ from bnaudit.diagnose.write_up.merging import Diagnosis
 from bnaudit.diagnose.write_up.root_cause import WriteUp
 from bnaudit.diagnose.write_up.signature_mismatch import of_mismatch
 from bnaudit.executor import Executor
+from bnaudit.inputs import call_options, further_calls
 from bnaudit.inputs.presets import PRESETS
 from bnaudit.results import Measurement, PathInfo, RunData, Tally
 from bnaudit.results.call_facts import facts_of
@@ -115,7 +116,7 @@ class _Loop:
 
 @np.errstate(all="ignore")  # a faulty kernel's outputs may be anything
 def diagnose(executor: Executor, run: RunData, paths: Sequence[PathInfo], progress: Progress) -> Diagnosed:
-    known = [m for path in paths for target in run.plan.targets(path) for m in run.counted(target)]
+    known = [m for path in paths for t in run.targets if t.path == path.name for m in run.counted(t)]
     if paths[0].signature_mismatch:
         return Diagnosed([of_mismatch(Lab(executor, paths, run.plan), known)] if known else [], [])
     varies = any(not m.repeatable or m.fault == "second_call" for m in known)
@@ -125,7 +126,9 @@ def diagnose(executor: Executor, run: RunData, paths: Sequence[PathInfo], progre
     measured = sorted((m for m in known if not m.is_declined), key=lambda m: (m.path, repr(m.recipe)))
     if varying := nondeterminism(labs, measured):
         return Diagnosed([varying], [])
-    cases = columns([facts_of(m.recipe, m.threads) for m in measured[:: len(measured) // _TIE_BREAKERS + 1]])
+    # The cases for the ways of calling are many on few shapes, and would outvote the others on any size.
+    varied = [m for m in measured if m.series not in (call_options.SERIES, further_calls.SERIES)] or measured
+    cases = columns([facts_of(m.recipe, m.threads) for m in varied[:: len(varied) // _TIE_BREAKERS + 1]])
 
     def met(*among: Lab) -> list[Measurement]:
         return [m for lab in among for m in lab.failures() if _is_chosen(run, m)]

@@ -17,6 +17,7 @@ from bnaudit.diagnose.symptom import ALIKE, CLEAR, Symptom
 from bnaudit.norms.outputs import BACKWARD
 from bnaudit.results.call_facts import OF_VALUES, SIZES, Facts, facts_of
 from bnaudit.results.conditions import Clause, Conditions
+from bnaudit.results.measurement import PROMISES
 
 _ROUNDS = 12  # of trying to break the conditions. Each halves the doubt about a threshold, or better
 _TRIES = 4  # in a round, for each condition
@@ -24,6 +25,7 @@ _ANCHORS = 3  # the confirmed inputs that those tries start from
 _BUDGET = 1 << 27  # elements in all of one defect's neighbours: some seconds of a kernel on a CPU
 _OF_SHAPE = (*SIZES, "size_one_axis", "square")
 _SAME_SIZE = 4  # times: as far as repeating an input moves the ratio of the same defect
+_BY_CHANCE = [fault for _, fault in PROMISES.values()]  # other bits come and go with the values
 _MARGIN = 2  # for a rounding error, which at a threshold passes the limit or not by luck
 
 
@@ -34,8 +36,9 @@ def induce(lab: Lab, defect: Defect, defects: Defects, cases: Columns) -> Defect
     """
     defects = defects.with_defect(defect)
     root, search = defects.root_of(defect), _Search(lab, defects, cases)
-    if root.example.measurement.fatal:  # every try would cost a worker
-        return defects
+    if root.example.is_costly or root.example.fault in _BY_CHANCE:
+        scope = Conditions(root.proof.scope, were_sought=bool(root.proof.scope))
+        return defects.with_defect(replace(root, conditions=scope))
     if not root.neighbourhood.effort:
         near = neighbours(lab, root.example.recipe, is_thorough=False)
         root = search.settled(search.tried(_noting(root, effort="quick"), root.example, near))
@@ -124,6 +127,8 @@ class _Search:
             m = self.lab.measure(recipe)
             if not m or m.is_declined or ((m.fault or not m.outputs) and not anchor.fault):
                 continue
+            if anchor.recipe.follow_up and m.verdict == "wrong" and not anchor.seen_in(m):
+                continue  # its first call was wrong, so no follow-up was made
             # Without the anchor's output, as dweight is without a weight, a later one may still be off.
             others = (s for s in Symptom.all_in(m) if root.reaches(s) and s.fault == anchor.fault)
             if seen := anchor.seen_in(m) or next(others, None):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bnaudit.cases.case import Case, Conventions
-from bnaudit.cases.recipe import COUNTED_RANGES, PLAIN_SHAPE, Recipe
+from bnaudit.cases.recipe import COUNTED_RANGES, PLAIN_SHAPE, RANKS, Recipe
 from bnaudit.executor import Call, Executor, Job, Observation
 from bnaudit.floats.arrays import Array, decode, encode, format_of
 from bnaudit.inputs.expansion import expand_values, with_residual
@@ -23,6 +23,7 @@ from bnaudit.results.conditions import Conditions
 T = TypeVar("T")
 SMALL_SHAPE = (3, 4, 2, 2)
 CHEAP = 1 << 16  # elements: a call on so few takes about as long as on none
+LARGEST_TRIAL = 1 << 27  # elements, whose float64 copies still fit in memory
 _MOST_CHANNELS = 16  # of a trial, that are looked at in float64
 
 
@@ -173,6 +174,9 @@ class Lab:
         return bool(self.path.backend) or layout in self.layouts or "strided" in self.layouts
 
     def can_run(self, recipe: Recipe) -> bool:
+        # With an axis of size 1 among them, several normalised axes would pass for one.
+        if recipe.normalized_axes > 1 and (1 in recipe.normalized_shape or recipe.rank > max(RANKS)):
+            return False
         is_declared = not (self.path.why_not(recipe.dtype, recipe.params) or self.path.rules_out_call(recipe))
         return is_declared and recipe.dtype not in self.path.unavailable and self.takes_layout(recipe.layout)
 
@@ -210,7 +214,7 @@ class Lab:
     def trial(self, recipe: Recipe, output: str, values: Case | None = None) -> Trial | None:
         """Call the path and keep its tensors. None unless it returned a usable y and `output`."""
         seen = None if values else self._last_trial.get(recipe)
-        if not seen and self.can_run(recipe):
+        if not seen and self.can_run(recipe) and recipe.elements <= LARGEST_TRIAL:
             seen = self.observe([recipe], values=values, keep_outputs=True)
         if not seen:
             return None

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from bnaudit.cases.calls import NON_FINITE, SEQUENCES
 from bnaudit.cases.recipe import (
     ALL_STRIDES,
     COUNTED_RANGES,
     DENSE_LAYOUTS,
+    PARAMETERS,
+    PLAIN_CALL,
     WEIGHTS,
     Recipe,
     StorageOffsets,
@@ -98,6 +101,11 @@ def _changes(lab: Lab, own: Recipe, is_thorough: bool) -> Iterator[dict[str, Any
         yield {"running": "absent"}
     yield from ({"weights": weights} for weights in WEIGHTS)
     yield {"weights": "absent", "running": "absent" if own.training else own.running}
+    given = {"weights": "normal"} if own.weights == "absent" else {}
+    yield from ({"omitted": name, **given} for name in ("", *PARAMETERS) if lab.op.centred)
+    yield from ({axis: PLAIN_CALL[axis]} for axis in own.call_axes)
+    yield from ({"sequence": name} for name in SEQUENCES if own.sequence)
+    yield from ({"follow_up": name} for name in NON_FINITE if own.follow_up in NON_FINITE)
     yield from ({"strides": strides} for strides in _layouts(own, is_thorough))
     yield from ({"storage": StorageOffsets.uniform(offset)} for offset in (0, 1, 128))
     for tensor in own.storage.nonzero():

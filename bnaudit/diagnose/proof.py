@@ -25,6 +25,7 @@ class Proof:
     formula: Variant | None = None  # that reproduces the defect
     convention: Options = ()  # of bnaudit.kernel, under which it is no defect
     pattern: str = ""  # what is off, where no one example can show it
+    takes_any_form: bool = False  # so it may be behind a crash or another fault, as well as an error
     is_overflow: bool = False  # so no slight error can be its doing
     largest_error: float = 0.0  # relative, where the experiment measured that
     output: str = ""  # of an unexplained error: the one that it was first seen in,

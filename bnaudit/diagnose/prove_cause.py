@@ -62,7 +62,7 @@ def confirm(lab: Lab, symptom: Symptom, defects: Defects) -> Defect | None:
 
 def _simplified(lab: Lab, symptom: Symptom, defects: Defects) -> Symptom:
     """It stays out of the conditions of other defects, or it would slide into one of them."""
-    if symptom.measurement.fatal:
+    if (symptom := affordable(lab, symptom)).is_costly:
         return symptom
     others = (defect for defect in defects if not defect.is_unknown and defect.reaches(symptom))
     avoided = [defect.conditions for defect in others if not defect.applies(symptom.measurement)]
@@ -71,7 +71,7 @@ def _simplified(lab: Lab, symptom: Symptom, defects: Defects) -> Symptom:
         facts = facts_of(recipe, recipe.threads or lab.plan.threads)
         return not any(conditions.hold(facts) for conditions in avoided)
 
-    return simplified(lab, affordable(lab, symptom), allows)
+    return simplified(lab, symptom, allows)
 
 
 def _source(symptom: Symptom, defects: Defects) -> Symptom:
@@ -107,7 +107,7 @@ def prove(lab: Lab, symptom: Symptom, defects: Defects) -> Defect:
         return known.blamed_for(symptom)
     informed = _informed(lab, defects)
     found = explain(informed, simple)
-    if not defects.touching(simple.measurement):
+    if not (defects.touching(simple.measurement) or simple.is_costly):
         found = explain_a_clearer_view(informed, found)
     simple, experiment, proof = found
     if proof.cause == "unknown":

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from bnaudit.cases.calls import OVERLAPPING_CALLS, RESIZING
 from bnaudit.cases.recipe import PLAIN_CALL, Recipe, Strides
 from bnaudit.diagnose.lab import CHEAP, Lab, with_row_count
 from bnaudit.diagnose.symptom import Symptom
@@ -88,6 +89,12 @@ def simplified(lab: Lab, symptom: Symptom, allows: Callable[[Recipe], bool]) -> 
             d.reset(storage=d.recipe.storage.but(**{tensor: 0}))
         for tensor in d.recipe.frozen:
             d.reset(frozen=tuple(name for name in d.recipe.frozen if name != tensor))
+        for tensor in d.recipe.nan_around:
+            d.reset(nan_around=tuple(name for name in d.recipe.nan_around if name != tensor))
+    if d.recipe.sequence in RESIZING:
+        d.reset(sequence="first_of_two" if d.recipe.sequence in OVERLAPPING_CALLS else "updated")
+    d.reset(omitted="")
+    d.reset(distinct=0)
     if not any(map(d.to, lab.on_plain_shapes(d.recipe))):
         d.cut_down(_SHORT_ENOUGH)
     d.reset(training=True)

@@ -13,6 +13,7 @@ GROSS = 2.0**22  # an error as large as the answer has about this ratio in fp32;
 GROSS_SHARE = 0.04  # of an output's size: more than a few roundings to any format can add up to
 CLEAR = 8 * LIMIT  # a ratio that other values of the same kind would not bring under the limit
 ALIKE = 64  # one defect's ratios differ up to so many times between outputs, and between similar inputs
+_HUGE = 1 << 22  # elements
 REMOVED = 16  # an error that a change cuts so many times is one that the change removed
 
 
@@ -42,6 +43,10 @@ class Symptom:
         return self.measurement.outputs[self.output]
 
     @property
+    def index(self) -> tuple[int, ...]:
+        return self.measurement.index_in(self.output)
+
+    @property
     def fault(self) -> str:
         """What is wrong, if it is not a matter of accuracy."""
         if not self.output:
@@ -51,6 +56,11 @@ class Symptom:
     @property
     def is_non_finite(self) -> bool:
         return bool(self.output and self.error.non_finite)
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether each further call like it would cost a worker's life, or many seconds."""
+        return self.measurement.fatal or (self.recipe.distinct > 0 and self.recipe.elements > _HUGE)
 
     @property
     def severity(self) -> Severity:

@@ -11,6 +11,7 @@ from bnaudit.cases.recipe import EXPANSION_VERSION, Recipe
 from bnaudit.errors import InputError
 from bnaudit.floats.arrays import Array, bits
 from bnaudit.floats.formats import BF16
+from bnaudit.inputs import call_options, further_calls, huge_cases
 from bnaudit.inputs.expansion import digest, expand_values, with_residual
 from bnaudit.inputs.grid import grid
 from bnaudit.norms.ops import BATCH_NORM, OPS
@@ -23,6 +24,7 @@ from bnaudit.system.records import Record
 from bnaudit.system.version import __version__
 
 MANIFEST = "export.json"
+_OF_CALLS = ("calls", call_options.SERIES, further_calls.SERIES, huge_cases.SERIES)
 FORMAT = StoredFormat(
     "bnaudit-export",
     "export",
@@ -108,11 +110,9 @@ def _make_room(out: Path, needed: int, overwrite: bool) -> None:
 
 
 def export(plan: Plan, fused: bool, out: Path, overwrite: bool, progress: Progress) -> Manifest:
-    planned = [(point.series, recipe) for point in grid(plan) for recipe in point.recipes]
-    # A file has no storage offset or thread count, and the program chooses its outputs.
-    planned = list(
-        dict.fromkeys((series, recipe.called_plainly()) for series, recipe in planned if series != "calls")
-    )
+    # A file has no storage offset or thread count, and the program chooses its own calls and outputs.
+    points = (point for point in grid(plan) if point.series not in _OF_CALLS)
+    planned = list(dict.fromkeys((p.series, recipe.called_plainly()) for p in points for recipe in p.recipes))
     if not planned:
         raise InputError("these options leave no case to export")
     needed = sum(recipe.elements * recipe.format.itemsize * (2 + 2 * fused) for _, recipe in planned)

@@ -111,6 +111,7 @@ def _coverage(call: AssembledCall, errors: Mapping[str, OutputError]) -> Coverag
         outputs=tuple(errors),
         gaps=(*coverage.gaps, *coarser),
         narrowed=(joined(unjudged),) if unjudged else (),
+        untried=(),
     )
 
 

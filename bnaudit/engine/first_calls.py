@@ -6,6 +6,7 @@ from itertools import combinations
 
 from bnaudit.cases.recipe import LAYOUTS, Recipe, Strides
 from bnaudit.executor import Call, Executor, Job, Observation
+from bnaudit.inputs import huge_cases
 from bnaudit.inputs.grid import GridPoint, plain_shape
 from bnaudit.norms.ops import OPS
 from bnaudit.results import Measurement, PathInfo, Plan
@@ -43,7 +44,7 @@ def _plainest(path: PathInfo, plan: Plan, points: Sequence[GridPoint]) -> list[t
     """One of the grid's own cases, with its series, for each dtype, params and mode."""
     best: dict[object, tuple[str, Recipe]] = {}
     for point in points:
-        for recipe in point.recipes:
+        for recipe in point.recipes if point.series != huge_cases.SERIES else ():
             key = recipe.dtype, recipe.params, recipe.training
             is_plainer = key not in best or _plainness(recipe) < _plainness(best[key][1])
             if is_plainer and path.accepts(path.in_its_rank(recipe, plan)):

@@ -223,7 +223,11 @@ def cases_digest(points: Sequence[GridPoint]) -> str:
     """Name a set of cases. Fields that a stored run may lack count only where they are used."""
 
     def fields(recipe: Recipe) -> dict[str, Any]:
-        unused = [name for name in (*CALL_AXES, "op", "groups") if name not in recipe.changed_fields()]
+        unused = [
+            name
+            for name in (*CALL_AXES, "op", "groups", "omitted", "distinct")
+            if name not in recipe.changed_fields()
+        ]
         if recipe.op != BATCH_NORM:
             unused = [name for name in unused if name != "groups"]
         return {name: value for name, value in msgspec.to_builtins(recipe).items() if name not in unused}

@@ -1,17 +1,18 @@
 """The stages of a sweep. Each adds to the run."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from threading import Semaphore
 from typing import Any, TypeVar
 
-from bnaudit.cases.recipe import AUTOGRAD_MODES, TRAINED, Recipe
+from bnaudit.cases.recipe import AUTOGRAD_MODES, LAYOUTS, TRAINED, Recipe
 from bnaudit.diagnose.write_up.merging import filed
 from bnaudit.engine.capacity import how_many_fit, why_no_room
 from bnaudit.engine.first_calls import FirstCalls
 from bnaudit.executor import Call, Job, Supervisor
-from bnaudit.inputs import grid, workloads
+from bnaudit.inputs import grid, huge_cases, workloads
 from bnaudit.inputs.grid import GridPoint
 from bnaudit.inputs.presets import PRESETS
 from bnaudit.results import Measurement, PathInfo, RunData, Target
@@ -23,6 +24,8 @@ from bnaudit.system.progress import Progress
 T = TypeVar("T")
 Answer = TypeVar("Answer")
 GRID, SEARCH, WORKLOADS, DIAGNOSIS = "hard inputs", "searching for worse", "real networks", "finding causes"
+_LARGEST_SIDE_BY_SIDE = 1 << 30  # elements
+_OUT_OF_MEMORY = re.compile("SIGKILL|MemoryError|allocate|out of memory")
 _REPEAT_EVERY = 3  # state that one call leaves to the next shows on most inputs
 
 
@@ -86,20 +89,37 @@ class RunBuilder:
         if not self._run.shard:  # a part of the cases cannot show that all of a kind fail
             self._change(remarks=(*self._run.remarks, *undeclared_limits(self.run)))
 
-    def _takes(self, path: PathInfo, recipe: Recipe) -> bool:
-        return path.accepts(recipe) and (not path.compiles or grid.suits_compiling(recipe, self._plan))
-
     def measure_grid(self, points: Sequence[GridPoint]) -> None:
         done = {Call(m.path, m.recipe) for m in self._measurements}
         jobs, paths = [], self._paths
         for point in self._share(points):
-            given = ((p, p.in_its_rank(r, self._plan)) for r in point.recipes for p in paths)
-            calls = (Call(p.name, r) for p, r in given if self._takes(p, r))
-            if missing := tuple(call for call in calls if call not in done):
+            calls = (Call(p.name, recipe) for p in paths for recipe in grid.as_given(point, p, self._plan))
+            # Calls in one layout stay together, since they share its tensors.
+            if missing := sorted(
+                (call for call in calls if call not in done), key=lambda c: LAYOUTS.index(c.recipe.layout)
+            ):
                 twice = point.series == "narrow" or point.recipes[0].seed % _REPEAT_EVERY == 0
-                jobs.append(Job(missing, self._plan.threads, "grid", point.series, twice=twice))
-        for measurements in self._each(GRID, self._executor.measure, jobs):
+                jobs.append(Job(tuple(missing), self._plan.threads, "grid", point.series, twice=twice))
+        alone = [
+            job
+            for job in jobs
+            if job.calls[0].recipe.elements > _LARGEST_SIDE_BY_SIDE and not self._plan.shapes
+        ]
+        for measurements in self._each(
+            GRID, self._executor.measure, [job for job in jobs if job not in alone]
+        ):
             self._add(measurements)
+        for job in filter(self._fits, alone):
+            self._add([m for m in self._executor.measure(job) if not self._ran_out_of_memory(m)])
+
+    def _ran_out_of_memory(self, m: Measurement) -> bool:
+        """What a kernel needs beside its tensors cannot be known beforehand, and is no defect."""
+        if is_short := m.verdict == "crashed" and bool(_OUT_OF_MEMORY.search(m.message)):
+            self._remark(f"{m.path} ran out of memory on the shape {m.recipe.shape}, so that was not tested.")
+        return is_short
+
+    def _remark(self, text: str) -> None:
+        self._change(remarks=(*self._run.remarks, text))
 
     def measure_steps(self) -> bool:
         """Step up the workloads' values at full size, with the same bits for each path that can afford it.
@@ -172,7 +192,7 @@ class RunBuilder:
             return diagnose(self._executor, run, paths, self._progress)
 
         def failing(paths: list[PathInfo]) -> int:
-            return sum(m.exceeds() for p in paths for t in run.plan.targets(p) for m in run.by_target[t])
+            return sum(m.exceeds() for m in run.measurements if any(m.path == p.name for p in paths))
 
         answers = list(self._each(DIAGNOSIS, task, sorted(implementations(run), key=failing, reverse=True)))
         self._add([m for answer in answers for m in answer.measurements])
@@ -221,8 +241,11 @@ class RunBuilder:
     def _fits(self, job: Job) -> bool:
         recipe = job.calls[0].recipe
         if why := why_no_room(recipe.shape, [recipe.dtype], ()):
-            what = "A stepped-up layer" if job.series == workloads.STEPS else f"A layer of {job.series}"
-            self._change(remarks=(*self._run.remarks, f"{what} was not run: {why}."))
+            named = {
+                workloads.STEPS: "A stepped-up layer",
+                huge_cases.SERIES: "The case of over 2³¹ elements",
+            }
+            self._remark(f"{named.get(job.series, f'A layer of {job.series}')} was not run: {why}.")
         return not why
 
     def spot_check(self) -> None:

@@ -8,12 +8,13 @@ from functools import cache, cached_property, partial
 
 import torch
 
+from bnaudit.cases.calls import SAME_CALL, SMALLER_BATCHES
 from bnaudit.cases.case import Case, Conventions, NoBackwardError, Outputs, RejectedCallError
 from bnaudit.cases.recipe import DENSE_LAYOUTS, Recipe
 from bnaudit.executor.base import Call, Job, Observation
 from bnaudit.executor.environment import environment_key, this_machine
 from bnaudit.executor.exceptions import crash_message, is_decline, mismatch_in, our_limit_in
-from bnaudit.floats.arrays import Array, same_bits
+from bnaudit.executor.follow_ups import FirstCall, follow_up, like_other_call, second_call
 from bnaudit.inputs.expansion import digest, expand_distinct, with_residual
 from bnaudit.inputs.memory import StridedCase
 from bnaudit.measure.repeats import RepeatScorer
@@ -22,12 +23,14 @@ from bnaudit.paths.base import KernelPath
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
 from bnaudit.paths.cuda_device import is_device_fault
 from bnaudit.paths.workarounds import CHANGES
-from bnaudit.results import LIMIT, Measurement, worst_verdict
-from bnaudit.results.measurement import FAULTS
+from bnaudit.results import Measurement
+from bnaudit.results.measurement import PROMISES
 from bnaudit.results.plan import Environment
 from bnaudit.system.machine import keeping_subnormals
+from bnaudit.wording import joined
 
 REPEATED_UP_TO = 1 << 18  # elements; larger cases are called once
+_OF_ANOTHER_CALL = "it fails in another size or mode, which this case needs"
 _KEPT_ON_DEVICE = 1 << 24  # elements
 _TIMED_CALLS = 3  # at most, of which the quickest counts
 _TIMED_ONCE_FROM = 0.05  # seconds: in a call so long, a cold cache hardly shows
@@ -40,29 +43,33 @@ class _Values:
         self.distinct = distinct
         self._scorers: dict[Conventions, RepeatScorer] = {}
         self._laid_out: dict[object, StridedCase] = {}
+        self._whole: Case | None = None
 
     @cached_property
     def digest(self) -> str:
         return digest(self.distinct)
 
-    @cached_property
-    def _whole(self) -> Case:
-        return self.distinct.whole()
+    def whole(self) -> Case:
+        self._whole = self._whole or self.distinct.whole()
+        return self._whole
 
     def strided(self, recipe: Recipe, *, differentiates: bool, one_copy: bool, timed: bool) -> StridedCase:
         """The last one is kept, since neighbouring calls often differ only in their path or threads."""
-        key = recipe.strides, recipe.storage, recipe.frozen, recipe.autograd, differentiates, one_copy
+        key = recipe.but(threads=0), differentiates, one_copy
         if key not in self._laid_out:
             self._laid_out.clear()
-            case = self.distinct if one_copy else self._whole
-            case = replace(case if differentiates else replace(case, dy=None, dsum=None), timed=timed)
-            self._laid_out[key] = StridedCase.of(case, recipe)
+            case = self.distinct if one_copy else self.whole()
+            self._laid_out[key] = StridedCase(replace(_as_asked(case, differentiates), timed=timed), recipe)
         return self._laid_out[key]
 
     def scorer(self, conventions: Conventions) -> RepeatScorer:
         if conventions not in self._scorers:
-            self._scorers[conventions] = RepeatScorer(conventions.as_received(self.distinct), conventions)
+            self._scorers[conventions] = RepeatScorer(self.distinct, conventions, self.whole)
         return self._scorers[conventions]
+
+
+def _as_asked(case: Case, differentiates: bool) -> Case:
+    return case if differentiates else replace(case, dy=None, dsum=None)
 
 
 class _CallError(Exception):
@@ -72,6 +79,22 @@ class _CallError(Exception):
     is_harmless = True  # to the process's device
     at_our_limit = False
     signature_mismatch = ""
+
+    def of_another_call(self) -> "_CallError":
+        """A crash in another size or mode must not be put down to this one. Other cases show it."""
+        if self.args[0] != "crashed":
+            return self
+        error = _CallError("unsupported", _OF_ANOTHER_CALL)
+        error.at_our_limit, error.is_harmless = True, self.is_harmless
+        return error
+
+    def observed(self, blank: Measurement, environment: Environment) -> Observation:
+        return Observation(
+            blank.but(verdict=self.args[0], message=self.args[1], at_our_limit=self.at_our_limit),
+            environment,
+            spoils_device=not self.is_harmless,
+            signature_mismatch=self.signature_mismatch,
+        )
 
 
 @contextmanager
@@ -104,7 +127,8 @@ def _as_called(path: KernelPath, job: Job) -> KernelPath:
 def _takes_one_copy(path: KernelPath, recipe: Recipe, job: Job) -> bool:
     """Whether channels that repeat may be left to the path's device."""
     is_dense = recipe.layout in DENSE_LAYOUTS and not recipe.storage.nonzero()
-    return path.accelerated and is_dense and not (job.keep_outputs or job.workaround)
+    is_one_call = not (job.keep_outputs or job.workaround or recipe.follow_up)
+    return path.accelerated and recipe.grouping.spans_batch and is_dense and is_one_call
 
 
 class Measurer:
@@ -162,55 +186,84 @@ class Measurer:
             series=job.series,
             environment=key,
         )
-        scorer = values.scorer(path.conventions)
+        scorer, differentiates = (
+            values.scorer(path.conventions),
+            path.backward and recipe.autograd == "enabled",
+        )
         strided = values.strided(
             recipe,
-            differentiates=path.backward and recipe.autograd == "enabled",
+            differentiates=differentiates,
             one_copy=_takes_one_copy(path, recipe, job),
             timed=job.stage == "timing",
         )
         try:
-            outputs, changed = self._call(path, strided, threads)
+            outputs = self._call(path, strided, threads)
+            if outputs.overrun and recipe.sequence and self._fails_alone(path, recipe, values, threads):
+                raise _CallError("unsupported", _OF_ANOTHER_CALL)
         except _CallError as error:
             # Declining the gradients does not excuse what the forward pass returned.
             errors = scorer.score(error.forward) if error.forward else {}
             if any(figure.exceeds() for figure in errors.values()):
-                verdict = worst_verdict(figure.verdict for figure in errors.values())
-                return Observation(blank.but(verdict=verdict, outputs=errors), environment)
-            failed = blank.but(verdict=error.args[0], message=error.args[1], at_our_limit=error.at_our_limit)
-            return Observation(
-                failed,
-                environment,
-                spoils_device=not error.is_harmless,
-                signature_mismatch=error.signature_mismatch,
-            )
-        errors = scorer.score(outputs)
-        measurement = blank.but(
-            verdict=worst_verdict(error.verdict for error in errors.values()),
-            outputs=errors,
-            implementation=outputs.implementation,
-            notes=outputs.notes,
+                return Observation(blank.with_errors(errors), environment)
+            if (
+                recipe.sequence
+                and error.args[0] == "crashed"
+                and self._fails_alone(path, recipe, values, threads)
+            ):
+                error = error.of_another_call()
+            return error.observed(blank, environment)
+        m = blank.with_errors(scorer.score(outputs)).but(
+            implementation=outputs.implementation, notes=outputs.notes
         )
-        if changed:
-            measurement = _faulty(measurement, "changed_input", f"the call changed {' and '.join(changed)}")
+        m, changed = _with_damage(m, outputs), outputs.changed
+        again = job.twice and recipe.elements <= REPEATED_UP_TO and not recipe.follow_up
         # Copied now, since a kernel may hand out the same buffer again.
-        again = job.twice and recipe.elements <= REPEATED_UP_TO and not changed
+        is_kept = again or recipe.follow_up or job.keep_outputs
         kept = {
-            k: a.copy("K") for k, a in outputs.arrays.items() if a is not None and (again or job.keep_outputs)
+            name: array.copy("K") for name, array in outputs.arrays.items() if array is not None and is_kept
         }
+        later: list[Outputs] = []
+
+        def call(case: Case | None) -> Outputs:
+            later[:] = [self._call(path, StridedCase(case, recipe) if case else strided, threads)]
+            return later[0]
+
+        first = FirstCall(m, kept, lambda: _as_asked(values.whole(), differentiates), scorer, call)
         try:
             if job.stage == "timing":
-                first, outputs = outputs.seconds, Outputs({})  # which frees their memory
-                measurement = measurement.but(seconds=self._time(path, strided, threads, first))
-            elif again:
-                measurement = _with_second_call(
-                    measurement, kept, self._call(path, strided, threads)[0], scorer
+                seconds, outputs = outputs.seconds, Outputs({})  # which frees their memory
+                m = m.but(seconds=self._time(path, strided, threads, seconds))
+            elif not m.fault and (again or recipe.follow_up):
+                m = second_call(first) if again else follow_up(first)
+                m = (
+                    _with_damage(m, later[0])
+                    if later and not m.fault and recipe.follow_up != SMALLER_BATCHES
+                    else m
                 )
         except _CallError as error:
+            if recipe.follow_up == SMALLER_BATCHES:
+                return error.of_another_call().observed(blank, environment)
+            if recipe.follow_up not in ("", SAME_CALL):
+                return error.observed(blank, environment)
             if error.args[0] != "unsupported":  # a shared GPU can fill up between the calls
-                measurement = _faulty(measurement, "second_call", f"the second call failed: {error.args[1]}")
-                return Observation(measurement, environment, spoils_device=not error.is_harmless)
-        return Observation(measurement, environment, kept if job.keep_outputs else {}, changed=tuple(changed))
+                m = m.with_fault("second_call", f"the second call failed: {error.args[1]}")
+                return Observation(m, environment, spoils_device=not error.is_harmless)
+        return Observation(
+            _held_to(m, path.promises), environment, kept if job.keep_outputs else {}, changed=changed
+        )
+
+    def _fails_alone(self, path: KernelPath, recipe: Recipe, values: _Values, threads: int) -> bool:
+        """Whether a sequence's other call crashes or overruns on its own, while the case itself does not."""
+        own = _as_asked(values.whole(), path.backward)
+
+        def fails(case: Case) -> bool:
+            try:
+                return bool(self._call(path, StridedCase(case, recipe.but(sequence="")), threads).overrun)
+            except _CallError:
+                return True
+
+        other = like_other_call(own, recipe.sequence)
+        return other is not None and fails(other) and not fails(own)
 
     def _time(
         self, path: KernelPath, strided: StridedCase, threads: int, first: float | None
@@ -221,11 +274,10 @@ class Measurer:
         least = 2 if path.code or path.compiles or path.on_request or path.device != "cpu" else 1
         times = [first]
         while len(times) < (least if (times[-1] or 0) >= _TIMED_ONCE_FROM else _TIMED_CALLS):
-            times.append(self._call(path, strided, threads)[0].seconds)
+            times.append(self._call(path, strided, threads).seconds)
         return min(filter(None, times), default=None)
 
-    def _call(self, path: KernelPath, strided: StridedCase, threads: int) -> tuple[Outputs, list[str]]:
-        """The outputs, and the inputs that the call changed."""
+    def _call(self, path: KernelPath, strided: StridedCase, threads: int) -> Outputs:
         case, memories = strided.copy()
         with _pinned(threads), self._guard():
             try:
@@ -235,7 +287,11 @@ class Measurer:
             finally:
                 sys.stdout.flush()
         changed = (*outputs.changed, *strided.changed(memories))
-        return outputs, [name for name in changed if not path.conventions.overwrites(name)]
+        return replace(
+            outputs,
+            changed=tuple(name for name in changed if not path.conventions.overwrites(name)),
+            overrun=(*outputs.overrun, *strided.overrun(memories)),
+        )
 
 
 def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
@@ -248,37 +304,27 @@ def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
     # With one value there is no variance to estimate, so any refusal is right. A device's fault is none.
     if case.training and case.n == 1 and not is_device_fault(error):
         return _CallError("unsupported", f"it refuses one value per {OPS[case.op].unit}")
+    if not case.x.size and not (OPS[case.op].takes_empty_batch or is_device_fault(error)):
+        return _CallError("unsupported", "it refuses an empty batch, as PyTorch's instance norm does")
     crash = _CallError("crashed", crash_message(error))
     crash.is_harmless = path.device == "cpu" or isinstance(error, RejectedCallError)
     crash.signature_mismatch = mismatch_in(error)
     return crash
 
 
-def _faulty(measurement: Measurement, fault: str, message: str) -> Measurement:
-    return measurement.but(verdict="wrong", fault=fault, message=message)
+def _with_damage(m: Measurement, outputs: Outputs) -> Measurement:
+    if outputs.overrun:
+        return m.with_fault("overrun", f"the call wrote to the memory {joined(outputs.overrun)}")
+    if outputs.changed:
+        return m.with_fault("changed_input", f"the call changed {' and '.join(outputs.changed)}")
+    return m
 
 
-def _with_second_call(
-    first: Measurement, arrays: dict[str, Array], second: Outputs, scorer: RepeatScorer
-) -> Measurement:
-    """The first call's measurement, with whatever the second call did worse."""
-    if all(
-        (again := second.arrays.get(name)) is not None and same_bits(a, again) for name, a in arrays.items()
-    ):
-        return first
-    errors, first = scorer.score(second), first.but(repeatable=False)
-    # An output may not be offered the second time. One that is owed comes as None, which is a fault.
-    pairs = {name: (before, errors.get(name, before)) for name, before in first.outputs.items()}
-    for name, (before, after) in pairs.items():
-        # Atomics make a sum's error vary from call to call, and that is not corrupted state.
-        if before.verdict == "sound" and after.exceeds(LIMIT**2):
-            return _faulty(first, "second_call", f"{name} was sound on the first call and not on the second")
-        if before.verdict == "lossy" and after.fault:
-            return _faulty(
-                first, "second_call", f"{name} has a fault on the second call only: {FAULTS[after.fault]}"
-            )
-    worse = {name: max(pair, key=lambda error: error.severity) for name, pair in pairs.items()}
-    return first.but(outputs=worse, verdict=worst_verdict(error.verdict for error in worse.values()))
+def _held_to(m: Measurement, promises: Sequence[str]) -> Measurement:
+    for held, fault in (PROMISES[name] for name in promises):
+        if not getattr(m, held) and not m.fault:
+            return m.with_fault(fault, m.message)
+    return m
 
 
 @keeping_subnormals()

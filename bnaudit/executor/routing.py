@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bnaudit.cases.calls import CALL_KINDS
 from bnaudit.errors import InputError
 from bnaudit.executor.base import Call, Executor, Job, Observation
 from bnaudit.norms.ops import BATCH_NORM
@@ -68,6 +69,8 @@ class Supervisor(Executor):
             kind = f"its other cases with no gradient for {recipe.frozen[0]}"
         elif recipe.range == "extreme" or stage == "diagnosis":
             kind = "its other cases outside the verdict"
+        elif recipe.call_kinds:
+            kind = f"its other cases with {CALL_KINDS[recipe.call_kinds[0]]}"
         elif recipe.storage.nonzero():  # a misaligned read kills a GPU's process
             kind = "its other cases at a storage offset"
         return Target(call.path, recipe.dtype, recipe.params), kind

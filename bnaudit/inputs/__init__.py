@@ -1,5 +1,7 @@
 """The inputs that kernels are audited on: which recipes, and the tensors that each stands for."""
 
+from dataclasses import replace
+
 from bnaudit.cases.case import Case
 from bnaudit.cases.recipe import Recipe
 from bnaudit.system.machine import keeping_subnormals
@@ -13,4 +15,5 @@ def expand(recipe: Recipe, *, fused: bool = False) -> Case:
     from bnaudit.inputs.memory import StridedCase
 
     values = expand_values(recipe)
-    return StridedCase.of(with_residual(values, recipe) if fused else values, recipe).copy()[0]
+    case, _ = StridedCase(with_residual(values, recipe) if fused else values, recipe).copy()
+    return replace(case, guards={})

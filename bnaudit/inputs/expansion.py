@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bnaudit.cases.case import Case
+from bnaudit.cases.calls import EMPTY_BATCH, NON_FINITE
+from bnaudit.cases.case import Case, repeated
 from bnaudit.cases.recipe import DISTINCT_CHANNELS, OUTLIER_FEATURES, TRAINED, Recipe
 from bnaudit.floats.arrays import Array, decode, encode
 from bnaudit.floats.formats import FP64, Format
@@ -163,19 +164,15 @@ def _gradient(recipe: Recipe) -> Array:
     return _shared(dy, recipe.strides.dy)
 
 
-def _one_copy(recipe: Recipe) -> Recipe:
-    return recipe.but(shape=(recipe.shape[0], recipe.distinct_channels, *recipe.shape[2:]))
-
-
 def expand_values(recipe: Recipe) -> Case:
     """The recipe's tensors, all contiguous."""
     return expand_distinct(recipe).whole()
 
 
 def expand_distinct(recipe: Recipe) -> Case:
-    """The same, but only one copy of channels that repeat."""
-    if recipe.distinct_channels < recipe.channels:
-        return replace(expand_distinct(_one_copy(recipe)), width=recipe.channels)
+    """The same, but only one copy of channels or samples that repeat."""
+    if (copy := recipe.one_copy()) != recipe:
+        return replace(expand_distinct(copy), width=recipe.shape[recipe.grouping.independent_axis])
     centres, widths = _channel_shapes(recipe)
     kind, share = _ADMIXTURES.get(recipe.values, ("normal", 0.0))
     draw = (_drawn_as(recipe), _key(recipe, "x"), recipe.period)
@@ -186,8 +183,8 @@ def expand_distinct(recipe: Recipe) -> Case:
     running_mean, running_var = _running_statistics(recipe, centres, widths)
     return Case(
         _shared(x, recipe.strides.x),
-        weight if "weight" in OPS[recipe.op].inputs else None,
-        bias if "bias" in OPS[recipe.op].inputs else None,
+        weight if "weight" in recipe.parameters else None,
+        bias if "bias" in recipe.parameters else None,
         running_mean,
         running_var,
         dy=_gradient(recipe),
@@ -214,20 +211,38 @@ def _with_sum(case: Case, recipe: Recipe) -> Case:
 
 def with_residual(case: Case, recipe: Recipe) -> Case:
     """The same case for a fused path. A post-ReLU z puts some pre-activations exactly on the kink."""
+    if (copy := recipe.one_copy()).shape != case.x.shape:
+        once, axis = with_residual(expand_distinct(copy), copy), recipe.grouping.independent_axis
+        added = {name: t for name, t in once.tensors().items() if name in ("z", "dsum")}
+        whole = {name: repeated(tensor, case.x.shape[axis], axis) for name, tensor in added.items()}
+        return replace(case.with_tensors(whole), relu=once.relu)
     if not OPS[recipe.op].fuses_relu:
-        return _with_sum(case, recipe)
+        return _with_sum(case, copy)
     kind = {"uniform": "uniform", "relu": "relu", "constant": "relu", "sparse": "relu", TRAINED: "relu"}.get(
         recipe.values, "normal"
     )
-    z = _fill(_one_copy(recipe).shape, recipe.format, 0.0, 1.0, (kind, _key(recipe, "z"), recipe.period))
-    z = z if z.shape == case.x.shape else z.take(range(case.channels), 1, mode="wrap")
+    z = _fill(copy.shape, recipe.format, 0.0, 1.0, (kind, _key(recipe, "z"), recipe.period))
     return replace(case, z=_shared(z, recipe.strides.z), relu=True)
+
+
+def followed_up(case: Case, recipe: Recipe) -> Case:
+    """The contiguous values for the recipe's follow-up call: with NaN or inf in them, or with no sample."""
+    if recipe.follow_up == EMPTY_BATCH:
+        return case.samples(0, 0)
+    if recipe.follow_up not in NON_FINITE:
+        return case
+    name, value = NON_FINITE[recipe.follow_up]
+    if name not in case.tensors():
+        return case
+    tensor = getattr(case, name).copy()
+    for index in recipe.non_finite_at:
+        tensor[index] = value
+    return case.with_tensors({name: tensor})
 
 
 def digest(case: Case) -> str:
     """Names the input bits, whatever their strides."""
-    shape = (case.x.shape[0], case.width or case.x.shape[1], *case.x.shape[2:])
-    hashed = hashlib.sha256(repr((shape, case.training, case.eps, case.momentum)).encode())
+    hashed = hashlib.sha256(repr((case.whole_shape, case.training, case.eps, case.momentum)).encode())
     if case.op != BATCH_NORM:
         hashed.update(f"{case.op} {case.groups}".encode())
     for name, tensor in case.tensors().items():

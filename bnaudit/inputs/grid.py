@@ -9,14 +9,15 @@ from itertools import islice, product
 from typing import Any, TypeVar
 
 from bnaudit.cases import recipe as axes
+from bnaudit.cases.calls import SMALLER_BATCHES
 from bnaudit.cases.recipe import PLAIN_SHAPE, Recipe, Strides
 from bnaudit.floats.formats import FORMATS
-from bnaudit.inputs import other_ops, picking, shapes
+from bnaudit.inputs import call_options, further_calls, huge_cases, other_ops, picking, shapes
 from bnaudit.inputs.presets import PRESETS, Preset
 from bnaudit.inputs.production_cases import dispatch_cases, other_strides
 from bnaudit.inputs.shapes import Shape
 from bnaudit.norms.ops import OPS
-from bnaudit.results import Plan
+from bnaudit.results import PathInfo, Plan
 
 T = TypeVar("T")
 
@@ -253,22 +254,48 @@ def _numbered_points(plain: Recipe, plan: Plan) -> Iterator[GridPoint]:
         yield GridPoint(series, tuple(r.but(seed=seed) for r in fresh))
 
 
-def _dispatch_points(plain: Recipe, plan: Plan) -> Iterator[GridPoint]:
-    """The series that are seeded by their own recipes, so that any case may be added."""
-    cases = dispatch_cases(plain, PRESETS[plan.preset], plan.shapes)
+def _own_points(cases: Iterable[tuple[str, Recipe]], plan: Plan) -> Iterator[GridPoint]:
+    """Of the series that are seeded by their own recipes, so that any case may be added."""
     for series, recipe in dict.fromkeys((s, plan.with_its_threads(r)) for s, r in cases):
         recipe = recipe.but(seed=picking.number(json.dumps(recipe.to_json(), sort_keys=True)) % _SEEDS)
         if recipe.layout == "strided":
             yield GridPoint(series, (recipe,))
             continue
         layouts = _in_layouts(recipe, series, 0)
-        if series == "sizes":
-            # Past some size a kernel makes other strides dense, or takes a slow path.
-            is_affordable = recipe.elements <= _LARGEST_STRIDED
-            layouts[2:] = [recipe.but(strides=other_strides(recipe))] if is_affordable else []
-        elif recipe.elements > _LARGEST_STRIDED and not plan.shapes:
-            del layouts[2:]
+        if series in ("sizes", call_options.SERIES):
+            layouts[2] = recipe.but(strides=other_strides(recipe))
+        # Past some size a kernel makes other strides dense, or takes a slow path.
+        if recipe.elements > _LARGEST_STRIDED and not plan.shapes:
+            del layouts[2]
         yield GridPoint(series, tuple(layouts))
+
+
+def _ways_of_calling(plain: Recipe, plan: Plan) -> Iterator[tuple[str, Recipe]]:
+    """These are made for the plan's op, and not carried over from batch norm's."""
+    preset = PRESETS[plan.preset]
+    own = [other_ops.with_own_shape(plain.but(shape=shape), plan.op, plan.groups) for shape in plan.shapes]
+    for recipe in own or [other_ops.carried_over(plain, plan.op)]:
+        yield from (
+            (call_options.SERIES, r) for r in call_options.option_cases(recipe, plan, preset.strength)
+        )
+        yield from (
+            (further_calls.SERIES, r) for r in further_calls.further_cases(recipe, is_own_shape=bool(own))
+        )
+        yield from ((huge_cases.SERIES, r) for r in huge_cases.huge_cases(recipe, preset) if not own)
+
+
+def as_given(point: GridPoint, path: PathInfo, plan: Plan) -> Iterator[Recipe]:
+    """Those of the point's cases that the path takes, as it gets them."""
+    for recipe in point.recipes:
+        if point.series == call_options.SERIES:
+            recipe = call_options.within_limits(recipe, path, plan)
+        recipe = path.in_its_rank(recipe, plan)
+        # A kernel may be built for the user's shapes alone, unless it promises otherwise.
+        is_promised = recipe.follow_up == SMALLER_BATCHES and "batch_invariant" in path.promises
+        if plan.shapes and further_calls.changes_shape(recipe) and not is_promised:
+            continue
+        if path.accepts(recipe) and (not path.compiles or suits_compiling(recipe, plan)):
+            yield recipe
 
 
 def _in_other_op(points: Sequence[GridPoint], plain: Recipe, plan: Plan) -> Iterator[GridPoint]:
@@ -300,8 +327,10 @@ def grid(plan: Plan) -> list[GridPoint]:
     for dtype in plan.dtypes:
         for params in plan.params_for(dtype):
             plain = Recipe(dtype, params, PLAIN_SHAPE, seed=plan.seed)
-            own = [*_numbered_points(plain, plan), *_dispatch_points(plain, plan)]
-            for point in own if OPS[plan.op].spans_batch else _in_other_op(own, plain, plan):
+            dispatched = dispatch_cases(plain, PRESETS[plan.preset], plan.shapes)
+            own = [*_numbered_points(plain, plan), *_own_points(dispatched, plan)]
+            own = own if OPS[plan.op].spans_batch else list(_in_other_op(own, plain, plan))
+            for point in (*own, *_own_points(_ways_of_calling(plain, plan), plan)):
                 wanted = [r for r in point.recipes if r.layout in plan.layouts and r.range in plan.ranges]
                 if wanted:
                     points.append(GridPoint(point.series, tuple(wanted)))
@@ -317,11 +346,16 @@ def compiled_shapes(plan: Plan) -> tuple[Shape, ...]:
 
 def suits_compiling(recipe: Recipe, plan: Plan) -> bool:
     """Whether one of a few compiled programs serves. Each constant or absent tensor needs another."""
-    usual = (recipe.eps, recipe.momentum) == (1e-5, 0.1) and not recipe.absent
     is_plain = recipe.shape == plain_shape(plan.op)
+    is_whole = not recipe.absent or (is_plain and recipe.omitted and recipe.training)
+    usual = (recipe.eps, recipe.momentum) == (1e-5, 0.1) and bool(is_whole)
     dense_enough = recipe.layout != "strided" or (is_plain and recipe.strides == Strides.uniform("stepped"))
     mode = recipe.training or is_plain or bool(plan.shapes)
-    is_plain_call = not recipe.call_axes or (
-        is_plain and recipe.call_axes == ("autograd",) and recipe.autograd == "no_grad"
-    )
+    is_free = recipe.autograd == "no_grad" or not set(recipe.call_axes) & {
+        "storage",
+        "frozen",
+        "autograd",
+        "threads",
+    }
+    is_plain_call = not recipe.call_axes or (is_plain and len(recipe.call_axes) == 1 and is_free)
     return usual and dense_enough and mode and is_plain_call and recipe.shape in compiled_shapes(plan)

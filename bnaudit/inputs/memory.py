@@ -1,23 +1,23 @@
-"""Laying tensors out in memory."""
+"""Laying tensors out in memory, between guard zones."""
 
 import ctypes
 import math
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnaudit.cases.case import Case
-from bnaudit.cases.recipe import Recipe, StorageOffsets, Strides
+from bnaudit.cases.case import GUARD, Case
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.cases.strides import element_strides
-from bnaudit.floats.arrays import Array, bits, encode, format_of
+from bnaudit.floats.arrays import Array, bits, encode, format_of, same_bits
 from bnaudit.floats.formats import Format
 from bnaudit.norms.outputs import RUNNING_STATISTICS
 
 _ALIGNMENT = 64  # as torch's allocator gives; kernels may count on it
 _PIECE_BYTES = 1 << 16
-GAP_VALUE = 77.0  # before and between the elements of a sliced tensor, so that reading a gap shows
+GAP_VALUE = 77.0  # around a tensor and between the elements of a sliced one, so that reading there shows
 
 
 def _aligned(length: int, dtype: np.dtype[np.generic]) -> Array:
@@ -35,8 +35,8 @@ def _same_memory(a: Array, b: Array) -> bool:
 
 
 @cache
-def _gap(fmt: Format) -> Array:
-    return encode(GAP_VALUE, fmt)
+def _encoded(value: float, fmt: Format) -> Array:
+    return encode(value, fmt)
 
 
 class _Placed(NamedTuple):
@@ -49,14 +49,14 @@ class _Placed(NamedTuple):
     def of(cls, tensor: Array, name: str, storage_offset: int) -> "_Placed":
         strides, offset = element_strides(name, tensor.shape)
         offset += storage_offset
-        if name == "contiguous" and not offset:
-            return cls(tensor.reshape(-1), tensor.shape, strides, offset)
+        if not tensor.size or (name == "contiguous" and not offset):
+            return cls(tensor.reshape(-1), tensor.shape, strides, 0)
         length = (
             offset + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
         )
         placed = cls(_aligned(length, tensor.dtype), tensor.shape, strides, offset)
         if length > tensor.size:
-            placed.memory[:] = _gap(format_of(tensor))
+            placed.memory[:] = _encoded(GAP_VALUE, format_of(tensor))
         view = bits(placed.view(placed.memory))
         if tensor.ndim > 1 and tensor.shape[1] < 16 and math.prod(tensor.shape) > 4096:
             for channel in range(tensor.shape[1]):  # NumPy is slow when the innermost axis is short
@@ -71,44 +71,69 @@ class _Placed(NamedTuple):
             self.shape, memory.dtype, memory, self.offset * size, [s * size for s in self.strides]
         )
 
+    def guarded(self, fill: float) -> Array:
+        """A copy of its memory, with guard zones. The second holds a read of it as though it were dense."""
+        length = self.memory.size
+        memory = _aligned(max(length, self.offset + math.prod(self.shape)) + 2 * GUARD, self.memory.dtype)
+        memory[:GUARD] = memory[GUARD + length :] = _encoded(fill, format_of(memory))
+        memory[GUARD : GUARD + length] = self.memory
+        return memory
+
+    def overrun(self, memory: Array, fill: float) -> str:
+        """Where anything but its own elements has changed in a guarded copy; or else empty."""
+        body, filler = memory[GUARD : GUARD + self.memory.size], _encoded(fill, format_of(memory)).tobytes()
+        for where, zone in {"before": memory[:GUARD], "after": memory[GUARD + body.size :]}.items():
+            if zone.tobytes() != filler * zone.size:
+                return where
+        own = math.prod(size for size, step in zip(self.shape, self.strides, strict=True) if step)
+        if body.size == own or _same_memory(body, self.memory):
+            return ""
+        gaps = body.copy()
+        self.view(gaps)[...] = self.view(self.memory)
+        return "" if _same_memory(gaps, self.memory) else "next to"
+
+    def is_changed(self, memory: Array) -> bool:
+        body = memory[GUARD : GUARD + self.memory.size]
+        return not (_same_memory(body, self.memory) or same_bits(self.view(body), self.view(self.memory)))
+
 
 class StridedCase:
-    """A case in its strides. It hands out copies, and can tell what a kernel did to one."""
+    """Contiguous values, laid out and to be called as a recipe says.
 
-    def __init__(self, values: Case, strides: Strides, storage: StorageOffsets) -> None:
+    It hands out copies, and can tell what a kernel did to one.
+    """
+
+    def __init__(self, values: Case, recipe: Recipe) -> None:
         # One copy of a wider case stays contiguous. Its path lays out the whole.
+        strides = Strides() if values.width else recipe.strides
         self._placed = {
-            name: _Placed.of(tensor, "contiguous" if values.width else strides.of(name), storage.of(name))
+            name: _Placed.of(tensor, strides.of(name), recipe.storage.of(name))
             for name, tensor in values.tensors().items()
         }
-        offsets = {name: placed.offset for name, placed in self._placed.items() if placed.offset}
-        self._values = replace(values, storage_offsets=offsets, layout=strides.layout)
-
-    @classmethod
-    def of(cls, values: Case, recipe: Recipe) -> "StridedCase":
-        """Contiguous values, laid out and to be called as the recipe says."""
-        called = replace(values, frozen=recipe.frozen, autograd=recipe.autograd)
-        return cls(called, recipe.strides, recipe.storage)
+        self._fills = {name: math.nan if name in recipe.nan_around else GAP_VALUE for name in self._placed}
+        self._values = replace(
+            values,
+            storage_offsets={name: placed.offset for name, placed in self._placed.items() if placed.offset},
+            layout=recipe.layout,
+            **{name: getattr(recipe, name) for name in ("frozen", "autograd", "normalized_axes", "sequence")},
+        )
 
     def copy(self) -> tuple[Case, dict[str, Array]]:
         """A private case, and the memory beneath each of its tensors."""
-        memories = {}
+        memories, views, guards = {}, dict[str, Any](), {}
         for name, placed in self._placed.items():
-            memories[name] = _aligned(placed.memory.size, placed.memory.dtype)
-            memories[name][:] = placed.memory
-        views = {name: self._placed[name].view(memory) for name, memory in memories.items()}
-        return replace(self._values, **views), memories  # type: ignore[arg-type]
+            memories[name] = placed.guarded(self._fills[name])
+            views[name] = placed.view(memories[name][GUARD:])
+            guards[name] = memories[name].size - GUARD - placed.memory.size
+        # A path widens one copy into tensors of its own, so guard zones would only travel with it.
+        return replace(self._values, **views, guards={} if self._values.width else guards), memories
 
     def changed(self, memories: dict[str, Array]) -> list[str]:
-        """The tensors that differ from the original, leaving aside the running statistics' own elements."""
-        changed = []
-        for name, placed in self._placed.items():
-            memory = memories[name]
-            if name in RUNNING_STATISTICS:
-                if memory.size == placed.shape[0]:  # it has no gaps
-                    continue
-                memory = memory.copy()
-                placed.view(memory)[...] = placed.view(placed.memory)
-            if not _same_memory(memory, placed.memory):
-                changed.append(name)
-        return changed
+        """The tensors whose elements differ from the original, leaving aside the running statistics."""
+        inputs = (name for name in self._placed if name not in RUNNING_STATISTICS)
+        return [name for name in inputs if self._placed[name].is_changed(memories[name])]
+
+    def overrun(self, memories: dict[str, Array]) -> list[str]:
+        """Where it was written outside its tensors, as in "after x"."""
+        places = ((p.overrun(memories[name], self._fills[name]), name) for name, p in self._placed.items())
+        return [f"{where} {name}" for where, name in places if where]

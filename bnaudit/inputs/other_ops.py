@@ -11,6 +11,8 @@ from bnaudit.norms.ops import OPS, USUAL_GROUPS
 
 TERMS = "terms"  # the series in which the sums for the parameters' gradients grow
 WIDEST, _WIDEST_RAGGED = 1 << 16, 65521
+# Scoring costs about a microsecond for each row, however short, so in a larger shape the samples repeat.
+_MOST_DISTINCT_ROWS, _DISTINCT_SAMPLES = 1 << 18, 1021
 _BY_N = (
     PLAIN_SHAPE,
     *shapes.MAP,
@@ -44,12 +46,13 @@ def with_own_shape(recipe: Recipe, op: str, groups: int = 0) -> Recipe:
     """For a shape that is the op's already."""
     if OPS[op].spans_batch:
         return recipe
-    return recipe.but(op=op, groups=groups or math.gcd(recipe.shape[1], USUAL_GROUPS))
+    moved = recipe.but(op=op, groups=groups or math.gcd(recipe.shape[1], USUAL_GROUPS))
+    return moved.but(distinct=_DISTINCT_SAMPLES) if moved.rows > _MOST_DISTINCT_ROWS else moved
 
 
 def with_n_of(recipe: Recipe, op: str, shape: Shape) -> Recipe:
     """With the rows that a batch norm has on this shape, as long as the op's can be."""
-    moved = with_own_shape(recipe, op).like(shape)
+    moved = with_own_shape(recipe, op).but(distinct=recipe.distinct).like(shape)
     if not OPS[op].has_channels and moved.n > WIDEST:
         return moved.resized(moved.rows, _WIDEST_RAGGED if moved.n % 2 else WIDEST)
     return moved

@@ -15,6 +15,9 @@ class Preset:
     mixed_sizes: int
     mixed_size_bits: int  # log2 of the most elements in one of those
     huge_shapes: tuple[Shape, ...]
+    past_rows: int  # one case has more rows than this, unless it is 0
+    past_elements: int  # likewise
+    strength: int  # any so many values of a call's options meet in some case
     stride_rounds: int
     resnet_channel_cut: int  # its layers get this many times fewer channels; 0 for one small layer alone
     search_examples: int
@@ -32,6 +35,9 @@ PRESETS = {
         mixed_sizes=210,
         mixed_size_bits=19,
         huge_shapes=(),
+        past_rows=0,
+        past_elements=0,
+        strength=2,
         stride_rounds=1,
         resnet_channel_cut=0,
         search_examples=60,
@@ -47,6 +53,9 @@ PRESETS = {
         mixed_sizes=330,
         mixed_size_bits=19,
         huge_shapes=(),
+        past_rows=1 << 23,
+        past_elements=0,
+        strength=3,
         stride_rounds=2,
         resnet_channel_cut=32,
         search_examples=250,
@@ -62,6 +71,9 @@ PRESETS = {
         mixed_sizes=3000,
         mixed_size_bits=21,
         huge_shapes=shapes.HUGE,
+        past_rows=1 << 23,
+        past_elements=1 << 31,
+        strength=3,
         stride_rounds=12,
         resnet_channel_cut=1,
         search_examples=4000,

@@ -1,6 +1,6 @@
 """The cases for what production kernels choose their code by: the whole shape, the pointer and the request.
 
-The series `sizes` varies the first, and `calls` the other two and the thread count.
+The series `sizes` varies the first. `calls` varies the other two and the thread count, on real layers' sizes.
 """
 
 import math
@@ -111,29 +111,31 @@ def _sizes(plain: Recipe, preset: Preset) -> Iterator[Recipe]:
     yield from (_mixture(plain, index, preset.mixed_size_bits) for index in range(preset.mixed_sizes))
 
 
+def _usual_offsets(recipe: Recipe) -> Iterator[Recipe]:
+    return (recipe.but(storage=StorageOffsets.uniform(offset)) for offset in (_UNALIGNED, _ALIGNED))
+
+
 def _usual_calls(recipe: Recipe) -> Iterator[Recipe]:
     """The ways of calling that programs have most, each alone."""
-    yield from (recipe.but(storage=StorageOffsets.uniform(offset)) for offset in (_UNALIGNED, _ALIGNED))
+    yield from _usual_offsets(recipe)
     yield from (recipe.but(frozen=names) for names in _USUALLY_FROZEN)
     yield recipe.but(autograd="no_grad")
     yield recipe.but(threads=THREAD_COUNTS[0])
 
 
-def _every_call(recipe: Recipe) -> Iterator[Recipe]:
+def _storage_offsets(recipe: Recipe) -> Iterator[Recipe]:
     for tensor, offset in product(recipe.storage.fields(), (_UNALIGNED, _ALIGNED)):
         yield recipe.but(storage=StorageOffsets(**{tensor: offset}))
     yield from (recipe.but(storage=StorageOffsets.uniform(offset)) for offset in STORAGE_OFFSETS)
-    yield from (recipe.but(frozen=names) for names in FROZEN)
-    yield from (recipe.but(threads=count) for count in THREAD_COUNTS)
-    # A new layer's parameters equal its running statistics, and a graph optimiser may merge them.
-    layers = recipe, recipe.but(weights="initial", running="initial"), recipe.but(weights="absent")
-    yield from (layer.but(autograd=mode) for layer, mode in product(layers, AUTOGRAD_MODES[1:]))
 
 
 def _calls(plain: Recipe) -> Iterator[Recipe]:
     for shape in (PLAIN_SHAPE, shapes.VECTORISED):
         for recipe in _in_both_modes(plain, shape):
-            yield from _every_call(recipe)
+            yield from _storage_offsets(recipe)
+            # A new layer's parameters equal its running statistics, and a graph optimiser may merge them.
+            layers = recipe, recipe.but(weights="initial", running="initial")
+            yield from (layer.but(autograd="no_grad") for layer in layers)
     for recipe in _in_both_modes(plain, shapes.CALLED_LARGE, _FAR):
         yield from _usual_calls(recipe)
     # With a variance near eps and 1/std far from 1, a fault in the use of either shows.
@@ -173,8 +175,7 @@ def dispatch_cases(
     """Each case with its series. `own_shapes` are the user's, which replace ours."""
     for shape in own_shapes:
         for recipe in _in_both_modes(plain, shape):
-            yield from (("calls", called) for called in _usual_calls(recipe))
-            yield "calls", recipe.but(scale=-6, eps=1e-3, momentum=0.7)  # or a constant would pass for either
+            yield from (("calls", called) for called in _usual_offsets(recipe))
     if not own_shapes:
         yield from (("calls", recipe) for recipe in _calls(plain))
         yield from (("calls", recipe) for recipe in _real_strides(plain))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from bnaudit.measure.compiled import double_double as dd
 from bnaudit.measure.compiled.lanes import WIDTH
 from bnaudit.measure.error_metrics import blank_tallies, merged, output_error
 from bnaudit.measure.scorer import SAMPLE, Scorer, settings_of
+from bnaudit.norms.ops import unravelled
 from bnaudit.norms.outputs import BACKWARD, GRADIENT_SUMS, OUTPUT_NAMES, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.results import OutputError
 
@@ -23,8 +25,10 @@ _SLOTS = {"y": "y", "x_plus_z": "dz", "dx": "dx"}  # where the loops have each f
 _STATISTICS = slice(formulas.MEAN, formulas.INVSTD)  # the mean and the variance, with their sensitivities
 
 
-def scorer_for(case: Case, conventions: Conventions | None = None, threads: int = 1) -> Scorer:
-    return (Scorer if case.grouping.spans_batch else RowScorer)(case, conventions, threads)
+def scorer_for(
+    case: Case, conventions: Conventions | None = None, threads: int = 1, width: int = 0
+) -> Scorer:
+    return (Scorer if case.grouping.spans_batch else RowScorer)(case, conventions, threads, width)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class _Share:
     sums: Array
     statistics: list[Array]
     largest_xh: float
+    copies: int  # of each of its rows, in a case whose samples repeat
 
 
 def _total(high: Array, low: Array) -> tuple[Array, Array]:
@@ -50,12 +55,21 @@ def _total(high: Array, low: Array) -> tuple[Array, Array]:
     return high[0], low[0]
 
 
+def _copied(sums: Array, copies: int) -> list[Array]:
+    """Terms whose total is so many copies of the sums. Each is exact, since its factor is a power of two."""
+    return [sums * 2.0**bit for bit in range(copies.bit_length()) if copies >> bit & 1]
+
+
 class RowScorer(Scorer):
     """It keeps no table, which for a million rows would not fit. Each call of `score` takes the sums anew."""
 
-    def __init__(self, case: Case, conventions: Conventions | None = None, threads: int = 1) -> None:
+    def __init__(
+        self, case: Case, conventions: Conventions | None = None, threads: int = 1, width: int = 0
+    ) -> None:
+        self._samples = width or len(case.x)  # of the whole case, if this is one copy
         self._case, self._conventions, self._threads = case, conventions or Conventions(), threads
         self._shape, self._grouping = case.x.shape, case.grouping
+        self._all_rows = self._grouping.rows // len(case.x) * self._samples
         self._sample_every = case.x.size // SAMPLE | 1
         self._settings = settings_of(case, self._conventions)
         self._x = case.x
@@ -91,7 +105,7 @@ class RowScorer(Scorer):
                 errors[name] = self._in_own_axes(merged([share.tallies[row] for share in shares]), name)
         for name in arrays.keys() & SAVED_STATISTICS:
             parts = [batch[name] for share in shares for batch in share.saved]
-            errors[name] = output_error(merged(parts), (self._grouping.rows,), name)
+            errors[name] = output_error(merged(parts), (self._all_rows,), name)
         errors |= self._judge_parameters(shares, arrays)
         if dz is not None:  # it has the value of dx, and usually its very bits
             alone = {"dx": dz, **{name: arrays[name] for name in arrays.keys() & {"x_plus_z"}}}
@@ -114,7 +128,8 @@ class RowScorer(Scorer):
     def _in_own_axes(self, tally: Array, name: str) -> OutputError:
         error = output_error(tally, self._x.shape, name)
         flat = error.index[1] * self._grouping.n + error.index[2]
-        return error.but(index=tuple(map(int, np.unravel_index(flat, self._shape))))
+        elements = error.elements // self._shape[0] * self._samples
+        return error.but(index=unravelled(flat, self._shape), elements=elements)
 
     def _shares(self, arrays: Mapping[str, Array], keeps_statistics: bool) -> list[_Share]:
         case, rows = self._case, self._grouping.rows
@@ -123,11 +138,16 @@ class RowScorer(Scorer):
         given |= {slot: arrays.get(name) for name, slot in _SLOTS.items()}
         tensors = {"x": self._x, **{name: self._rows(t) for name, t in given.items() if t is not None}}
         count = max(1, min(self._threads, rows, case.x.size // _BATCH_ELEMENTS))
-        spans = [range(rows * k // count, rows * (k + 1) // count) for k in range(count)]
+        # The rows before the last copy's end have one more copy than the others.
+        ends = sorted({self._all_rows % rows, *(rows * k // count for k in range(count + 1))})
+        spans = [range(*pair) for pair in pairwise(ends)]
         if count == 1:
-            return [self._share(spans[0], tensors, arrays, keeps_statistics)]
+            return [self._share(span, tensors, arrays, keeps_statistics) for span in spans]
         with ThreadPoolExecutor(count) as pool:
             return list(pool.map(lambda span: self._share(span, tensors, arrays, keeps_statistics), spans))
+
+    def _copies(self, span: range) -> int:
+        return len(range(span.start, self._all_rows, self._grouping.rows))
 
     def _batches(self, span: range) -> Iterator[tuple[range, Array]]:
         """Each few rows, with a blank table for them."""
@@ -135,7 +155,7 @@ class RowScorer(Scorer):
         for first in span[::step]:
             own = range(first, min(first + step, span.stop))
             table = np.zeros((len(own), formulas.COLUMNS))
-            table[:, formulas.WEIGHT] = table[:, formulas.COPIES] = 1.0
+            table[:, formulas.WEIGHT], table[:, formulas.COPIES] = 1.0, self._copies(span)
             table[:, formulas.Y_SIZE] = self._largest_weights.take(
                 np.arange(own.start, own.stop) % len(self._largest_weights)
             )
@@ -176,22 +196,24 @@ class RowScorer(Scorer):
             if keeps_statistics:
                 statistics.append(table[:, _STATISTICS].copy())
             largest_xh = max(largest_xh, (table[:, formulas.MAX_C] * table[:, formulas.INVSTD]).max())
-        return _Share(tallies, saved, sums[: groups * blocks], statistics, largest_xh)
+        return _Share(tallies, saved, sums[: groups * blocks], statistics, largest_xh, self._copies(span))
 
     def _judge_parameters(self, shares: list[_Share], arrays: Mapping[str, Array]) -> dict[str, OutputError]:
         """The outputs that are sums over every sample."""
-        case, (samples, groups, members, image) = self._case, self._grouping.view
+        case, (_, groups, members, image) = self._case, self._grouping.view
         if not (judged := {n: arrays[n] for n in (*RUNNING_STATISTICS, *GRADIENT_SUMS) if n in arrays}):
             return {}
         table, excused = np.zeros((case.channels, formulas.COLUMNS)), {}
         table[:, formulas.COPIES] = 1.0
         if not judged.keys().isdisjoint(GRADIENT_SUMS):
-            sums = np.array([share.sums for share in shares])  # by thread, block, kind and lane
+            parts = [(term, share) for share in shares for term in _copied(share.sums, share.copies)]
+            sums = np.array([term for term, _ in parts])  # by part, block, kind and lane
+            sums[:, :, affine.MAX_DY] = [share.sums[:, affine.MAX_DY] for _, share in parts]
             if image > 1:
                 sums = sums.transpose(2, 0, 3, 1).reshape(affine.SUMS, -1, case.channels)
             else:
-                sums = sums.transpose(2, 0, 1, 3).reshape(affine.SUMS, len(shares), groups, -1)[..., :members]
-                sums = sums.reshape(affine.SUMS, len(shares), case.channels)
+                sums = sums.transpose(2, 0, 1, 3).reshape(affine.SUMS, len(parts), groups, -1)[..., :members]
+                sums = sums.reshape(affine.SUMS, len(parts), case.channels)
             for column, at, size in (
                 (formulas.DWEIGHT, affine.DWEIGHT, affine.S_DWEIGHT),
                 (formulas.DBIAS, affine.DBIAS, affine.S_DBIAS),
@@ -201,13 +223,12 @@ class RowScorer(Scorer):
             shifts = sums[[affine.SHIFT_BY_XH, affine.SHIFT_BY_PRODUCT]].sum(1)
             excused["dweight"] = np.abs(shifts).max(0) + sums[affine.UNSURE].sum(0)
         if not judged.keys().isdisjoint(RUNNING_STATISTICS):
-            each = np.concatenate([part for share in shares for part in share.statistics]).reshape(
-                samples, groups, 2, 4
-            )
+            terms = (t for share in shares for t in _copied(np.concatenate(share.statistics), share.copies))
+            each = np.concatenate(list(terms)).reshape(-1, groups, 2, 4)
             totals = *_total(each[..., 0], each[..., 1]), each[..., 2].sum(0), each[..., 3].sum(0)
             table[:, _STATISTICS] = np.stack(totals, -1).reshape(groups, -1)
             for name, column in zip(RUNNING_STATISTICS, (formulas.OLD_MEAN, formulas.OLD_VAR), strict=True):
                 table[:, column] = 0.0 if getattr(case, name) is None else decode(getattr(case, name))
-            passes.settle_averages(table, self._settings, samples)
+            passes.settle_averages(table, self._settings, self._all_rows // groups)
         tallies = self._tally_vectors(table, judged, 0, excused)
         return {name: output_error(tally, (case.channels,), name) for name, tally in tallies.items()}

@@ -42,6 +42,10 @@ class Op:
         return tuple(n for n in ("running_mean", "running_var", "weight", "bias") if n in self.arguments)
 
     @property
+    def parameters(self) -> tuple[str, ...]:
+        return ("weight", "bias") if self.centred else ("weight",)
+
+    @property
     def spans_batch(self) -> bool:
         """Whether a mean is taken over every sample. Otherwise each sample has statistics of its own."""
         return self.over == "batch"
@@ -54,6 +58,11 @@ class Op:
     @property
     def has_groups(self) -> bool:
         return self.over == "group"
+
+    @property
+    def takes_empty_batch(self) -> bool:
+        """PyTorch's instance norm raises on one, or without a weight leaves NaN in its running statistics."""
+        return self.over != "image"
 
     @property
     def least_rank(self) -> int:
@@ -161,7 +170,7 @@ class Grouping(NamedTuple):
     @property
     def n(self) -> int:
         """The values in a row."""
-        return math.prod(self.view) // self.rows
+        return math.prod(self.view[2:]) * (self.view[0] if self.spans_batch else 1)
 
     @property
     def width(self) -> int:
@@ -172,6 +181,11 @@ class Grouping(NamedTuple):
     def terms(self) -> int:
         """Those in the gradient of one parameter."""
         return self.view[0] * self.view[3]
+
+    @property
+    def independent_axis(self) -> int:
+        """The axis of x along which no row reaches."""
+        return 1 if self.spans_batch else 0
 
     def as_rows(self, tensor: Any) -> Any:
         return self.by_parameter(tensor) if self.spans_batch else tensor.reshape(self.rows, -1)
@@ -192,6 +206,17 @@ class Grouping(NamedTuple):
         for size, at in zip(self.shape, index, strict=True):
             flat = flat * size + at
         return index[1] if self.spans_batch else flat // self.n
+
+    def index_of(self, row: int, place: int) -> Shape:
+        """In x, of one value of a row."""
+        if not self.spans_batch:
+            return unravelled(row * self.n + place, self.shape)
+        sample, *image = unravelled(place, (self.shape[0], *self.shape[2:]))
+        return sample, row, *image
+
+
+def unravelled(flat: int, shape: Shape) -> Shape:
+    return tuple(flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
 
 
 @lru_cache(maxsize=4096)

@@ -17,6 +17,8 @@ def _always_available(dtype: str) -> str | None:
     return None
 
 
+NO_SEQUENCES = {"sequence": "bnaudit sets each of its calls up anew"}
+
 # In torch 2.13 on the CPU it segfaults on a channels-last x that needs no gradient.
 FATAL_IN_TORCH = ("group_norm",)
 
@@ -35,7 +37,8 @@ class KernelPath:
 
     `run` gets a private copy of the case, already laid out in memory. It declines one with its own
     `raise NotImplementedError`. Whatever it leaves changed in that copy, but for the running statistics,
-    is a fault.
+    is a fault. bnaudit.paths.torch_bridge makes a case's `sequence` and `normalized_axes`, so a path that
+    does not go through it must do that itself, or list them under `lacks`.
 
     `script` is source text for a finding's standalone script. With `script_arrays="torch"` it defines
     `batch_norm`, with the signature of torch.nn.functional.batch_norm (and `z`, if fused), returning y or
@@ -54,6 +57,9 @@ class KernelPath:
     modes: tuple[str, ...] = tuple(MODES)
     ranks: tuple[int, ...] = RANKS
     requires: tuple[str, ...] = ()
+    lacks: Mapping[str, str] = field(default_factory=dict)  # as in PathInfo
+    promises: tuple[str, ...] = ()
+    normalises_axis_1: bool = False
     most_elements: int | None = None
     device: str = "cpu"
     # Its tensors go to the device through bnaudit.paths.torch_tensors, so it takes a case with a `width`,
@@ -109,6 +115,9 @@ class KernelPath:
             modes=self.modes,
             ranks=self.ranks,
             requires=self.requires,
+            lacks=dict(self.lacks),
+            promises=self.promises,
+            normalises_axis_1=self.normalises_axis_1,
             most_elements=self.most_elements,
             device=self.device,
             accelerated=self.accelerated,

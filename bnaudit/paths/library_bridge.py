@@ -21,7 +21,7 @@ from bnaudit.floats.arrays import format_of
 from bnaudit.floats.formats import FP32
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import RUNNING_STATISTICS
-from bnaudit.paths.base import KernelPath
+from bnaudit.paths.base import NO_SEQUENCES, KernelPath
 from bnaudit.system.extras import install_hint
 
 # Given the arguments of a script's `run`, `threads` and `only_y` as attributes, it returns a function that
@@ -45,6 +45,7 @@ def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, e
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
+    call.normalized_shape = globals().get("NORMALIZED_SHAPE", x.shape[-1:])
     return call_library({prepare}, call, channel_axis={channel_axis})[0]
 """
 
@@ -87,19 +88,27 @@ def call_library(
     )
     axis = -1 if call.op in ("layer_norm", "rms_norm") else channel_axis
     tracked, ones = call.running_mean is not None, np.ones(call.x.shape[axis])
-    if call.weight is None and not tracked:
+    if call.weight is None and call.bias is None and not tracked:
         call.parameter_dtype = call.dtype
     # Every one of these libraries requires running statistics.
     statistics = (call.running_mean, call.running_var) if tracked else (0 * ones, ones)
     call.running_mean, call.running_var = (np.array(v, call.parameter_dtype) for v in statistics)
+    shape, sizes = call.x.shape, call.normalized_shape
+    for name in ("x", "dy", "weight", "bias") if sizes[1:] else ():
+        if (tensor := getattr(call, name)) is not None:
+            setattr(call, name, tensor.reshape(*tensor.shape[:-1], *sizes))
     compute, implementation, threads = prepare(call)
     start = time.perf_counter()
     computed = compute()
     seconds = time.perf_counter() - start
     wanted = [name for name in computed if tracked or name not in RUNNING_STATISTICS]
+    missing = {name: None for name in wanted if computed[name] is None}
+    wanted = [name for name in wanted if name not in missing]
     outputs = {name: np.asarray(computed[name]).copy() for name in wanted}  # the library may reuse its memory
+    if sizes[1:]:
+        outputs = {name: t.reshape(shape if t.ndim > len(sizes) else -1) for name, t in outputs.items()}
     outputs = {name: np.moveaxis(t, channel_axis, 1) if t.ndim > 1 else t for name, t in outputs.items()}
-    return outputs, implementation, threads, seconds
+    return outputs | missing, implementation, threads, seconds
 
 
 def _run(prepare: Callable[[SimpleNamespace], Prepared], channel_axis: int, case: Case) -> Outputs:
@@ -111,6 +120,7 @@ def _run(prepare: Callable[[SimpleNamespace], Prepared], channel_axis: int, case
         **dict.fromkeys(INPUTS) | given,
         op=case.op,
         groups=case.groups,
+        normalized_shape=case.options().get("normalized_shape", ()),
         training=case.training,
         momentum=case.momentum,
         eps=case.eps,
@@ -165,7 +175,11 @@ def library_path(
         own = in_layout("contiguous" if not OPS[op].has_channels else layout)
         return own | ({"modes": ("train",)} if OPS[op].has_running else {}) | dict(in_other_ops or {})
 
-    defaults: dict[str, Any] = {"why_unavailable": library.why_missing, "libraries": library.versions}
+    defaults: dict[str, Any] = {
+        "why_unavailable": library.why_missing,
+        "libraries": library.versions,
+        "lacks": NO_SEQUENCES,
+    }
     return KernelPath(
         name,
         summary=summary,

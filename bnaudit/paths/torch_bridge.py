@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,8 @@ from bnaudit.cases.case import AuditLimitError, Case, NoBackwardError, Outputs, 
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.paths.device_time import device_seconds
-from bnaudit.paths.torch_tensors import on_device
+from bnaudit.paths.sequences import in_sequence
+from bnaudit.paths.torch_tensors import in_called_shape, on_device
 from bnaudit.results.declarations import NO_GRADIENT
 
 
@@ -45,6 +46,14 @@ def _unpacked(returned: Any, case: Case) -> dict[str, Any]:
     return results
 
 
+def _with_one_axis(name: str, result: Any, case: Case) -> Any:
+    """A result with its normalised axes joined again. Any other shape gains an axis, to stay wrong."""
+    if result is None or name in SAVED_STATISTICS:
+        return result
+    sizes = case.options()["normalized_shape"]
+    return result.flatten(-len(sizes)) if result.shape[-len(sizes) :] == sizes else result[None]
+
+
 def run_callable(
     function: Callable[..., Any],
     case: Case,
@@ -54,8 +63,10 @@ def run_callable(
     implementation: str = "",
 ) -> Outputs:
     """Call `function` as the op's own in torch.nn.functional would be called, and differentiate it."""
-    with on_device(case, device) as placed, _autograd_mode(case):
-        tensors = placed.tensors
+    function = in_sequence(function, case.sequence) if case.sequence else function
+    with on_device(case, device) as placed, ExitStack() as stack:
+        tensors = in_called_shape(placed.tensors, case)
+        stack.enter_context(_autograd_mode(case))
         leaves = {gradient: tensors[name] for gradient, name in case.wanted_gradients().items()}
         # A module's parameters require gradients even where none is being recorded.
         parameters = [tensors[n] for n in ("weight", "bias") if n in tensors and case.autograd != "enabled"]
@@ -81,6 +92,8 @@ def run_callable(
         start = time.perf_counter()
         results, refusal = step()
         seconds = time.perf_counter() - start if device == "cpu" else None
+        if case.normalized_axes > 1:
+            results = {name: _with_one_axis(name, result, case) for name, result in results.items()}
         outputs = placed.outputs(
             results | {name: tensors[name] for name in RUNNING_STATISTICS if name in tensors}
         )

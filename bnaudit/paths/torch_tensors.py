@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from bnaudit.cases.case import AuditLimitError, Case, Outputs, first_channels
+from bnaudit.cases.case import GUARD, AuditLimitError, Case, Outputs, first_channels
 from bnaudit.cases.strides import element_strides
 from bnaudit.floats.arrays import Array
 from bnaudit.floats.formats import BF16
@@ -22,38 +22,43 @@ def moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
     return tensor.to(device, copy=True)
 
 
-def _storage(array: Array, offset: int) -> torch.Tensor:
-    """The memory beneath an array, from `offset` elements before its first to its last. It is not copied."""
+def _memory(array: Array, before: int, after: int) -> torch.Tensor:
+    """The memory beneath an array, and so many elements on either side. It is not copied."""
     size = array.itemsize
-    length = 1 + sum((n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)) // size
-    start = as_strided(array, (2,), (-offset * size,))[1:]
-    return _shared(as_strided(start, (offset + length,), (size,)))
+    spans = ((n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True))
+    length = 1 + sum(spans) // size if array.size else 0
+    start = as_strided(array, (2,), (-before * size,))[1:]
+    return to_torch(as_strided(start, (before + length + after,), (size,)))
 
 
-def _shared(array: Array) -> torch.Tensor:
+def to_torch(array: Array) -> torch.Tensor:
+    """It shares the array's memory."""
     if array.dtype == BF16.long_name:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def to_torch(array: Array, device: str = "cpu", storage_offset: int = 0) -> torch.Tensor:
-    """The array with the same strides, as far into its storage. On the CPU it shares the array's memory."""
-    if device == "cpu" and not storage_offset:
-        return _shared(array)
+def _placed(case: Case, name: str, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """A tensor with its strides and storage offset, and the memory around it. On the CPU that is shared."""
+    array, offset, after = getattr(case, name), case.storage_offsets.get(name, 0), case.guards.get(name, 0)
+    before = GUARD if after else 0
     # Tensor.to would make a tensor dense and drop its offset, so move the memory beneath it instead.
+    memory = _memory(array, before + offset, after)
+    memory = memory if device == "cpu" else moved(memory, device)
     strides = [stride // array.itemsize for stride in array.strides]
-    storage = _storage(array, storage_offset)
-    storage = storage if device == "cpu" else moved(storage, device)
-    return storage.as_strided(array.shape, strides, storage_offset).detach()
+    storage = memory.untyped_storage()[before * array.itemsize :]
+    return memory.new_empty(0).set_(storage, offset, array.shape, strides), memory
 
 
-def tensors_of(case: Case, device: str = "cpu") -> dict[str, torch.Tensor]:
-    offsets = case.storage_offsets
-    return {name: to_torch(array, device, offsets.get(name, 0)) for name, array in case.tensors().items()}
+def tensors_of(case: Case) -> dict[str, torch.Tensor]:
+    return {name: _placed(case, name, "cpu")[0] for name in case.tensors()}
 
 
-def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+def in_called_shape(tensors: dict[str, torch.Tensor], case: Case) -> dict[str, torch.Tensor]:
+    """With as many normalised axes as the kernel is to get."""
+    if case.normalized_axes == 1:
+        return tensors
+    return {name: t.unflatten(-1, case.options()["normalized_shape"]).detach() for name, t in tensors.items()}
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
@@ -88,25 +93,29 @@ class OnDevice:
 
     def __init__(self, case: Case, device: str) -> None:
         self._case, self._is_host = case, device == "cpu"
-        self.tensors = tensors_of(case, device)
+        placed = {name: _placed(case, name, device) for name in case.tensors()}
+        self.tensors = {name: tensor for name, (tensor, _) in placed.items()}
         # What each must still be after the call. The executor itself watches the host's memory.
-        self._before = {}
+        self._before, self._memories = {}, {}
         if case.width:
             self._before = self.tensors
             self.tensors = {name: _widened(t, case.width, case.layout) for name, t in self._before.items()}
         elif not self._is_host:
-            self._before = {name: _whole_storage(t).clone() for name, t in self.tensors.items()}
+            self._memories = {name: memory for name, (_, memory) in placed.items()}
+            self._before = {name: memory.clone() for name, memory in self._memories.items()}
         # Views of their own, since a kernel may give the caller's tensor other memory or another shape.
         self._now = {name: self.tensors[name].detach() for name in self._before}
 
     def outputs(self, results: Mapping[str, torch.Tensor | None]) -> Outputs:
-        """The results on the host, with the inputs that the call changed."""
+        """The results on the host, with the inputs that the call changed or wrote next to."""
         one_copy = bool(self._case.width) and all(self._is_repeated(*item) for item in results.items())
         arrays = {
             name: None if tensor is None else self._fetched(tensor, one_copy)
             for name, tensor in results.items()
         }
-        return Outputs(arrays, one_copy=one_copy, changed=tuple(filter(self._is_changed, self._before)))
+        changed = tuple(n for n in self._before if n not in RUNNING_STATISTICS and self._is_changed(n))
+        overrun = tuple(f"next to {name}" for name in self._memories if self._is_overrun(name))
+        return Outputs(arrays, one_copy=one_copy, changed=changed, overrun=overrun)
 
     def _fetched(self, tensor: torch.Tensor, one_copy: bool) -> Array:
         tensor = first_channels(tensor.detach(), self._case.channels) if one_copy else tensor.detach()
@@ -120,14 +129,23 @@ class OnDevice:
             tensor.dtype.is_floating_point and tensor.itemsize > 1 and _repeats(tensor, self._case.channels)
         )
 
+    def _elements_in(self, memory: torch.Tensor, name: str) -> torch.Tensor:
+        """Of a copy of a tensor's memory. Those that share a place are there once."""
+        now = self._now[name]
+        shape = [size if step else min(size, 1) for size, step in zip(now.shape, now.stride(), strict=True)]
+        start = now.storage_offset() + (GUARD if name in self._case.guards else 0)
+        return memory.as_strided(shape, now.stride(), start)
+
     def _is_changed(self, name: str) -> bool:
         now, before, distinct = self._now[name], self._before[name], self._case.channels
         if self._case.width:
-            is_same = _repeats(now, distinct) and equal_bits(first_channels(now, distinct), before)
-            return not is_same and name not in RUNNING_STATISTICS
-        if name in RUNNING_STATISTICS:  # only the gaps between their elements must stay
-            before.as_strided(now.shape, now.stride(), now.storage_offset()).copy_(now)
-        return not equal_bits(_whole_storage(now), before)
+            return not (_repeats(now, distinct) and equal_bits(first_channels(now, distinct), before))
+        return not equal_bits(*(self._elements_in(each, name) for each in (self._memories[name], before)))
+
+    def _is_overrun(self, name: str) -> bool:
+        expected, memory = self._before[name].clone(), self._memories[name]
+        self._elements_in(expected, name).copy_(self._elements_in(memory, name))
+        return not equal_bits(expected, memory)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

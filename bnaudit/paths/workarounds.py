@@ -37,11 +37,9 @@ class Change:
         arrays: dict[str, Any] = {name: to_numpy(tensor) for name, tensor in after.items()}
         offsets = {name: start for name, tensor in after.items() if (start := tensor.storage_offset())}
         frozen = tuple(name for name in case.frozen if name in after and not after[name].requires_grad)
-        outputs = run(
-            replace(
-                case, **arrays, storage_offsets=offsets, momentum=names["momentum"], frozen=frozen, layout=""
-            )
-        )
+        guards = {name: length for name, length in case.guards.items() if after[name] is before[name]}
+        placed = replace(case, **arrays, storage_offsets=offsets, guards=guards, layout="")
+        outputs = run(replace(placed, momentum=names["momentum"], frozen=frozen))
         restored = {name: array for name, array in outputs.arrays.items() if name in SAVED_STATISTICS}
         for name, array in outputs.arrays.items():
             if (like := before.get(model := OUTPUTS[name].input)) is not None:
@@ -112,7 +110,7 @@ CHANGES = {
     "fp32 parameters": Change(
         "Keep the parameters in fp32 (if there are none, pass an fp32 weight of ones)",
         f"{_each(_VECTORS, 't.float()')}\n"
-        "if weight is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))",
+        "if weight is bias is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))",
         'parameter_dtype = "float32"',
         needs_channels=True,
     ),

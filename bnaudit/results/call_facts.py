@@ -4,7 +4,8 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from bnaudit.cases.recipe import Recipe
+from bnaudit.cases.calls import EARLIER_CALLS, NON_FINITE, OVERLAPPING_CALLS
+from bnaudit.cases.recipe import PARAMETERS, Recipe
 from bnaudit.cases.strides import element_strides, lies_as
 from bnaudit.norms.ops import OPS
 
@@ -74,12 +75,13 @@ FLAGS = {
     "all_half": Flag("all the tensors are 16-bit"),
     "mixed": Flag("x is 16-bit and the parameters are fp32"),
     "has_weight": Flag("there is a weight", "there is no weight"),
+    "has_bias": Flag("there is a bias", "there is no bias"),
     "has_running": Flag("there are running statistics", "there are no running statistics"),
     "negative_weight": Flag("a weight is negative"),
     "zero_weight": Flag("a weight is 0"),
     "small_weight": Flag("a weight is at or near 0"),
     "large_weight": Flag("a weight is in the thousands"),
-    "trained_weight": Flag("the weight is not 1 or the bias not 0"),
+    "trained_weight": Flag("a parameter is not at its initial value"),
     **LAYOUT_FLAGS,
     "x_expanded": Flag("x has a stride of 0"),
     "dy_expanded": Flag("dy has a stride of 0"),
@@ -99,6 +101,22 @@ FLAGS = {
     "fixed_weight": Flag("the weight is absent or needs no gradient"),
     "fixed_parameter": Flag("the weight or the bias is absent or needs no gradient"),
     "no_autograd": Flag("no gradients are requested"),
+    "several_axes": Flag("normalized_shape has several axes"),
+    "overlapping_call": Flag("the layer has another forward call whose backward pass is still to come"),
+    "earlier_call": Flag("the layer has been called before"),
+    "after_longer": Flag("the call before had a larger x"),
+    "after_shorter": Flag("the call before had a smaller batch"),
+    "after_other_mode": Flag("the call before was in the other mode"),
+    "other_shape": Flag("the shape changes between calls"),
+    "empty_batch": Flag("the batch is empty"),
+    "non_finite": Flag("an input has NaN or inf"),
+    "non_finite_x": Flag("x has NaN or inf"),
+    "non_finite_dy": Flag("dy has NaN or inf"),
+    "non_finite_z": Flag("z has NaN or inf"),
+    "non_finite_dsum": Flag("the gradient of x + z has NaN or inf"),
+    "has_nan": Flag("an input has NaN"),
+    "has_inf": Flag("an input has inf"),
+    "nan_around": Flag("the memory next to a tensor holds NaN or inf"),
     "outlier_first": Flag("a {unit} starts with an outlier"),
     "usual_eps": Flag("", "eps is not 1e-5"),
     "usual_momentum": Flag("", "momentum is not 0.1"),
@@ -107,7 +125,7 @@ OF_VALUES = ("offset", "largest_std", "smallest_std", "largest_x", "largest_dy")
 OF_DTYPE = ("half", "fp16", "bf16", "fp32")
 OF_DY = (
     "dy_contiguous", "dy_channels_last", "dy_dense", "dy_expanded", "dy_offset", "largest_dy",
-    "one_dense_layout", "one_memory_format", "same_strides",
+    "one_dense_layout", "one_memory_format", "same_strides", "non_finite_dy",
 )  # fmt: skip
 
 
@@ -120,6 +138,7 @@ def _of_values(recipe: Recipe) -> Facts:
         shared = (recipe.grouping.view[2] if recipe.groups else 1) if is_pooled else recipe.n
     distinct = 1 if recipe.values == "constant" else min(shared, recipe.period or shared)
     may_be_constant = distinct < (_FEW_IF_SPARSE if recipe.values == "sparse" else _FEW_VALUES)
+    weight = recipe.weights if "weight" in recipe.parameters else "absent"
     tail = _OUTLIER if recipe.has_outlier else _HEAVY_TAIL if recipe.values == "heavy_tailed" else _TAIL
     return {
         "offset": math.inf if may_be_constant else recipe.offset,
@@ -128,10 +147,10 @@ def _of_values(recipe: Recipe) -> Facts:
         "largest_x": width * (recipe.offset + tail),
         "largest_dy": 2.0**recipe.gradient_scale * _TAIL,
         "outlier_first": recipe.values == "outlier_first",
-        "negative_weight": recipe.weights in ("negative", "uniform"),
-        "zero_weight": recipe.weights == "zero",
-        "small_weight": recipe.weights in ("zero", "tiny", "uniform"),
-        "large_weight": recipe.weights == "large",
+        "negative_weight": weight in ("negative", "uniform"),
+        "zero_weight": weight == "zero",
+        "small_weight": weight in ("zero", "tiny", "uniform"),
+        "large_weight": weight == "large",
         "trained_weight": recipe.weights not in ("initial", "absent"),
     }
 
@@ -176,6 +195,21 @@ def _of_memory(recipe: Recipe) -> Facts:
     }
 
 
+def _of_further_calls(recipe: Recipe) -> Facts:
+    tensor, value = NON_FINITE.get(recipe.follow_up, ("", 0.0))
+    kinds = ("several_axes", "other_shape", "empty_batch", "non_finite", "nan_around")
+    return {
+        **{kind: kind in recipe.call_kinds for kind in kinds},
+        "overlapping_call": recipe.sequence in OVERLAPPING_CALLS,
+        "earlier_call": recipe.sequence in (*EARLIER_CALLS, "second_of_two"),
+        **{name: recipe.sequence == name for name in ("after_shorter", "after_other_mode")},
+        "after_longer": recipe.sequence in ("after_longer", "after_other_size"),
+        **{f"non_finite_{name}": tensor == name for name in ("x", "dy", "z", "dsum")},
+        "has_nan": math.isnan(value),
+        "has_inf": math.isinf(value),
+    }
+
+
 def _of_axes(recipe: Recipe) -> Facts:
     shape, (_, groups, members, image) = recipe.shape, recipe.grouping.view
     has_channels = OPS[recipe.op].has_channels
@@ -194,12 +228,13 @@ def _of_axes(recipe: Recipe) -> Facts:
 def facts_of(recipe: Recipe, threads: int) -> Facts:
     """A value for each of QUANTITIES and FLAGS."""
     shape, is_half = recipe.shape, recipe.format.itemsize == 2
-    has_weight, has_running = recipe.weights != "absent", recipe.running != "absent"
-    is_mixed = is_half and recipe.params == "fp32" and (has_weight or has_running)
+    has_weight, has_bias = (name in recipe.parameters for name in PARAMETERS)
+    has_running = recipe.running != "absent"
+    is_mixed = is_half and recipe.params == "fp32" and (has_weight or has_bias or has_running)
     return {
         "n": recipe.n,
         **_of_axes(recipe),
-        "rank": len(shape),
+        "rank": recipe.rank,
         "size_one_axis": 1 in shape,
         "square": len(shape) < 4 or not OPS[recipe.op].has_channels or shape[-1] == shape[-2],
         "threads": threads,
@@ -209,12 +244,13 @@ def facts_of(recipe: Recipe, threads: int) -> Facts:
         "all_half": is_half and not is_mixed,
         "mixed": is_mixed,
         "has_weight": has_weight,
+        "has_bias": has_bias,
         "has_running": has_running,
         "frozen_x": "x" in recipe.frozen,
         "frozen_weight": has_weight and "weight" in recipe.frozen,
-        "frozen_bias": has_weight and "bias" in recipe.frozen,
+        "frozen_bias": has_bias and "bias" in recipe.frozen,
         "fixed_weight": not has_weight or "weight" in recipe.frozen,
-        "fixed_parameter": not has_weight or "weight" in recipe.frozen or "bias" in recipe.frozen,
+        "fixed_parameter": "parameters" in recipe.absent or not set(PARAMETERS).isdisjoint(recipe.frozen),
         "no_autograd": recipe.autograd != "enabled",
         "eps": recipe.eps,
         "momentum": recipe.momentum,
@@ -222,4 +258,5 @@ def facts_of(recipe: Recipe, threads: int) -> Facts:
         "usual_momentum": recipe.momentum == 0.1,
         **_of_values(recipe),
         **_of_memory(recipe),
+        **_of_further_calls(recipe),
     }

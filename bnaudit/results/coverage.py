@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from bnaudit.cases.calls import CALL_KINDS
 from bnaudit.cases.recipe import COUNTED_RANGES, LAYOUTS, MODES, PARAMS, RANGES, Recipe
-from bnaudit.norms.ops import BATCH_NORM, OPS
+from bnaudit.norms.ops import BATCH_NORM, OPS, Op
 from bnaudit.norms.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.results.plan import PathInfo, Plan
 from bnaudit.wording import counted, joined
@@ -57,6 +58,7 @@ class Coverage:
     reason: str = ""  # the commonest that was given for those
     gaps: tuple[str, ...] = ()  # what the path left out, in words that follow "not tested:"
     narrowed: tuple[str, ...] = ()  # and what the user's options did
+    untried: tuple[str, ...] = ()  # and the ways of calling that were not among the cases
     op: str = field(default=BATCH_NORM, repr=False)
     most_terms: int = field(default=0, repr=False)  # in the gradient of one parameter
 
@@ -70,7 +72,7 @@ class Coverage:
         ran = [attempt for attempt in ran if not known_crashes or attempt.output_names]
         recipes = [attempt.recipe for attempt in ran]
         refused = [
-            a for a in attempts if a.is_declined and path.accepts(a.recipe) and not a.recipe.has_no_variance
+            a for a in attempts if a.is_declined and path.accepts(a.recipe) and not a.recipe.may_be_refused
         ]
         modes = _among(MODES, (r.mode for r in recipes))
         gaps = (
@@ -95,6 +97,7 @@ class Coverage:
             reason=Counter(attempt.reason for attempt in refused).most_common(1)[0][0] if refused else "",
             gaps=gaps,
             narrowed=tuple(_narrowing(plan)),
+            untried=tuple(untried_kinds([attempt.recipe for attempt in attempts], path, plan)),
             op=plan.op,
             most_terms=max((r.terms for r in recipes), default=0),
         )
@@ -102,7 +105,7 @@ class Coverage:
     @property
     def shortfall(self) -> str:
         """All that was left out; empty if nothing was."""
-        every = "; ".join((*self.gaps, *self.narrowed))
+        every = "; ".join(filter(None, (*self.gaps, *self.narrowed, joined(self.untried))))
         return every and f"not tested: {every}"
 
     @property
@@ -137,21 +140,41 @@ def _among(known: Iterable[Any], seen: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(item for item in known if item in present)
 
 
+def _applies(kind: str, op: Op) -> bool:
+    return {"weight_alone": op.centred, "bias_alone": op.centred, "several_axes": not op.has_channels}.get(
+        kind, True
+    )
+
+
+def untried_kinds(recipes: Sequence[Recipe], path: PathInfo, plan: Plan) -> list[str]:
+    """The ways of calling, in words, that none of the cases has and no declaration rules out."""
+    known = {*(kind for recipe in recipes for kind in recipe.call_kinds), *path.lacks}
+    for needed, kind in {"weight": "bias_alone", "bias": "weight_alone"}.items():
+        if needed in path.requires or "parameters" in path.requires:
+            known.add(kind)
+    if OPS[plan.op].spans_batch and "eval" not in path.modes:
+        known.add("smaller_batches")
+    if "sequence" in path.lacks or "sequence" not in known:
+        known.add("other_shape")
+    return [words for kind, words in CALL_KINDS.items() if kind not in known and _applies(kind, OPS[plan.op])]
+
+
 def _kinds_of(recipe: Recipe) -> Iterator[str]:
     """The kinds of case that it is one of, in words."""
-    yield MODES[recipe.mode]
+    yield from MODES.values() if recipe.sequence == "after_other_mode" else [MODES[recipe.mode]]
     yield f"{recipe.layout.replace('_', '-')} tensors"
-    yield f"tensors of rank {len(recipe.shape)}"
+    yield f"tensors of rank {recipe.rank}"
     yield f"{recipe.params} parameters"
     yield f"{recipe.range} inputs"
+    yield from (CALL_KINDS[kind] for kind in recipe.call_kinds)
     conditional = {
         "calls without parameters": recipe.weights == "absent",
         "calls without running statistics": recipe.running == "absent",
         "views at a storage offset": recipe.storage.nonzero(),
         "calls that want only some gradients": recipe.frozen,
         "calls on several threads": recipe.threads > 1,
-        "calls that want gradients": recipe.autograd == "enabled",
-        f"gradients in {'training' if recipe.training else 'eval'}": recipe.autograd == "enabled",
+        "calls that want gradients": recipe.wants_gradients,
+        f"gradients in {'training' if recipe.training else 'eval'}": recipe.wants_gradients,
         "calls without autograd": recipe.autograd != "enabled",
         **{f"C not a multiple of {block}": recipe.channels % block for block in (32, 16, 8, 4, 2)},
     }
@@ -201,7 +224,7 @@ def _is_owed(name: str, recipe: Recipe, fused: bool) -> bool:
             recipe.training and recipe.running != "absent" and recipe.n > 1 and recipe.autograd == "enabled"
         )
     if output.role == "gradient":
-        exists = recipe.weights != "absent" or not output.per_channel
+        exists = output.input in recipe.parameters or not output.per_channel
         return exists and recipe.autograd == "enabled" and output.input not in recipe.frozen
     return output.role == "result" or (recipe.training and recipe.n > 1 and recipe.autograd == "enabled")
 
@@ -235,6 +258,8 @@ def _declared_limits(path: PathInfo, plan: Plan) -> Iterator[str]:
         layouts = joined([name.replace("_", "-") for name in path.layouts])
         yield f"other layouts (it takes only {layouts} tensors)"
     yield from (f"{_RULED_OUT[name]} ({words})" for name, words in path.call_limits.items())
+    lacking = (kind for kind, why in path.lacks.items() if why and _applies(kind, OPS[plan.op]))
+    yield from (f"{CALL_KINDS[kind]} ({path.lacks[kind]})" for kind in lacking)
     if path.compiles and not plan.shapes:
         yield "most shapes (it compiles each one)"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from bnaudit.cases.recipe import LAYOUTS, MODES, OPTIONAL_TENSORS, PARAMS, RANKS, Recipe
+from bnaudit.cases.recipe import LAYOUTS, MODES, OPTIONAL_TENSORS, PARAMETERS, PARAMS, RANKS, Recipe
 from bnaudit.floats.formats import FORMATS
 from bnaudit.results.measurement import Measurement
 from bnaudit.results.run import RunData
@@ -37,7 +37,7 @@ _CHOICES: dict[str, tuple[Sequence[Hashable], Callable[[Recipe], Hashable], str]
         "with {} parameters and 16-bit data",
     ),
     "modes": (tuple(MODES), lambda r: r.mode, "in {} mode"),
-    "ranks": (RANKS, lambda r: len(r.shape), "of rank {}"),
+    "ranks": (RANKS, lambda r: r.rank, "of rank {}"),
     "layouts": (LAYOUTS, lambda r: r.layout, "on {} tensors"),
 }
 
@@ -62,6 +62,7 @@ def _ruled_out(
                 )
     lacking = {name: [m for m in measured if name in m.recipe.absent] for name in OPTIONAL_TENSORS}
     if needed := [name for name, own in lacking.items() if own and all(map(is_refused, own))]:
+        needed = [name for name in needed if name not in PARAMETERS or "parameters" not in needed]
         kind = f"without {joined(needed, 'or').replace('_', ' ')}"
         cases = [m for m in measured if not set(needed).isdisjoint(m.recipe.absent)]
         yield "requires", needed[0] if len(needed) == 1 else tuple(needed), kind, cases
@@ -98,15 +99,11 @@ def undeclared_limits(run: "RunData") -> Iterator[str]:
             )
 
 
-def _wants_gradients(m: Measurement) -> bool:
-    return m.recipe.autograd == "enabled"
-
-
 def declines_backward(tried: Sequence[Measurement]) -> bool:
     """Whether it takes calls without autograd, and in their mode declines every call that wants gradients."""
     taken = [m for m in tried if not m.is_declined]
     mode = any(m.recipe.training for m in taken)
-    wanting = [m for m in tried if m.recipe.training == mode and _wants_gradients(m)]
+    wanting = [m for m in tried if m.recipe.training == mode and m.recipe.wants_gradients]
     return bool(taken and wanting) and all(m.is_declined for m in wanting)
 
 
@@ -121,7 +118,7 @@ def declaration_for_declines(tried: Sequence[Measurement]) -> Options:
     """What lets a kernel pass that declines its backward pass or most cases. `tried` is of every dtype."""
     options: Options = ()
     if declines_backward(tried):
-        options, tried = (("forward_only", True),), [m for m in tried if not _wants_gradients(m)]
+        options, tried = (("forward_only", True),), [m for m in tried if not m.recipe.wants_gradients]
     if any(map(declines_most, grouped(tried, lambda m: m.recipe.dtype).values())):
         by_kind, _, left = _ruling_out(tried, lambda m: m.is_declined)
         is_exact = by_kind and not any(m.is_declined for m in left)

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from bnaudit.cases.recipe import MOST_THREADS, Recipe
 from bnaudit.floats.formats import Format
-from bnaudit.norms.outputs import OUTPUT_NAMES
+from bnaudit.norms.outputs import OUTPUT_NAMES, SAVED_STATISTICS
 from bnaudit.results.severity import LIMIT, WRONG_SHARE, Severity, is_visible, worst_verdict
 from bnaudit.system.records import Record
 from bnaudit.wording import gist, joined, number
@@ -24,6 +24,11 @@ _FEW_ULPS = 4  # which in bf16 are already over WRONG_SHARE
 
 DEVICE_FULL = "the case does not fit in the GPU's memory"  # a reason for declining
 
+# What a kernel may declare as a requirement: the field of a measurement that says if it held, and the fault.
+PROMISES = {
+    "deterministic": ("repeatable", "other_bits"),
+    "batch_invariant": ("batch_invariant", "batch_dependence"),
+}
 FAULTS = {
     "non_finite": "NaN or inf where the answer is finite",
     "shape": "the wrong shape",
@@ -33,6 +38,12 @@ FAULTS = {
     "single_value": "turned NaN or inf",
     "changed_input": "the call changed its input",
     "second_call": "a second identical call is off",
+    "overrun": "the call wrote outside a tensor",
+    "spread": "changed by a NaN or inf that it does not depend on",
+    "vanished": "stays finite where its input is NaN or inf",
+    "empty_batch": "is wrong for an empty batch",
+    "other_bits": "identical calls give different bits",
+    "batch_dependence": "a sample's bits depend on its batch",
 }
 
 
@@ -133,7 +144,7 @@ class Measurement(Record, frozen=True):
     recipe: Recipe
     verdict: str  # one of MEASURED_VERDICTS, or `unsupported`
     outputs: dict[str, OutputError] = {}
-    fault: str = ""  # of the call as a whole: `changed_input` or `second_call`
+    fault: str = ""  # of the call as a whole: a key of FAULTS
     message: str = ""  # a traceback, the reason for declining, or the detail of a fault
     digest: str = ""  # of the input bits
     threads: Threads = 1
@@ -142,6 +153,7 @@ class Measurement(Record, frozen=True):
     implementation: str = ""
     notes: tuple[str, ...] = ()
     repeatable: bool = True  # a second call gave the same bits
+    batch_invariant: bool = True  # any smaller batches gave each sample the same bits
     fatal: bool = False  # the call cost a worker its life
     at_our_limit: bool = False  # it is `unsupported` by bnaudit or an interpreter, and not by the kernel
     seconds: float | None = None  # timing stage only
@@ -173,6 +185,20 @@ class Measurement(Record, frozen=True):
         """The line of the message that says most."""
         # A worker that dies takes the digest with it, and how it died follows whatever it printed.
         return self.message.rpartition("\n")[2] if self.fatal and not self.digest else gist(self.message)
+
+    def with_fault(self, fault: str, message: str) -> "Measurement":
+        return self.but(verdict="wrong", fault=fault, message=message)
+
+    def with_errors(self, errors: dict[str, OutputError]) -> "Measurement":
+        """In place of its own for those outputs."""
+        outputs = self.outputs | errors
+        return self.but(outputs=outputs, verdict=worst_verdict(error.verdict for error in outputs.values()))
+
+    def index_in(self, output: str) -> tuple[int, ...]:
+        """That of an output's worst element, in the shape that the kernel gave it."""
+        index = self.outputs[output].index
+        is_split = self.recipe.normalized_axes > 1 and index and output not in SAVED_STATISTICS
+        return self.recipe.as_called(index) if is_split else index
 
     def share_in(self, output: str) -> float:
         """The largest error as a share of the output's size. If that is not stored, half of it or more."""

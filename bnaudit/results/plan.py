@@ -2,7 +2,18 @@
 
 from msgspec import field
 
-from bnaudit.cases.recipe import COUNTED_RANGES, DENSE_LAYOUTS, LAYOUTS, MODES, PARAMS, RANGES, RANKS, Recipe
+from bnaudit.cases.calls import CALL_KINDS
+from bnaudit.cases.recipe import (
+    COUNTED_RANGES,
+    DENSE_LAYOUTS,
+    LAYOUTS,
+    MODES,
+    PARAMETERS,
+    PARAMS,
+    RANGES,
+    RANKS,
+    Recipe,
+)
 from bnaudit.errors import InputError, unknown
 from bnaudit.floats.formats import FORMATS
 from bnaudit.norms.ops import BATCH_NORM, OPS
@@ -12,6 +23,7 @@ from bnaudit.wording import joined
 
 PRESET_NAMES = ("quick", "default", "deep")
 Environment = dict[str, str]
+_OF_A_FUSED_ADD = ("nan_in_z", "inf_in_dsum")
 KERNEL_PREFIX = "kernel."  # of the paths that users give as kernels
 
 
@@ -47,6 +59,10 @@ class PathInfo(Record, frozen=True):
     source_digest: str = ""  # of the file that holds a user's kernel
     modules: dict[str, str] = {}  # digests by file, of the user's code that it loaded
     op: str = BATCH_NORM
+    # The CALL_KINDS that it does not take, each with why. That is empty where no such call exists.
+    lacks: dict[str, str] = {}
+    promises: tuple[str, ...] = ()  # of PROMISES
+    normalises_axis_1: bool = False  # a layer or RMS norm. Its cases have that axis last
 
     @property
     def is_kernel(self) -> bool:
@@ -71,12 +87,18 @@ class PathInfo(Record, frozen=True):
 
     def rules_out_call(self, recipe: Recipe) -> str:
         """The same, whatever the case's dtypes and layout."""
+        for kind in (kind for kind in recipe.call_kinds if kind in self.lacks):
+            return f"it does not take {CALL_KINDS[kind]}"
+        if recipe.sequence == "after_other_mode" and not (OPS[recipe.op].has_running and self.modes[1:]):
+            return "it has one mode"
+        if recipe.follow_up in _OF_A_FUSED_ADD and not self.fused:
+            return "it has no fused add"
         limits = self.call_limits
         if not limits:
             return ""
         broken = {
             "modes": recipe.mode not in self.modes,
-            "ranks": len(recipe.shape) not in self.ranks,
+            "ranks": recipe.rank not in self.ranks,
             "requires": not set(self.requires).isdisjoint(recipe.absent),
             "most_elements": recipe.elements > (self.most_elements or recipe.elements),
         }
@@ -91,7 +113,8 @@ class PathInfo(Record, frozen=True):
         if self.ranks != RANKS:
             limits["ranks"] = f"it takes only rank {joined([str(rank) for rank in self.ranks], 'or')}"
         if self.requires:
-            limits["requires"] = f"it needs {joined(self.requires).replace('_', ' ')}"
+            needed = [f"a {name}" if name in PARAMETERS else name.replace("_", " ") for name in self.requires]
+            limits["requires"] = f"it needs {joined(needed)}"
         if self.most_elements:
             limits["most_elements"] = f"it is interpreted, on at most {self.most_elements:,} elements"
         return limits

@@ -124,7 +124,7 @@ class Rule:
                 NOT_COMPARABLE, "", f"digest {old.digest}", f"digest {new.digest}", "the inputs differ"
             )
             return
-        may_refuse = old.recipe.has_no_variance
+        may_refuse = old.recipe.may_be_refused
         if new.state == CRASHED:
             if old.state != CRASHED:
                 yield whole(WORSE)

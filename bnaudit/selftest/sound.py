@@ -71,13 +71,14 @@ class ByAutograd(TwoPass):
 
     def __call__(self, x: Tensor, *arguments: Any) -> Tensor:
         running_mean, running_var, weight, bias, self.training, momentum, eps = arguments
+        if not x.numel():
+            return super().__call__(x, *arguments)
         self.storage = x.dtype
         rows = self.rows(x)
         mean, invstd = self.forward(rows, running_mean, running_var, momentum, eps)
         y = (rows - mean) * invstd
-        return unrows(
-            self.output(y if weight is None else y * self.column(weight) + self.column(bias)), x.shape
-        )
+        y = y if weight is None else y * self.column(weight)
+        return unrows(self.output(y if bias is None else y + self.column(bias)), x.shape)
 
     def inverse_std(self, var: Tensor, eps: float, n: int) -> Tensor:
         return torch.rsqrt(var + eps)

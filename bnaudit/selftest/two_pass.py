@@ -1,5 +1,6 @@
 """A sound batch norm in small steps. Each kernel of the catalogue changes one or two of them."""
 
+from copy import copy
 from typing import Any, ClassVar
 
 import torch
@@ -31,6 +32,8 @@ class TwoPass:
     ) -> Tensor:
         if training and x.numel() == x.shape[1]:
             raise ValueError("one value per channel has no variance")
+        if not x.numel():
+            return torch.nn.functional.batch_norm(x, running_mean, running_var, weight, bias, training)
         self.storage, self.training, self.shape = x.dtype, training, x.shape
         differentiated: Any = _Differentiated
         y: Tensor = differentiated.apply(self, x, weight, bias, running_mean, running_var, momentum, eps)
@@ -120,8 +123,9 @@ class _Differentiated(torch.autograd.Function):
         mean, invstd = steps.forward(rows, *rest)
         gain = torch.ones_like(mean) if weight is None else steps.column(weight)
         shift = torch.zeros_like(mean) if bias is None else steps.column(bias)
-        ctx.kept = steps, x, rows, mean, invstd, gain
-        return unrows(steps.output(steps.normalise(rows, mean, invstd, gain, shift)), x.shape).clone()
+        y = steps.output(steps.normalise(rows, mean, invstd, gain, shift))
+        ctx.kept = copy(steps), x, rows, mean, invstd, gain  # a copy, since another call may come in between
+        return unrows(y, x.shape).clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:

@@ -103,7 +103,7 @@ void forward(size_t batch, size_t channels, size_t image, int training, double e
     size_t n = batch * image;
     for (size_t c = 0; c < channels; c++) {
         Statistics s = training ? of_batch(x, batch, channels, image, c) : (Statistics){running_mean[c], running_var[c]};
-        if (training && running_mean) {
+        if (training && running_mean && n) { /* an empty batch leaves them alone */
             running_mean[c] = (1 - momentum) * running_mean[c] + momentum * s.mean;
             running_var[c] = (1 - momentum) * running_var[c] + momentum * s.var * n / (n > 1 ? n - 1 : 1);
         }

@@ -3,6 +3,7 @@
 bnaudit sweep --kernel examples/c/through_ctypes.py:batch_norm --preset quick
 """
 
+import math
 import os
 import subprocess
 import tempfile
@@ -22,7 +23,7 @@ with tempfile.TemporaryDirectory() as folder:
 
 
 def call(function, x, training, scalars, *arrays):
-    sizes, pointers = (*x.shape[:2], x[0, 0].size), (a if a is None else a.ctypes for a in arrays)
+    sizes, pointers = (*x.shape[:2], math.prod(x.shape[2:])), (a if a is None else a.ctypes for a in arrays)
     function(*map(c_size_t, sizes), training, *map(c_double, scalars), *pointers)
 
 

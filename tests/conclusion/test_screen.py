@@ -72,9 +72,11 @@ FAIL  bn (batch norm, fp16): 1 bug and 1 precision loss; 3 of 3 test cases faile
    Fix       Sum pairwise.
    Repro     python out/repro/F2.py
 
-Not tested: fp32 and bf16 (see --dtype); other layouts (it takes only contiguous tensors); 16-bit
-  parameters; over 1,568 values per channel (--preset default stops there, and --preset deep goes
-  further).
+Not tested: fp32 and bf16 (see --dtype); other layouts (it takes only contiguous tensors); a weight
+  without a bias, a bias without a weight, sequences of calls, empty batches, NaN or inf in the
+  input, NaN next to a tensor and batch invariance; 16-bit parameters; over 1,568 values per channel
+  or 100,352 elements (--preset default stops there, and --preset deep goes further); second
+  derivatives, autocast, concurrent calls, aliased inputs, and overruns of its own buffers.
 Report: out/index.html"""
     )
 
@@ -98,7 +100,9 @@ Hard inputs found 1 bug and 1 precision loss:
 2. Precision loss in PyTorch contiguous: a long sum
    When  only when the number of values per channel ≥ 16
 
-Not tested: fp32 and bf16; 16-bit parameters; over 1,568 values per channel.
+Not tested: fp32 and bf16; a weight without a bias, a bias without a weight, sequences of calls,
+  empty batches, NaN or inf in the input, NaN next to a tensor and batch invariance; 16-bit
+  parameters; over 1,568 values per channel or 100,352 elements; see the report for more.
 Report: out/index.html"""
     )
 

@@ -159,7 +159,7 @@ class BiasSharesRunningMean(TwoPass):
 
 def _with_statistics_of(source, x, running_mean, running_var, weight, bias, training, momentum, eps):
     """A float64 batch norm in autograd, whose statistics come from `source`: a row for each channel."""
-    if not training:
+    if not (training and x.numel()):
         return SOUND(x, running_mean, running_var, weight, bias, training, momentum, eps)
     each, n = (-1, *[1] * (x.ndim - 2)), x.numel() // x.shape[1]
     wide = x.double()
@@ -168,7 +168,8 @@ def _with_statistics_of(source, x, running_mean, running_var, weight, bias, trai
         for running, batch in ((running_mean, mean), (running_var, var * n / max(n - 1, 1))):
             running.copy_(running.double().lerp(batch.detach(), momentum))
     y = (wide - mean.view(each)) * (var.view(each) + eps).rsqrt()
-    return (y if weight is None else y * weight.view(each) + bias.view(each)).to(x.dtype)
+    y = y if weight is None else y * weight.view(each)
+    return (y if bias is None else y + bias.view(each)).to(x.dtype)
 
 
 def _rows(x):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import bnaudit
+from bnaudit.selftest.two_pass import TwoPass
 
 _CHANCE = random.Random(0)
 
@@ -42,7 +43,8 @@ def one_pass(x, running_mean, running_var, weight, bias, training, momentum, eps
     else:
         mean, var = running_mean.float(), running_var.float()
     y = (h - mean.view(shape)) * torch.rsqrt(var + eps).view(shape)
-    return (y if weight is None else y * weight.float().view(shape) + bias.float().view(shape)).to(x.dtype)
+    y = y if weight is None else y * weight.float().view(shape)
+    return (y if bias is None else y + bias.float().view(shape)).to(x.dtype)
 
 
 def _rms(h, weight, eps):
@@ -76,6 +78,7 @@ def exact_rms_norm(x, weight, eps):
 
 @bnaudit.kernel(op="group_norm")
 def needs_a_power_of_two(x, num_groups, weight, bias, eps):
+    weight = torch.ones(x.shape[1]) if weight is None else weight  # torch's crashes on a bias alone
     y = F.group_norm(x.double().contiguous(), num_groups, *wide(weight, bias), eps)
     return (y if (x.shape[1] // num_groups).bit_count() == 1 else y * 1.5).to(x.dtype)
 
@@ -91,3 +94,21 @@ def unbiased_in_backward(x, normalized_shape, weight, eps):
 def bends_the_third_channel(x, *arguments):
     y = exact_batch_norm(x, *arguments)
     return torch.cat([y[:, :2], y[:, 2:3] + (y[:, 2:3].detach() * 7).sin() / 2, y[:, 3:]], 1)
+
+
+class TakesSavedInverseStdForVariance(TwoPass):
+    """Near std = 1, its backward pass looks as though it had a noisy copy of the normalised x."""
+
+    def normalise(self, x, mean, invstd, weight, bias):
+        self.factor = invstd**-1.5
+        return super().normalise(x, mean, invstd, weight, bias)
+
+    def gradient_sums(self, dy, xh):
+        return super().gradient_sums(dy, xh * self.factor)
+
+
+@bnaudit.kernel(op="rms_norm")
+def adds_eps_after_rescaling(x, normalized_shape, weight, eps):
+    """On small values it looks as though it took max(var, eps)."""
+    h = x.double()
+    return _rms(h / h.detach().abs().amax(-1, keepdim=True), weight, eps).to(x.dtype)

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 from diagnose import faults
 from diagnose.known_faults import (
@@ -9,7 +8,6 @@ from diagnose.known_faults import (
 )
 
 import bnaudit
-from bnaudit.inputs import memory
 
 
 @pytest.mark.slow
@@ -60,23 +58,9 @@ def test_the_scripts_of_the_three_operators_run(tmp_path, run_script):
     assert {run_script(tmp_path / root.repro, "--workaround") for root in run.root_causes} == {0}
 
 
-@pytest.fixture
-def dirty_memory(monkeypatch):
-    """What lies past a tensor's end differs from call to call, as it may in a process that has run long."""
-    rng, aligned = np.random.default_rng(0), memory._aligned
-
-    def dirty(length, dtype):
-        array = aligned(length, dtype)
-        end = array.base[-128:]
-        end[:] = rng.integers(0, 256, len(end))
-        return array
-
-    monkeypatch.setattr(memory, "_aligned", dirty)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("paths", [(), ("torch.cpu.strided",)])
-def test_what_a_kernel_has_from_pytorch_is_said_to_be_pytorchs(paths, dirty_memory):
+def test_what_a_kernel_has_from_pytorch_is_said_to_be_pytorchs(paths):
     if not strided_running_statistics():
         pytest.skip("this torch does not have the fault")
     options = {
@@ -94,11 +78,9 @@ def test_what_a_kernel_has_from_pytorch_is_said_to_be_pytorchs(paths, dirty_memo
     assert (set(shared.paths), shared.inherited_by) == ({"kernel.torch_in_eval", *paths}, ())
     (finding,) = (f for f in run.findings if f.id in shared.findings and f.path == "kernel.torch_in_eval")
     assert "PyTorch's own kernel fails this case too" in finding.evidence
-    # No example rests on memory outside its tensors, where its script might find the right values.
-    misreads = [f for f in run.findings if "as though they were contiguous" in f.title]
-    assert {(f.output, f.smallest.recipe.strides.parameters == "expanded") for f in misreads} == {
-        ("dx", False)
-    }
+    # A script that rests on memory outside its tensors sets that memory.
+    for misread in (f for f in run.findings if "as though they were contiguous" in f.title):
+        assert ("guarded(" in misread.script) == (misread.smallest.recipe.strides.parameters == "expanded")
 
 
 def test_overflow_is_mapped_and_does_not_count(one_thread):

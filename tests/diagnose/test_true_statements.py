@@ -131,3 +131,15 @@ def test_the_pattern_is_that_of_the_example_beside_it():
     run = bnaudit.sweep(misleading.bends_the_third_channel, **IMAGES | {"shape": (3, 9, 5, 7)}, params="fp32")
     (finding,) = run.findings
     assert (finding.smallest.recipe.channels, finding.pattern) == (3, "y is off in the last 1 of 3 channels.")
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        misleading.TakesSavedInverseStdForVariance(),
+        misleading.adds_eps_after_rescaling,
+    ],
+)
+def test_a_cause_that_fits_only_near_mean_0_and_std_1_is_not_named(kernel):
+    roots = bnaudit.sweep(kernel, **IMAGES | {"shape": (4, 8, 5, 7)}, params="fp32").root_causes
+    assert {root.cause for root in roots} == {"unknown"}

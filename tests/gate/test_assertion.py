@@ -79,7 +79,7 @@ def lacks_a_backward_pass(*arguments):
 
 
 def takes_small_values(x, *rest):
-    if x.abs().max() > 1:
+    if x.abs().max() > 2**-6:
         raise NotImplementedError("too large")
     return SOUND["two_pass"](x, *rest)
 
@@ -91,6 +91,12 @@ def takes_small_values(x, *rest):
 def test_declining_much_fails_until_the_printed_declaration_is_made(kernel, option):
     assert f"@bnaudit.kernel({option}=True)" in failure(kernel)
     bnaudit.assert_accurate(bnaudit.kernel(kernel, **{option: True}), "fp32", **SMALL)
+
+
+def test_a_failing_kernel_may_declare_fewer_dtypes_than_are_tried():
+    kernel = bnaudit.kernel(lambda *arguments: SOUND["two_pass"](*arguments) / 2, dtypes="fp32")
+    with pytest.raises(AssertionError, match="FAIL"):
+        bnaudit.assert_accurate(kernel, **SMALL)
 
 
 def test_what_bnaudit_cannot_read_is_not_blamed_on_the_kernel():

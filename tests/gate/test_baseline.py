@@ -114,8 +114,8 @@ def test_file_names_are_safe_and_distinct():
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16", "fp64"])
 def test_the_cases_are_few_and_reach_every_axis(dtype):
     cases = gate_cases(PathInfo("any"), plan_for(dtype=dtype))
-    assert len(set(cases)) == len(cases) < 500
-    assert {axis for r in cases for axis in r.call_axes} == set(CALL_AXES)
+    assert len(set(cases)) == len(cases) < 650
+    assert {axis for r in cases for axis in r.call_axes} == set(CALL_AXES) - {"normalized_axes"}
     assert {axis for r in cases for axis, size in enumerate(r.shape) if size > 65535} == {0, 1, 2, 3, 4}
     assert {(len(r.shape), r.training) for r in cases if r.elements > 1 << 17} == set(
         product(range(2, 6), (True, False))

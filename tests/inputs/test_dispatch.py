@@ -7,7 +7,7 @@ from support import partial
 
 import bnaudit
 from bnaudit import strategies
-from bnaudit.cases.recipe import CALL_AXES, Recipe, StorageOffsets
+from bnaudit.cases.recipe import Recipe, StorageOffsets
 from bnaudit.engine import search
 from bnaudit.executor.measuring import measure_case
 from bnaudit.gate.baseline.cases import gate_cases
@@ -55,7 +55,7 @@ def test_every_branch_gets_every_size(layout, training):
     assert {r.channels % 256 for r in cases} >= {0, 1, 8, 255} or not training
 
 
-@pytest.mark.parametrize("axis", CALL_AXES)
+@pytest.mark.parametrize("axis", ["storage", "frozen", "autograd", "threads"])
 def test_the_search_can_draw_it(axis):
     drawn = find(
         search._as_in_production(strategies.recipes()),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from bnaudit.cases.case import GUARD
 from bnaudit.cases.recipe import ALL_STRIDES, Recipe, Strides
 from bnaudit.floats.arrays import same_bits
 from bnaudit.inputs import expand
@@ -33,15 +34,17 @@ def test_the_strides_are_those_that_torch_code_produces():
     assert strides("unsqueezed", (1, 3, 4, 5)) == torch.empty(4, 5, 3).permute(2, 0, 1).unsqueeze(0).stride()
 
 
-def test_a_change_to_an_input_or_a_gap_is_noticed_and_reaches_no_other_copy():
+def test_a_change_to_an_input_or_next_to_one_is_noticed_and_reaches_no_other_copy():
     recipe = Recipe(shape=(8, 3, 40, 40), strides=Strides(dy="stepped", running="stepped"))
-    arranged = StridedCase.of(expand_values(recipe), recipe)
+    arranged = StridedCase(expand_values(recipe), recipe)
     case, memories = arranged.copy()
-    assert memories["dy"][1] == GAP_VALUE
-    assert all(memory.ctypes.data % 64 == 0 for memory in memories.values())
+    assert memories["dy"][GUARD + 1] == memories["x"][GUARD - 1] == memories["x"][-GUARD] == GAP_VALUE
+    assert all(tensor.ctypes.data % 64 == 0 for tensor in case.tensors().values())
     case.running_mean[:] = 5  # the kernel's to change
-    assert arranged.changed(memories) == []
+    assert arranged.changed(memories) == arranged.overrun(memories) == []
     case.x[-1, -1, -1, -1] = np.nextafter(case.x[-1, -1, -1, -1], 9)
-    memories["dy"][1] = memories["running_var"][1] = 0
-    assert arranged.changed(memories) == ["x", "running_var", "dy"]
-    assert arranged.changed(arranged.copy()[1]) == []
+    memories["dy"][GUARD + 1] = memories["running_var"][GUARD + 1] = 0
+    memories["weight"][GUARD - 1] = memories["bias"][GUARD + 3] = 0
+    assert arranged.changed(memories) == ["x"]
+    assert arranged.overrun(memories) == ["before weight", "after bias", "next to running_var", "next to dy"]
+    assert arranged.changed(fresh := arranged.copy()[1]) == arranged.overrun(fresh) == []

@@ -6,7 +6,7 @@ import numpy as np
 
 from bnaudit.cases import recipe as axes
 from bnaudit.cases.case import Case
-from bnaudit.cases.recipe import Recipe, StorageOffsets, Strides
+from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.floats.arrays import encode, format_of
 from bnaudit.floats.formats import FORMATS
 from bnaudit.inputs.memory import StridedCase
@@ -63,7 +63,7 @@ def laid_out(array, strides):
     """The same values, in one of the layouts that keep elements apart."""
     if array.ndim == 1 or strides in axes.SHARING_STRIDES:
         return array
-    return StridedCase(Case(np.ascontiguousarray(array)), Strides(strides), StorageOffsets()).copy()[0].x
+    return StridedCase(Case(np.ascontiguousarray(array)), Recipe(strides=Strides(strides))).copy()[0].x
 
 
 def rounded_outputs(case, exact):

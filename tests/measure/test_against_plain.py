@@ -14,6 +14,7 @@ from bnaudit.cases.recipe import ALL_STRIDES, Recipe, Strides
 from bnaudit.floats.arrays import decode, encode, format_of, round_to, ulp
 from bnaudit.floats.formats import FORMATS, FP64
 from bnaudit.inputs import expand
+from bnaudit.inputs.expansion import expand_distinct, with_residual
 from bnaudit.measure import scorer
 from bnaudit.measure.plain import PlainMeasure, reference_arguments
 from bnaudit.measure.repeats import RepeatScorer
@@ -112,13 +113,14 @@ def test_going_across_the_channels_changes_no_figure(dtype, fused, noise, monkey
 @pytest.mark.parametrize("spoilt", [None, "y", "dweight"])
 def test_repeated_channels_are_judged_as_the_whole_would_be(layout, fused, spoilt):
     recipe = Recipe("fp16", shape=(5, 45, 9, 7), values="trained", offset=14, strides=Strides.uniform(layout))
-    case, repeat = expand(recipe, fused=fused), np.arange(45) % recipe.distinct_channels
+    case, repeat = expand(recipe, fused=fused), np.arange(45) % recipe.one_copy().channels
     noisy = noisy_outputs(case, PlainMeasure(case, Conventions()), 3, seed=5)
     noisy["dx"][1, 3, 2, 2] = np.nan
     outputs = {name: laid_out(a.take(repeat, int(a.ndim > 1)), layout) for name, a in noisy.items()}
     if spoilt:  # in the last copy alone
         outputs[spoilt][(4, 44, 8, 6) if spoilt == "y" else 44] = 1000
-    errors = RepeatScorer(case.one_copy(recipe.distinct_channels), Conventions()).score(Outputs(outputs))
+    one = expand_distinct(recipe)
+    errors = RepeatScorer(with_residual(one, recipe) if fused else one, Conventions()).score(Outputs(outputs))
     for name, whole in unsampled(Scorer(case).score(outputs)).items():
         assert unsampled(errors)[name] == {
             k: close(v) if isinstance(v, float) else v for k, v in whole.items()

@@ -1,5 +1,6 @@
 """The self-test's steps, put together as layer, RMS, group and instance norm. So its faults carry over."""
 
+import copy
 import math
 import random
 
@@ -18,10 +19,16 @@ class ByRows(TwoPass):
     """x is seen as (samples, groups, parameters in a group, values that share a parameter)."""
 
     def layer_norm(self, x, normalized_shape, weight, bias, eps):
-        return self.run(x, (-1, 1, x.shape[-1], 1), weight, bias, eps)
+        return self.over_last_axes(x, normalized_shape, weight, bias, eps)
 
     def rms_norm(self, x, normalized_shape, weight, eps):
-        return self.run(x, (-1, 1, x.shape[-1], 1), weight, None, eps, is_centred=False)
+        return self.over_last_axes(x, normalized_shape, weight, None, eps, is_centred=False)
+
+    def over_last_axes(self, x, sizes, weight, bias, eps, is_centred=True):
+        sizes = sizes or x.shape[-1:]
+        rows, weight, bias = (t if t is None else t.flatten(-len(sizes)) for t in (x, weight, bias))
+        y = self.run(rows, (-1, 1, rows.shape[-1], 1), weight, bias, eps, is_centred)
+        return y.unflatten(-1, sizes) if sizes[1:] else y
 
     def group_norm(self, x, num_groups, weight, bias, eps):
         return self.run(x, (len(x), num_groups, x.shape[1] // num_groups, -1), weight, bias, eps)
@@ -33,6 +40,8 @@ class ByRows(TwoPass):
         return self.run(x, (*x.shape[:2], 1, -1), weight, bias, eps, training=training, running=running)
 
     def run(self, x, view, weight, bias, eps, is_centred=True, training=True, running=(None, None, 0)):
+        if not x.numel():
+            return x * sum(vector.sum() for vector in (weight, bias, x) if vector is not None).to(x.dtype)
         self.storage, self.shape, self.view = x.dtype, x.shape, x.reshape(view).shape
         self.is_centred, self.training = is_centred, training
         return _Differentiated.apply(self, x, weight, bias, *running, eps)
@@ -79,7 +88,7 @@ class _Differentiated(torch.autograd.Function):
         mean, invstd = steps.forward(rows, *rest)
         gain = torch.ones_like(mean) if weight is None else steps.spread(weight)
         shift = torch.zeros_like(mean) if bias is None else steps.spread(bias)
-        ctx.kept = steps, x, rows, *steps.saved(mean, invstd), gain
+        ctx.kept = copy.copy(steps), x, rows, *steps.saved(mean, invstd), gain
         return steps.output(steps.normalise(rows, mean, invstd, gain, shift)).reshape(x.shape).clone()
 
     @staticmethod

@@ -1,6 +1,7 @@
 """A cause is named for an op only where a seeded fault of that op is given it."""
 
 import pytest
+from calls import test_faults
 from other_norms import kernels
 from other_norms.kernels import FAULTY, OTHER_OPS
 
@@ -21,7 +22,9 @@ OWN_OPTIONS = {
 @pytest.mark.parametrize("op", OTHER_OPS)
 def test_every_cause_that_is_named_has_a_seeded_fault(op):
     assert {cause for cause in CAUSES if CAUSES[cause].is_named_for(OPS[op])} - {"unknown"} <= {
-        kind.cause for kind in FAULTY
+        *(kind.cause for kind in FAULTY),
+        *(cause for ops, cause, _ in test_faults.FAULTS.values() if op in ops),
+        "size_limit",  # which has a slow test of its own there
     }
 
 

@@ -82,7 +82,8 @@ def test_a_wrong_forward_pass_is_not_taken_for_a_degraded_saved_value():
     def interleaved(x, num_groups, weight, bias, eps):
         order = torch.arange(x.shape[1]).view(-1, num_groups).T.flatten()
         xh = functional.group_norm(x.double()[:, order].contiguous(), num_groups, eps=eps)[:, order.argsort()]
-        return (xh if weight is None else (xh.movedim(1, -1) * weight + bias).movedim(-1, 1)).to(x.dtype)
+        y = xh.movedim(1, -1) * (1 if weight is None else weight) + (0 if bias is None else bias)
+        return y.movedim(-1, 1).to(x.dtype)
 
     run = bnaudit.sweep(interleaved, dtype="fp32", groups=3, **SMALL | {"shape": (3, 12, 5, 5)})
     assert {root.cause for root in run.root_causes} == {"unknown"}
@@ -116,7 +117,7 @@ def test_a_declared_convention_does_not_hide_a_wrong_eps():
     def kernel(x, shape, weight, eps):
         return llama(x, shape, weight, 2 * eps)
 
-    with pytest.raises(AssertionError, match="eps"):
+    with pytest.raises(AssertionError, match="adds eps twice"):
         bnaudit.assert_accurate(bnaudit.kernel(kernel, op="rms_norm", rounds_before_weight=True), **FP16)
 
 

@@ -214,7 +214,7 @@ def test_declared_limits_pass_require_all():
         ({"channel_axis": 3}, "1 or -1"),
         ({"modes": "inference"}, "choose from train, eval"),
         ({"ranks": (4, 6)}, "choose from 2, 3, 4, 5"),
-        ({"requires": "weight"}, "choose from parameters, running_statistics"),
+        ({"requires": "gamma"}, "choose from parameters, weight, bias, running_statistics"),
     ],
 )
 def test_a_bad_declaration_is_refused_where_it_is_made(options, message):

@@ -7,6 +7,8 @@ def _kernel(
     statistics, normalise=lambda x, mean, var, eps: (x - mean) * torch.rsqrt(var + eps), wide=torch.float32
 ):
     def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps):
+        if not x.numel():
+            return torch.nn.functional.batch_norm(x, running_mean, running_var, weight, bias, training)
         accumulator = torch.promote_types(x.dtype, wide)
         moved = x.to(accumulator).movedim(1, 0)
         rows = moved.reshape(len(moved), -1).contiguous()
@@ -21,8 +23,8 @@ def _kernel(
                 if running is not None:
                     running.copy_(running.to(accumulator) * (1 - momentum) + batch.detach()[:, 0] * momentum)
         y = normalise(rows, mean, var, eps)
-        if weight is not None:
-            y = y * weight.to(accumulator)[:, None] + bias.to(accumulator)[:, None]
+        y = y if weight is None else y * weight.to(accumulator)[:, None]
+        y = y if bias is None else y + bias.to(accumulator)[:, None]
         return y.reshape(moved.shape).movedim(0, 1).to(x.dtype)
 
     return batch_norm

@@ -24,7 +24,8 @@ def nhwc_numpy(x, running_mean, running_var, weight, bias, training, momentum, e
         running_mean[:] = (1 - momentum) * running_mean.astype("f8") + momentum * mean
         running_var[:] = (1 - momentum) * running_var.astype("f8") + momentum * var * n / max(n - 1, 1)
     y = (wide - mean) / np.sqrt(var + eps)
-    return (y if weight is None else y * weight.astype("f8") + bias.astype("f8")).astype(x.dtype)
+    y = y if weight is None else y * weight.astype("f8")
+    return (y if bias is None else y + bias.astype("f8")).astype(x.dtype)
 
 
 def nchw_numpy(x, *others):
@@ -38,12 +39,12 @@ def nhwc_gradients(grad_output, x, gamma, running_mean, running_var, training, e
     rest = dy - dy.mean(axes) - normalised * (dy * normalised).mean(axes) if training else dy
     dx = rest / np.sqrt(var + eps) * (1 if gamma is None else gamma.astype("f8"))
     sums = ((dy * normalised).sum(axes), dy.sum(axes))
-    return dx.astype(x.dtype), *(None if gamma is None else s.astype(gamma.dtype) for s in sums)
+    return dx.astype(x.dtype), *sums
 
 
 def _doubled_dbias(dy, x, rm, rv, w, b, training, momentum, eps):
     dx, dweight, dbias = nhwc_gradients(dy, x, w, rm, rv, training, eps)
-    return dx, dweight, None if w is None else dbias + dbias
+    return dx, dweight, dbias + dbias
 
 
 numpy_pair = bnaudit.kernel(nhwc_numpy, arrays="numpy", backward=nhwc_gradients, channel_axis=-1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from bnaudit.diagnose.causes import CAUSES
 from bnaudit.diagnose.experiments import (
     accumulators,
+    bounds,
     call_options,
     cancellation,
     declared_rounding,
@@ -18,7 +19,7 @@ from bnaudit.diagnose.experiments import (
     unexplained,
 )
 from bnaudit.diagnose.first_stage import first_stage
-from bnaudit.diagnose.lab import Lab
+from bnaudit.diagnose.lab import LARGEST_TRIAL, Lab
 from bnaudit.diagnose.proof import REFUTED, Experiment, Proof
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import Symptom
@@ -28,9 +29,13 @@ from bnaudit.norms.outputs import BACKWARD, STAGES
 # A formula says more than a change does, so only what would spoil its fit comes before it.
 EXPERIMENTS = (
     declared_rounding.DECLARED_ROUNDING,
+    call_options.OTHER_CALLS,
+    bounds.SIZE,
     faults.FAULT,
     faults.HISTORY,
     call_options.PLAIN_CALL_FIXES,
+    call_options.ONE_PARAMETER,
+    bounds.READS_OUTSIDE,
     strides.LOST_UPDATE,
     formula_fit.FORMULA,
     strides.VECTOR_STRIDES,  # zeros that are read past a weight's end look like an unwritten tail
@@ -74,7 +79,8 @@ def _as_overflow(lab: Lab, found: Explanation) -> Explanation:
 
 def explain(lab: Lab, symptom: Symptom) -> Explanation:
     ruled_out = []
-    for experiment in sorted(EXPERIMENTS, key=lambda each: not each.goes_first(lab, symptom)):
+    affordable = EXPERIMENTS if symptom.recipe.elements <= LARGEST_TRIAL else (bounds.SIZE, faults.FAULT)
+    for experiment in sorted(affordable, key=lambda each: not each.goes_first(lab, symptom)):
         outcome = experiment.outcome(lab, symptom)
         if outcome is REFUTED:
             ruled_out.append(experiment.name)

@@ -1,8 +1,10 @@
 """Failures that are no matter of accuracy: crashes, changed inputs and dependence on earlier calls."""
 
 import re
+from dataclasses import replace
 
 from bnaudit.cases.recipe import Recipe, Strides
+from bnaudit.diagnose.experiments.call_options import DEPENDS_ON_HISTORY
 from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.proof import Experiment, Outcome, Proof, always
 from bnaudit.diagnose.simplify import plain
@@ -12,10 +14,42 @@ from bnaudit.results.measurement import FAULTS
 from bnaudit.wording import gist
 
 _VARIES = 1.5  # times: more than atomic additions change a large error between calls
-_HISTORY_TITLE = "Its result depends on earlier calls"
-_HISTORY_REMEDY = (
-    "Clear each workspace before it is used, and key each cache by all that its value depends on."
-)
+# Each is the difference between two calls, which thus is the experiment. The evidence follows the output.
+_OF_FOLLOW_UPS = {
+    "spread": Proof("non_finite_handling", "is right until another {unit} gets a NaN or inf.", "spread"),
+    "vanished": Proof(
+        "non_finite_handling",
+        "is finite throughout a {unit} whose input has NaN or inf.",
+        "vanished",
+        title="It hides a NaN or inf, so that loss scaling cannot see an overflow",
+        remedy="Let NaN and inf pass. Look for a clamp, a saturating cast, or a max() that drops NaN.",
+    ),
+    "empty_batch": Proof("empty_batch", "is right with samples, and wrong with none."),
+}
+_OF_WHOLE_CALLS = {
+    "second_call": DEPENDS_ON_HISTORY,
+    "changed_input": Proof(
+        "state_corruption",
+        "",
+        "changed_input",
+        title="It changes its inputs",
+        remedy="Use scratch memory of your own; or if it is meant, declare @bnaudit.kernel(overwrites=...).",
+    ),
+    "overrun": Proof(
+        "out_of_bounds",
+        "",
+        "write",
+        title="It writes outside a tensor",
+        remedy="Mask the stores of the last, partial block, and follow each tensor's strides.",
+    ),
+    "other_bits": Proof(
+        "nondeterminism",
+        "",
+        title="Identical calls give different bits, though it is declared deterministic",
+        remedy="Add partial sums in a fixed order, and not with atomics.",
+    ),
+    "batch_dependence": Proof("batch_dependence", ""),
+}
 
 
 def _by_more_values(lab: Lab, symptom: Symptom) -> Proof:
@@ -42,14 +76,10 @@ def _by_fault(lab: Lab, symptom: Symptom) -> Outcome:
         is_a_death = symptom.measurement.fatal and not symptom.measurement.digest
         title = said if is_a_death else f"The call fails with {said}"
         return Proof("crash", f"The call ends with: {reason}", mechanism, title=title)
-    if fault in ("changed_input", "second_call"):
-        words = f"{message[0].upper()}{message[1:].splitlines()[0]}."
-        if fault == "second_call":
-            return Proof("state_corruption", words, "history", title=_HISTORY_TITLE, remedy=_HISTORY_REMEDY)
-        remedy = (
-            "Use scratch memory of your own; or if this is meant, declare @bnaudit.kernel(overwrites=...)."
-        )
-        return Proof("state_corruption", words, fault, title="It changes its inputs", remedy=remedy)
+    if fault in _OF_WHOLE_CALLS:
+        return replace(_OF_WHOLE_CALLS[fault], evidence=f"{message[0].upper()}{message[1:].splitlines()[0]}.")
+    if proof := _OF_FOLLOW_UPS.get(fault):
+        return replace(proof, evidence=f"{symptom.output} {proof.evidence.format(unit=lab.op.unit)}")
     if fault == "changed_in_eval":
         title, remedy = "It updates the running statistics in eval mode", "Update them only in training."
         words = f"{symptom.output} changed in eval mode."
@@ -89,7 +119,7 @@ def _by_history(lab: Lab, symptom: Symptom) -> Outcome:
     words = (
         f"On one input, {output} is off by {errors[0]:.3g} or {errors[1]:.3g}, depending on earlier calls."
     )
-    return Proof("state_corruption", words, "history", title=_HISTORY_TITLE, remedy=_HISTORY_REMEDY)
+    return replace(DEPENDS_ON_HISTORY, evidence=words)
 
 
 FAULT = Experiment(name="a fault of the call itself", run=_by_fault, goes_first=always)

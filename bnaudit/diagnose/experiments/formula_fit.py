@@ -112,6 +112,10 @@ class _Comparison:
                 return 0 if self._spoils_what_is_right(variant) else bits
         return 0
 
+    def allows(self, variant: Variant) -> bool:
+        """Whether nothing contradicts it, alone or on top of the known defects."""
+        return any(self.observed.bits(each | variant.steps) is not None for each in self._backgrounds)
+
     def _other(self, name: str) -> _Observed:
         if name not in self._others:
             self._others[name] = _Observed(self._trial, name, 16)
@@ -348,6 +352,20 @@ def _right_at_unit_scale(lab: Lab, symptom: Symptom, rivals: list[Variant]) -> l
     return [variant for variant in rivals if observed.bits(variant.steps) is not None]
 
 
+def _holding_on_other_values(lab: Lab, symptom: Symptom, rivals: list[Variant]) -> list[Variant]:
+    """Near mean 0 and std 1, many faulty formulas agree. A bug must foretell other ordinary values too."""
+    own = lab.widened(symptom.recipe)
+    ordinary = own.but(values="normal", offset=2, spread=0, gradient_scale=0, period=0, seed=own.seed + 1)
+    for recipe in (ordinary.but(scale=2), ordinary.but(scale=-3, eps=0.03)):
+        has_bug = any(not variant.is_rounding for variant in rivals)
+        if has_bug and lab.is_quick(recipe) and (other := _compared(lab, symptom, recipe)):
+            holding = {
+                variant.name for variant in other.named(v.name for v in rivals) if other.allows(variant)
+            }
+            rivals = [variant for variant in rivals if variant.is_rounding or variant.name in holding]
+    return rivals
+
+
 def _by_formula(lab: Lab, symptom: Symptom) -> Outcome:
     first = _compared(lab, symptom, symptom.recipe)
     if not first:
@@ -365,7 +383,7 @@ def _by_formula(lab: Lab, symptom: Symptom) -> Outcome:
             bits |= {name: bits[name] + more for name, (_, more) in fitting.items()}
     rivals = _narrowed(lab, symptom, [name for name in bits if bits[name] >= _BITS_NEEDED])
     left = _holding_at_another_count(lab, symptom, [candidates[name][0] for name in rivals])
-    if not (left := _right_at_unit_scale(lab, symptom, left)):
+    if not (left := _holding_on_other_values(lab, symptom, _right_at_unit_scale(lab, symptom, left))):
         return REFUTED
     variant = max(left, key=lambda v: (first.outputs_matched(v), first.observed.fits_closely(v.steps)))
     model = f"{lab.op.article.capitalize()} {lab.op.title} that {variant.described(symptom.recipe)}"

@@ -12,6 +12,7 @@ from bnaudit.diagnose.proof import REFUTED, Experiment, Outcome, Proof
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import CLEAR, Symptom, capped_ratio
 from bnaudit.floats.arrays import Array
+from bnaudit.inputs.grid import fitted
 from bnaudit.norms.outputs import BACKWARD, RUNNING_STATISTICS
 from bnaudit.results import LIMIT
 from bnaudit.wording import capped, relative
@@ -107,6 +108,10 @@ def _by_saved_value(lab: Lab, symptom: Symptom) -> Outcome:
         and is_noise
         and is_before_the_product
     ):
+        return REFUTED
+    # Near std = 1, a wrong power of the std looks like noise too. But noise does not grow with the scale.
+    scaled = _normalised_in_backward(lab, fitted(recipe.but(scale=recipe.scale + 4)), 1.0)
+    if scaled and (np.abs(scaled[0] - scaled[1]) / (np.abs(scaled[1]) + 1)).max() > 4 * most:
         return REFUTED
     words = (
         "On a fresh input y is right. With a single dy that is not 0, dweight shows the normalised value "

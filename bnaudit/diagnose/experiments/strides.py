@@ -47,7 +47,7 @@ def _misreading(lab: Lab, symptom: Symptom) -> str:
         worst = trial.around_worst(full_size, 1)
         if (
             not np.isfinite(worst.got(full_size)).all()
-            or scatter(worst, full_size, symptom.share / REMOVED) > _MISPLACED
+            or scatter(worst, full_size, Symptom(trial.measurement, full_size).share / REMOVED) > _MISPLACED
         ):
             return f"{full_size} is built from the wrong elements"
     return next((f"it reads memory outside {n}" for n in ("x", "dy") if _reads_gaps(lab, symptom, n)), "")

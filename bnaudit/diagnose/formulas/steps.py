@@ -168,7 +168,9 @@ class Formula:
         if steps.fold:
             y = steps.fold.apply(self._x, mean, weight * invstd, bias)
         else:
-            y = steps.weighted(steps.xh(steps.centred(self._x - mean) * invstd) * weight) + bias
+            xh = steps.xh(steps.centred(self._x - mean) * invstd)
+            xh = round_to(xh, self._case.format) if self._in.conventions.rounds_before_weight else xh
+            y = steps.weighted(xh * weight) + bias
         return steps.before_z(y) + steps.inputs(self._in.z) if self._case.relu else y
 
     def _gradient(self, output: str) -> Array:

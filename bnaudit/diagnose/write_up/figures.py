@@ -21,7 +21,11 @@ def short_row(lab: Lab, symptom: Symptom) -> Row | None:
     """The worst channel or row, if it is short and the output is of that one alone."""
     recipe, output = symptom.recipe, symptom.output
     is_its_own = output in FULL_SIZE or recipe.grouping.spans_batch
-    trial = lab.trial(recipe, output) if recipe.n <= _FEW and is_its_own and not symptom.fault else None
+    trial = (
+        lab.trial(recipe, output)
+        if recipe.n <= _FEW and is_its_own and not (symptom.fault or symptom.is_costly)
+        else None
+    )
     if not trial or not (seen := symptom.seen_in(trial.measurement)):
         return None
     trial, precision = trial.around_worst(output, 1), digits_needed(seen.error.exact or 0.0, seen.error.got)

@@ -28,6 +28,7 @@ _EXAMPLES_TRIED = 8  # for one on which the defect's own test succeeds
 _WORKAROUNDS_TRIED_ON = 7  # inputs, beside the example
 _SHOWS_A_PATTERN = 8  # values in a channel
 _SAME_ERROR = 0.01  # two kernels whose largest errors are so close, on two inputs, ran the same code
+_BEYOND_WORKAROUNDS = ("out_of_bounds", "nondeterminism", "batch_dependence")
 _SAME_AS_TORCH = "PyTorch's own kernel fails this case too, in the same way."
 _UNPROVED = "It meets this defect's conditions, but no experiment confirmed the cause on these inputs."
 _WITHOUT_PARAMETERS = "Here that is only in a call without parameters or running statistics."
@@ -52,10 +53,11 @@ def _clarity(symptom: Symptom) -> tuple[object, ...]:
     """Which is the best example: a large error in what a network passes on, on small, ordinary inputs."""
     recipe, output = symptom.recipe, symptom.output
     is_returned = output not in SAVED_STATISTICS
-    has_parameters = recipe.weights != "absent"
+    has_parameters = "parameters" not in recipe.absent
     is_cheap, is_ordinary = recipe.elements <= 4 * CHEAP, recipe.range != "wide"
     return (
         is_returned,
+        not recipe.call_kinds,
         has_parameters,
         is_cheap,
         symptom.is_visible,
@@ -71,9 +73,9 @@ def _clarity(symptom: Symptom) -> tuple[object, ...]:
 def _fails_alike_on_torch(lab: Lab, example: Symptom) -> bool:
     """Whether PyTorch's own kernel fails here too, and gives the same wrong answer on two inputs."""
     computes_otherwise = lab.path.conventions and not lab.op.spans_batch
-    if lab.path.backend or computes_otherwise or not example.output or example.fault:
+    if lab.path.backend or computes_otherwise or not example.output or example.fault or example.is_costly:
         return False
-    # A kernel that reads out of bounds differs even from itself on some calls, so more than two are tried.
+    # A kernel that overruns its own buffers differs even from itself on some calls, so several are tried.
     fresh = (
         example.seen_in(lab.measure(example.recipe.but(seed=example.recipe.seed + k))) for k in range(1, 6)
     )
@@ -88,17 +90,6 @@ def _fails_alike_on_torch(lab: Lab, example: Symptom) -> bool:
         if sum(alike) == 2:
             return True
     return all(alike)  # where no fresh input fails
-
-
-def _steadier_forms(lab: Lab, example: Symptom) -> Iterator[Symptom]:
-    """A read out of bounds finds other values on each call, while the same defect may repeat in these."""
-    m, recipe = example.measurement, example.recipe
-    if example.output not in FULL_SIZE:  # a sum, which such a read swamps
-        yield from (Symptom(m, name) for name in FULL_SIZE if name in m.outputs and m.outputs[name].exceeds())
-    if recipe.strides.parameters == "expanded":  # its storage has one element, and a stepped one's has gaps
-        stepped = recipe.but(strides=recipe.strides.but(parameters="stepped"))
-        if seen := example.seen_in(lab.measure(stepped)):
-            yield seen
 
 
 class WriteUp:
@@ -127,20 +118,7 @@ class WriteUp:
         lab = self._lab(example)
         if defect.proof.convention:  # which PyTorch's separate operators may have too, but need not
             return False
-        if _fails_alike_on_torch(lab, example):
-            return True
-        others = () if example.fault or defect.is_unknown else _steadier_forms(lab, example)
-        return any(_fails_alike_on_torch(lab, other) and self._proof_in(defect, other) for other in others)
-
-    def _steadiest(self, defect: Defect, start: Symptom) -> Symptom:
-        """A script must fail whatever lies beyond its tensors, which a misread stride may reach."""
-        if defect.proof.cause != "stride_handling" or start.fault:
-            return start
-        title = self._title_in(defect, start)
-        for form in _steadier_forms(self._lab(start), start):
-            if defect.applies(form.measurement) and self._title_in(defect, form) == title:
-                return self._steadiest(defect, form)
-        return start
+        return _fails_alike_on_torch(lab, example)
 
     def _shrunk(self, defect: Defect, start: Symptom) -> Symptom:
         lab, others, title = self._lab(start), self._others(defect, start), self._title_in(defect, start)
@@ -157,11 +135,11 @@ class WriteUp:
                 and self._title_in(defect, symptom) == title
             )
 
-        if start.measurement.fatal:
+        if (cheaper := affordable(lab, start)).is_costly:
             return start
         plainer = simplified(
             lab,
-            affordable(lab, start),
+            cheaper,
             lambda recipe: (
                 lab.path_for(recipe).name == start.measurement.path
                 and defect.conditions.hold(facts_of(recipe, recipe.threads or lab.plan.threads))
@@ -195,7 +173,7 @@ class WriteUp:
             if s.measurement.target == target and s.recipe.layout in self._lab(s).layouts
         ]
         # An overflow is no example of a rounding, though one defect may have both.
-        # Nor is a sum one of a misread stride, since it also has whatever lies past the tensor.
+        # Nor is a sum one of a misread stride, since it also has whatever lies past the kernel's own buffers.
         ranked = sorted(
             symptoms,
             key=lambda s: (
@@ -213,7 +191,7 @@ class WriteUp:
         starts = (*ranked[:_EXAMPLES_TRIED], *sorted(confirmed, key=_clarity, reverse=True)[:2])
         as_titled = (s for s in starts if self._title_in(defect, s) == defect.proof.title)
         if start := next(chain(as_titled, (s for s in starts if self._title_in(defect, s))), None):
-            example = self._steadiest(defect, self._shrunk(defect, start))
+            example = self._shrunk(defect, start)
             return _Shown(defect, symptoms, example, self._proof_in(defect, example))
         if defect.example.measurement.target == target:
             return _Shown(defect, symptoms, defect.example, defect.proof)
@@ -253,7 +231,9 @@ class WriteUp:
             (proof.cause, shown.defect.proof.title) if proof else ("unknown", CAUSES["unknown"].title)
         )
         is_fixed = change and fixed_by((lab, small), change)
-        script, inputs = standalone_script(lab, small, title, CHANGES[change] if is_fixed else None)
+        script, inputs = standalone_script(
+            lab, small, title, CHANGES[change] if is_fixed else None, proof=shown.defect.proof
+        )
         evidence = [proof.evidence if proof else _UNPROVED]
         if small.recipe.params == "fp32" and all(
             s.recipe.weights == s.recipe.running == "absent" for s in symptoms
@@ -306,11 +286,10 @@ class WriteUp:
         lead = max(shown, key=as_lead)
         shown.sort(key=lambda own: own is not lead)
         defect, lab = lead.defect, self._lab(lead.example)
-        is_steady = defect.proof.mechanism != "history"  # or any second call might pass
-        change, workaround = (is_steady and best_workaround((lab, lead.example), self._failures(shown))) or (
-            "",
-            None,
-        )
+        change, workaround = "", None
+        # Any second call might pass, and a copy of a tensor has no guard zones to show a read or write.
+        if defect.proof.cause not in _BEYOND_WORKAROUNDS and defect.proof.mechanism != "history":
+            change, workaround = best_workaround((lab, lead.example), self._failures(shown)) or ("", None)
         is_torchs = self._is_torchs(defect, lead.example)
         examples = tuple(self._example(own, change, is_torchs) for own in shown)
         paths = tuple(dict.fromkeys(own.example.measurement.path for own in shown))

@@ -36,8 +36,6 @@ def _toward_zero(exponent: int) -> list[int]:
 
 def smallest(lab: Lab, start: Symptom, keeps_cause: Callable[[Symptom], bool]) -> Symptom:
     own = start.recipe
-    if start.measurement.fatal:
-        return start
     axes: dict[str, Sequence[Any]] = {
         "offset": _up_to(own.offset, 0),
         "scale": _toward_zero(own.scale),

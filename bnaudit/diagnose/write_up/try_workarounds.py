@@ -42,7 +42,7 @@ def best_workaround(example: Failure, others: Sequence[Failure]) -> tuple[str, W
     """The least intrusive change that fixes every one of these, and its key in CHANGES."""
     lab, symptom = example
     failures = list(dict.fromkeys((example, *others)))
-    for name in () if symptom.measurement.fatal else CHANGES:
+    for name in () if symptom.is_costly else CHANGES:
         if (after := fixed_by(example, name)) and all(fixed_by(failure, name) for failure in failures):
             return name, Workaround(
                 CHANGES[name].words,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator
 
+from bnaudit.cases.calls import SMALLER_BATCHES
 from bnaudit.cases.recipe import (
     DENSE_LAYOUTS,
     LAYOUTS,
@@ -11,7 +12,8 @@ from bnaudit.cases.recipe import (
     TYPICAL_OFFSET,
     Recipe,
 )
-from bnaudit.inputs.grid import grid, suits_compiling
+from bnaudit.inputs import call_options, further_calls
+from bnaudit.inputs.grid import as_given, grid
 from bnaudit.inputs.production_cases import SERIES
 from bnaudit.inputs.shapes import LAYERS
 from bnaudit.results import PathInfo, Plan
@@ -77,7 +79,6 @@ def _dispatch_traits(recipe: Recipe) -> Iterator[Hashable]:
     )
     if recipe.shape in LAYERS:
         yield "layer", recipe.shape, recipe.training, recipe.frozen == ("x",), recipe.autograd
-    yield "frozen", recipe.frozen
     yield "eps", recipe.eps, recipe.training
     yield "autograd", recipe.autograd, recipe.training, recipe.weights == "initial"
     yield "threads", recipe.threads
@@ -93,6 +94,14 @@ def _dispatch_traits(recipe: Recipe) -> Iterator[Hashable]:
     yield "block", recipe.layout, math.gcd(recipe.channels, 256), recipe.n >= 4096
     yield "length", recipe.layout, recipe.n.bit_length() // 2, recipe.channels % 8 == 0
     yield from _traits_across_rows(recipe)
+
+
+def _further_traits(recipe: Recipe) -> Iterator[Hashable]:
+    kind = recipe.sequence, recipe.follow_up, recipe.nan_around, recipe.omitted, recipe.normalized_axes
+    yield kind, recipe.training
+    yield kind, recipe.layout
+    if recipe.follow_up == SMALLER_BATCHES:
+        yield kind, recipe.shape
 
 
 def _traits_across_rows(recipe: Recipe) -> Iterator[Hashable]:
@@ -111,18 +120,20 @@ def gate_cases(path: PathInfo, plan: Plan) -> list[Recipe]:
     """
     variants: dict[Recipe, list[Recipe]] = {}
     kinds: dict[Recipe, Callable[[Recipe], Iterator[Hashable]]] = {}
+    of_series = dict.fromkeys(SERIES, _dispatch_traits) | {
+        call_options.SERIES: call_options.pairs_in,
+        further_calls.SERIES: _further_traits,
+    }
     for point in grid(plan.but(layouts=LAYOUTS)):
         values = point.recipes[0].but(params="fp32")
-        if point.series in SERIES:
-            kinds.setdefault(values, _dispatch_traits)
+        if point.series in of_series:
+            kinds.setdefault(values, of_series[point.series])
         elif len(point.recipes) == 1 and not plan.shapes:
             kinds[values] = _stride_traits
         else:
             kinds.setdefault(values, _value_traits)
-        for recipe in point.recipes:
-            affordable = not path.compiles or suits_compiling(recipe, plan)
-            if recipe.layout in plan.layouts and path.accepts(path.in_its_rank(recipe, plan)) and affordable:
-                variants.setdefault(values, []).append(recipe)
+        if recipes := [recipe for recipe in as_given(point, path, plan) if recipe.layout in plan.layouts]:
+            variants.setdefault(values, []).extend(recipes)
     chosen, seen = list[Recipe](), set[Hashable]()
     for values, recipes in variants.items():
         first = len(chosen) % len(recipes)  # the layouts and kinds of parameters take turns
@@ -133,4 +144,4 @@ def gate_cases(path: PathInfo, plan: Plan) -> list[Recipe]:
             if not traits <= seen:
                 chosen.append(recipe)
                 seen |= traits
-    return [path.in_its_rank(recipe, plan) for recipe in chosen]
+    return chosen

@@ -10,9 +10,10 @@ from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.baseline.file import OPTIONS, Baseline, read_baseline, write_baseline
 from bnaudit.gate.compare.comparison import PATH, Comparison, differences, paired
 from bnaudit.gate.gated_path import GatedPath
+from bnaudit.inputs.call_options import pairs_in
 from bnaudit.results import PathInfo, Plan
 from bnaudit.results.case_errors import CRASHED, MEASURED, CaseErrors
-from bnaudit.results.coverage import Coverage, Demands
+from bnaudit.results.coverage import Coverage, Demands, untried_kinds
 from bnaudit.results.regression import Rule
 from bnaudit.results.replaying import selector_for
 from bnaudit.store.versioned import DamagedError
@@ -114,7 +115,7 @@ def _check(gate: Gate, gated: GatedPath, old: Baseline, blank: Comparison, only:
     if lacking := _lacking(gate.plan, gated.info, recipes):
         return replace(
             comparison,
-            coverage=replace(coverage, gaps=(*coverage.gaps, *lacking)),
+            coverage=replace(coverage, gaps=(*coverage.gaps, *lacking), untried=()),
             notes=(f"add what the baseline lacks with: {gate.update_command}",),
         )
     return comparison
@@ -129,14 +130,16 @@ def _kinds_lacking(plan: Plan, path: PathInfo, recipes: list[Recipe]) -> list[st
     kinds += [f"{name} parameters" for name in taken if name not in params]
     if not path.compiles and not any(recipe.call_axes for recipe in recipes):
         kinds += ["storage offsets", "partial gradients", *(["production sizes"] if not plan.shapes else [])]
-    return kinds
+    return [*kinds, *untried_kinds(recipes, path, plan)]
 
 
 def _lacking(plan: Plan, path: PathInfo, stored: list[Recipe]) -> list[str]:
     """The kinds of case that a new baseline would hold, and this one does not."""
     if kinds := _kinds_lacking(plan, path, stored):
-        beyond_the_plan = _kinds_lacking(plan, path, gate_cases(path, plan))
-        kinds = [kind for kind in kinds if kind not in beyond_the_plan]
+        new = gate_cases(path, plan)
+        kinds = [kind for kind in kinds if kind not in _kinds_lacking(plan, path, new)]
+        if kinds and not {p for r in new for p in pairs_in(r)} <= {p for r in stored for p in pairs_in(r)}:
+            kinds.append("some pairs of call options")
     return [f"{joined(kinds)} (the baseline lacks them)"] if kinds else []
 
 

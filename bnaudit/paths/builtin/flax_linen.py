@@ -41,14 +41,15 @@ def prepare_flax(call: SimpleNamespace, fast_variance: bool) -> Prepared:
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", call.dtype == "float64")
-    affine = call.weight is not None
+    last = tuple(range(-len(call.normalized_shape), 0))
+    axes = {"reduction_axes": last, "feature_axes": last}
     kind, own = {
         "batch_norm": (
             "BatchNorm",
             {"use_running_average": not call.training, "momentum": 1 - call.momentum},
         ),
-        "layer_norm": ("LayerNorm", {}),
-        "rms_norm": ("RMSNorm", {}),
+        "layer_norm": ("LayerNorm", axes),
+        "rms_norm": ("RMSNorm", axes),
         "group_norm": ("GroupNorm", {"num_groups": call.groups}),
         "instance_norm": ("InstanceNorm", {}),
     }[call.op]
@@ -57,9 +58,9 @@ def prepare_flax(call: SimpleNamespace, fast_variance: bool) -> Prepared:
         epsilon=call.eps,
         dtype=call.dtype,
         param_dtype=call.parameter_dtype,
-        use_scale=affine,
+        use_scale=call.weight is not None,
         use_fast_variance=fast_variance,
-        **own | ({} if call.op == "rms_norm" else {"use_bias": affine}),
+        **own | ({} if call.op == "rms_norm" else {"use_bias": call.bias is not None}),
     )
     parameters = {name: v for name, v in (("scale", call.weight), ("bias", call.bias)) if v is not None}
     # Flax keeps its statistics wide, whatever param_dtype is.

@@ -21,9 +21,8 @@ def keras_step(shape: tuple[int, ...], training: bool, xla: bool, **options: Any
     layer.build(shape)
 
     def step(x: Any, dy: Any) -> dict[str, Any]:
-        leaves = {"dx": x} | (
-            {"dweight": layer.gamma.value, "dbias": layer.beta.value} if layer.scale else {}
-        )
+        parameters = {"dweight": layer.gamma, "dbias": layer.beta}
+        leaves = {"dx": x} | {name: each.value for name, each in parameters.items() if each is not None}
         with tf.GradientTape() as tape:
             tape.watch(x)
             y = layer(x, training=training)
@@ -53,18 +52,19 @@ def prepare_keras(call: SimpleNamespace, xla: bool) -> Prepared:
         tf.config.set_visible_devices([], "GPU")
     except RuntimeError:
         pass  # TensorFlow has started, and keeps its first settings
-    affine = call.weight is not None
     layer, step = keras_step(
         call.x.shape,
         call.training,
         xla,
         momentum=1 - call.momentum,
         epsilon=call.eps,
-        scale=affine,
-        center=affine,
+        scale=call.weight is not None,
+        center=call.bias is not None,
         dtype=call.dtype if call.dtype == call.parameter_dtype else f"mixed_{call.dtype}",
     )
-    layer.set_weights(([call.weight, call.bias] if affine else []) + [call.running_mean, call.running_var])
+    layer.set_weights(
+        [v for v in (call.weight, call.bias, call.running_mean, call.running_var) if v is not None]
+    )
     x, dy = tf.constant(call.x), None if call.dy is None else tf.constant(call.dy)
     implementation = f"keras.layers.BatchNormalization on TensorFlow, {'XLA' if xla else 'eager'}"
     return lambda: step(x, dy), implementation, tf.config.threading.get_intra_op_parallelism_threads()

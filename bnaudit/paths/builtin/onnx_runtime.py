@@ -20,7 +20,9 @@ def onnx_model(call: SimpleNamespace, after_conv: bool) -> Any:
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), like.shape)
 
     ones = np.ones_like(call.running_mean)
-    weight, bias = (ones, 0 * ones) if call.weight is None else (call.weight, call.bias)  # ONNX requires both
+    ones = ones.reshape(call.normalized_shape) if call.normalized_shape[1:] else ones
+    weight = ones if call.weight is None else call.weight  # ONNX requires both, but in a layer norm
+    bias = 0 * ones if call.bias is None else call.bias
     constants = {"weight": weight, "bias": bias, "mean": call.running_mean, "var": call.running_var}
     outputs = {"y": call.x} | ({"running_mean": ones, "running_var": ones} if call.training else {})
     attributes = {
@@ -30,13 +32,14 @@ def onnx_model(call: SimpleNamespace, after_conv: bool) -> Any:
     }
     operator, opset, own = {
         "batch_norm": ("BatchNormalization", 15, attributes),
-        "layer_norm": ("LayerNormalization", 17, {}),
-        "rms_norm": ("RMSNormalization", 23, {}),
+        "layer_norm": ("LayerNormalization", 17, {"axis": -len(call.normalized_shape)}),
+        "rms_norm": ("RMSNormalization", 23, {"axis": -len(call.normalized_shape)}),
         "group_norm": ("GroupNormalization", 21, {"num_groups": call.groups}),
         "instance_norm": ("InstanceNormalization", 15, {}),
     }[call.op]
     if call.op != "batch_norm":
-        constants = {"weight": weight} | ({} if call.op == "rms_norm" else {"bias": bias})
+        has_no_bias = call.op in ("layer_norm", "rms_norm") and call.bias is None
+        constants = {"weight": weight} | ({} if has_no_bias else {"bias": bias})
         outputs, attributes = {"y": call.x}, {"epsilon": float(call.eps), **own}
     inputs = ["convolved" if after_conv else "x", *constants]
     nodes = [helper.make_node(operator, inputs, list(outputs), **attributes)]

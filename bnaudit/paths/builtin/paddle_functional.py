@@ -71,7 +71,13 @@ def prepare_paddle(call: SimpleNamespace, data_format: str) -> Prepared:
 
 
 def prepare_paddle_fused(call: SimpleNamespace) -> Prepared:
-    if not call.training or call.weight is None or call.x.ndim != 4 or call.x.shape[-1] % 4:
+    if (
+        not call.training
+        or call.weight is None
+        or call.bias is None
+        or call.x.ndim != 4
+        or call.x.shape[-1] % 4
+    ):
         raise NotImplementedError(
             "the fused operator needs training, a weight and a bias, rank 4 and C % 4 = 0"
         )

@@ -12,6 +12,8 @@ from bnaudit.paths.base import KernelPath
 TORCH_CPU, TORCH_CUDA = "torch.cpu", "torch.cuda"
 BACKENDS = ("native", "cudnn", "miopen")  # as torch._batch_norm_impl_index numbers them
 
+NATIVE_LACKS = {"empty_batch": ""}  # torch.nn.functional.batch_norm never passes one on to a kernel
+
 SCRIPT = """\
 def batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps):
     # The kernel behind torch.nn.functional.batch_norm. It also returns the saved statistics.
@@ -80,7 +82,7 @@ def _run_onednn(case: Case) -> Outputs:
 
     from bnaudit.paths.torch_bridge import run_callable
 
-    if case.x.ndim != 4 or case.weight is None or (case.training and case.n == 1):
+    if case.x.ndim != 4 or case.weight is None or case.bias is None or (case.training and case.n == 1):
         raise NotImplementedError("torch's oneDNN route needs rank 4, a weight and a bias, and n above 1")
 
     def batch_norm(x: Any, mean: Any, var: Any, weight: Any, bias: Any, *options: Any) -> Any:
@@ -147,6 +149,7 @@ PATHS = (
         "oneDNN, through torch's to_mkldnn()",
         dtypes=("fp32", "fp16", "bf16"),
         params=("fp32",),
+        lacks=NATIVE_LACKS,
         layouts=("contiguous",),
         title="PyTorch oneDNN",
         conventions=Conventions(saves_variance=True),

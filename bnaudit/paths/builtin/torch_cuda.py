@@ -8,6 +8,7 @@ from bnaudit.cases.case import Case, Outputs
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.builtin.torch_cpu import (
     ADD_RELU_SCRIPT,
+    NATIVE_LACKS,
     ORDINARY_ADD_RELU_SCRIPT,
     ORDINARY_SCRIPT,
     TORCH_CUDA,
@@ -64,7 +65,13 @@ def _path(name: str, run: Callable[..., Outputs], summary: str, **declared: Any)
 
 
 PATHS = (
-    _path("torch.cuda.native", run_native, "PyTorch's own CUDA kernels", script=_NATIVE_SCRIPT),
+    _path(
+        "torch.cuda.native",
+        run_native,
+        "PyTorch's own CUDA kernels",
+        script=_NATIVE_SCRIPT,
+        lacks=NATIVE_LACKS,
+    ),
     _path(
         "torch.cuda.default",
         run_dispatched,

@@ -61,6 +61,8 @@ def _as_declared(
     declared = replace(declared, device="cpu") if is_interpreted else declared
     with code.running():
         calling = Calling(function, declared, source or name)
+        if calling.is_over_axis_1():
+            calling = Calling(function, declared := replace(declared, channel_axis=1), source or name)
 
     def run(case: Case) -> Outputs:
         with code.running():
@@ -90,6 +92,9 @@ def _as_declared(
         modes=calling.modes,
         ranks=declared.ranks or RANKS,
         requires=calling.requires,
+        lacks=calling.lacks,
+        promises=declared.promises,
+        normalises_axis_1=declared.axis == 1 and not OPS[declared.op].has_channels,
         most_elements=interpreter.MOST_ELEMENTS if is_interpreted else None,
         device=declared.device,
         accelerated=declared.device != "cpu",

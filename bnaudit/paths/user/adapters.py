@@ -19,21 +19,37 @@ def from_module(
     places: Mapping[str, str],
     axis: int,
     order: int = 1,
+    bias_keyword: str = "bias",
 ) -> Kernel:
     from operator import attrgetter
+
+    layers: dict[object, Any] = {}
 
     def call(*arguments: Any, **fused: Any) -> Any:
         known = dict(zip(names, arguments, strict=True))
         x, given = known["x"], {place: known[n] for n, place in places.items() if known[n] is not None}
         running = [places[n] for n in ("running_mean", "running_var") if places.get(n) in given]
         known |= {"affine": known["weight"] is not None, "track_running_stats": bool(running)}
-        sizes = [known["num_groups"], x.shape[axis]] if "num_groups" in known else [x.shape[axis]]
-        layer = build(*sizes[::order], **{keyword: known[name] for name, keyword in keywords.items()})
-        layer = layer.to(x.device, next(iter(given.values()), x).dtype)
+        several = known.get("normalized_shape", ())[1:]
+        width = known["normalized_shape"] if several else x.shape[axis]
+        sizes = [known["num_groups"], width] if "num_groups" in known else [width]
+        options = {keyword: known[name] for name, keyword in keywords.items()}
+        if known["affine"] and "bias" in places and known["bias"] is None:
+            options[bias_keyword] = False
+        dtype = next(iter(given.values()), x).dtype
+        # The same layer serves the next call, so that what it keeps from one to another shows.
+        is_new = (key := (*sizes, *options.items(), dtype)) not in layers
+        if is_new:
+            layers.clear()
+            layers[key] = build(*sizes[::order], **options).to(x.device, dtype)
+        layer = layers[key]
         for place, t in given.items():
-            own = attrgetter(place)(layer).detach()
+            own = attrgetter(place)(layer).data
+            is_state = place in running and (known["training"] or layer.training)
+            is_new |= not is_state and not torch.equal(own, t.detach().view_as(own).to(own.dtype))
             own.copy_(t.detach().view_as(own))
-        layer.load_state_dict(layer.state_dict())  # for whatever it derives from them on loading
+        if is_new:
+            layer.load_state_dict(layer.state_dict())  # for whatever it derives from them on loading
         learnt = {k: p for k, p in layer.named_parameters() if k in given and k not in running}
         leaves = {k: given[k].to(p.dtype).contiguous().view_as(p) for k, p in learnt.items()}
         layer.train(known.get("training", True))

@@ -10,6 +10,7 @@ from bnaudit.cases.recipe import LAYOUTS, MODES, OPTIONAL_TENSORS, PARAMS, RANKS
 from bnaudit.errors import InputError, choose, listed, unknown
 from bnaudit.floats.formats import FORMATS, parse_dtypes
 from bnaudit.norms.ops import OPS, parse_op
+from bnaudit.results.measurement import PROMISES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _ON_CLASS = "_bnaudit_declaration"
@@ -34,11 +35,17 @@ class Declaration:
     requires: tuple[str, ...] = ()
     track_running_stats: bool = True
     fused_add: bool = False
+    normalized_axes: int | None = None
+    promises: tuple[str, ...] = ()
     conventions: Conventions = field(default_factory=Conventions)
 
     @property
     def is_fused(self) -> bool:
         return self.fused_add_relu or self.fused_add
+
+    @property
+    def _has_eval(self) -> bool:
+        return self.track_running_stats and self.modes != ("train",)
 
     def in_op(self, op: str) -> "Declaration":
         """Checked against the op, which may be known only once a run names it."""
@@ -49,6 +56,14 @@ class Declaration:
             raise InputError(f"{foreign[0]} is not for {OPS[op].title}; declare op= too")
         if self.fused_add_relu and not OPS[op].fuses_relu:
             raise InputError(f"fused_add_relu is for batch norm; for {op}(x + z), declare fused_add=True")
+        if self.normalized_axes and OPS[op].has_channels:
+            raise InputError(
+                f"normalized_axes is for a layer or RMS norm, and not {OPS[op].title}; declare op= too"
+            )
+        if "bias" in self.requires and not OPS[op].centred:
+            raise InputError(f"{op} has no bias")
+        if "batch_invariant" in self.promises and OPS[op].spans_batch and not self._has_eval:
+            raise InputError("only in eval mode can a batch norm be batch_invariant, and this one has none")
         if not OPS[op].has_running and (self.modes or "running_statistics" in self.requires):
             raise InputError(f"{op} has no modes and no running statistics")
         return replace(self, op=op)
@@ -116,6 +131,10 @@ def _check(declared: Declaration) -> None:
         raise unknown("kind of arrays", declared.arrays, ("torch", "numpy"))
     if declared.channel_axis not in (None, 1, -1):
         raise InputError(f"channel_axis is 1 or -1, not {declared.channel_axis!r}")
+    if declared.normalized_axes not in (None, 1):
+        raise InputError(
+            f"normalized_axes is 1, or left out for any number; it is not {declared.normalized_axes!r}"
+        )
     if declared.backward is not None and not callable(declared.backward):
         raise InputError(
             f"backward takes a function, not {declared.backward!r}; for none, declare forward_only=True"
@@ -171,6 +190,9 @@ def kernel(  # type: ignore[misc]
     one_plus_weight: bool = False,
     bias: bool = True,
     overwrites: str | Sequence[str] = (),
+    normalized_axes: int | None = None,
+    deterministic: bool = False,
+    batch_invariant: bool = False,
 ) -> Any:
     """Declare how a function, or a module's class, differs from PyTorch's batch norm on the CPU.
 
@@ -189,15 +211,18 @@ def kernel(  # type: ignore[misc]
     params: "fp32" or "cast", if with 16-bit data it takes only such parameters.
     modes: "train" or "eval", if it has only that one.
     ranks: those of 2 to 5 that x may have.
-    requires: "parameters", "running_statistics" or both, if it cannot go without them.
+    requires: those of "weight", "bias", "parameters" (both) and "running_statistics" that must not be None.
     track_running_stats: False if it has no running statistics, and so no eval mode.
     biased_running_var: its running variance divides by n, not by n - 1.
     momentum: "new" if its momentum weights the new statistic, as in PyTorch; "old" as in ONNX and Keras.
     saves_variance: it returns (y, mean, variance), and not (y, mean, invstd).
     bias: False if it has a weight and no bias.
     overwrites: those of "x", "z" and "dy" that it changes on purpose.
+    deterministic: it fails unless identical calls give identical bits.
+    batch_invariant: it fails unless a sample gets the same bits in y, whatever batch it is in.
 
     For the ops other than batch norm:
+    normalized_axes: 1 if a layer or RMS norm takes no normalized_shape of several axes.
     fused_add: it takes the keyword `z`, and returns norm(x + z), or that and x + z.
     rounds_sum: it rounds x + z to the data's format before it normalises that.
     rounds_before_weight: it rounds the normalised value to the data's format first, as Llama does.
@@ -237,6 +262,10 @@ def kernel(  # type: ignore[misc]
         track_running_stats=track_running_stats,
         op=parse_op(op),
         fused_add=fused_add,
+        normalized_axes=normalized_axes,
+        promises=tuple(
+            name for name, made in zip(PROMISES, (deterministic, batch_invariant), strict=True) if made
+        ),
         conventions=conventions,
     )
     _check(declaration.in_op(declaration.op) if declaration.op else declaration)

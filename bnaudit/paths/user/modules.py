@@ -1,7 +1,7 @@
 """A class or factory with the constructor of torch's own layer, as a kernel. It imports torch."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -49,6 +49,11 @@ def order_of_sizes(build: Callable[..., Any], op: Op) -> int:
     signature = signature_of(build)
     names = list(signature.parameters)[1:2] if signature and op.has_groups else []
     return -1 if any("group" in name for name in names) else 1
+
+
+def bias_keyword(build: Callable[..., Any]) -> str:
+    signature = signature_of(build)
+    return "use_bias" if signature and "use_bias" in signature.parameters else "bias"
 
 
 def _sizes(build: Callable[..., Any], op: Op) -> tuple[int, ...]:
@@ -138,6 +143,33 @@ def _built(build: Callable[..., Any], op: Op) -> torch.nn.Module:
     return layer
 
 
+def _lacks(build: Callable[..., Any], op: Op) -> Iterator[str]:
+    def built(*sizes: object, **options: object) -> torch.nn.Module | None:
+        with suppress(Exception):
+            layer: torch.nn.Module = build(*sizes, **_usual_options(build, op), **options)
+            return layer
+        return None
+
+    yield "bias_alone"
+    without_bias = built(*_sizes(build, op), **{bias_keyword(build): False})
+    if without_bias is None or "bias" in _places(without_bias, op):
+        yield "weight_alone"
+    if getattr(built(_PROBE_SHAPE[:2]), "normalized_shape", None) != _PROBE_SHAPE[:2]:
+        yield "several_axes"
+
+
+@torch.no_grad()
+def takes_only_axis_1(build: Callable[..., Any], op: Op, device: str) -> bool:
+    def takes(shape: tuple[int, ...]) -> bool:
+        with suppress(Exception):
+            return bool(_built(build, op).to(device)(torch.ones(shape, device=device)).shape == shape)
+        return False
+
+    batch, width, *image = _PROBE_SHAPE[:4]
+    is_last = any(takes((*(batch, *image)[:rank], width)) for rank in (2, 1, 3))
+    return not is_last and any(takes(_PROBE_SHAPE[:rank]) for rank in (4, 3, 5))
+
+
 @dataclass(frozen=True)
 class Layer:
     """What one instance shows of all."""
@@ -148,6 +180,7 @@ class Layer:
     constant: tuple[str, ...]  # those of weight and bias that are no parameters
     is_frozen: bool  # it has no training mode
     fixed: dict[str, float | None]  # the values of eps and momentum, where the constructor takes none
+    lacks: tuple[str, ...]  # the CALL_KINDS for which no instance can be built
 
     @classmethod
     def of(cls, build: Callable[..., Any], op: Op) -> "Layer":
@@ -168,7 +201,15 @@ class Layer:
         requires = tuple(name for name, option in switches.items() if option not in keywords)
         layer.train()
         learns = "momentum" in own or any(parameter.requires_grad for parameter in parameters.values())
-        return cls(keywords, places, requires, constant, not (layer.training and learns), fixed)
+        return cls(
+            keywords,
+            places,
+            requires,
+            constant,
+            not (layer.training and learns),
+            fixed,
+            tuple(_lacks(build, op)),
+        )
 
     def why_not(self, case: Case, momentum: float) -> str:
         """Why no instance can be built for the case; empty if one can."""
@@ -182,8 +223,8 @@ class Layer:
 class RankProbe:
     """Which ranks a layer takes. Some raise on the others, and some broadcast to another shape."""
 
-    def __init__(self, kernel: Callable[..., Any], device: str) -> None:
-        self._kernel, self._device = kernel, device
+    def __init__(self, new_kernel: Callable[[], Callable[..., Any]], device: str) -> None:
+        self._new_kernel, self._device = new_kernel, device
         self._refusals: dict[object, str] = {}
 
     def why_not(self, case: Case) -> str:
@@ -214,7 +255,7 @@ class RankProbe:
             "num_groups": _PROBE_GROUPS,
         }
         try:
-            y = self._kernel(
+            y = self._new_kernel()(
                 *map((options | known).get, op.arguments), **({} if case.z is None else {"z": x})
             )
         except Exception as error:

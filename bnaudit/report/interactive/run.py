@@ -125,18 +125,20 @@ class Run:
 
         For a finding, a root cause or an id, this is the smallest input; pass `finding.worst` for the worst.
         """
-        from bnaudit.inputs import expand
-        from bnaudit.inputs.expansion import digest
-        from bnaudit.paths.torch_tensors import tensors_of
+        from bnaudit.inputs.expansion import digest, expand_distinct, followed_up, with_residual
+        from bnaudit.inputs.memory import StridedCase
+        from bnaudit.paths.torch_tensors import in_called_shape, tensors_of
 
         if isinstance(case, str | RootCause):
             case = self._data.finding(case if isinstance(case, str) else case.id)
         measured = case.smallest if isinstance(case, Finding) else case
         fused = any(info.fused for info in self._data.paths if info.name == measured.path)
-        built = expand(measured.recipe, fused=fused)
-        if measured.digest and digest(built.one_copy(measured.recipe.distinct_channels)) != measured.digest:
+        recipe, values = measured.recipe, expand_distinct(measured.recipe)
+        values = with_residual(values, recipe) if fused else values
+        if measured.digest and digest(values) != measured.digest:
             raise InputError("the recipe does not give the tensors that were measured: their digests differ")
-        return tensors_of(built) | built.options() | built.settings()
+        built, _ = StridedCase(followed_up(values.whole(), recipe), recipe).copy()
+        return in_called_shape(tensors_of(built), built) | built.options() | built.settings()
 
     def to_dataframe(self) -> Any:
         """A pandas row for each path, case and output. Its `measurement` indexes `self.measurements`."""

@@ -37,16 +37,17 @@ def flax(case, **options):
     import jax
 
     jax.config.update("jax_enable_x64", case.format.name == "fp64")
-    x, dy, affine = _last(case.x), _last(case.dy), case.weight is not None
+    x, dy = _last(case.x), _last(case.dy)
+    parameters = {k: _typed(t) for k, t in (("scale", case.weight), ("bias", case.bias)) if t is not None}
     layer = nn.BatchNorm(
         not case.training, momentum=1 - case.momentum, epsilon=case.eps, dtype=x.dtype,
-        param_dtype=_parameter_dtype(case), use_scale=affine, use_bias=affine, **options,
+        param_dtype=_parameter_dtype(case), use_scale="scale" in parameters, use_bias="bias" in parameters,
+        **options,
     )  # fmt: skip
     statistics = layer.init(jax.random.key(0), x)["batch_stats"]
     if case.running_mean is not None:
         kept_as = np.promote_types(statistics["mean"].dtype, "float64" if x.itemsize == 8 else "float32")
         statistics = {k: decode(getattr(case, f"running_{k}")).astype(kept_as) for k in ("mean", "var")}
-    parameters = {"scale": _typed(case.weight), "bias": _typed(case.bias)} if affine else {}
 
     def loss(x, parameters, statistics, dy):
         y, state = layer.apply({"params": parameters, "batch_stats": statistics}, x, mutable=["batch_stats"])
@@ -55,7 +56,9 @@ def flax(case, **options):
     step = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
     (dx, gradients), (y, statistics) = step(x, parameters, statistics, dy)
     running = {f"running_{k}": np.array(v).astype(layer.param_dtype) for k, v in statistics.items()}
-    vectors = {"dweight": gradients.get("scale"), "dbias": gradients.get("bias"), **running}
+    vectors = {
+        {"scale": "dweight", "bias": "dbias"}[k]: gradient for k, gradient in gradients.items()
+    } | running
     return {"y": _first(y), "dx": _first(dx), **vectors}
 
 
@@ -63,9 +66,10 @@ def keras(case, xla):
     import keras
     import tensorflow as tf
 
-    x, dy, affine = tf.constant(_last(case.x)), tf.constant(_last(case.dy)), case.weight is not None
+    x, dy = tf.constant(_last(case.x)), tf.constant(_last(case.dy))
+    center, scale = case.bias is not None, case.weight is not None
     policy = ("" if _parameter_dtype(case) == x.dtype.name else "mixed_") + x.dtype.name
-    layer = keras.layers.BatchNormalization(-1, 1 - case.momentum, case.eps, affine, affine, dtype=policy)
+    layer = keras.layers.BatchNormalization(-1, 1 - case.momentum, case.eps, center, scale, dtype=policy)
     layer(x)
     names = {
         "gamma": "weight",
@@ -89,7 +93,7 @@ def keras(case, xla):
     return {
         "y": _first(y),
         "dx": _first(dx),
-        **dict(zip(("dweight", "dbias"), others, strict=False)),
+        **dict(zip((f"d{names[each.name]}" for each in layer.trainable_weights), others, strict=True)),
         **running,
     }
 
@@ -132,14 +136,12 @@ def paddle(case, channels_last):
     there, back = (_last, _first) if channels_last else (_typed, np.array)
     image = {2: "L", 3: "L", 4: "HW", 5: "DHW"}[case.x.ndim]
     kind = getattr(paddle.nn, f"BatchNorm{len(image)}D")
-    attr = False if case.weight is None else None
     paddle.set_default_dtype(case.format.long_name)
     layer = kind(
         case.channels,
         1 - case.momentum,
         case.eps,
-        attr,
-        attr,
+        *(False if vector is None else None for vector in (case.weight, case.bias)),
         f"N{image}C" if channels_last else f"NC{image}",
     )
     paddle.set_default_dtype("float32")
@@ -152,9 +154,7 @@ def paddle(case, channels_last):
     y = layer(x)
     (y * paddle.to_tensor(there(case.dy))).sum().backward()
     outputs = {"y": back(y), "dx": back(x.grad), "running_mean": layer._mean, "running_var": layer._variance}
-    return (
-        outputs if case.weight is None else outputs | {"dweight": layer.weight.grad, "dbias": layer.bias.grad}
-    )
+    return outputs | {f"d{n}": getattr(layer, n).grad for n in ("weight", "bias") if n in case.tensors()}
 
 
 def torch_compile(case):
@@ -203,7 +203,7 @@ def direct_path(name, **options):
     """The path of that name, but calling its library through this module."""
 
     def run(case):
-        arrays = {key: np.array(t) for key, t in DIRECT[name](case, **options).items() if t is not None}
+        arrays = {key: t if t is None else np.array(t) for key, t in DIRECT[name](case, **options).items()}
         if case.running_mean is None:
             arrays = {key: array for key, array in arrays.items() if not key.startswith("running")}
         return Outputs(arrays)

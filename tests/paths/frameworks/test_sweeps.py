@@ -52,7 +52,9 @@ def test_a_fault_that_only_the_adapter_has_is_not_confirmed(run, monkeypatch, ca
         wide = replace(case, **{name: t.astype(np.float64) for name, t in case.tensors().items()})
         return {name: t.astype(np.float32) for name, t in resolve("flax.two_pass").run(wide).arrays.items()}
 
-    name = run.findings[0].path
+    name = "flax.fast_variance"
     monkeypatch.setitem(DIRECT, name, sound)
     assert runpy.run_path(str(CONFIRM))["main"](run.folder, name) == 1
-    assert f"\n0 of {len(run.select(name).findings)} findings confirmed" in capsys.readouterr().out
+    assert [row[-6:] for row in capsys.readouterr().out.splitlines() if "one_pass_variance" in row] == [
+        "| NO |"
+    ]

@@ -135,7 +135,7 @@ def test_the_gaps_of_strided_running_statistics_are_watched(device, overruns):
         return y
 
     (measurement,) = measure_case(PLAIN.but(strides=Strides(running="stepped")), [on(device, kernel)])
-    assert measurement.message == ("the call changed running_mean" if overruns else "")
+    assert measurement.message == ("the call wrote to the memory next to running_mean" if overruns else "")
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from bnaudit.cases.case import Case, Outputs
-from bnaudit.paths.base import Alternative, KernelPath
+from bnaudit.paths.base import NO_SEQUENCES, Alternative, KernelPath
 from bnaudit.paths.builtin.cudnn import library
+from bnaudit.paths.builtin.torch_cpu import NATIVE_LACKS
 from bnaudit.paths.cuda_device import UNTRIED, device_versions, why_no_gpu_for
 from bnaudit.paths.profiler import why_bad_budget
 from bnaudit.paths.standalone import inlined
@@ -67,6 +68,7 @@ def _path(name: str, adapter_function: str, mode: str, summary: str, **declared:
         params=("fp32",),
         device="cuda",
         accelerated=True,
+        lacks=NO_SEQUENCES | NATIVE_LACKS,
         why_unavailable=_why_no_cudnn,
         libraries=device_versions,
         isolated=True,  # cuDNN can abort, segfault or corrupt the CUDA context

@@ -53,6 +53,11 @@ def with_statistics(
     """y, and the mean and 1 / sqrt(var + eps) that normalised it."""
     vectors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
     _check(x, z, {name: vector for name, vector in vectors.items() if vector is not None}, training, eps)
+    if not x.numel():  # nothing to launch, and PyTorch has the gradients of 0
+        y = torch.nn.functional.batch_norm(
+            x, running_mean, running_var, weight, bias, training, momentum, eps
+        )
+        return y + z, _fp32(None, x, 0.0), _fp32(None, x, 1.0)
     channels_last = x.movedim(1, -1).is_contiguous()
     # Autograd differentiates these copies and casts, each of which is nothing in the usual case.
     x, z = _packed(x, channels_last), _packed(z, channels_last)
@@ -77,8 +82,8 @@ def _check(x: Tensor, z: Tensor, vectors: dict[str, Tensor], training: bool, eps
         raise ValueError(f"x must be float32, float16 or bfloat16, not {x.dtype}")
     if not x.is_cuda and not INTERPRETED:
         raise ValueError(f"x must be on a CUDA device, not on {x.device}")
-    if x.ndim < 2 or not 0 < x.numel() <= _LARGEST_N * x.shape[1]:
-        raise ValueError(f"x must be (N, C, ...) with 1 to 2^30 values per channel, not {tuple(x.shape)}")
+    if x.ndim < 2 or x.numel() > _LARGEST_N * x.shape[1]:
+        raise ValueError(f"x must be (N, C, ...) with at most 2^30 values per channel, not {tuple(x.shape)}")
     if (z.shape, z.dtype, z.device) != (x.shape, x.dtype, x.device):
         raise ValueError("z must have the shape, dtype and device of x")
     for name, vector in vectors.items():
