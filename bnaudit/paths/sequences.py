@@ -13,13 +13,13 @@ def in_sequence(kernel: Callable[..., Any], sequence: str) -> Callable[..., Any]
     """The kernel, with other calls on the same parameters and running statistics."""
 
     def other_batch(t: torch.Tensor, axis: int) -> torch.Tensor:
-        """In the same layout if that is dense, and unless the call is repeated, with other values."""
+        """Channels-last if t is, or else contiguous. Unless the call is repeated, it has other values."""
         own = t.shape[axis]
         larger = dict.fromkeys(("after_longer", "after_other_size", "first_of_unequal"), 3 * own)
         size = min(2, own) if sequence == "after_shorter" else larger.get(sequence, own)
         batch = t.detach().index_select(axis, torch.arange(size, device=t.device) % own)
         batch = batch if sequence == "repeated" else 1 - batch / 2
-        inner = -1 if t.stride(-1) == 1 else 1
+        inner = 1 if t.stride(-1) != 1 and t.movedim(1, -1).is_contiguous() else -1
         batch = batch.movedim(inner, -1).clone(memory_format=torch.contiguous_format).movedim(-1, inner)
         return batch.detach().requires_grad_(t.requires_grad and torch.is_grad_enabled())
 

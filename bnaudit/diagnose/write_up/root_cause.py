@@ -49,6 +49,10 @@ def _grade(symptom: Symptom) -> tuple[bool, bool]:
     return symptom.is_wrong, symptom.is_visible
 
 
+def _harm(symptom: Symptom) -> tuple[object, ...]:
+    return *_grade(symptom), symptom.severity.rank, symptom.is_non_finite, symptom.share
+
+
 def _clarity(symptom: Symptom) -> tuple[object, ...]:
     """Which is the best example: a large error in what a network passes on, on small, ordinary inputs."""
     recipe, output = symptom.recipe, symptom.output
@@ -201,7 +205,12 @@ class WriteUp:
         groups: dict[Target, list[Symptom]] = grouped(self._assigned[defect], lambda s: s.measurement.target)
         shown: list[_Shown] = []
         for symptoms in sorted(groups.values(), key=lambda group: max(map(_clarity, group)), reverse=True):
-            shown.append(self._shown(defect, symptoms, [s.example for s in shown if s.proof]))
+            own = self._shown(defect, symptoms, [s.example for s in shown if s.proof])
+            worst = max(symptoms, key=_harm)
+            if worst.recipe.elements < own.example.recipe.elements and self._proof_in(defect, worst):
+                smaller = self._shrunk(defect, worst)
+                own = _Shown(defect, symptoms, smaller, self._proof_in(defect, smaller))
+            shown.append(own)
         return shown
 
     def _failures(self, shown: Sequence[_Shown]) -> list[Failure]:
@@ -226,7 +235,7 @@ class WriteUp:
 
     def _example(self, shown: _Shown, change: str, is_torchs: bool) -> Example:
         small, symptoms, lab, proof = shown.example, shown.symptoms, self._lab(shown.example), shown.proof
-        worst = max(symptoms, key=lambda s: (*_grade(s), s.severity.rank, s.is_non_finite, s.share))
+        worst = max(symptoms, key=_harm)
         cause, title = (
             (proof.cause, shown.defect.proof.title) if proof else ("unknown", CAUSES["unknown"].title)
         )
