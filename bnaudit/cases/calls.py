@@ -28,6 +28,7 @@ NON_FINITE = {
 }
 EMPTY_BATCH, SAME_CALL, SMALLER_BATCHES = "empty_batch", "same_call", "smaller_batches"
 FOLLOW_UPS = (*NON_FINITE, EMPTY_BATCH, SAME_CALL, SMALLER_BATCHES)
+SMALLER_SIZES = (1, 2, 7, 32, 200)  # samples
 
 # What a path may be unable to take, and what a verdict must say if it never tried. They follow "not tested:".
 CALL_KINDS = {
@@ -41,9 +42,5 @@ CALL_KINDS = {
     "nan_around": "NaN next to a tensor",
     "smaller_batches": "batch invariance",
 }
-RESIZING = (
-    "after_longer",
-    "after_shorter",
-    "after_other_size",
-    "first_of_unequal",
-)  # these have another shape
+# The sequences whose other call has another shape.
+RESIZING = ("after_longer", "after_shorter", "after_other_size", "first_of_unequal")

@@ -12,7 +12,8 @@ from bnaudit.results.tally import grouped
 from bnaudit.wording import gist, joined
 
 NEVER_TRIED = (
-    "second derivatives, autocast, concurrent calls, aliased inputs, and overruns of its own buffers"
+    "second derivatives, autocast, concurrent calls, aliased inputs, empty axes other than the batch, "
+    "and overruns of its own buffers"
 )
 
 

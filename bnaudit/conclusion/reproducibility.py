@@ -18,8 +18,7 @@ class Reproducibility(NamedTuple):
 
     @classmethod
     def of(cls, measurements: Sequence[Measurement]) -> "Reproducibility":
-        answered = [m for m in measurements if "y" in m.outputs and not m.outputs["y"].fault]
-        tried = {m.recipe.follow_up for m in answered}
+        tried = {m.recipe.follow_up for m in measurements if m.outputs and not m.skipped_follow_up}
         facts = dict[str, bool | None]()
         for name, (held, _) in PROMISES.items():
             is_refuted = not all(getattr(m, held) for m in measurements)

@@ -92,7 +92,7 @@ class _Loop:
     def _trace(self, symptom: Symptom, defects: Defects) -> Defects:
         lab = self._lab
         # An experiment on a huge case takes many seconds, so one is made only if no known defect fits.
-        defect = likeliest(symptom, defects) if symptom.is_costly and not symptom.measurement.fatal else None
+        defect = likeliest(symptom, defects) if symptom.is_huge else None
         defect = defect or confirm(lab, symptom, defects) or self._proved(symptom, defects)
         defect = defect or likeliest(symptom, defects)
         if not defect:

@@ -58,9 +58,13 @@ class Symptom:
         return bool(self.output and self.error.non_finite)
 
     @property
+    def is_huge(self) -> bool:
+        return self.recipe.distinct > 0 and self.recipe.elements > _HUGE and not self.measurement.fatal
+
+    @property
     def is_costly(self) -> bool:
         """Whether each further call like it would cost a worker's life, or many seconds."""
-        return self.measurement.fatal or (self.recipe.distinct > 0 and self.recipe.elements > _HUGE)
+        return self.measurement.fatal or self.is_huge
 
     @property
     def severity(self) -> Severity:

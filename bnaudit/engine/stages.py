@@ -12,12 +12,12 @@ from bnaudit.diagnose.write_up.merging import filed
 from bnaudit.engine.capacity import how_many_fit, why_no_room
 from bnaudit.engine.first_calls import FirstCalls
 from bnaudit.executor import Call, Job, Supervisor
-from bnaudit.inputs import grid, huge_cases, workloads
+from bnaudit.inputs import further_calls, grid, huge_cases, workloads
 from bnaudit.inputs.grid import GridPoint
 from bnaudit.inputs.presets import PRESETS
 from bnaudit.results import Measurement, PathInfo, RunData, Target
 from bnaudit.results.declarations import undeclared_limits
-from bnaudit.results.measurement import DEVICE_FULL
+from bnaudit.results.measurement import DEVICE_FULL, OF_ANOTHER_CALL
 from bnaudit.store import RunFolder
 from bnaudit.system.progress import Progress
 
@@ -111,6 +111,15 @@ class RunBuilder:
             self._add(measurements)
         for job in filter(self._fits, alone):
             self._add([m for m in self._executor.measure(job) if not self._ran_out_of_memory(m)])
+        self._measure_other_calls()
+
+    def _measure_other_calls(self) -> None:
+        """Where a kernel broke in a call that only goes with a case, that call becomes a case."""
+        done = {Call(m.path, m.recipe) for m in self._measurements}
+        declined = [m for m in self._measurements if m.message == OF_ANOTHER_CALL]
+        calls = {Call(m.path, other) for m in declined for other in further_calls.other_calls(m.recipe)}
+        if missing := tuple(sorted(calls - done, key=repr)):
+            self._add(self._executor.measure(Job(missing, self._plan.threads, "grid", further_calls.SERIES)))
 
     def _ran_out_of_memory(self, m: Measurement) -> bool:
         """What a kernel needs beside its tensors cannot be known beforehand, and is no defect."""

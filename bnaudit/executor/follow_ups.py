@@ -1,12 +1,12 @@
 """Further calls that are made from a case, and judged by how their results differ from the first call's."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from bnaudit.cases.calls import EMPTY_BATCH, NON_FINITE, RESIZING, SAME_CALL, SMALLER_BATCHES
-from bnaudit.cases.case import Case, Outputs, repeated
+from bnaudit.cases.calls import EMPTY_BATCH, NON_FINITE, SAME_CALL, SMALLER_BATCHES, SMALLER_SIZES
+from bnaudit.cases.case import Case, Outputs
 from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.floats.arrays import Array, decode, is_float, same_bits
 from bnaudit.inputs.expansion import followed_up
@@ -18,7 +18,6 @@ from bnaudit.results.measurement import FAULTS
 from bnaudit.wording import joined
 
 REPEATS = 4
-SMALLER_SIZES = (1, 2, 7, 32, 200)  # samples
 _MOST_PARTS = 8  # of each size. In 16 bits, another order of summation changes few of a row's values
 
 
@@ -29,21 +28,6 @@ class FirstCall:
     values: Callable[[], Case]  # its inputs, contiguous
     scorer: RepeatScorer
     call: Callable[[Case | None], Outputs]  # calls the kernel in the same way, on these values or the same
-
-
-def like_other_call(case: Case, sequence: str) -> Case | None:
-    """A case in the shape and mode of a sequence's other call, unless those are its own."""
-    if sequence == "after_other_mode" and case.running_mean is not None:
-        return replace(case, training=not case.training)
-    if sequence not in RESIZING:
-        return None
-    axis = 0
-    if sequence == "after_other_size" and case.x.ndim > 2:
-        axis = case.x.ndim - 1 if OPS[case.op].has_channels else 1
-    size = 2 if sequence == "after_shorter" else 3 * case.x.shape[axis]
-    return case.with_tensors(
-        {name: repeated(t, size, axis) for name, t in case.tensors().items() if t.ndim > 1}
-    )
 
 
 def second_call(first: FirstCall) -> Measurement:
@@ -138,16 +122,14 @@ def _must_show(first: FirstCall, recipe: Recipe) -> tuple[str, ...]:
 def _non_finite(first: FirstCall) -> Measurement:
     """The other rows must stay right, and the NaN or inf must show in its own."""
     m, recipe = first.measurement, first.measurement.recipe
-    if getattr(first.values(), NON_FINITE[recipe.follow_up][0]) is None:
-        return m
-    errors, others = {}, {}
+    errors, others, must_show = {}, {}, _must_show(first, recipe)
     for name, array in first.call(followed_up(first.values(), recipe)).arrays.items():
         if array is None or name not in first.arrays or array.shape != first.arrays[name].shape:
             others[name] = array
             continue
         is_own = _dependent(name, recipe)
         others[name] = np.where(is_own, first.arrays[name], array)
-        if name in _must_show(first, recipe) and is_float(array) and np.isfinite(decode(array[is_own])).all():
+        if name in must_show and is_float(array) and np.isfinite(decode(array[is_own])).all():
             errors[name] = OutputError("wrong", fault="vanished")
     for name, error in first.scorer.score(Outputs(others)).items():
         if error.exceeds(LIMIT**2) and name in m.outputs and not m.outputs[name].exceeds():
@@ -155,15 +137,25 @@ def _non_finite(first: FirstCall) -> Measurement:
     return m.with_errors(errors)
 
 
+def _can_tell(first: FirstCall) -> bool:
+    """What is wrong on the first call would only be found again."""
+    m, recipe = first.measurement, first.measurement.recipe
+    if m.fault or m.outputs["y"].fault:
+        return False
+    if recipe.follow_up == SAME_CALL:
+        return True
+    if recipe.follow_up == SMALLER_BATCHES:  # a batch norm in training is meant to depend on its batch
+        return not (recipe.training and OPS[recipe.op].spans_batch)
+    if recipe.follow_up in NON_FINITE and NON_FINITE[recipe.follow_up][0] not in first.values().tensors():
+        return False
+    return (
+        m.verdict != "wrong" and recipe.strides.sharing == Strides()
+    )  # or other rows would hold the NaN too
+
+
 def follow_up(first: FirstCall) -> Measurement:
-    """That of the recipe. What is wrong on the first call would only be found again."""
-    m, kind = first.measurement, first.measurement.recipe.follow_up
-    if kind == SAME_CALL:
-        return _same_calls(first)
-    if m.outputs["y"].fault:
-        return m
-    if kind == SMALLER_BATCHES:  # a batch norm in training is meant to depend on its batch
-        return m if m.recipe.training and OPS[m.recipe.op].spans_batch else _smaller_batches(first)
-    if m.verdict == "wrong" or m.recipe.strides.sharing != Strides():  # or other rows would hold the NaN too
-        return m
-    return _empty_batch(first) if kind == EMPTY_BATCH else _non_finite(first)
+    """That of the recipe."""
+    if not _can_tell(first):
+        return first.measurement.but(skipped_follow_up=True)
+    others = {SAME_CALL: _same_calls, SMALLER_BATCHES: _smaller_batches, EMPTY_BATCH: _empty_batch}
+    return others.get(first.measurement.recipe.follow_up, _non_finite)(first)

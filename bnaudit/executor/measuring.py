@@ -8,14 +8,15 @@ from functools import cache, cached_property, partial
 
 import torch
 
-from bnaudit.cases.calls import SAME_CALL, SMALLER_BATCHES
+from bnaudit.cases.calls import SAME_CALL
 from bnaudit.cases.case import Case, Conventions, NoBackwardError, Outputs, RejectedCallError
 from bnaudit.cases.recipe import DENSE_LAYOUTS, Recipe
 from bnaudit.executor.base import Call, Job, Observation
 from bnaudit.executor.environment import environment_key, this_machine
 from bnaudit.executor.exceptions import crash_message, is_decline, mismatch_in, our_limit_in
-from bnaudit.executor.follow_ups import FirstCall, follow_up, like_other_call, second_call
+from bnaudit.executor.follow_ups import FirstCall, follow_up, second_call
 from bnaudit.inputs.expansion import digest, expand_distinct, with_residual
+from bnaudit.inputs.further_calls import other_calls
 from bnaudit.inputs.memory import StridedCase
 from bnaudit.measure.repeats import RepeatScorer
 from bnaudit.norms.ops import OPS
@@ -24,13 +25,12 @@ from bnaudit.paths.builtin.torch_cpu import run_dispatched
 from bnaudit.paths.cuda_device import is_device_fault
 from bnaudit.paths.workarounds import CHANGES
 from bnaudit.results import Measurement
-from bnaudit.results.measurement import PROMISES
+from bnaudit.results.measurement import OF_ANOTHER_CALL, PROMISES
 from bnaudit.results.plan import Environment
 from bnaudit.system.machine import keeping_subnormals
 from bnaudit.wording import joined
 
 REPEATED_UP_TO = 1 << 18  # elements; larger cases are called once
-_OF_ANOTHER_CALL = "it fails in another size or mode, which this case needs"
 _KEPT_ON_DEVICE = 1 << 24  # elements
 _TIMED_CALLS = 3  # at most, of which the quickest counts
 _TIMED_ONCE_FROM = 0.05  # seconds: in a call so long, a cold cache hardly shows
@@ -80,14 +80,6 @@ class _CallError(Exception):
     at_our_limit = False
     signature_mismatch = ""
 
-    def of_another_call(self) -> "_CallError":
-        """A crash in another size or mode must not be put down to this one. Other cases show it."""
-        if self.args[0] != "crashed":
-            return self
-        error = _CallError("unsupported", _OF_ANOTHER_CALL)
-        error.at_our_limit, error.is_harmless = True, self.is_harmless
-        return error
-
     def observed(self, blank: Measurement, environment: Environment) -> Observation:
         return Observation(
             blank.but(verdict=self.args[0], message=self.args[1], at_our_limit=self.at_our_limit),
@@ -95,6 +87,10 @@ class _CallError(Exception):
             spoils_device=not self.is_harmless,
             signature_mismatch=self.signature_mismatch,
         )
+
+
+class _DamageError(Exception):
+    """A further call wrote where it must not. The argument is the measurement that says so."""
 
 
 @contextmanager
@@ -151,6 +147,33 @@ class Measurer:
         return self._environments[name]
 
     def run(self, job: Job) -> Iterator[Observation]:
+        for call, observation in zip(job.calls, self._observations(job), strict=True):
+            path, m = self._in_op(call.path, call.recipe.op), observation.measurement
+            if _is_broken(m) and self._breaks_only_in_other_calls(call, job):
+                declined = m.but(verdict="unsupported", outputs={}, fault="", message=OF_ANOTHER_CALL)
+                observation = replace(
+                    observation, measurement=declined.but(at_our_limit=True), signature_mismatch=""
+                )
+            is_large = call.recipe.elements > _KEPT_ON_DEVICE
+            if is_large and path.device.startswith("cuda") and not observation.spoils_device:
+                torch.cuda.empty_cache()  # or each worker would keep its largest layer's memory
+            # A kernel may import more of the user's modules on any call.
+            if path.code and len(path.code.digests) > self._modules_told.get(call.path, 0):
+                self._modules_told[call.path] = len(path.code.digests)
+                observation = replace(observation, modules=dict(path.code.digests))
+            yield observation
+
+    def _breaks_only_in_other_calls(self, call: Call, job: Job) -> bool:
+        """Such a failure must not be put down to this case. A sweep then measures those calls as cases."""
+
+        def breaks(recipe: Recipe) -> bool:
+            alone = replace(job, calls=(Call(call.path, recipe),), values=None, twice=False)
+            return _is_broken(next(self._observations(alone)).measurement)
+
+        own = call.recipe.but(sequence="", follow_up="")
+        return any(map(breaks, other_calls(call.recipe))) and not breaks(own)
+
+    def _observations(self, job: Job) -> Iterator[Observation]:
         expanded_from, shared = None, dict[bool, _Values]()  # by whether they are for a fused path
         for name, recipe in job.calls:
             path, key = _as_called(self._in_op(name, recipe.op), job), recipe.values_only()
@@ -165,13 +188,6 @@ class Measurer:
             observation = self._observe(path, recipe, shared[path.fused], job)
             if path.signature_mismatch and observation.measurement.exceeds():
                 observation = replace(observation, signature_mismatch=path.signature_mismatch)
-            is_large = recipe.elements > _KEPT_ON_DEVICE
-            if is_large and path.device.startswith("cuda") and not observation.spoils_device:
-                torch.cuda.empty_cache()  # or each worker would keep its largest layer's memory
-            # A kernel may import more of the user's modules on any call.
-            if path.code and len(path.code.digests) > self._modules_told.get(name, 0):
-                self._modules_told[name] = len(path.code.digests)
-                observation = replace(observation, modules=dict(path.code.digests))
             yield observation
 
     def _observe(self, path: KernelPath, recipe: Recipe, values: _Values, job: Job) -> Observation:
@@ -198,19 +214,11 @@ class Measurer:
         )
         try:
             outputs = self._call(path, strided, threads)
-            if outputs.overrun and recipe.sequence and self._fails_alone(path, recipe, values, threads):
-                raise _CallError("unsupported", _OF_ANOTHER_CALL)
         except _CallError as error:
             # Declining the gradients does not excuse what the forward pass returned.
             errors = scorer.score(error.forward) if error.forward else {}
             if any(figure.exceeds() for figure in errors.values()):
                 return Observation(blank.with_errors(errors), environment)
-            if (
-                recipe.sequence
-                and error.args[0] == "crashed"
-                and self._fails_alone(path, recipe, values, threads)
-            ):
-                error = error.of_another_call()
             return error.observed(blank, environment)
         m = blank.with_errors(scorer.score(outputs)).but(
             implementation=outputs.implementation, notes=outputs.notes
@@ -222,48 +230,34 @@ class Measurer:
         kept = {
             name: array.copy("K") for name, array in outputs.arrays.items() if array is not None and is_kept
         }
-        later: list[Outputs] = []
 
         def call(case: Case | None) -> Outputs:
-            later[:] = [self._call(path, StridedCase(case, recipe) if case else strided, threads)]
-            return later[0]
+            later = self._call(path, StridedCase(case, recipe) if case else strided, threads)
+            if later.overrun or later.changed:
+                raise _DamageError(_with_damage(m, later))
+            return later
 
         first = FirstCall(m, kept, lambda: _as_asked(values.whole(), differentiates), scorer, call)
         try:
             if job.stage == "timing":
                 seconds, outputs = outputs.seconds, Outputs({})  # which frees their memory
                 m = m.but(seconds=self._time(path, strided, threads, seconds))
-            elif not m.fault and (again or recipe.follow_up):
-                m = second_call(first) if again else follow_up(first)
-                m = (
-                    _with_damage(m, later[0])
-                    if later and not m.fault and recipe.follow_up != SMALLER_BATCHES
-                    else m
-                )
+            elif recipe.follow_up:
+                m = follow_up(first)
+            elif again and not m.fault:
+                m = second_call(first)
+        except _DamageError as damage:
+            m = damage.args[0]
         except _CallError as error:
-            if recipe.follow_up == SMALLER_BATCHES:
-                return error.of_another_call().observed(blank, environment)
             if recipe.follow_up not in ("", SAME_CALL):
                 return error.observed(blank, environment)
+            m = m.but(skipped_follow_up=bool(recipe.follow_up))
             if error.args[0] != "unsupported":  # a shared GPU can fill up between the calls
                 m = m.with_fault("second_call", f"the second call failed: {error.args[1]}")
                 return Observation(m, environment, spoils_device=not error.is_harmless)
         return Observation(
             _held_to(m, path.promises), environment, kept if job.keep_outputs else {}, changed=changed
         )
-
-    def _fails_alone(self, path: KernelPath, recipe: Recipe, values: _Values, threads: int) -> bool:
-        """Whether a sequence's other call crashes or overruns on its own, while the case itself does not."""
-        own = _as_asked(values.whole(), path.backward)
-
-        def fails(case: Case) -> bool:
-            try:
-                return bool(self._call(path, StridedCase(case, recipe.but(sequence="")), threads).overrun)
-            except _CallError:
-                return True
-
-        other = like_other_call(own, recipe.sequence)
-        return other is not None and fails(other) and not fails(own)
 
     def _time(
         self, path: KernelPath, strided: StridedCase, threads: int, first: float | None
@@ -286,11 +280,13 @@ class Measurer:
                 raise _failure(error, path, case) from None
             finally:
                 sys.stdout.flush()
-        changed = (*outputs.changed, *strided.changed(memories))
+        changed, overrun = strided.damage(memories)
         return replace(
             outputs,
-            changed=tuple(name for name in changed if not path.conventions.overwrites(name)),
-            overrun=(*outputs.overrun, *strided.overrun(memories)),
+            changed=tuple(
+                name for name in (*outputs.changed, *changed) if not path.conventions.overwrites(name)
+            ),
+            overrun=(*outputs.overrun, *overrun),
         )
 
 
@@ -310,6 +306,10 @@ def _failure(raised: BaseException, path: KernelPath, case: Case) -> _CallError:
     crash.is_harmless = path.device == "cpu" or isinstance(error, RejectedCallError)
     crash.signature_mismatch = mismatch_in(error)
     return crash
+
+
+def _is_broken(m: Measurement) -> bool:
+    return m.verdict == "crashed" or m.fault == "overrun"
 
 
 def _with_damage(m: Measurement, outputs: Outputs) -> Measurement:

@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 from itertools import product
 
-from bnaudit.cases.calls import EMPTY_BATCH, NON_FINITE, RESIZING, SAME_CALL, SEQUENCES, SMALLER_BATCHES
+from bnaudit.cases.calls import (
+    EMPTY_BATCH,
+    NON_FINITE,
+    RESIZING,
+    SAME_CALL,
+    SEQUENCES,
+    SMALLER_BATCHES,
+    SMALLER_SIZES,
+)
 from bnaudit.cases.case import INPUTS
 from bnaudit.cases.recipe import PARAMETERS, Recipe
 from bnaudit.inputs import shapes
@@ -29,6 +37,22 @@ _BATCHES_OF_IMAGES = ((260, 4, 32, 32), (40, 8, 64, 32), (67, 6, 13, 11), (2100,
 
 def changes_shape(recipe: Recipe) -> bool:
     return recipe.sequence in RESIZING or recipe.follow_up in (EMPTY_BATCH, SMALLER_BATCHES)
+
+
+def other_calls(recipe: Recipe) -> list[Recipe]:
+    """The calls of another size or mode that go with a case, each as a case of its own."""
+    alone, (batch, *rest) = recipe.but(sequence="", follow_up=""), recipe.shape
+    if recipe.follow_up == SMALLER_BATCHES:
+        return [alone.but(shape=(size, *rest)) for size in SMALLER_SIZES if size < batch]
+    if recipe.sequence == "after_other_mode" and recipe.running != "absent":
+        return [alone.but(training=not recipe.training)]
+    if recipe.sequence not in RESIZING:
+        return []
+    sizes, axis = list(recipe.shape), 0
+    if recipe.sequence == "after_other_size" and len(sizes) > 2:
+        axis = -1 if OPS[recipe.op].has_channels else 1
+    sizes[axis] = min(2, batch) if recipe.sequence == "after_shorter" else 3 * sizes[axis]
+    return [alone.but(shape=tuple(sizes))]
 
 
 def _in_shape(recipe: Recipe, shape: tuple[int, ...]) -> Recipe:

@@ -79,22 +79,17 @@ class _Placed(NamedTuple):
         memory[GUARD : GUARD + length] = self.memory
         return memory
 
-    def overrun(self, memory: Array, fill: float) -> str:
-        """Where anything but its own elements has changed in a guarded copy; or else empty."""
+    def damage(self, memory: Array, fill: float) -> tuple[bool, str]:
+        """Of a guarded copy: whether its elements have changed, and where anything else has."""
         body, filler = memory[GUARD : GUARD + self.memory.size], _encoded(fill, format_of(memory)).tobytes()
-        for where, zone in {"before": memory[:GUARD], "after": memory[GUARD + body.size :]}.items():
-            if zone.tobytes() != filler * zone.size:
-                return where
-        own = math.prod(size for size, step in zip(self.shape, self.strides, strict=True) if step)
-        if body.size == own or _same_memory(body, self.memory):
-            return ""
+        zones = {"before": memory[:GUARD], "after": memory[GUARD + body.size :]}
+        overrun = next((where for where, zone in zones.items() if zone.tobytes() != filler * zone.size), "")
+        if _same_memory(body, self.memory):
+            return False, overrun
         gaps = body.copy()
         self.view(gaps)[...] = self.view(self.memory)
-        return "" if _same_memory(gaps, self.memory) else "next to"
-
-    def is_changed(self, memory: Array) -> bool:
-        body = memory[GUARD : GUARD + self.memory.size]
-        return not (_same_memory(body, self.memory) or same_bits(self.view(body), self.view(self.memory)))
+        is_changed = not same_bits(self.view(body), self.view(self.memory))
+        return is_changed, overrun or ("" if _same_memory(gaps, self.memory) else "next to")
 
 
 class StridedCase:
@@ -128,12 +123,14 @@ class StridedCase:
         # A path widens one copy into tensors of its own, so guard zones would only travel with it.
         return replace(self._values, **views, guards={} if self._values.width else guards), memories
 
-    def changed(self, memories: dict[str, Array]) -> list[str]:
-        """The tensors whose elements differ from the original, leaving aside the running statistics."""
-        inputs = (name for name in self._placed if name not in RUNNING_STATISTICS)
-        return [name for name in inputs if self._placed[name].is_changed(memories[name])]
-
-    def overrun(self, memories: dict[str, Array]) -> list[str]:
-        """Where it was written outside its tensors, as in "after x"."""
-        places = ((p.overrun(memories[name], self._fills[name]), name) for name, p in self._placed.items())
-        return [f"{where} {name}" for where, name in places if where]
+    def damage(self, memories: dict[str, Array]) -> tuple[list[str], list[str]]:
+        """The inputs that changed, but for running statistics; and any writes outside, as in "after x"."""
+        found = {name: p.damage(memories[name], self._fills[name]) for name, p in self._placed.items()}
+        return (
+            [
+                name
+                for name, (is_changed, _) in found.items()
+                if is_changed and name not in RUNNING_STATISTICS
+            ],
+            [f"{where} {name}" for name, (_, where) in found.items() if where],
+        )

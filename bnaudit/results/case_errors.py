@@ -81,9 +81,9 @@ class CaseErrors:
     state: str = MEASURED
     figures: dict[str, CoarseError] = field(default_factory=dict)
     fault: str = ""  # of the call as a whole
-    reason: str = field(
-        default="", compare=False
-    )  # for a crash, a fault or declining; a baseline does not keep it
+    # A baseline does not keep the rest.
+    reason: str = field(default="", compare=False)  # for a crash, a fault or declining
+    skipped_follow_up: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, measurement: Measurement) -> "CaseErrors":
@@ -94,6 +94,7 @@ class CaseErrors:
             {name: CoarseError.of(error) for name, error in measurement.outputs.items()},
             measurement.fault,
             measurement.reason,
+            measurement.skipped_follow_up,
         )
 
     @classmethod

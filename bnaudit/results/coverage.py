@@ -39,6 +39,8 @@ class Attempt(Protocol):
     def output_names(self) -> Collection[str]: ...
     @property
     def reason(self) -> str: ...
+    @property
+    def skipped_follow_up(self) -> bool: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +99,7 @@ class Coverage:
             reason=Counter(attempt.reason for attempt in refused).most_common(1)[0][0] if refused else "",
             gaps=gaps,
             narrowed=tuple(_narrowing(plan)),
-            untried=tuple(untried_kinds([attempt.recipe for attempt in attempts], path, plan)),
+            untried=tuple(untried_kinds([a.recipe for a in attempts if not a.skipped_follow_up], path, plan)),
             op=plan.op,
             most_terms=max((r.terms for r in recipes), default=0),
         )

@@ -23,6 +23,7 @@ _LARGE_OFFSET = 100
 _FEW_ULPS = 4  # which in bf16 are already over WRONG_SHARE
 
 DEVICE_FULL = "the case does not fit in the GPU's memory"  # a reason for declining
+OF_ANOTHER_CALL = "it fails in another size or mode, which this case needs"  # another
 
 # What a kernel may declare as a requirement: the field of a measurement that says if it held, and the fault.
 PROMISES = {
@@ -154,6 +155,7 @@ class Measurement(Record, frozen=True):
     notes: tuple[str, ...] = ()
     repeatable: bool = True  # a second call gave the same bits
     batch_invariant: bool = True  # any smaller batches gave each sample the same bits
+    skipped_follow_up: bool = False  # since it could have told nothing after such a first call
     fatal: bool = False  # the call cost a worker its life
     at_our_limit: bool = False  # it is `unsupported` by bnaudit or an interpreter, and not by the kernel
     seconds: float | None = None  # timing stage only

@@ -143,6 +143,37 @@ def test_a_crash_on_some_batch_sizes_is_not_put_down_to_a_sequence_or_to_another
     assert all(m.recipe.shape[0] == 2 or m.recipe.shape[0] >= 8 for m in run.measurements if m.exceeds())
 
 
+@pytest.mark.parametrize("size", [7, 15])
+def test_a_crash_on_a_size_that_only_a_smaller_batch_or_a_sequence_has_is_found(size, ways_of_calling):
+    def one_size(op, call):
+        assert call["x"].shape[:2] not in ((7, 6), (15, 33)) or len(call["x"]) != size
+        return kernels.exact(op, call)
+
+    run = bnaudit.sweep(kernels.in_op("batch_norm", one_size), **QUICK)
+    assert [root.cause for root in run.root_causes] == ["crash"]
+    assert {m.recipe.shape[0] for m in run.measurements if m.exceeds()} == {size}
+
+
+def test_follow_ups_that_a_wrong_first_call_prevents_are_not_claimed(ways_of_calling):
+    def changes_x(op, call):
+        y = kernels.exact(op, call | {"x": call["x"].clone()})
+        call["x"].data.neg_()
+        return y
+
+    summary = bnaudit.sweep(kernels.in_op("rms_norm", changes_x), **QUICK).summary()
+    assert summary["results"][0]["deterministic"] is summary["results"][0]["batch_invariant"] is None
+    assert "empty batches, NaN or inf in the input and batch invariance" in " ".join(summary["not_tested"])
+
+
+def test_other_bits_in_batches_of_thousands_are_seen(ways_of_calling):
+    def lanes_from_8192(op, call):
+        y = kernels.exact(op, call | {"x": call["x"].double()})
+        return (y * (1 + 2**-23 * (len(y) >= 8192))).to(call["x"].dtype)
+
+    run = bnaudit.sweep(kernels.in_op("rms_norm", lanes_from_8192), **QUICK)
+    assert run.summary()["results"][0]["batch_invariant"] is False
+
+
 def test_a_crash_in_one_mode_is_not_put_down_to_a_sequence_in_the_other(ways_of_calling):
     def only_trains(op, call):
         assert call["training"]

@@ -76,7 +76,8 @@ Not tested: fp32 and bf16 (see --dtype); other layouts (it takes only contiguous
   without a bias, a bias without a weight, sequences of calls, empty batches, NaN or inf in the
   input, NaN next to a tensor and batch invariance; 16-bit parameters; over 1,568 values per channel
   or 100,352 elements (--preset default stops there, and --preset deep goes further); second
-  derivatives, autocast, concurrent calls, aliased inputs, and overruns of its own buffers.
+  derivatives, autocast, concurrent calls, aliased inputs, empty axes other than the batch, and
+  overruns of its own buffers.
 Report: out/index.html"""
     )
 

@@ -41,10 +41,12 @@ def test_a_change_to_an_input_or_next_to_one_is_noticed_and_reaches_no_other_cop
     assert memories["dy"][GUARD + 1] == memories["x"][GUARD - 1] == memories["x"][-GUARD] == GAP_VALUE
     assert all(tensor.ctypes.data % 64 == 0 for tensor in case.tensors().values())
     case.running_mean[:] = 5  # the kernel's to change
-    assert arranged.changed(memories) == arranged.overrun(memories) == []
+    assert arranged.damage(memories) == ([], [])
     case.x[-1, -1, -1, -1] = np.nextafter(case.x[-1, -1, -1, -1], 9)
     memories["dy"][GUARD + 1] = memories["running_var"][GUARD + 1] = 0
     memories["weight"][GUARD - 1] = memories["bias"][GUARD + 3] = 0
-    assert arranged.changed(memories) == ["x"]
-    assert arranged.overrun(memories) == ["before weight", "after bias", "next to running_var", "next to dy"]
-    assert arranged.changed(fresh := arranged.copy()[1]) == arranged.overrun(fresh) == []
+    assert arranged.damage(memories) == (
+        ["x"],
+        ["before weight", "after bias", "next to running_var", "next to dy"],
+    )
+    assert arranged.damage(arranged.copy()[1]) == ([], [])

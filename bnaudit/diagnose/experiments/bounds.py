@@ -59,7 +59,7 @@ def _by_fewer(lab: Lab, symptom: Symptom) -> Outcome:
 def _is_far_off_in_a_huge_case(lab: Lab, symptom: Symptom) -> bool:
     """A long sum loses digits with size too."""
     is_of_elements = symptom.output in FULL_SIZE or symptom.fault == "crashed"
-    return symptom.is_costly and not symptom.measurement.fatal and symptom.is_gross and is_of_elements
+    return symptom.is_huge and symptom.is_gross and is_of_elements
 
 
 READS_OUTSIDE = Experiment(

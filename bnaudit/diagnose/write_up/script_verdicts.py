@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from bnaudit.cases.calls import SMALLER_SIZES
 from bnaudit.cases.case import Case
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.symptom import Symptom
-from bnaudit.executor.follow_ups import SMALLER_SIZES
 from bnaudit.floats.arrays import format_of, round_to
 from bnaudit.floats.formats import Format
 from bnaudit.measure.plain import PlainMeasure

@@ -130,13 +130,19 @@ def test_y_keeps_the_layout_of_x(path, op):
         assert op(x, None, None, training=True, z=x.contiguous()).stride() == x.stride()
 
 
+def test_an_empty_batch_gives_an_empty_y_and_leaves_the_running_statistics(path, op):
+    x, mean, var = random(path, 4, 3)[:0], random(path, 3), random(path, 3)
+    before = torch.stack([mean, var])
+    assert op(x, mean, var, training=True, z=x).shape == (0, 3)
+    assert torch.equal(torch.stack([mean, var]), before)
+
+
 def test_bad_arguments_are_refused_before_any_launch(path, op):
     x, vector = random(path, 4, 3), random(path, 3)
     good = {"x": x, "running_mean": vector, "running_var": vector, "training": True, "z": x}
     for change, cause in (
         ({"x": x.double()}, "x must be float32"),
         ({"x": x[0]}, r"x must be \(N, C"),
-        ({"x": x[:0]}, r"x must be \(N, C"),
         ({"z": x[:2]}, "z must have"),
         ({"z": x.half()}, "z must have"),
         ({"weight": vector[:2]}, "weight must hold 3 floats"),
