@@ -59,6 +59,14 @@ def off_without_parameters(op, call):
     return exact(op, call) * (1.5 if call["weight"] is None and call.get("bias") is None else 1)
 
 
+def merges_equal_constants(op, call):
+    """As a graph optimiser does, where a new layer's bias equals the running mean that is then updated."""
+    bias, mean = call["bias"], call["running_mean"]
+    is_merged = not torch.is_grad_enabled() and bias is not None and mean is not None and bias.equal(mean)
+    y = exact(op, call)
+    return y + 0.25 if is_merged else y
+
+
 def momentum_of_0_is_default(op, call):
     return exact(op, call | {"momentum": call["momentum"] or 0.1})
 

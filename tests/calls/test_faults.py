@@ -129,6 +129,12 @@ def test_a_module_or_a_fused_add_gets_its_cause(name, cause, fact, ways_of_calli
     assert run_script(tmp_path / root.repro) == 1
 
 
+def test_a_fault_that_needs_a_new_layer_and_no_autograd_gets_its_cause(monkeypatch):
+    only_series(monkeypatch, "narrow", "calls")
+    (root,) = bnaudit.sweep(kernels.batch_norm__merges_equal_constants, **QUICK).root_causes
+    assert root.cause == "partial_request" and "no_autograd" in facts_in(root)
+
+
 def test_a_cache_that_is_refreshed_passes(ways_of_calling):
     assert bnaudit.sweep(kernels.RefreshesItsEvalStatistics, **QUICK).summary()["outcome"] == "pass"
 

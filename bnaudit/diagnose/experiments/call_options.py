@@ -62,7 +62,10 @@ def on_fresh_plain_values(lab: Lab, symptom: Symptom) -> Symptom | None:
     fresh = plain(symptom.recipe).but(seed=symptom.recipe.seed + 1, momentum=symptom.recipe.momentum)
     if fresh.n < _FEW_VALUES and fresh.training:  # so few may be nearly equal, where any rounding is gross
         fresh = fresh.but(values="integers", gradient="integers")
-    for recipe in (fresh, fresh.but(running="matching", weights="normal", offset=2)):
+    recipes = [fresh, fresh.but(running="matching", weights="normal", offset=2)]
+    if symptom.recipe.weights == "initial":  # a new layer's values are as plain, and may be what it takes
+        recipes.append(fresh.but(weights="initial", running=symptom.recipe.running))
+    for recipe in recipes:
         if (seen := symptom.seen_in(lab.measure(recipe))) and seen.is_gross:
             return seen
     return None
