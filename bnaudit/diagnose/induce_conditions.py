@@ -127,8 +127,8 @@ class _Search:
             m = self.lab.measure(recipe)
             if not m or m.is_declined or ((m.fault or not m.outputs) and not anchor.fault):
                 continue
-            if anchor.recipe.follow_up and m.verdict == "wrong" and not anchor.seen_in(m):
-                continue  # its first call was wrong, so no follow-up was made
+            if m.skipped_follow_up and not anchor.seen_in(m):
+                continue
             # Without the anchor's output, as dweight is without a weight, a later one may still be off.
             others = (s for s in Symptom.all_in(m) if root.reaches(s) and s.fault == anchor.fault)
             if seen := anchor.seen_in(m) or next(others, None):

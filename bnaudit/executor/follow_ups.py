@@ -148,9 +148,8 @@ def _can_tell(first: FirstCall) -> bool:
         return not (recipe.training and OPS[recipe.op].spans_batch)
     if recipe.follow_up in NON_FINITE and NON_FINITE[recipe.follow_up][0] not in first.values().tensors():
         return False
-    return (
-        m.verdict != "wrong" and recipe.strides.sharing == Strides()
-    )  # or other rows would hold the NaN too
+    shares_memory = recipe.strides.sharing != Strides()  # so other rows would hold the NaN too
+    return m.verdict != "wrong" and not shares_memory
 
 
 def follow_up(first: FirstCall) -> Measurement:

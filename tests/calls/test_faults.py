@@ -135,6 +135,17 @@ def test_a_fault_that_needs_a_new_layer_and_no_autograd_gets_its_cause(monkeypat
     assert root.cause == "partial_request" and "no_autograd" in facts_in(root)
 
 
+def test_a_read_outside_is_not_ruled_out_where_the_output_is_nan_anyway(monkeypatch):
+    def nan_in_the_first_place(op, call):
+        y = kernels.exact(op, call).clone()
+        y.data.view(-1)[:1] = torch.nan
+        return y
+
+    only_series(monkeypatch, "narrow")
+    (root,) = bnaudit.sweep(kernels.in_op("rms_norm", nan_in_the_first_place), **QUICK).root_causes
+    assert "Ruled out" in root.evidence and "a read outside a tensor" not in root.evidence
+
+
 def test_a_cache_that_is_refreshed_passes(ways_of_calling):
     assert bnaudit.sweep(kernels.RefreshesItsEvalStatistics, **QUICK).summary()["outcome"] == "pass"
 

@@ -28,7 +28,8 @@ def read_beyond(lab: Lab, symptom: Symptom) -> list[str]:
 
 def _by_nan_around(lab: Lab, symptom: Symptom) -> Outcome:
     if not (read := joined(read_beyond(lab, symptom))):
-        return REFUTED
+        is_nan_anyway = _has_nan(lab, symptom.recipe.but(nan_around=()), symptom.output)
+        return None if is_nan_anyway else REFUTED
     words = f"{symptom.output} turns NaN when the memory next to {read} does, though no input has changed."
     return Proof(
         "out_of_bounds", words, "read", title=f"It reads outside {read}, and that reaches the result"
