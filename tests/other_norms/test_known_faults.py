@@ -72,7 +72,8 @@ def test_a_sweep_names_what_a_direct_call_shows(is_there, options, cause, tmp_pa
     (root,) = (root for root in run.root_causes if root.cause == cause)
     # In 16 bits, PyTorch's layer norm also has the accumulation that `dbias_stalls` shows.
     assert {each.cause for each in run.root_causes} <= {
-        "degraded_saved_value",  # with no parameters, the statistics are saved in the data's format
+        # With no parameters, it saves the statistics in the data's format.
+        *(["degraded_saved_value"] if is_there is dbias_stalls else []),
         cause,
         "unknown",
         "crash",
