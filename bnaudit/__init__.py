@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bnaudit.api import load, sweep
     from bnaudit.dumps.judging import check
     from bnaudit.gate.assertion import assert_accurate
+    from bnaudit.gate.matching import assert_matches
     from bnaudit.model.audit import audit_model
     from bnaudit.model.casting import keep_batchnorm_fp32
     from bnaudit.paths.user.declaration import kernel
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "assert_accurate",
+    "assert_matches",
     "audit_model",
     "check",
     "keep_batchnorm_fp32",
@@ -32,6 +34,7 @@ __all__ = [
 
 _HOMES = {
     "assert_accurate": "bnaudit.gate.assertion",
+    "assert_matches": "bnaudit.gate.matching",
     "audit_model": "bnaudit.model.audit",
     "check": "bnaudit.dumps.judging",
     "keep_batchnorm_fp32": "bnaudit.model.casting",

@@ -38,12 +38,16 @@ def sweep(
     interpret: bool = False,
     op: str | None = None,
     groups: int | None = None,
+    reference: object = None,
+    example: object = None,
 ) -> Run:
     """Audit kernels, as `bnaudit sweep` does. The options are its flags, and take one name or several.
 
     kernel: a callable like torch.nn.functional.batch_norm, a class like nn.BatchNorm2d, "FILE.py:NAME",
         or a list of these.
     op: "layer_norm", "rms_norm", "group_norm" or "instance_norm". By default the kernel's own, or batch norm.
+    reference, example: for a kernel with any other signature, such as a fused norm: the same in plain PyTorch,
+        and a tuple of arguments for both, or a function that returns one.
     out: a folder for the stored run and its report. Without one, nothing is written.
     jobs: run kernels in this many worker processes, where a crash or a hang becomes a result. By default
         only "FILE.py:NAME" gets a worker. A closure always runs in this process.
@@ -58,6 +62,8 @@ def sweep(
         path=path,
         kernel=kernel,
         interpret=interpret,
+        reference=reference,
+        example=example,
         params=params,
         range=range,
         layout=layout,

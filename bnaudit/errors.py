@@ -1,5 +1,6 @@
 """The failures that are the user's to fix, and the exit status of each."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
@@ -17,6 +18,14 @@ class InputError(ValueError):
 
 class NothingMeasuredError(RuntimeError):
     """The request was well formed, but there was nothing here to measure."""
+
+
+def warn(message: str) -> None:
+    """Of what a pass left out, to the caller's caller. `-W error` must not turn the pass into a failure."""
+    try:
+        warnings.warn(message, stacklevel=3)
+    except UserWarning:
+        warnings.showwarning(message, UserWarning, __file__, 0, line="")
 
 
 def unknown(kind: str, given: object, known: Iterable[str]) -> InputError:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from bnaudit.norms.outputs import GRADIENT_OF, OUTPUTS, RUNNING_STATISTICS, SAVE
 VECTORS = ("weight", "bias", *RUNNING_STATISTICS)  # the inputs with one value for each channel
 INPUTS = ("x", *VECTORS, "dy", "z", "dsum")
 GUARD = 1024  # elements in the guard zone before a tensor, and at least in the one after it
+GAP_VALUE = 77.0  # around a tensor and between the elements of a sliced one, so that reading there shows
 Tensor = TypeVar("Tensor", bound=Any)
 
 
@@ -201,6 +202,26 @@ class Outputs:
     one_copy: bool = False  # of a case with a `width`: every copy had the same bits, and these are the first
     changed: tuple[str, ...] = ()  # the inputs that the call changed on its device
     overrun: tuple[str, ...] = ()  # and where it wrote outside them, as in "next to x"
+    # The lesser outputs that a user's reference differentiates and the kernel does not, if the call shows that.
+    constant: frozenset[str] | None = None
+
+
+class Expected(NamedTuple):
+    """What a user's reference gives for an output that is off."""
+
+    exact: Array
+    allowance: Array
+    pattern: str
+    kind: str  # of that pattern
+
+
+class CallSource(NamedTuple):
+    """Python that leaves the arguments of a kernel with a reference in `example`."""
+
+    lines: list[str]
+    variables: dict[str, str]  # that hold the tensors, by their names
+    gradients: dict[str, str]  # likewise for what reaches each differentiable output
+    data: bytes | None  # an .npz that the lines read
 
 
 class RejectedCallError(RuntimeError):

@@ -30,6 +30,16 @@ Kernels = Annotated[
         help="Your kernel, like F.batch_norm or nn.BatchNorm2d; or MODULE:NAME. Repeatable.",
     ),
 ]
+Reference = Annotated[
+    str | None,
+    Option(metavar="FILE.py:NAME", help="For a fused or quantised kernel: the same in plain PyTorch."),
+]
+Example = Annotated[
+    str | None,
+    Option(
+        metavar="FILE.py:NAME", help="With --reference: a tuple of arguments, or a function that returns one."
+    ),
+]
 Op = Annotated[
     str | None,
     Option(

@@ -201,8 +201,8 @@ def _diagnosed(run: RunData, outcome: Outcome) -> Iterator[Defect]:
     strictness, by_path = outcome.strictness, grouped(outcome.rejected, lambda m: m.path)
     for root in run.root_causes:
         rejected = (m for path in root.paths for m in by_path.get(path, ()) if m.exceeds())
-        outputs = {"", *STAGES[root.stage]}
-        counts = any(root.applies_to(m) and outputs & {*_failing_outputs(m, strictness)} for m in rejected)
+        outputs = (name for m in rejected if root.applies_to(m) for name in _failing_outputs(m, strictness))
+        counts = any(not name or name in STAGES[root.stage] for name in outputs)
         yield of_root_cause(run, root).but(counts=counts)
     # A run of version 1 has findings alone.
     loose = (f for f in run.findings if not any(f.id in root.findings for root in run.root_causes))

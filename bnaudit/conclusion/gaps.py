@@ -9,7 +9,7 @@ from bnaudit.norms.ops import OPS
 from bnaudit.results import Result, RunData
 from bnaudit.results.plan import PRESET_NAMES
 from bnaudit.results.tally import grouped
-from bnaudit.wording import gist, joined
+from bnaudit.wording import counted, gist, joined
 
 NEVER_TRIED = (
     "second derivatives, autocast, concurrent calls, aliased inputs, empty axes other than the batch, "
@@ -51,11 +51,16 @@ def _of_cases(run: RunData, measured: list[Result]) -> Iterator[Gap]:
             yield Gap(
                 gap if len(kinds) == len(own) else f"{gap} in {joined(kinds)}", path=title_of(run, path)
             )
+        if wide := sum(m.is_too_wide for result in own for m in run.counted(result.target)):
+            yield Gap(
+                f"some results of {counted(wide, 'case')}", "the bound is too wide there", title_of(run, path)
+            )
     yield from map(Gap, measured[0].coverage.narrowed)
     if len(run.plan.params) == 1 and any(result.target.chosen_params for result in measured):
         yield Gap("16-bit parameters" if run.plan.params == ("fp32",) else "fp32 parameters")
     if not run.plan.shapes:
         deeper = PRESET_NAMES[PRESET_NAMES.index(run.plan.preset) + 1 :]
+        deeper = () if OPS[run.plan.op].has_reference else deeper
         largest = max(result.coverage.largest_n for result in measured)
         why = (
             f"--preset {run.plan.preset} stops there, and --preset {deeper[0]} goes further" if deeper else ""
@@ -67,7 +72,7 @@ def _of_cases(run: RunData, measured: list[Result]) -> Iterator[Gap]:
             f"over {joined([f'{largest:,} values per {op.unit}', *rows, f'{elements:,} elements'], 'or')}",
             why,
         )
-    if not any(workload.measurements for workload in run.workloads):
+    if not (OPS[run.plan.op].has_reference or any(workload.measurements for workload in run.workloads)):
         yield Gap("the layers of real networks")
     yield Gap(NEVER_TRIED)
 

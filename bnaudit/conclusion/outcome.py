@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from bnaudit.cases.recipe import ORDINARY_RANGES
 from bnaudit.conclusion.reproducibility import Reproducibility
+from bnaudit.norms.outputs import in_order
 from bnaudit.results.coverage import Coverage, Demands
 from bnaudit.results.declarations import (
     NO_GRADIENT,
@@ -14,11 +16,11 @@ from bnaudit.results.declarations import (
     declines_most,
     spelled,
 )
-from bnaudit.results.measurement import Measurement, Target
+from bnaudit.results.measurement import REFUSED, Measurement, Target
 from bnaudit.results.run import RunData
 from bnaudit.results.strictness import SOUND_BY_RATIO, Strictness
 from bnaudit.results.tally import Result, grouped
-from bnaudit.wording import counted, number
+from bnaudit.wording import counted, joined, number
 
 
 class Objection(NamedTuple):
@@ -112,7 +114,9 @@ class Outcome:
         if not path.is_kernel or path.may_decline:
             return
         # The grid's cases alone, since later stages go where the earlier ones led.
-        in_grid = (m for m in self._run.measurements if m.path == name and m.stage == "grid")
+        in_grid = (
+            m for m in self._run.measurements if m.path == name and m.stage == "grid" and m.message != REFUSED
+        )
         every = [
             m for m in in_grid if m.recipe.range in self.strictness.ranges and not m.recipe.may_be_refused
         ]
@@ -188,5 +192,12 @@ class Outcome:
             demands = demands.shared(path, taken)
         coverage = Coverage.of(relevant, path, plan)
         yield from (f"{path.name} {dtype}: {line}" for line in demands.unmet(coverage))
+        ordinary = [m for m in tried if m.outputs and m.recipe.range in ORDINARY_RANGES] or tried
+        if 2 * sum(m.is_too_wide for m in ordinary) > len(ordinary):
+            names = in_order(name for m in ordinary for name, error in m.outputs.items() if error.too_wide)
+            yield (
+                f"{path.name} {dtype}: on most ordinary inputs, the reference's bound is too wide to tell a right "
+                f"{joined(names, 'or')} from a wrong one"
+            )
         for name in (name for name in path.promises if getattr(Reproducibility.of(tried), name) is None):
             yield f"{path.name} {dtype}: it declares {name}=True, and no case that it took could test that"

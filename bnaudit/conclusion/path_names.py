@@ -6,6 +6,7 @@ from os.path import basename
 from bnaudit import paths as registry
 from bnaudit.results import RunData
 from bnaudit.results.plan import KERNEL_PREFIX
+from bnaudit.results.replaying import taken_from
 from bnaudit.results.tally import grouped
 
 _LAYOUTS = {"contiguous": "contiguous", "channels_last": "channels-last", "strided": "mixed or odd strides"}
@@ -16,9 +17,9 @@ def title_of(run: RunData, name: str, layout: str = "") -> str:
     path, known = run.path_info(name), registry.built_in().get(name)
     title = (known and known.title) or name
     if path.is_kernel:
-        title = basename(path.source) or name.removeprefix(KERNEL_PREFIX)
-        if sum(basename(other.source) == title for other in run.paths) > 1:
-            title = path.source
+        title = basename(taken_from(path.source)[0]) or name.removeprefix(KERNEL_PREFIX)
+        if sum(basename(taken_from(other.source)[0]) == title for other in run.paths) > 1:
+            title = taken_from(path.source)[0]
     return f"{title} ({_LAYOUTS[layout]})" if layout and len(path.layouts) > 1 else title
 
 

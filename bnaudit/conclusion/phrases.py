@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from bnaudit.cases.recipe import ORDINARY_RANGES
 from bnaudit.conclusion.defects import Defect, Failure
 from bnaudit.conclusion.gaps import Gap
 from bnaudit.conclusion.path_names import title_of
@@ -13,7 +14,7 @@ from bnaudit.floats.formats import FP16
 from bnaudit.inputs.workloads import NETWORKS
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import OUTPUTS
-from bnaudit.results.measurement import FAULTS
+from bnaudit.results.measurement import FAULTS, FOR_A_TIGHTER_BOUND
 from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import Grading
 from bnaudit.wording import abridged_list, counted, digits, joined, percentage, relative
@@ -58,7 +59,11 @@ def _fault(failure: Failure) -> str:
     if not failure.output:
         return f"the call fails with {failure.message}" if failure.fault == "crashed" else failure.message
     if failure.fault in ("shape", "dtype"):
-        model = OUTPUTS[failure.output].input or "a statistic"
+        model = (
+            (OUTPUTS[failure.output].input or "a statistic")
+            if failure.output in OUTPUTS
+            else "the reference's"
+        )
         return f"{failure.output} does not have the {failure.fault} of {model}"
     words = {
         "non_finite": "is NaN or inf",
@@ -235,6 +240,12 @@ def reasons(conclusion: Conclusion) -> Iterator[Line]:
             "Note",
             f"{title_of(conclusion.run, path.name)} normalises axis 1, which the shapes here show last.",
         )
+    ordinary = [m for m in conclusion.run.measurements if m.outputs and m.recipe.range in ORDINARY_RANGES]
+    for cause, advice in FOR_A_TIGHTER_BOUND.items():
+        if 2 * sum(cause in m.notes for m in ordinary) > len(ordinary):
+            yield Line(
+                "Note", f"On ordinary inputs the bound is widened by {cause}. For a tighter one, {advice}."
+            )
     yield from (Line("Note", remark) for remark in conclusion.run.remarks)
 
 

@@ -1,10 +1,10 @@
 """What an error looks like, for an engineer who has no cause to go on."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
+from bnaudit.bounds.wrong_values import what_they_are, which_way
 from bnaudit.cases.case import Case
 from bnaudit.cases.recipe import TYPICAL_OFFSET, TYPICAL_SCALE
 from bnaudit.diagnose.causes import Kind
@@ -14,14 +14,11 @@ from bnaudit.diagnose.symptom import Symptom
 from bnaudit.floats.arrays import Array, decode, encode, format_of, round_to, ulp
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import GRADIENT_SUMS, OUTPUTS, RUNNING_STATISTICS
-from bnaudit.wording import abridged_list, digits
+from bnaudit.wording import abridged_list
 
 _OFF_THE_LINE = 1.25  # allowances, since the fit is itself a little off
 _FAR_OFF = 8  # allowances
 _MOST_OF_A_TAIL, _MOST_BEHIND_A_RELU = 0.8, 0.3  # the rest may be right by chance
-_FEWEST_TO_FIT = 3  # wrong values, or any guess with a number in it would fit
-_NEAR = 2.0**-18  # a relative difference that a sound fp32 kernel may have
-_DENSE_IN_16_BITS = 256  # values: among more, nearly any 16-bit value is found by chance
 _NUDGE = 1 + 3 / 64  # changes every value's last digits, in any format, and little else
 _SAME_ERROR = 0.9  # a correlation. Rounding errors that start anew have about 0, and truncation 0.75
 
@@ -105,53 +102,23 @@ def _which(trial: Trial, output: str, is_wrong: Array) -> str:
     return f"{is_wrong.sum():,} of {is_wrong.size:,} elements"
 
 
-def _guesses(trial: Trial, output: str, is_wrong: Array) -> Iterator[tuple[str, Array | float]]:
-    """What the wrong values may be, each in words that follow "they"."""
-    exact, unit = trial.exact(output), OPS[trial.case.op].unit
-    got, right = trial.got(output)[is_wrong], exact[is_wrong]
-    yield "are 0", 0.0
-    for name, tensor in trial.case.tensors().items():
-        if (rows := as_rows(tensor, trial.case)).shape == exact.shape:
-            yield f"are the values that {name} had before the call", rows
-    if got.size < _FEWEST_TO_FIT:
-        return
-    if np.ptp(right):
-        yield f"are all {got[0]:.4g}", got[0]
-    factor, shift = got @ right / (right @ right), (got - right).mean()
-    yield f"are {factor:.2g} times the right values", float(f"{factor:.2g}") * exact
-    yield f"are {digits(factor, 1.0)} times the right values", factor * exact
-    yield f"are the right values plus {shift:.4g}", exact + shift
-    for axis, noun in enumerate((unit, "element")):
-        yield f"are the right values of the previous {noun}", np.roll(exact, 1, axis)
-        yield f"are the right values of the next {noun}", np.roll(exact, -1, axis)
-    yield f"are the right values of the first {unit}", exact[:1]
-    ordered = np.sort(exact, axis=None)
-    if trial.arrays[output].itemsize > 2 or exact.size < _DENSE_IN_16_BITS:
-        places = np.searchsorted((ordered[1:] + ordered[:-1]) / 2, trial.got(output))
-        yield "are the right values of other elements", ordered[places]
-
-
 def _how(trial: Trial, output: str, is_wrong: Array) -> str:
-    got, exact = trial.got(output), trial.exact(output)
-    if not np.isfinite(got[is_wrong]).all():
-        return "are NaN or inf" if not np.isfinite(got[is_wrong]).any() else "include NaN or inf"
-    error, rounding = np.abs(got - exact), ulp(got, format_of(trial.arrays[output]))
-    for words, guess in _guesses(trial, output, is_wrong):
-        tolerance = np.minimum(rounding + _NEAR * np.abs(exact).max(1, keepdims=True), error / 4)
-        if (np.abs(got - guess) <= tolerance)[is_wrong].all():
-            return words
-    unit = OPS[trial.case.op].unit
+    unit, got = OPS[trial.case.op].unit, trial.got(output)
+    inputs = {name: as_rows(tensor, trial.case) for name, tensor in trial.case.tensors().items()}
+    rounding = ulp(got, format_of(trial.arrays[output]))
+    if words := what_they_are(got, trial.exact(output), is_wrong, rounding, inputs, unit):
+        return words
     if output in ("y", "dx") and trial.case.n > 4 and not scatter(trial.around_worst(output), output):
         return f"have a wrong scale or shift in each {unit}, as from a wrong sum or statistic"
-    growth = np.sign((got - exact) * exact)[is_wrong]
-    if growth.size > 3 and abs(growth.mean()) == 1:
-        return f"are all too {'far from' if growth[0] > 0 else 'near'} 0"
-    return ""
+    return which_way(got, trial.exact(output), is_wrong)
 
 
 @np.errstate(all="ignore")
 def pattern_of(trial: Trial, output: str) -> str:
     """Which elements are off, and how."""
+    if OPS[trial.case.op].has_reference:
+        words = trial.expected[output].pattern if output in trial.expected else ""
+        return words and f"In {output}, {words[0].lower()}{words[1:]}"
     got, exact = trial.got(output), trial.exact(output)
     is_wrong = ~(np.abs(got - exact) <= trial.allowance(output))
     is_wrong &= got != round_to(exact, format_of(trial.arrays[output]))  # a rightful inf
@@ -170,6 +137,14 @@ def _nudged(case: Case) -> Case:
     return case.with_tensors({name: encode(decode(t) * _NUDGE, format_of(t)) for name, t in own.items()})
 
 
+def _errors(trial: Trial, output: str) -> Array:
+    if OPS[trial.case.op].has_reference:
+        known = trial.expected.get(output)
+        return (decode(trial.arrays[output]) - known.exact).ravel() if known else np.zeros(0)
+    few = trial.from_row(0, output)
+    return np.ravel(few.got(output) - few.exact(output))
+
+
 def kind_of(lab: Lab, symptom: Symptom) -> Kind:
     """A logic bug's error moves little when the inputs do. A rounding error starts anew."""
     own, output = symptom.recipe, symptom.output
@@ -181,8 +156,7 @@ def kind_of(lab: Lab, symptom: Symptom) -> Kind:
     second = lab.trial(recipe, output, _nudged(first.case)) if first else None
     if not first or not second:
         return "precision"
-    a, b = (
-        (t.got(output) - t.exact(output)).ravel()
-        for t in (first.from_row(0, output), second.from_row(0, output))
+    a, b = _errors(first, output), _errors(second, output)
+    return (
+        "logic" if a.size == b.size > 4 and a @ b > _SAME_ERROR * np.sqrt((a @ a) * (b @ b)) else "precision"
     )
-    return "logic" if a.size > 4 and a @ b > _SAME_ERROR * np.sqrt((a @ a) * (b @ b)) else "precision"

@@ -4,7 +4,7 @@ from bnaudit.cases.recipe import SMALLEST_WIDE_EPS, Recipe
 from bnaudit.diagnose.error_pattern import scatter
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.symptom import ALIKE, CLEAR, REMOVED, Symptom, capped_ratio
-from bnaudit.norms.outputs import BACKWARD, GRADIENT_SUMS, RUNNING_STATISTICS
+from bnaudit.norms.outputs import BACKWARD, GRADIENT_SUMS, RUNNING_STATISTICS, is_gradient
 from bnaudit.results import LIMIT
 
 
@@ -32,6 +32,8 @@ def first_stage(lab: Lab, symptom: Symptom, *, misreads: bool = False) -> str:
     """
     if not symptom.output or symptom.fault:
         return "call"
+    if lab.op.has_reference:  # of which only the two passes are known
+        return "dx" if is_gradient(symptom.output) else "call"
     seen = _with_every_output(lab, symptom)
     recipe, output, size = seen.recipe, seen.output, seen.capped_ratio
 

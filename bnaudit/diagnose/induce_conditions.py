@@ -14,7 +14,7 @@ from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.neighbours import neighbours, repeated, repetitions
 from bnaudit.diagnose.prove_cause import proof_in
 from bnaudit.diagnose.symptom import ALIKE, CLEAR, Symptom
-from bnaudit.norms.outputs import BACKWARD
+from bnaudit.norms.outputs import is_gradient
 from bnaudit.results.call_facts import OF_VALUES, SIZES, Facts, facts_of
 from bnaudit.results.conditions import Clause, Conditions
 from bnaudit.results.measurement import PROMISES
@@ -104,7 +104,7 @@ class _Search:
         shown = columns(list(known.values()))
         cleared = columns([facts_of(m.recipe, m.threads) for m in near.cleared if m.recipe not in known])
         margin = _MARGIN if root.proof.kind == "precision" else 1
-        is_forward = bool(root.example.output) and root.example.output not in BACKWARD
+        is_forward = bool(root.example.output) and not is_gradient(root.example.output)
         found = induced(shown, cleared, self.cases, margin, effort=near.effort, is_forward=is_forward).clauses
         left = np.logical_and.reduce(
             [np.ones(len(self.cases["n"]), bool), *(holds(c, self.cases) for c in found)]

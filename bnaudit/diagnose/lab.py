@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from bnaudit.cases.case import Case, Conventions
+from bnaudit.cases.case import Case, Conventions, Expected
 from bnaudit.cases.recipe import COUNTED_RANGES, PLAIN_SHAPE, RANKS, Recipe
 from bnaudit.executor import Call, Executor, Job, Observation
 from bnaudit.floats.arrays import Array, decode, encode, format_of
@@ -79,6 +79,9 @@ class Trial:
     conventions: Conventions
     measurement: Measurement
     arrays: dict[str, Array]
+    expected: dict[str, Expected] = field(
+        default_factory=dict
+    )  # from a user's reference, in place of the rest
 
     @cached_property
     def measure(self) -> PlainMeasure:
@@ -173,6 +176,11 @@ class Lab:
         """One that takes any strides takes the dense layouts too."""
         return bool(self.path.backend) or layout in self.layouts or "strided" in self.layouts
 
+    def fitted(self, recipe: Recipe) -> Recipe:
+        """As near to it as a kernel's example allows."""
+        example = self.path.example
+        return example.fit(recipe) if example and self.path.rules_out_call(recipe) else recipe
+
     def can_run(self, recipe: Recipe) -> bool:
         # With an axis of size 1 among them, several normalised axes would pass for one.
         if recipe.normalized_axes > 1 and (1 in recipe.normalized_shape or recipe.rank > max(RANKS)):
@@ -192,7 +200,7 @@ class Lab:
 
     def measure(self, recipe: Recipe) -> Measurement | None:
         """Measure the recipe, once. None if the path cannot be asked."""
-        if recipe not in self._measured:
+        if (recipe := self.fitted(recipe)) not in self._measured:
             answers = self.observe([recipe]) if self.can_run(recipe) else []
             self._measured[recipe] = answers[0].measurement if answers else None
         return self._measured[recipe]
@@ -227,24 +235,29 @@ class Lab:
             for name, array in seen[0].arrays.items()
             if name in errors and errors[name].fault in ("", "non_finite")
         }
-        if "y" not in usable or output not in usable:
+        if output not in usable or not ("y" in usable or self.op.has_reference):
             return None
-        return Trial(values or self.values(recipe), self.conventions, seen[0].measurement, usable)
+        return Trial(
+            values or self.values(recipe), self.conventions, seen[0].measurement, usable, seen[0].expected
+        )
 
     def on_plain_shapes(self, recipe: Recipe) -> list[Recipe]:
         if self.path.compiles:
             shapes = plain_shape(recipe.op), compiled_shapes(self.plan)[1 % len(compiled_shapes(self.plan))]
             return [recipe.like(PLAIN_SHAPE).but(shape=shape) for shape in shapes]
-        return [recipe.like(shape).in_rank(self.path.usual_rank) for shape in (PLAIN_SHAPE, SMALL_SHAPE)]
+        plain = (recipe.like(shape).in_rank(self.path.usual_rank) for shape in (PLAIN_SHAPE, SMALL_SHAPE))
+        return list(map(self.fitted, plain))
 
     def widened(self, recipe: Recipe, rows: int = _MOST_CHANNELS) -> Recipe:
         """The recipe with enough rows that no result is luck, where that is cheap."""
         is_cheap = not self.path.compiles and recipe.n * rows <= CHEAP
         fewest = 2 if self.op.spans_batch else 1  # a single channel picks a kernel of its own
-        return with_row_count(recipe, rows) if is_cheap and fewest <= recipe.rows < rows else recipe
+        return (
+            self.fitted(with_row_count(recipe, rows)) if is_cheap and fewest <= recipe.rows < rows else recipe
+        )
 
     def shorter(self, recipe: Recipe, factor: int, output: str = "") -> Recipe:
         """The recipe with shorter sums. A path that compiles each shape goes to one that it has."""
         if self.path.compiles:
             return min(recipe, recipe.like(PLAIN_SHAPE), key=lambda each: each.n)
-        return shortened(recipe, factor, output)
+        return self.fitted(shortened(recipe, factor, output))

@@ -140,7 +140,7 @@ def neighbours(lab: Lab, own: Recipe, *, is_thorough: bool) -> list[Recipe]:
 
 def _neighbours(lab: Lab, own: Recipe, is_thorough: bool) -> list[Recipe]:
     changed = (own.but(**change) for change in _changes(lab, own, is_thorough))
-    recipes = dict.fromkeys(lab.plan.with_its_threads(fitted(recipe)) for recipe in changed)
+    recipes = dict.fromkeys(lab.plan.with_its_threads(lab.fitted(fitted(recipe))) for recipe in changed)
     usable = (r for r in recipes if r != own and r.n > 1 and r.range in COUNTED_RANGES)
     return [recipe for recipe in usable if lab.can_run(recipe) and lab.is_quick(recipe)]
 

@@ -73,10 +73,18 @@ def _proof(lab: Lab, suspect: Recipe) -> tuple[Symptom, str, int] | None:
     wrong = sum(bool(_error_size(seen.measurement)) for seen in calls)
     words = f"{wrong} of {len(calls)} identical calls were wrong, and they did not all give the same result."
     if worst.arrays and not symptom.fault:
-        trial = Trial(lab.values(symptom.recipe), lab.conventions, worst.measurement, worst.arrays)
-        if wrong == len(calls) and wrong_tail(trial, symptom.output)[0]:  # it is never written
+        trial = Trial(
+            lab.values(symptom.recipe), lab.conventions, worst.measurement, worst.arrays, worst.expected
+        )
+        known = trial.expected.get(symptom.output)
+        has_tail = (
+            known and known.kind == "unwritten"
+            if lab.op.has_reference
+            else wrong_tail(trial, symptom.output)[0]
+        )
+        if wrong == len(calls) and has_tail:  # it is never written
             return None
-        words += f" In the worst, {pattern_of(trial, symptom.output)}"
+        words += f" In the worst, {pattern_of(trial, symptom.output).removeprefix('In ')}"
     changes = sum(_differ(a.measurement, b.measurement) for a, b in pairwise(calls))
     return symptom, words, math.ceil(2 * _SURE * len(calls) / changes)
 

@@ -10,7 +10,7 @@ from bnaudit.diagnose.experiments.overflow import is_gone_in_fp32
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.proof import Proof
 from bnaudit.diagnose.symptom import Symptom
-from bnaudit.norms.outputs import BACKWARD
+from bnaudit.norms.outputs import is_gradient
 from bnaudit.results.call_facts import LAYOUT_FLAGS
 from bnaudit.results.conditions import Conditions
 
@@ -38,14 +38,14 @@ def special_call_of(defect: Defect) -> Conditions | None:
 
 def in_same_code(defects: Defects, symptom: Symptom) -> list[Defect]:
     """The defects whose special code this call runs. Those of the symptom's own pass come first."""
-    facts, is_backward = symptom.facts, symptom.output in BACKWARD
+    facts, is_backward = symptom.facts, is_gradient(symptom.output)
     found = [
         defect
         for defect in defects
         if facts["half"] and (call := special_call_of(defect)) and call.hold(facts)
-        if defect.reaches(symptom) or (is_backward and defect.example.output in BACKWARD)
+        if defect.reaches(symptom) or (is_backward and is_gradient(defect.example.output))
     ]
-    return sorted(found, key=lambda defect: (defect.example.output in BACKWARD) != is_backward)
+    return sorted(found, key=lambda defect: (is_gradient(defect.example.output)) != is_backward)
 
 
 def parent_of(defects: Defects, lab: Lab, symptom: Symptom, proof: Proof) -> Defect | None:

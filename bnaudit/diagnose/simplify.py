@@ -45,7 +45,7 @@ class _Descent:
         return self.symptom.recipe
 
     def to(self, recipe: Recipe) -> bool:
-        if recipe == self.recipe:
+        if (recipe := self._lab.fitted(recipe)) == self.recipe:
             return True
         is_open = recipe.layout in self._lab.layouts and self._allows(recipe)
         seen = self._first.as_bad_in(self._lab.measure(recipe)) if is_open else None
@@ -67,7 +67,7 @@ class _Descent:
             pass
 
     def _to_fewer(self, recipe: Recipe) -> bool:
-        return recipe.elements < self.recipe.elements and self.to(recipe)
+        return self._lab.fitted(recipe).elements < self.recipe.elements and self.to(recipe)
 
 
 def affordable(lab: Lab, symptom: Symptom) -> Symptom:

@@ -31,7 +31,10 @@ class Symptom:
     def all_in(cls, m: Measurement) -> list["Symptom"]:
         """In the order of computing."""
         whole_call = [""] if m.verdict == "crashed" or m.fault else []
-        names = sorted((n for n, e in m.outputs.items() if e.exceeds()), key=lambda n: OUTPUTS[n].step)
+        names = sorted(
+            (n for n, e in m.outputs.items() if e.exceeds()),
+            key=lambda n: OUTPUTS[n].step if n in OUTPUTS else 0,
+        )
         return [cls(m, name) for name in (*whole_call, *names)]
 
     @property

@@ -17,7 +17,7 @@ from bnaudit.floats.arrays import Array, decode, format_of, same_bits
 from bnaudit.floats.formats import FORMATS
 from bnaudit.measure.plain import is_rounded_before_weight
 from bnaudit.measure.row_scorer import scorer_for
-from bnaudit.norms.ops import OPS
+from bnaudit.norms.ops import NORMS, OPS
 from bnaudit.norms.outputs import BACKWARD, RUNNING_STATISTICS, channel_of
 from bnaudit.results import OutputError
 
@@ -41,7 +41,7 @@ def _alternatives(name: str, call: AssembledCall, settings: CallSettings) -> Ite
                 yield {convention: not settings.has(convention)}
         if not op.has_channels:
             yield from (
-                {"op": other.name} for other in OPS.values() if not other.has_channels and other != op
+                {"op": other.name} for other in NORMS.values() if not other.has_channels and other != op
             )
         divisors = (g for g in range(1, _MOST_GROUPS + 1) if case.groups and not case.channels % g)
         yield from ({"num_groups": count} for count in divisors if count != case.groups)
@@ -130,7 +130,7 @@ def _over_last_axis(arrays: Mapping[str, Array], settings: CallSettings) -> Iter
         decode(arrays[name]).ravel() if name in arrays and arrays[name].size == x.size else None
         for name in ("weight", "bias")
     )
-    for op in (op for op in OPS.values() if not op.has_channels and x.size > 2):
+    for op in (op for op in NORMS.values() if not op.has_channels and x.size > 2):
         exact = float64.normalise(x, weight, bias, view=(1, 1, x.size, 1), centred=op.centred)["y"]
         if np.linalg.norm(y - exact) < _LOOKS_ALIKE * np.linalg.norm(exact):
             yield f"the first row of y looks like {op.name}; {settings.option('op', op.name)} judges that"

@@ -159,7 +159,7 @@ def _judge(
         if not (renamed and unread):
             raise
         raise InputError(f"{error}. It read {joined(renamed)}; --key NAME=KEY changes that") from None
-    if absent := [name for name in strictness.outputs if wanted and name not in call.outputs]:
+    if absent := [name for name in strictness.named_outputs if wanted and name not in call.outputs]:
         raise InputError(f"{absent[0]} was asked for, but is missing")
     sizes = call.case.x.size, call.case.channels
     if unread and not wanted:
@@ -175,7 +175,11 @@ def _judge(
         for name in call.outputs
         if name in RUNNING_STATISTICS and not call.case.training
     }
-    errors = {n: e for n in strictness.outputs if (e := scored.get(n, unchanged.get(n))) is not None}
+    errors = {
+        n: e
+        for n in strictness.named_outputs or OUTPUTS
+        if (e := scored.get(n, unchanged.get(n))) is not None
+    }
     if not errors:
         raise InputError(f"{wanted[0]} has no exact value with one value a channel")
     case, used = call.case, {*settings_keys, *(key for group in found.values() for key in group)}

@@ -65,7 +65,9 @@ class _Caller:
         self._executor, self._path, self._plan = executor, path, plan
         op = OPS[plan.op]
         self.other_axis = _LAST_AXIS if op.has_channels else _AXIS_1
-        self._ways_of_calling = ("arrays", "numpy"), *self.other_axis, (op.fusion, True)
+        self._ways_of_calling: Options = ()
+        if not op.has_reference:
+            self._ways_of_calling = ("arrays", "numpy"), *self.other_axis, (op.fusion, True)
 
     def observe(self, cases: Sequence[tuple[str, Recipe]]) -> list[Observation]:
         seen: list[Observation] = []

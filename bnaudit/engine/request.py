@@ -40,6 +40,8 @@ class SweepRequest:
     path: object = None
     kernel: Any = None
     interpret: bool = False
+    reference: Any = None
+    example: Any = None
     params: object = None
     range: object = None
     layout: object = None
@@ -143,7 +145,13 @@ class SweepRequest:
     def paths(self, basis: RunData | None = None) -> list[str | KernelPath]:
         """Registered names and kernels' sources, and objects for the kernels that were given as such."""
         given = self.kernel if isinstance(self.kernel, list | tuple) else [self.kernel]
-        kernels = [given_kernel(kernel, self.interpret) for kernel in given if kernel is not None]
+        kernels = [
+            given_kernel(k, self.interpret, self.reference, self.example) for k in given if k is not None
+        ]
+        if (self.reference is not None or self.example is not None) and (self.path or not kernels):
+            raise InputError(
+                "a reference and an example are for a kernel of your own; give that, and no path"
+            )
         if self.interpret and not kernels and (self.path or basis is None or not self.resume):
             raise InputError("--interpret is for a Triton kernel of your own; name it with --kernel")
         if kernels or self.path or basis is None:

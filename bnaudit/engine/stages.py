@@ -15,6 +15,7 @@ from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.inputs import further_calls, grid, huge_cases, workloads
 from bnaudit.inputs.grid import GridPoint
 from bnaudit.inputs.presets import PRESETS
+from bnaudit.norms.ops import OPS
 from bnaudit.results import Measurement, PathInfo, RunData, Target
 from bnaudit.results.declarations import undeclared_limits
 from bnaudit.results.measurement import DEVICE_FULL, OF_ANOTHER_CALL
@@ -260,6 +261,8 @@ class RunBuilder:
     def spot_check(self) -> None:
         from bnaudit.measure.spot_check import spot_check
 
+        if OPS[self._plan.op].has_reference:  # whose formula mpmath does not have
+            return
         self._progress.start("checking the reference")
         measured = [m for m in self._measurements if m.outputs] or self._measurements[:1]
         self._change(spot_check=spot_check((m.recipe for m in measured), self._preset.spot_checks))

@@ -16,6 +16,7 @@ from bnaudit.engine.stages import DIAGNOSIS, GRID, SEARCH, WORKLOADS, RunBuilder
 from bnaudit.errors import InputError
 from bnaudit.executor import Supervisor, open_executor
 from bnaudit.inputs.grid import GridPoint, grid
+from bnaudit.norms.ops import OPS
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.importing import file_digest, folder_of
 from bnaudit.paths.user.interpreter import is_interpreted
@@ -47,8 +48,12 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
         shard = request.chosen_shard() or (earlier.shard if earlier else None)
         executor = stack.enter_context(_executor(request, plan, request.paths(earlier or model), in_workers))
         progress.start("starting")
-        if request.kernel and not (request.op or earlier or model) and (op := executor.own_op()) != plan.op:
-            plan, points = _planned(replace(request, op=op), None, None)
+        is_open = request.kernel is not None and not (request.op or earlier or model)
+        if is_open and (own := executor.own_plan(plan)).op != plan.op:
+            plan = own if OPS[own.op].has_reference else _planned(replace(request, op=own.op), None, None)[0]
+            points = grid(plan)
+            if OPS[own.op].has_reference and "workloads" in plan.named:
+                raise InputError("a kernel with a reference has no workloads; give its sizes with --shape")
         tried = [
             first_calls(executor, path, plan, points) for path in executor.describe(plan.dtypes, plan.op)
         ]

@@ -13,7 +13,7 @@ from bnaudit.results.declarations import Options
 from bnaudit.results.plan import Environment
 
 if TYPE_CHECKING:
-    from bnaudit.cases.case import Case
+    from bnaudit.cases.case import CallSource, Case, Expected
     from bnaudit.floats.arrays import Array
 
 Item = TypeVar("Item")
@@ -39,6 +39,7 @@ class Job:
     workaround: str = ""  # a key of bnaudit.paths.workarounds.CHANGES, to make before each call
     on_torch: bool = False  # PyTorch's own kernel stands in for each path, on the path's device
     declared: Options = ()  # of bnaudit.kernel, to try in place of a kernel's own
+    as_source: bool = False  # call no kernel, and give the arguments of one that has a reference as Python
 
     def threads_for(self, recipe: Recipe) -> int:
         return recipe.threads or self.threads
@@ -54,6 +55,10 @@ class Observation:
     spoils_device: bool = False  # after an error, a CUDA context may fail every later call
     # Of a call that failed: what looks wrong with the kernel's signature or return value.
     signature_mismatch: str = ""
+    expected: "dict[str, Expected]" = field(
+        default_factory=dict
+    )  # with Job.keep_outputs, from a user's reference
+    source: "CallSource | None" = None  # with Job.as_source
 
 
 class Executor(ABC):

@@ -13,6 +13,7 @@ from bnaudit.inputs.expansion import followed_up
 from bnaudit.measure.repeats import RepeatScorer
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import BACKWARD, FULL_SIZE, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.paths.user.reference import ReferenceScorer
 from bnaudit.results import LIMIT, Measurement, OutputError
 from bnaudit.results.measurement import FAULTS
 from bnaudit.wording import joined
@@ -26,8 +27,13 @@ class FirstCall:
     measurement: Measurement
     arrays: dict[str, Array]
     values: Callable[[], Case]  # its inputs, contiguous
-    scorer: RepeatScorer
+    scorer: RepeatScorer | ReferenceScorer
     call: Callable[[Case | None], Outputs]  # calls the kernel in the same way, on these values or the same
+
+    @property
+    def main_output(self) -> str:
+        """y; or the first that a user's reference gives."""
+        return next(iter(self.measurement.outputs))
 
 
 def second_call(first: FirstCall) -> Measurement:
@@ -66,11 +72,11 @@ def _parts(samples: int) -> Iterator[tuple[int, int]]:
 
 
 def _smaller_batches(first: FirstCall) -> Measurement:
-    values, m = first.values(), first.measurement
+    values, m, name = first.values(), first.measurement, first.main_output
     for start, stop in _parts(len(values.x)):
-        y = first.call(values.samples(start, stop)).arrays["y"]
-        if y is None or not same_bits(y, first.arrays["y"][start:stop]):
-            words = f"a call on only x[{start}:{stop}] gives other bits in y than the call on all of x"
+        y = first.call(values.samples(start, stop)).arrays[name]
+        if y is None or not same_bits(y, first.arrays[name][start:stop]):
+            words = f"a call on only x[{start}:{stop}] gives other bits in {name} than the call on all of x"
             return m.but(batch_invariant=False, message=words)
     return m
 
@@ -78,6 +84,13 @@ def _smaller_batches(first: FirstCall) -> Measurement:
 def _empty_batch(first: FirstCall) -> Measurement:
     """As in PyTorch, y and dx are empty, the parameters' gradients are 0, and nothing else changes."""
     values, errors = followed_up(first.values(), first.measurement.recipe), {}
+    if isinstance(first.scorer, ReferenceScorer):
+        if (scorer := first.scorer.on(values)).refusal:
+            return first.measurement.but(skipped_follow_up=True)
+        wrong = {name: error for name, error in scorer.score(first.call(values)).items() if error.exceeds()}
+        return first.measurement.with_errors(
+            {n: e.but(verdict="wrong", fault=EMPTY_BATCH) for n, e in wrong.items()}
+        )
     for name, array in first.call(values).arrays.items():
         if name in SAVED_STATISTICS or (name in RUNNING_STATISTICS and not OPS[values.op].takes_empty_batch):
             continue
@@ -85,11 +98,11 @@ def _empty_batch(first: FirstCall) -> Measurement:
         expected = decode(expected) * (name in RUNNING_STATISTICS)
         if array is None or array.shape != expected.shape:
             errors[name] = OutputError("wrong", fault=EMPTY_BATCH)
-        elif (wrong := np.flatnonzero(decode(array) != expected)).size:
-            got, exact = float(decode(array)[wrong[0]]), 0.0 + float(expected[wrong[0]])
+        elif (off := np.flatnonzero(decode(array) != expected)).size:
+            got, exact = float(decode(array)[off[0]]), 0.0 + float(expected[off[0]])
             shown = got if np.isfinite(got) else None
             errors[name] = OutputError(
-                "wrong", fault=EMPTY_BATCH, index=(int(wrong[0]),), got=shown, exact=exact
+                "wrong", fault=EMPTY_BATCH, index=(int(off[0]),), got=shown, exact=exact
             )
     return first.measurement.with_errors(errors)
 
@@ -140,7 +153,7 @@ def _non_finite(first: FirstCall) -> Measurement:
 def _can_tell(first: FirstCall) -> bool:
     """What is wrong on the first call would only be found again."""
     m, recipe = first.measurement, first.measurement.recipe
-    if m.fault or m.outputs["y"].fault:
+    if m.fault or m.outputs[first.main_output].fault:
         return False
     if recipe.follow_up == SAME_CALL:
         return True

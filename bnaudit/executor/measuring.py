@@ -23,6 +23,7 @@ from bnaudit.norms.ops import OPS
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.builtin.torch_cpu import run_dispatched
 from bnaudit.paths.cuda_device import is_device_fault
+from bnaudit.paths.user.reference import ReferenceScorer
 from bnaudit.paths.workarounds import CHANGES
 from bnaudit.results import Measurement
 from bnaudit.results.measurement import OF_ANOTHER_CALL, PROMISES
@@ -41,7 +42,7 @@ class _Values:
 
     def __init__(self, distinct: Case) -> None:
         self.distinct = distinct
-        self._scorers: dict[Conventions, RepeatScorer] = {}
+        self._scorers: dict[object, RepeatScorer | ReferenceScorer] = {}
         self._laid_out: dict[object, StridedCase] = {}
         self._whole: Case | None = None
 
@@ -62,10 +63,14 @@ class _Values:
             self._laid_out[key] = StridedCase(replace(_as_asked(case, differentiates), timed=timed), recipe)
         return self._laid_out[key]
 
-    def scorer(self, conventions: Conventions) -> RepeatScorer:
-        if conventions not in self._scorers:
-            self._scorers[conventions] = RepeatScorer(self.distinct, conventions, self.whole)
-        return self._scorers[conventions]
+    def scorer(self, path: KernelPath) -> RepeatScorer | ReferenceScorer:
+        if (key := path.reference or path.conventions) not in self._scorers:
+            self._scorers[key] = (
+                path.reference.scorer(self.whole())
+                if path.reference
+                else RepeatScorer(self.distinct, path.conventions, self.whole)
+            )
+        return self._scorers[key]
 
 
 def _as_asked(case: Case, differentiates: bool) -> Case:
@@ -115,7 +120,9 @@ def _pinned(threads: int) -> Iterator[None]:
 def _as_called(path: KernelPath, job: Job) -> KernelPath:
     if job.declared and path.redeclared:
         path = path.redeclared(dict(job.declared))
-    if job.on_torch:
+    if job.on_torch and path.reference:
+        path = replace(path, run=partial(path.reference.run, is_reference=True))
+    elif job.on_torch:
         path = replace(path, run=partial(run_dispatched, device=path.device), conventions=Conventions())
     return replace(path, run=partial(CHANGES[job.workaround].around, path.run)) if job.workaround else path
 
@@ -203,7 +210,7 @@ class Measurer:
             environment=key,
         )
         scorer, differentiates = (
-            values.scorer(path.conventions),
+            values.scorer(path),
             path.backward and recipe.autograd == "enabled",
         )
         strided = values.strided(
@@ -212,7 +219,12 @@ class Measurer:
             one_copy=_takes_one_copy(path, recipe, job),
             timed=job.stage == "timing",
         )
+        if path.reference and job.as_source:
+            return Observation(blank, environment, source=path.reference.source(strided.copy()[0]))
         try:
+            if isinstance(scorer, ReferenceScorer) and scorer.refusal:
+                declined = blank.but(verdict="unsupported", message=scorer.refusal, at_our_limit=True)
+                return Observation(declined, environment)
             outputs = self._call(path, strided, threads)
         except _CallError as error:
             # Declining the gradients does not excuse what the forward pass returned.
@@ -223,6 +235,12 @@ class Measurer:
         m = blank.with_errors(scorer.score(outputs)).but(
             implementation=outputs.implementation, notes=outputs.notes
         )
+        expected = {}
+        if isinstance(scorer, ReferenceScorer):
+            m, expected = (
+                m.but(notes=(*m.notes, *scorer.notes)),
+                scorer.expected(outputs) if job.keep_outputs else {},
+            )
         m, changed = _with_damage(m, outputs), outputs.changed
         again = job.twice and recipe.elements <= REPEATED_UP_TO and not recipe.follow_up
         # Copied now, since a kernel may hand out the same buffer again.
@@ -256,7 +274,11 @@ class Measurer:
                 m = m.with_fault("second_call", f"the second call failed: {error.args[1]}")
                 return Observation(m, environment, spoils_device=not error.is_harmless)
         return Observation(
-            _held_to(m, path.promises), environment, kept if job.keep_outputs else {}, changed=changed
+            _held_to(m, path.promises),
+            environment,
+            kept if job.keep_outputs else {},
+            changed=changed,
+            expected=expected,
         )
 
     def _time(

@@ -9,7 +9,7 @@ from bnaudit.cases.calls import CALL_KINDS
 from bnaudit.errors import InputError
 from bnaudit.executor.base import Call, Executor, Job, Observation
 from bnaudit.norms.ops import BATCH_NORM
-from bnaudit.results import PathInfo, Target
+from bnaudit.results import PathInfo, Plan, Target
 from bnaudit.results.plan import Environment
 
 DEATHS_ALLOWED = 3
@@ -36,12 +36,12 @@ class Supervisor(Executor):
         self._part_of = {path.name: part for path, part in described}
         return [path for path, _ in described]
 
-    def own_op(self) -> str:
-        """The op that its kernels declare, for a user who named none."""
-        declared = dict.fromkeys(path.op for path in self.describe(()) if path.op != BATCH_NORM)
+    def own_plan(self, plan: Plan) -> Plan:
+        """With the op that its kernels declare, for a user who named none."""
+        declared = {path.op: path for path in self.describe(()) if path.op != BATCH_NORM}
         if len(declared) > 1:
             raise InputError(f"a run audits one op, and these kernels compute {' and '.join(declared)}")
-        return next(iter(declared), BATCH_NORM)
+        return plan.for_kernel(*declared.values()) if declared else plan
 
     def observe(self, job: Job) -> list[Observation]:
         observations: list[Observation] = []

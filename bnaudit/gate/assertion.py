@@ -1,6 +1,5 @@
 """`bnaudit.assert_accurate`: the check that needs no baseline."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ from bnaudit.conclusion.record import Conclusion
 from bnaudit.conclusion.screen import screen
 from bnaudit.engine.first_calls import first_calls
 from bnaudit.engine.stages import RunBuilder
+from bnaudit.errors import warn
 from bnaudit.executor import open_executor
 from bnaudit.gate.gated_path import is_glob, named
 from bnaudit.gate.options import applies, plan_for
@@ -37,6 +37,8 @@ def assert_accurate(
     interpret: bool = False,
     op: str | None = None,
     groups: int | None = None,
+    reference: object = None,
+    example: object = None,
 ) -> None:
     """Raise AssertionError unless every error is within the limit, with no fault and no crash.
 
@@ -71,8 +73,8 @@ def assert_accurate(
         seed=seed,
         threads=threads,
     )
-    with open_executor(named(kernel, interpret, plan.op)) as executor:
-        plan = plan if "op" in plan.named else plan.but(op=executor.own_op())
+    with open_executor(named(kernel, interpret, plan.op, reference, example)) as executor:
+        plan = plan if "op" in plan.named else executor.own_plan(plan)
         points = grid(plan)
         tried = [
             first_calls(executor, path, plan, points) for path in executor.describe(plan.dtypes, plan.op)
@@ -92,11 +94,7 @@ def assert_accurate(
     if (conclusion := Conclusion.of(run, strictness)).outcome != "pass":
         raise AssertionError(screen(conclusion))
     if scopes := _scopes(run):
-        message = printable("\n".join(scopes))
-        try:
-            warnings.warn(message, stacklevel=2)
-        except UserWarning:  # `-W error` must not turn a pass into a failure; `require_all` is for that
-            warnings.showwarning(message, UserWarning, __file__, 0, line="")
+        warn(printable("\n".join(scopes)))
 
 
 def _scopes(run: RunData) -> list[str]:

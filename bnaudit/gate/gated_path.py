@@ -9,6 +9,7 @@ from bnaudit.cases.recipe import Recipe
 from bnaudit.conclusion.defects import Defect
 from bnaudit.engine.first_calls import FirstCalls, first_calls
 from bnaudit.engine.stages import RunBuilder
+from bnaudit.errors import InputError
 from bnaudit.executor import Call, Job, Supervisor, open_executor
 from bnaudit.gate.compare.comparison import Comparison, defects_behind, merged
 from bnaudit.inputs.grid import grid
@@ -26,10 +27,14 @@ def is_glob(kernel: object) -> bool:
     return isinstance(kernel, str) and ":" not in kernel and not set(kernel).isdisjoint("*?[")
 
 
-def named(kernel: Any, interpret: bool = False, op: str = "") -> Sequence[str | KernelPath]:
+def named(
+    kernel: Any, interpret: bool = False, op: str = "", reference: Any = None, example: Any = None
+) -> Sequence[str | KernelPath]:
     """What to give the executor for a callable, a path's name or glob, FILE.py:NAME or MODULE:NAME."""
     is_built_in = isinstance(kernel, str) and ":" not in kernel and not interpret
-    return matching([kernel], op) if is_built_in else [given_kernel(kernel, interpret)]
+    if is_built_in and (reference is not None or example is not None):
+        raise InputError(f"a reference and an example are for a kernel of your own, and not for {kernel}")
+    return matching([kernel], op) if is_built_in else [given_kernel(kernel, interpret, reference, example)]
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,10 @@ def _channel_shapes(recipe: Recipe) -> tuple[Array, Array]:
     drops[0], drops[1:2] = 0, recipe.spread
     widths = np.ldexp(1.0, recipe.scale - drops)
     signed = widths.copy()
-    signed[1::2] = -widths[1::2]
+    if OPS[recipe.op].has_reference:  # which may take its mean along any axis, so all rows share one
+        jitter[:] = jitter[0]
+    else:
+        signed[1::2] = -widths[1::2]
     if recipe.values == "integers":
         return signed * float(recipe.offset), widths
     offset = max(recipe.offset, 1) if recipe.values == "constant" else recipe.offset

@@ -287,11 +287,15 @@ def _ways_of_calling(plain: Recipe, plan: Plan) -> Iterator[tuple[str, Recipe]]:
 def as_given(point: GridPoint, path: PathInfo, plan: Plan) -> Iterator[Recipe]:
     """Those of the point's cases that the path takes, as it gets them."""
     for recipe in point.recipes:
-        if point.series == call_options.SERIES:
+        if point.series == "resnet" and path.example:
+            recipe = recipe.but(shape=path.example.shape)
+        elif point.series == call_options.SERIES:
             recipe = call_options.within_limits(recipe, path, plan)
         recipe = path.in_its_rank(recipe, plan)
         # A kernel may be built for the user's shapes alone, unless it promises otherwise.
         is_promised = recipe.follow_up == SMALLER_BATCHES and "batch_invariant" in path.promises
+        if path.example and point.series == huge_cases.SERIES:
+            continue
         if plan.shapes and further_calls.changes_shape(recipe) and not is_promised:
             continue
         if path.accepts(recipe) and (not path.compiles or suits_compiling(recipe, plan)):

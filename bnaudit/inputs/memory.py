@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnaudit.cases.case import GUARD, Case
+from bnaudit.cases.case import GAP_VALUE, GUARD, Case
 from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.cases.strides import element_strides
 from bnaudit.floats.arrays import Array, bits, encode, format_of, same_bits
@@ -17,7 +17,6 @@ from bnaudit.norms.outputs import RUNNING_STATISTICS
 
 _ALIGNMENT = 64  # as torch's allocator gives; kernels may count on it
 _PIECE_BYTES = 1 << 16
-GAP_VALUE = 77.0  # around a tensor and between the elements of a sliced one, so that reading there shows
 
 
 def _aligned(length: int, dtype: np.dtype[np.generic]) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from bnaudit.floats.arrays import Array, format_of
 from bnaudit.measure.compiled import tally
 from bnaudit.results import LIMIT, OutputError
+from bnaudit.results.measurement import figures
 
 
 @cache
@@ -33,13 +34,6 @@ def merged(parts: list[Array]) -> Array:
     return merged
 
 
-def _figures(*values: float) -> list[float]:
-    """Round to four digits, which are all that anyone reads, and keep stored runs small."""
-    if not sum(map(abs, values)) < tally.CEILING:
-        values = tuple(value if value < tally.CEILING else tally.CEILING for value in values)
-    return list(map(float, ("%.4g " * len(values) % values).split()))
-
-
 def _norm_ratio(squared_error: float, squared_exact: float) -> float:
     """Beside an answer that is all zeros, any error counts as the whole of it."""
     return math.sqrt(squared_error / squared_exact) if squared_exact else float(squared_error > 0)
@@ -56,7 +50,7 @@ def output_error(row: Array, shape: tuple[int, ...], name: str) -> OutputError:
         index.append(at)
     channel, ratio, got = int(counts[tally.CHANNEL]), counts[tally.RATIO], counts[tally.GOT]
     non_finite = int(counts[tally.NON_FINITE])
-    rounded_ratio, max_abs, max_rel, max_ulp, size_ulps, rms_abs, rms_rel, rms_ulp, bias_ulp = _figures(
+    rounded_ratio, max_abs, max_rel, max_ulp, size_ulps, rms_abs, rms_rel, rms_ulp, bias_ulp = figures(
         counts[tally.RATIO],
         counts[tally.MAX_ABS],
         counts[tally.MAX_REL],
@@ -67,7 +61,7 @@ def output_error(row: Array, shape: tuple[int, ...], name: str) -> OutputError:
         math.sqrt(counts[tally.SQUARES_ULP] / sampled),
         counts[tally.SIGNED_ULP] / sampled,
     )
-    relative, rounding = _figures(
+    relative, rounding = figures(
         _norm_ratio(counts[tally.SQUARED_ERROR], counts[tally.SQUARED_EXACT]),
         _norm_ratio(counts[tally.SAMPLED_ROUNDING], counts[tally.SAMPLED_EXACT]) if name == "y" else 0.0,
     )
@@ -76,7 +70,7 @@ def output_error(row: Array, shape: tuple[int, ...], name: str) -> OutputError:
         ratio=ratio if rounded_ratio <= LIMIT < ratio else rounded_ratio,  # a failure stays over the limit
         fault="non_finite" if non_finite else "",
         size_ulps=size_ulps,
-        share=_figures(counts[tally.SHARE])[0] if ratio > LIMIT else 0.0,
+        share=figures(counts[tally.SHARE])[0] if ratio > LIMIT else 0.0,
         elements=math.prod(shape),
         non_finite=non_finite,
         overflowed=int(counts[tally.OVERFLOWED]),

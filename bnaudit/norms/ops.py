@@ -1,9 +1,12 @@
-"""The five normalisations. They are one formula over different axes, so each is a row of a table."""
+"""The five normalisations. They are one formula over different axes, so each is a row of a table.
+
+Two more rows stand for whatever a user's reference computes, on rows or on images.
+"""
 
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib import import_module
 from typing import Any, Literal, NamedTuple, cast
@@ -19,13 +22,14 @@ USUAL_GROUPS = 32
 class Op:
     name: str  # of its function in torch.nn.functional
     title: str
-    over: Literal["batch", "last axis", "group", "image"]  # what shares a mean and a variance
+    over: Literal["batch", "last axis", "group", "image", "sample"]  # what shares a mean and a variance
     unit: str  # the word for those values
     arguments: tuple[str, ...]  # of that function, by our names
     modules: tuple[str, ...]  # of torch.nn
     centred: bool = True  # it subtracts the mean, and adds a bias
     usual_rank: int = 4
     article: str = "a"
+    has_reference: bool = False  # a user's, in place of a formula
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -117,7 +121,7 @@ class Op:
 
 
 _WITH_RUNNING = ("x", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
-OPS = {
+NORMS = {
     op.name: op
     for op in (
         Op(name="batch_norm", title="batch norm", over="batch", unit="channel", arguments=_WITH_RUNNING,
@@ -133,6 +137,10 @@ OPS = {
     )
 }  # fmt: skip
 BATCH_NORM = "batch_norm"
+ON_ROWS = Op(name="reference", title="custom op", over="last axis", unit="row", usual_rank=3, modules=(),
+             arguments=("x", "weight", "bias", "eps"), has_reference=True)  # fmt: skip
+ON_IMAGES = replace(ON_ROWS, name="reference_on_images", over="sample", unit="sample", usual_rank=4)
+OPS = NORMS | {op.name: op for op in (ON_ROWS, ON_IMAGES)}
 
 
 def parse_op(given: object) -> str:
@@ -141,16 +149,18 @@ def parse_op(given: object) -> str:
         return ""
     if isinstance(given, list | tuple) or "," in str(given):
         raise InputError(f"a run audits one op, not {given!r}")
+    if given in OPS:
+        return str(given)
     spelled = re.sub(r"[-_ ]|norm$", "", str(given).lower())
-    if (name := f"{spelled}_norm") not in OPS:
-        raise unknown("op", given, OPS)
+    if (name := f"{spelled}_norm") not in NORMS:
+        raise unknown("op", given, NORMS)
     return name
 
 
 def parse_ops(given: object) -> tuple[str, ...]:
     """One or several, or "all". By default batch norm."""
     names = listed(given) or [BATCH_NORM]
-    return tuple(OPS if "all" in names else dict.fromkeys(parse_op(name) or BATCH_NORM for name in names))
+    return tuple(NORMS if "all" in names else dict.fromkeys(parse_op(name) or BATCH_NORM for name in names))
 
 
 class Grouping(NamedTuple):
@@ -225,7 +235,7 @@ def grouping(op: str, shape: Shape, groups: int = 0, training: bool = True) -> G
     over, image = OPS[op].over, math.prod(shape[2:])
     if over == "last axis":
         return Grouping(shape, (math.prod(shape[:-1]), 1, shape[-1], 1), False)
-    count = groups if over == "group" else shape[1]
+    count = {"group": groups, "sample": 1}.get(over, shape[1])
     return Grouping(shape, (shape[0], count, shape[1] // count, image), over == "batch" or not training)
 
 
@@ -245,6 +255,8 @@ def shape_for(op: str, rows: int, n: int) -> tuple[Shape, int]:
     if over == "batch":
         batch, *image = split(n, 3)
         return (batch, rows, *image), 0
+    if over == "sample":
+        return (rows, *split(n, 3)), 0
     members = max(k for k in (1, 2, 3, 4) if n % k == 0 and (k == 1 or 2 * k <= n)) if over == "group" else 1
     return (
         samples,

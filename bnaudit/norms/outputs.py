@@ -1,8 +1,10 @@
 """What each output of a batch norm is. Code asks this table, and never reads the spelling of a name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Literal
+
+from bnaudit.errors import choose, listed
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ OUTPUTS = {
     "x_plus_z": Output("result", -1, "z"),  # which a fused add may return beside y
 }
 OUTPUT_NAMES = tuple(OUTPUTS)  # in the order in which they are shown
+# A user's reference names its own outputs, such as output[1], updated residual and gate.grad.
+RETURNED, UPDATED, GRADIENT_SUFFIX = "output", "updated ", ".grad"
 
 
 def _those(test: Callable[[Output], object]) -> tuple[str, ...]:
@@ -45,15 +49,46 @@ GRADIENT_SUMS = _those(lambda output: output.role == "gradient" and output.per_c
 GRADIENT_OF = {name: output.input for name, output in OUTPUTS.items() if output.role == "gradient"}
 
 
+@dataclass(frozen=True)
+class Matching:
+    """The outputs that pass a test, whatever a reference calls them."""
+
+    test: Callable[[str], bool]
+
+    def __contains__(self, output: object) -> bool:
+        return self.test(str(output))
+
+
+EVERY = Matching(lambda output: True)
 # The stages of a call, each with the outputs that an error in it can reach.
-STAGES = {
-    "call": OUTPUT_NAMES,
+STAGES: dict[str, Container[str]] = {
+    "call": EVERY,
     "statistics": tuple(name for name in OUTPUT_NAMES if name != "x_plus_z"),
     "normalisation": ("save_invstd", "y", *BACKWARD),
     "running_update": RUNNING_STATISTICS,
     "backward_sums": BACKWARD,
-    "dx": ("dz", "dx"),
+    "dx": Matching(lambda output: output in ("dz", "dx") or output.endswith(GRADIENT_SUFFIX)),
 }
+
+
+def is_of_a_reference(output: str) -> bool:
+    return output.startswith((RETURNED, UPDATED)) or output.endswith(GRADIENT_SUFFIX)
+
+
+def in_order(outputs: Iterable[str]) -> tuple[str, ...]:
+    """Each once, as they are shown. A reference's keep their order."""
+    seen = dict.fromkeys(outputs)
+    return (*(name for name in OUTPUTS if name in seen), *(name for name in seen if name not in OUTPUTS))
+
+
+def choose_outputs(given: object) -> tuple[str, ...]:
+    """Those that a user names. Whether a reference has them shows only once it has run."""
+    names = listed(given)
+    return choose("output", names, in_order((*OUTPUTS, *filter(is_of_a_reference, names)))) if names else ()
+
+
+def is_gradient(output: str) -> bool:
+    return output in BACKWARD or output.endswith(GRADIENT_SUFFIX)
 
 
 def channel_of(output: str, index: tuple[int, ...]) -> int:

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
-from bnaudit.cases.case import Case, Conventions, Outputs
+from bnaudit.cases.case import CallSource, Case, Conventions, Outputs
 from bnaudit.cases.recipe import LAYOUTS, MODES, PARAMS, RANKS
 from bnaudit.errors import InputError
 from bnaudit.floats.formats import FORMATS
 from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.paths.importing import UserCode
 from bnaudit.results import PathInfo
+from bnaudit.results.example import Example
 
 
 def _always_available(dtype: str) -> str | None:
@@ -29,6 +30,16 @@ class Alternative:
 
     path: str
     words: str
+
+
+class Reference(Protocol):
+    """What a path offers that has a user's reference. bnaudit.paths.user.reference makes it."""
+
+    example: Example
+
+    def scorer(self, case: Case) -> Any: ...
+    def source(self, case: Case) -> CallSource: ...
+    def run(self, case: Case, *, is_reference: bool = False) -> Outputs: ...
 
 
 @dataclass(frozen=True)
@@ -87,6 +98,9 @@ class KernelPath:
     ordinary_script: str = ""  # `script` in the library's everyday call, which returns y alone
     backend: str = ""  # names the function, which takes any layout, where several paths run the same one
 
+    reference: Reference | None = None  # of a user's kernel that has its own
+    reference_script: str = ""
+
     op: str = BATCH_NORM
     in_other_op: Callable[[str], Mapping[str, Any]] | None = None  # the fields that then differ
 
@@ -94,6 +108,10 @@ class KernelPath:
         """The path that computes this op under the same name. An empty one leaves the choice to it."""
         if op in ("", self.op):
             return self
+        if self.reference:
+            raise InputError(f"{self.name} computes what its reference does; leave out the op")
+        if OPS[op].has_reference:
+            raise InputError(f"{self.name} has no reference; give it with reference= and example=")
         if self.in_other_op:
             return replace(self, op=op, **self.in_other_op(op))
         if self.redeclared:
@@ -129,6 +147,8 @@ class KernelPath:
             script_arrays=self.script_arrays,
             ordinary_script=self.ordinary_script,
             backend=self.backend,
+            example=self.reference.example if self.reference else None,
+            reference_script=self.reference_script,
             source_digest=self.source_digest,
             modules=dict(self.code.digests) if self.code else {},
             conventions=self.conventions.declared(),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from bnaudit.cases.case import AuditLimitError, Case, NoBackwardError, Outputs, SignatureError
+from bnaudit.floats.tensors import gradients_of
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.paths.device_time import device_seconds
@@ -17,7 +18,7 @@ from bnaudit.paths.torch_tensors import in_called_shape, on_device
 from bnaudit.results.declarations import NO_GRADIENT
 
 
-def _autograd_mode(case: Case) -> AbstractContextManager[object]:
+def autograd_mode(case: Case) -> AbstractContextManager[object]:
     if case.autograd == "inference_mode":
         return torch.inference_mode()
     return torch.set_grad_enabled(case.dy is not None and case.autograd == "enabled")
@@ -30,7 +31,9 @@ def _unpacked(returned: Any, case: Case) -> dict[str, Any]:
         OPS[case.op].returns(case.z is not None),
     )
     if values and isinstance(y := values[0], torch.Tensor) and y.is_floating_point() and y.itemsize == 1:
-        raise AuditLimitError(f"it returns {y.dtype}, and bnaudit cannot judge a quantised output")
+        raise AuditLimitError(
+            f"it returns {y.dtype}; to judge a quantised output, give reference= and example="
+        )
     usable = len(values) in forms and isinstance(values[0], torch.Tensor)
     if not usable or not all(value is None or isinstance(value, torch.Tensor) for value in values):
         kinds = ", ".join(type(value).__name__ for value in values)
@@ -66,7 +69,7 @@ def run_callable(
     function = in_sequence(function, case.sequence) if case.sequence else function
     with on_device(case, device) as placed, ExitStack() as stack:
         tensors = in_called_shape(placed.tensors, case)
-        stack.enter_context(_autograd_mode(case))
+        stack.enter_context(autograd_mode(case))
         leaves = {gradient: tensors[name] for gradient, name in case.wanted_gradients().items()}
         # A module's parameters require gradients even where none is being recorded.
         parameters = [tensors[n] for n in ("weight", "bias") if n in tensors and case.autograd != "enabled"]
@@ -80,11 +83,13 @@ def run_callable(
             results = _unpacked(function(*arguments, **fused), case)
             y, total = results["y"], results.get("x_plus_z")
             if leaves and y.shape == tensors["dy"].shape and y.is_floating_point():
+                if not y.requires_grad:
+                    raise SignatureError(NO_GRADIENT)
                 outputs = [(y, tensors["dy"])]
                 if total is not None and total.shape == y.shape and "dsum" in tensors:
                     outputs.append((total, tensors["dsum"]))
                 try:
-                    results |= _gradients(leaves, *outputs)
+                    results |= gradients_of(leaves, *outputs)
                 except NotImplementedError as error:
                     return results, error
             return results, None
@@ -103,29 +108,3 @@ def run_callable(
     if refusal:
         raise NoBackwardError(replace(outputs, implementation=implementation)) from refusal
     return replace(outputs, implementation=implementation, seconds=seconds)
-
-
-class _Loss(torch.autograd.Function):
-    """A scalar whose gradient is dy, strides and all. Handing dy to autograd itself would import SymPy."""
-
-    @staticmethod
-    def forward(ctx: Any, y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
-        ctx.dy = dy
-        return y.new_empty(())
-
-    @staticmethod
-    def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return ctx.dy, None
-
-
-def _gradients(leaves: dict[str, torch.Tensor], *outputs: tuple[Any, Any]) -> dict[str, torch.Tensor | None]:
-    """Each output comes with its own gradient."""
-    if not outputs[0][0].requires_grad:
-        raise SignatureError(NO_GRADIENT)
-    losses = [_Loss.apply(*pair) for pair in outputs if pair[0].requires_grad]  # type: ignore[no-untyped-call]
-    gradients = torch.autograd.grad(losses, list(leaves.values()), allow_unused=True)
-    # To autograd, no gradient means zero, which is the right answer at times: for x when n is 1, say.
-    return {
-        name: torch.zeros_like(leaf) if gradient is None else gradient
-        for (name, leaf), gradient in zip(leaves.items(), gradients, strict=True)
-    }

@@ -3,18 +3,17 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
 from bnaudit.cases.case import GUARD, AuditLimitError, Case, Outputs, first_channels
 from bnaudit.cases.strides import element_strides
 from bnaudit.floats.arrays import Array
-from bnaudit.floats.formats import BF16
+from bnaudit.floats.tensors import equal_bits
 from bnaudit.norms.outputs import OUTPUTS, RUNNING_STATISTICS
 from bnaudit.results.measurement import DEVICE_FULL
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ONLY_IN_ML_DTYPES = ("bfloat16", "float8")  # how their names start
 
 
 def moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
@@ -33,8 +32,8 @@ def _memory(array: Array, before: int, after: int) -> torch.Tensor:
 
 def to_torch(array: Array) -> torch.Tensor:
     """It shares the array's memory."""
-    if array.dtype == BF16.long_name:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.name.startswith(_ONLY_IN_ML_DTYPES):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
 
 
@@ -64,14 +63,9 @@ def in_called_shape(tensors: dict[str, torch.Tensor], case: Case) -> dict[str, t
 def to_numpy(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach()
     tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).cpu().resolve_neg()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BF16.long_name)
+    if (name := str(tensor.dtype).removeprefix("torch.")).startswith(_ONLY_IN_ML_DTYPES):
+        return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(name)
     return tensor.numpy()
-
-
-def equal_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Compared where they are. Unlike values, the bits of two NaNs can be equal."""
-    return torch.equal(*(t.detach().resolve_neg().view(_INTEGERS[t.itemsize]) for t in (first, second)))
 
 
 def _repeats(tensor: torch.Tensor, distinct: int) -> bool:

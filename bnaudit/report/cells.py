@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bnaudit.norms.outputs import OUTPUT_NAMES
+from bnaudit.norms.outputs import EVERY, in_order
 from bnaudit.report.palette import SHARE_EDGES
 from bnaudit.results import LIMIT, Finding, Measurement, Tally, bits_lost
 from bnaudit.results.severity import Severity
@@ -30,7 +30,7 @@ class Cell:
 
     @classmethod
     def over(cls, measurements: Sequence[Measurement], output: str = EVERY_OUTPUT) -> "Cell | None":
-        return cls.of(Tally.of(measurements, OUTPUT_NAMES if output == EVERY_OUTPUT else [output]))
+        return cls.of(Tally.of(measurements, EVERY if output == EVERY_OUTPUT else [output]))
 
     @classmethod
     def found(cls, finding: Finding) -> "Cell":
@@ -74,5 +74,4 @@ class Cell:
 
 
 def outputs_in(measurements: Sequence[Measurement]) -> list[str]:
-    seen = set().union(*(m.outputs for m in measurements))
-    return [name for name in OUTPUT_NAMES if name in seen]
+    return list(in_order(name for m in measurements for name in m.outputs))

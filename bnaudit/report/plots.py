@@ -88,7 +88,8 @@ def _growth_axes(ax: Axes, sizes: Sequence[int]) -> dict[str, Artist]:
 def growth(ax: Axes, sizes: Sequence[int], curves: Mapping[str, Mapping[int, Cell]]) -> None:
     """One path's outputs, on an axis that spans `sizes`."""
     guides = _growth_axes(ax, sizes)
-    lines = {output: _curve(ax, curve, OUTPUT_NAMES.index(output)) for output, curve in curves.items()}
+    styles = OUTPUT_NAMES if curves.keys() <= set(OUTPUT_NAMES) else list(curves)
+    lines = {output: _curve(ax, curve, styles.index(output)) for output, curve in curves.items()}
     legend(ax, {**lines, **guides})
 
 

@@ -8,7 +8,15 @@ from typing import Any, Protocol
 from bnaudit.cases.calls import CALL_KINDS
 from bnaudit.cases.recipe import COUNTED_RANGES, LAYOUTS, MODES, PARAMS, RANGES, Recipe
 from bnaudit.norms.ops import BATCH_NORM, OPS, Op
-from bnaudit.norms.outputs import BACKWARD, OUTPUT_NAMES, OUTPUTS, RUNNING_STATISTICS, SAVED_STATISTICS
+from bnaudit.norms.outputs import (
+    BACKWARD,
+    OUTPUT_NAMES,
+    OUTPUTS,
+    RUNNING_STATISTICS,
+    SAVED_STATISTICS,
+    in_order,
+)
+from bnaudit.results.measurement import REFUSED
 from bnaudit.results.plan import PathInfo, Plan
 from bnaudit.wording import counted, joined
 
@@ -74,7 +82,11 @@ class Coverage:
         ran = [attempt for attempt in ran if not known_crashes or attempt.output_names]
         recipes = [attempt.recipe for attempt in ran]
         refused = [
-            a for a in attempts if a.is_declined and path.accepts(a.recipe) and not a.recipe.may_be_refused
+            a
+            for a in attempts
+            if a.is_declined
+            and path.accepts(a.recipe)
+            and not (a.recipe.may_be_refused or a.reason == REFUSED)
         ]
         modes = _among(MODES, (r.mode for r in recipes))
         gaps = (
@@ -88,7 +100,7 @@ class Coverage:
             declined=len(attempts) - len(ran) - len(crashed),
             crashed=len(crashed),
             modes=modes,
-            outputs=_among(OUTPUT_NAMES, (name for attempt in ran for name in attempt.output_names)),
+            outputs=in_order(name for attempt in ran for name in attempt.output_names),
             layouts=_among(LAYOUTS, (r.layout for r in recipes)),
             ranges=_among(RANGES, (r.range for r in recipes)),
             params=_among(PARAMS, (r.params for r in recipes)),
@@ -143,9 +155,8 @@ def _among(known: Iterable[Any], seen: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _applies(kind: str, op: Op) -> bool:
-    return {"weight_alone": op.centred, "bias_alone": op.centred, "several_axes": not op.has_channels}.get(
-        kind, True
-    )
+    of_arguments = {"weight_alone": op.centred, "bias_alone": op.centred, "several_axes": not op.has_channels}
+    return kind not in of_arguments or (of_arguments[kind] and not op.has_reference)
 
 
 def untried_kinds(recipes: Sequence[Recipe], path: PathInfo, plan: Plan) -> list[str]:
@@ -232,6 +243,9 @@ def _is_owed(name: str, recipe: Recipe, fused: bool) -> bool:
 
 
 def _missing_outputs(answered: Sequence[Attempt], path: PathInfo) -> Iterator[str]:
+    if path.example:
+        yield from [] if path.backward else [f"gradients ({path.example.why_no_gradients})"]
+        return
     for group, names in _OUTPUT_GROUPS.items():
         owing = [
             (a, owed) for a in answered if (owed := {n for n in names if _is_owed(n, a.recipe, path.fused)})
@@ -262,6 +276,8 @@ def _declared_limits(path: PathInfo, plan: Plan) -> Iterator[str]:
     yield from (f"{_RULED_OUT[name]} ({words})" for name, words in path.call_limits.items())
     lacking = (kind for kind, why in path.lacks.items() if why and _applies(kind, OPS[plan.op]))
     yield from (f"{CALL_KINDS[kind]} ({path.lacks[kind]})" for kind in lacking)
+    if path.example and not plan.shapes:
+        yield from path.example.gaps()
     if path.compiles and not plan.shapes:
         yield "most shapes (it compiles each one)"
 

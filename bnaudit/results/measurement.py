@@ -1,14 +1,14 @@
 """One path's errors on one case."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
 from bnaudit.cases.recipe import MOST_THREADS, Recipe
 from bnaudit.floats.formats import Format
-from bnaudit.norms.outputs import OUTPUT_NAMES, SAVED_STATISTICS
+from bnaudit.norms.outputs import EVERY, SAVED_STATISTICS
 from bnaudit.results.severity import LIMIT, WRONG_SHARE, Severity, is_visible, worst_verdict
 from bnaudit.system.records import Record
 from bnaudit.wording import gist, joined, number
@@ -19,11 +19,19 @@ Threads = Annotated[int, Meta(ge=1, le=MOST_THREADS)]
 # Bin i of a histogram counts errors up to ULP_BIN_EDGES[i], and above the edge before it.
 ULP_BIN_EDGES = (*(2.0**k for k in range(-1, 25)), math.inf)
 
+CEILING = 1e140  # figures stop here, so that they and the sums of their squares stay finite
 _LARGE_OFFSET = 100
 _FEW_ULPS = 4  # which in bf16 are already over WRONG_SHARE
 
 DEVICE_FULL = "the case does not fit in the GPU's memory"  # a reason for declining
 OF_ANOTHER_CALL = "it fails in another size or mode, which this case needs"  # another
+REFUSED = "the reference itself refuses this case"  # another
+# What can widen the bound from a user's reference. A measurement has these as notes.
+OWN_ROUNDINGS, CANCELLATION = "the reference's own roundings to 16 bits", "cancellation"
+FOR_A_TIGHTER_BOUND = {
+    OWN_ROUNDINGS: "compute the reference in fp32, and cast only its result",
+    CANCELLATION: "avoid steps such as E[x²] − E[x]², and inputs whose mean dwarfs their spread",
+}
 
 # What a kernel may declare as a requirement: the field of a measurement that says if it held, and the fault.
 PROMISES = {
@@ -46,6 +54,13 @@ FAULTS = {
     "other_bits": "identical calls give different bits",
     "batch_dependence": "a sample's bits depend on its batch",
 }
+
+
+def figures(*values: float) -> list[float]:
+    """Round to four digits, which are all that anyone reads, and keep stored runs small."""
+    if not sum(map(abs, values)) < CEILING:
+        values = tuple(value if value < CEILING else CEILING for value in values)
+    return list(map(float, ("%.4g " * len(values) % values).split()))
 
 
 class Target(NamedTuple):
@@ -87,6 +102,7 @@ class OutputError(Record, frozen=True):
     non_finite: int = 0  # NaN or inf where the answer is finite
     overflowed: int = 0  # inf, and rightly so
     ill_conditioned: int = 0
+    too_wide: bool = False  # it is within the bound from a user's reference, but so would garbage be
     relative: float = 0.0  # the error's L2 norm over the answer's; a version 1 run lacks it
     rounding: float = 0.0  # the same for y's exact answer, once rounded to its format; from the sample
     max_abs: float = 0.0
@@ -175,6 +191,11 @@ class Measurement(Record, frozen=True):
         return self.verdict == "unsupported"
 
     @property
+    def is_too_wide(self) -> bool:
+        """Whether it passes, but with a bound from a user's reference that could not have failed some output."""
+        return not self.exceeds() and any(error.too_wide for error in self.outputs.values())
+
+    @property
     def output_names(self) -> Collection[str]:
         return self.outputs.keys()
 
@@ -207,18 +228,18 @@ class Measurement(Record, frozen=True):
         error = self.outputs[output]
         return error.share or error.size_ulps * self.recipe.format.unit_roundoff
 
-    def severity_in(self, outputs: Iterable[str] = OUTPUT_NAMES) -> Severity:
+    def severity_in(self, outputs: Container[str] = EVERY) -> Severity:
         """The worst verdict, fault and ratio among these outputs. Trouble with the whole call is in each."""
-        errors = [self.outputs[name] for name in outputs if name in self.outputs]
+        errors = [error for name, error in self.outputs.items() if name in outputs]
         verdict = self.verdict if self.fault or not self.outputs else worst_verdict(e.verdict for e in errors)
         fault = self.fault or any(e.fault for e in errors)
         return Severity.of(verdict, fault, max((e.ratio for e in errors), default=None))
 
-    def exceeds(self, limit: float = LIMIT, outputs: Iterable[str] = OUTPUT_NAMES) -> bool:
+    def exceeds(self, limit: float = LIMIT, outputs: Container[str] = EVERY) -> bool:
         """Whether this fails a check with the user's own limit, on the outputs they chose."""
         if self.verdict == "crashed" or self.fault:
             return True
-        return any(self.outputs[name].exceeds(limit) for name in outputs if name in self.outputs)
+        return any(error.exceeds(limit) for name, error in self.outputs.items() if name in outputs)
 
     def to_json(self) -> dict[str, Any]:
         outputs = {name: error.changed_fields() for name, error in self.outputs.items()}

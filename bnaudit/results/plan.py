@@ -17,6 +17,7 @@ from bnaudit.cases.recipe import (
 from bnaudit.errors import InputError, unknown
 from bnaudit.floats.formats import FORMATS
 from bnaudit.norms.ops import BATCH_NORM, OPS
+from bnaudit.results.example import Example
 from bnaudit.results.measurement import Target, Threads
 from bnaudit.system.records import Record
 from bnaudit.wording import joined
@@ -63,6 +64,8 @@ class PathInfo(Record, frozen=True):
     lacks: dict[str, str] = {}
     promises: tuple[str, ...] = ()  # of PROMISES
     normalises_axis_1: bool = False  # a layer or RMS norm. Its cases have that axis last
+    example: Example | None = None  # of a kernel with a reference of its own
+    reference_script: str = ""  # the lines that load that
 
     @property
     def is_kernel(self) -> bool:
@@ -93,6 +96,8 @@ class PathInfo(Record, frozen=True):
             return "it has one mode"
         if recipe.follow_up in _OF_A_FUSED_ADD and not self.fused:
             return "it has no fused add"
+        if self.example and not self._suits_example(self.example, recipe):
+            return "its example has no such call"
         limits = self.call_limits
         if not limits:
             return ""
@@ -103,6 +108,15 @@ class PathInfo(Record, frozen=True):
             "most_elements": recipe.elements > (self.most_elements or recipe.elements),
         }
         return next((words for name, words in limits.items() if broken[name]), "")
+
+    @staticmethod
+    def _suits_example(example: Example, recipe: Recipe) -> bool:
+        if recipe.sequence == "after_other_size" and len(example.shape) > 2:
+            axis = -1 if OPS[recipe.op].has_channels else 1
+            if not example.steps[axis]:
+                return False
+        # A shape that the user names may have any size.
+        return example.takes(recipe.shape) and example.fit(recipe).but(shape=recipe.shape) == recipe
 
     @property
     def call_limits(self) -> dict[str, str]:
@@ -124,6 +138,9 @@ class PathInfo(Record, frozen=True):
 
     def in_its_rank(self, recipe: Recipe, plan: "Plan") -> Recipe:
         """A case of the stress test as this path gets it. Shapes that the user chose stay as they are."""
+        if self.example:
+            fitted = self.example.fit(recipe)
+            return fitted.but(shape=recipe.shape) if plan.shapes or plan.like else fitted
         return recipe if plan.shapes or plan.like else recipe.in_rank(self.usual_rank)
 
 
@@ -177,6 +194,17 @@ class Plan(Record, frozen=True):
             Recipe(shape=shape, op=self.op, groups=self.groups or 1)
             if len(shape) < OPS[self.op].least_rank:
                 raise InputError(f"{OPS[self.op].with_article} needs (N, C, ...), and {shape} has no image")
+
+    def for_kernel(self, path: PathInfo) -> "Plan":
+        """With the path's op; and with its example's dtypes, where the user has chosen none."""
+        if not (example := path.example):
+            return self.but(op=path.op)
+        for shape in (shape for shape in self.shapes if not example.takes(shape)):
+            raise InputError(f"the shape {shape} does not suit the example, whose x is {example.describe()}")
+        if "fp64" in self.dtypes:
+            raise InputError("a reference is analysed in float64, so it cannot judge fp64 data")
+        own = {"dtypes": (example.dtype,), "params": (example.params,)}
+        return self.but(op=path.op, workloads=(), **{k: v for k, v in own.items() if k not in self.named})
 
     def params_for(self, dtype: str) -> tuple[str, ...]:
         """The kinds of parameters for a dtype. For fp32 the two are one, and fp64 has only cast ones."""

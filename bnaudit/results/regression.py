@@ -5,13 +5,13 @@ docs/gate.md states it.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from bnaudit.cases.recipe import Recipe
-from bnaudit.errors import InputError, choose
-from bnaudit.norms.outputs import OUTPUT_NAMES, SAVED_STATISTICS
+from bnaudit.errors import InputError
+from bnaudit.norms.outputs import EVERY, SAVED_STATISTICS, choose_outputs, in_order
 from bnaudit.results import LIMIT
 from bnaudit.results.case_errors import CRASHED, DECLINED, MEASURED, CaseErrors, CoarseError
 
@@ -53,8 +53,7 @@ def bounded(name: str, given: object, least: float) -> float:
 class Rule:
     factor: float = DEFAULT_FACTOR
     noise: float = LIMIT  # ratios up to this are all alike: any sound algorithm may give them
-    outputs: tuple[str, ...] = OUTPUT_NAMES
-    names_outputs: bool = False  # so each must be measured
+    named_outputs: tuple[str, ...] = ()  # each must be measured, and no other is judged
     require_all: bool = False  # no case may be declined, but by declaration
 
     @classmethod
@@ -66,17 +65,16 @@ class Rule:
         return cls(
             DEFAULT_FACTOR if factor is None else bounded("factor", factor, 1),
             LIMIT if noise is None else bounded("noise", noise, 1),
-            choose("output", outputs, OUTPUT_NAMES),
-            bool(outputs),
+            choose_outputs(outputs),
             require_all,
         )
 
     @property
-    def named_outputs(self) -> tuple[str, ...]:
-        return self.outputs if self.names_outputs else ()
+    def outputs(self) -> Container[str]:
+        return self.named_outputs or EVERY
 
     def __str__(self) -> str:
-        only = "" if self.outputs == OUTPUT_NAMES else f", in {', '.join(self.outputs)}"
+        only = f", in {', '.join(self.named_outputs)}" if self.named_outputs else ""
         growth = "at all" if self.factor == 1 else f"more than {self.factor:g} times"
         return (
             "Worse means a new NaN, crash, refusal or other failure, a wrong answer in place of one, "
@@ -85,7 +83,7 @@ class Rule:
 
     def compares(self, old: CaseErrors, new: CaseErrors) -> bool:
         """Whether both have a figure that the rule looks at, for the same inputs."""
-        return old.digest == new.digest and any(o in old.figures and o in new.figures for o in self.outputs)
+        return old.digest == new.digest and any(o in self.outputs and o in new.figures for o in old.figures)
 
     def is_loss(self, entry: CaseErrors) -> bool:
         lossy = any(figure.fault or figure.ratio > self.noise for figure in self._figures(entry))
@@ -99,7 +97,7 @@ class Rule:
         return max((figure.ratio for entry in entries for figure in self._figures(entry)), default=None)
 
     def _figures(self, entry: CaseErrors) -> list[CoarseError]:
-        return [entry.figures[name] for name in self.outputs if name in entry.figures]
+        return [figure for name, figure in entry.figures.items() if name in self.outputs]
 
     def changes(self, old: CaseErrors, new: CaseErrors, threads: int = 1) -> list[Change]:
         digest = old.digest or new.digest
@@ -145,7 +143,7 @@ class Rule:
             yield from outputs
 
     def _output_differences(self, old: CaseErrors, new: CaseErrors) -> Iterator[_Difference]:
-        for name in self.outputs:
+        for name in in_order(name for name in (*old.figures, *new.figures) if name in self.outputs):
             before, after = old.figures.get(name), new.figures.get(name)
             if after is None:
                 if before and name not in SAVED_STATISTICS and not old.recipe.has_no_variance:

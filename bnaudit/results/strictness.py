@@ -1,11 +1,12 @@
 """The limits that a user sets on an error, and the outputs and ranges that they apply to."""
 
 import math
+from collections.abc import Container
 from numbers import Real
 
 from bnaudit.cases.recipe import COUNTED_RANGES, RANGES
 from bnaudit.errors import InputError, choose
-from bnaudit.norms.outputs import OUTPUT_NAMES
+from bnaudit.norms.outputs import EVERY, choose_outputs
 from bnaudit.results.measurement import Measurement, OutputError
 from bnaudit.results.severity import LIMIT, Severity
 from bnaudit.system.records import Record
@@ -31,7 +32,7 @@ class Strictness(Record, frozen=True, kw_only=True):
             raise InputError(f"the limit in ULPs must be finite, and 0 or more, not {self.max_ulp!r}")
         if not _is_a_limit(self.limit):
             raise InputError(f"the limit must be a finite ratio of 0 or more, not {self.limit!r}")
-        choose("output", self.named_outputs, OUTPUT_NAMES)
+        choose_outputs(self.named_outputs)
         choose("range", self.named_ranges, RANGES)
 
     @classmethod
@@ -50,15 +51,15 @@ class Strictness(Record, frozen=True, kw_only=True):
         return cls(
             limit=limit,
             max_ulp=max_ulp,
-            named_outputs=choose("output", output, OUTPUT_NAMES) if output else (),
+            named_outputs=choose_outputs(output),
             named_ranges=choose("range", range, RANGES) if range else (),
             names_paths=names_paths,
             require_all=bool(require_all),
         )
 
     @property
-    def outputs(self) -> tuple[str, ...]:
-        return self.named_outputs or OUTPUT_NAMES
+    def outputs(self) -> Container[str]:
+        return self.named_outputs or EVERY
 
     @property
     def ranges(self) -> tuple[str, ...]:
@@ -78,7 +79,7 @@ class Strictness(Record, frozen=True, kw_only=True):
         return bool(error.fault) or self.is_over_ratio(error) or self.is_over_ulps(error)
 
     def errors_in(self, m: Measurement) -> dict[str, OutputError]:
-        return {name: m.outputs[name] for name in self.outputs if name in m.outputs}
+        return {name: error for name, error in m.outputs.items() if name in self.outputs}
 
     def rejects_call(self, m: Measurement) -> bool:
         return m.exceeds(outputs=()) or any(map(self.rejects, self.errors_in(m).values()))

@@ -1,12 +1,12 @@
 """Many measurements as one verdict."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from bnaudit.cases.recipe import COUNTED_RANGES, LAYOUTS, RANGES
-from bnaudit.norms.outputs import OUTPUT_NAMES
+from bnaudit.norms.outputs import EVERY, in_order
 from bnaudit.results.coverage import Coverage
 from bnaudit.results.measurement import Measurement, Target
 from bnaudit.results.plan import PathInfo, Plan
@@ -26,9 +26,9 @@ class Tally:
     worst: Measurement | None = field(repr=False)
 
     @classmethod
-    def of(cls, measurements: Sequence[Measurement], outputs: Sequence[str] = OUTPUT_NAMES) -> "Tally":
+    def of(cls, measurements: Sequence[Measurement], outputs: Container[str] = EVERY) -> "Tally":
         rated = [(s, m) for m in measurements if (s := m.severity_in(outputs)).verdict != "unsupported"]
-        picked = [[m.outputs[name] for name in outputs if name in m.outputs] for _, m in rated]
+        picked = [[error for name, error in m.outputs.items() if name in outputs] for _, m in rated]
         errors = [error for group in picked for error in group]
         severity, worst = max(rated, key=lambda pair: pair[0], default=(Severity.of("unsupported"), None))
         return cls(
@@ -43,8 +43,8 @@ class Tally:
                 (
                     m.share_in(n)
                     for _, m in rated
-                    for n in outputs
-                    if n in m.outputs and m.outputs[n].exceeds()
+                    for n, e in m.outputs.items()
+                    if n in outputs and e.exceeds()
                 ),
                 default=0.0,
             ),
@@ -102,7 +102,8 @@ class Result:
         layouts = grouped(counted, lambda m: m.recipe.layout)
         total = Tally.of(counted)
         by_output = {
-            name: Tally.of([m for m in counted if name in m.outputs], [name]) for name in OUTPUT_NAMES
+            name: Tally.of([m for m in counted if name in m.outputs], [name])
+            for name in in_order(name for m in counted for name in m.outputs)
         }
         verdict, reason = total.verdict, ""
         if unavailable and not total.cases:

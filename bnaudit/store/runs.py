@@ -14,7 +14,7 @@ import msgspec
 
 from bnaudit.cases.recipe import COUNTED_RANGES, EXPANSION_VERSION, RANGES
 from bnaudit.errors import InputError, unknown
-from bnaudit.norms.outputs import OUTPUTS
+from bnaudit.norms.outputs import OUTPUTS, is_of_a_reference
 from bnaudit.results import (
     Finding,
     Measurement,
@@ -97,7 +97,7 @@ def _check_names(measurement: Measurement) -> None:
     if not measurement.outputs and measurement.verdict in ("sound", "lossy"):
         raise ValueError(f"a {measurement.verdict} case has no outputs")
     for name, error in measurement.outputs.items():
-        if name not in OUTPUTS:
+        if name not in OUTPUTS and not is_of_a_reference(name):
             raise unknown("output", name, OUTPUTS)
         if error.verdict not in MEASURED_VERDICTS:
             raise unknown("verdict", error.verdict, MEASURED_VERDICTS)

@@ -20,7 +20,7 @@ from torch.nn.modules.module import (
 )
 
 from bnaudit.cases.case import VECTORS
-from bnaudit.norms.ops import OPS
+from bnaudit.norms.ops import NORMS, OPS
 from bnaudit.norms.outputs import GRADIENT_OF, RUNNING_STATISTICS
 from bnaudit.tracing.boundary import Boundary, UnreadableLayerError, at_boundary, vectors_now
 from bnaudit.tracing.call import CapturedCall, in_rows
@@ -29,10 +29,10 @@ from bnaudit.tracing.norm_layers import held_vectors, is_vector, possible_ops, r
 from bnaudit.tracing.tensors import is_readable
 from bnaudit.wording import joined
 
-_OPERATORS = {op: getattr(torch, op) for op in OPS}
+_OPERATORS = {op: getattr(torch, op) for op in NORMS}
 _OF_CHANNELS = ("input", *VECTORS, "training", "momentum", "eps")
 _ARGUMENTS = {
-    op: _OF_CHANNELS if each.has_running else ("input", *each.arguments[1:]) for op, each in OPS.items()
+    op: _OF_CHANNELS if each.has_running else ("input", *each.arguments[1:]) for op, each in NORMS.items()
 }
 
 

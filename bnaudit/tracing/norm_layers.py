@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from bnaudit.cases.case import VECTORS
-from bnaudit.norms.ops import BATCH_NORM, OPS
+from bnaudit.norms.ops import BATCH_NORM, NORMS, OPS
 from bnaudit.norms.outputs import RUNNING_STATISTICS
 from bnaudit.norms.tensor_names import recognise
 
@@ -65,7 +65,7 @@ def possible_ops(module: nn.Module) -> tuple[str, ...]:
     """The ops that it may compute, by its class, its tensors and its name. Other modules have none."""
     if is_batch_norm(module):
         return (BATCH_NORM,)
-    for op in OPS.values():
+    for op in NORMS.values():
         if isinstance(module, tuple(getattr(nn, name) for name in op.modules)):
             return (op.name,)
     name, weight = class_name(module), held_vectors(module).get("weight")
@@ -73,5 +73,5 @@ def possible_ops(module: nn.Module) -> tuple[str, ...]:
     if named and (weight is not None or next(module.children(), None) is None):
         return named
     if weight is not None and is_vector(weight) and ("norm" in name.lower() or held_eps(module) is not None):
-        return tuple(op for op in OPS if not OPS[op].spans_batch)
+        return tuple(op for op in NORMS if not OPS[op].spans_batch)
     return ()

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from bnaudit.cases.recipe import MODES
-from bnaudit.norms.ops import BATCH_NORM, OPS
+from bnaudit.norms.ops import BATCH_NORM, NORMS, OPS
 from bnaudit.norms.outputs import FULL_SIZE
 from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import BROKEN_ABOVE, GRADES
@@ -113,7 +113,7 @@ class WatchResult:
             verb, names = "is" if len(at_fault) == 1 else "are", abridged_list(list(map(repr, at_fault)))
             return f"{len(at_fault):,} of {layers} {verb} not accurate: {names}."
         if not judged:
-            hint = "" if self.doubts or len(self.ops) == len(OPS) else " For other norms, use --op."
+            hint = "" if self.doubts or len(self.ops) == len(NORMS) else " For other norms, use --op."
             return f"No {self.subject} call was judged, so this run shows nothing.{hint}"
         if self.doubts:
             return f"Inconclusive. No fault was found in {layers}, but not all that ran could be judged."

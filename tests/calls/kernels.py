@@ -7,22 +7,22 @@ import math
 import torch
 
 import bnaudit
-from bnaudit.norms.ops import OPS
+from bnaudit.norms.ops import NORMS
 
 
 def exact(op, call):
     """PyTorch's own function in float64, on arguments by name."""
     wide = {name: t.double().contiguous() if torch.is_tensor(t) else t for name, t in call.items()}
     if not call["x"].numel():
-        vectors = (wide[name].sum() for name in OPS[op].parameters if call[name] is not None)
+        vectors = (wide[name].sum() for name in NORMS[op].parameters if call[name] is not None)
         return (wide["x"] * sum(vectors)).to(call["x"].dtype)
     running = [name for name in ("running_mean", "running_var") if call.get(name) is not None]
     wide |= {name: wide[name].clone() for name in running}
     # The affine step is apart, since torch's group norm has faults of its own in it.
-    y = OPS[op].function(*({**wide, "weight": None, "bias": None}[name] for name in OPS[op].arguments))
+    y = NORMS[op].function(*({**wide, "weight": None, "bias": None}[name] for name in NORMS[op].arguments))
     for name in running if call.get("training") else ():
         call[name].data.copy_(wide[name])
-    along = (-1, *[1] * (y.ndim - 2)) if OPS[op].has_channels else call["normalized_shape"]
+    along = (-1, *[1] * (y.ndim - 2)) if NORMS[op].has_channels else call["normalized_shape"]
     y = y if call["weight"] is None else y * wide["weight"].view(along)
     y = y if call.get("bias") is None else y + wide["bias"].view(along)
     if y.requires_grad:
@@ -34,7 +34,7 @@ def in_op(op, fault, **declared):
     """`fault` gets the op and the call's arguments by name."""
 
     def kernel(*arguments):
-        return fault(op, dict(zip(OPS[op].arguments, arguments, strict=True)))
+        return fault(op, dict(zip(NORMS[op].arguments, arguments, strict=True)))
 
     return bnaudit.kernel(kernel, op=op, name=fault.__name__, **declared)
 
@@ -136,7 +136,7 @@ class KeepsItsEvalStatistics(torch.nn.BatchNorm2d):
         if not self.training:
             running = self.kept = self.kept or tuple(t.clone() for t in running)
         arguments = x, *running, self.weight, self.bias, self.training, self.momentum, self.eps
-        return exact("batch_norm", dict(zip(OPS["batch_norm"].arguments, arguments, strict=True)))
+        return exact("batch_norm", dict(zip(NORMS["batch_norm"].arguments, arguments, strict=True)))
 
 
 class RefreshesItsEvalStatistics(KeepsItsEvalStatistics):
@@ -236,7 +236,7 @@ def hides_overflow(op, call):
 
 def stops_at_2_to_the_23_rows(op, call):
     x, y = call["x"], exact(op, call)
-    rows = len(x) if OPS[op].spans_batch else len(x) * x.shape[1]
+    rows = len(x) if NORMS[op].spans_batch else len(x) * x.shape[1]
     if rows <= 1 << 23:
         return y
     y = y.clone()
@@ -272,5 +272,5 @@ def garbage_when_empty(op, call):
 _FAULTS = [name for name, value in globals().copy().items() if inspect.isfunction(value) and name[0] != "_"]
 _PROMISES = {"lanes_by_batch": {"batch_invariant": True}, "last_bit_varies": {"deterministic": True}}
 globals().update(
-    {f"{op}__{n}": in_op(op, globals()[n], **_PROMISES.get(n, {})) for op in OPS for n in _FAULTS}
+    {f"{op}__{n}": in_op(op, globals()[n], **_PROMISES.get(n, {})) for op in NORMS for n in _FAULTS}
 )

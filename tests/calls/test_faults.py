@@ -11,15 +11,15 @@ from bnaudit.executor.measuring import measure_case
 from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.options import plan_for
 from bnaudit.inputs import call_options, further_calls, huge_cases
-from bnaudit.norms.ops import OPS
+from bnaudit.norms.ops import NORMS
 from bnaudit.paths.user import path_of
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
-EVERY = tuple(OPS)
-CENTRED = tuple(op for op in OPS if OPS[op].centred)
-RUNNING = tuple(op for op in OPS if OPS[op].has_running)
-ROWS = tuple(op for op in OPS if not OPS[op].has_channels)
-TAKING_EMPTY = tuple(op for op in OPS if OPS[op].takes_empty_batch)
+EVERY = tuple(NORMS)
+CENTRED = tuple(op for op in NORMS if NORMS[op].centred)
+RUNNING = tuple(op for op in NORMS if NORMS[op].has_running)
+ROWS = tuple(op for op in NORMS if not NORMS[op].has_channels)
+TAKING_EMPTY = tuple(op for op in NORMS if NORMS[op].takes_empty_batch)
 # The ops, the cause, and the facts that its conditions must name.
 FAULTS = {
     "crashes_without_bias": (CENTRED, "crash", {"has_weight", "has_bias"}),
@@ -257,7 +257,7 @@ def test_the_presets_pass_2_to_the_23_rows_and_2_to_the_31_elements(op, preset, 
     recipes = [r for point in sweeping.grid(plan_for(preset, op=op, dtype="fp16")) for r in point.recipes]
     for layout in ("contiguous", "channels_last"):
         own = [recipe for recipe in recipes if recipe.layout == layout]
-        assert max(r.shape[0] if OPS[op].spans_batch else r.rows for r in own) > 1 << 23
+        assert max(r.shape[0] if NORMS[op].spans_batch else r.rows for r in own) > 1 << 23
         assert max(r.elements for r in own) > elements
 
 

@@ -8,7 +8,7 @@ from bnaudit.cases.calls import CALL_KINDS
 from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.options import plan_for
 from bnaudit.inputs.grid import as_given, grid
-from bnaudit.norms.ops import OPS
+from bnaudit.norms.ops import NORMS
 from bnaudit.results import PathInfo
 from bnaudit.results.coverage import untried_kinds
 
@@ -35,7 +35,7 @@ def options_of(r):
 
 
 def values_for(op, path, plan):
-    both, op = (True, False), OPS[op]
+    both, op = (True, False), NORMS[op]
     return {
         "training": both if op.has_running and len(path.modes) > 1 else (True,),
         "running": both if op.has_running else (False,),
@@ -74,13 +74,13 @@ def missing(recipes, values, strength):
     return list(filter(is_a_call, absent))
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", NORMS)
 @pytest.mark.parametrize("shape", [None, (4, 6, 5, 5)])
 @pytest.mark.parametrize("path", [ANY, LIMITED], ids=lambda path: path.name)
 @pytest.mark.parametrize(("cases", "strength"), [("quick", 2), ("baseline", 2), ("default", 3)])
 def test_the_options_meet(op, shape, path, cases, strength):
     plan = plan_for("default" if cases == "default" else "quick", op=op, dtype="fp16", shape=shape)
-    path = path.but(op=op, usual_rank=4 if path is LIMITED else OPS[op].usual_rank)
+    path = path.but(op=op, usual_rank=4 if path is LIMITED else NORMS[op].usual_rank)
     if cases == "baseline":
         recipes = gate_cases(path, plan)
     else:

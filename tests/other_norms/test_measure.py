@@ -18,10 +18,10 @@ from bnaudit.measure import row_scorer
 from bnaudit.measure.plain import PlainMeasure, by_reference
 from bnaudit.measure.row_scorer import scorer_for
 from bnaudit.measure.spot_check import spot_check_case
-from bnaudit.norms.ops import OPS
+from bnaudit.norms.ops import NORMS
 from bnaudit.norms.outputs import FULL_SIZE
 
-OTHERS = list(OPS)[1:]
+OTHERS = list(NORMS)[1:]
 each_op = pytest.mark.parametrize("op", OTHERS)
 SHAPES = [
     (3, 6, 5),
@@ -54,7 +54,7 @@ def test_the_references_agree_with_autograd(op):
     )
     t = {name: torch.tensor(a, requires_grad="running" not in name) for name, a in case.tensors().items()}
     total = t["x"] + t["z"]
-    y = getattr(F, op)(*(({**t, "x": total} | case.options())[name] for name in OPS[op].arguments))
+    y = getattr(F, op)(*(({**t, "x": total} | case.options())[name] for name in NORMS[op].arguments))
     torch.autograd.backward([y, total], [t["dy"], t["dsum"]])
     right = {"y": y, "x_plus_z": total, **{name: t[name] for name in t if "running" in name}}
     right |= {f"d{name}": t[name].grad for name in t.keys() & {"x", "z", "weight", "bias"}}

@@ -20,6 +20,8 @@ def command(
     ] = None,
     path: Annotated[str | None, typer.Option(metavar="NAME", help="Run it on this built-in path.")] = None,
     kernel: Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Run it on this kernel.")] = None,
+    reference: options.Reference = None,
+    example: options.Example = None,
     interpret: options.Interpret = False,
     threads: options.Threads = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
@@ -59,7 +61,14 @@ def command(
         recipe = recipe.but(threads=0)
     check_fits(recipe.shape, [recipe.dtype], [recipe.layout])
     request = SweepRequest(
-        op=recipe.op, path=path, kernel=kernel, interpret=interpret, threads=threads, timeout=timeout
+        op=recipe.op,
+        path=path,
+        kernel=kernel,
+        reference=reference,
+        example=example,
+        interpret=interpret,
+        threads=threads,
+        timeout=timeout,
     )
     sources = request.paths(stored)
     if len(sources) != 1:

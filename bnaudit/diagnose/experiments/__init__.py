@@ -17,6 +17,7 @@ from bnaudit.diagnose.experiments import (
     saved_values,
     strides,
     unexplained,
+    without_formula,
 )
 from bnaudit.diagnose.first_stage import first_stage
 from bnaudit.diagnose.lab import LARGEST_TRIAL, Lab
@@ -54,6 +55,20 @@ EXPERIMENTS = (
     saved_values.SAVED_VALUE,
     overflow.WIDENING,
 )
+WITHOUT_FORMULA = (
+    call_options.OTHER_CALLS,
+    faults.FAULT,
+    faults.HISTORY,
+    call_options.PLAIN_CALL_FIXES,
+    bounds.READS_OUTSIDE,
+    strides.VECTOR_STRIDES,
+    without_formula.STRIDES,
+    without_formula.PATTERN,
+    call_options.THREADS,
+    without_formula.EPS,
+    without_formula.SIXTEEN_BITS,
+    without_formula.OFF_CENTRE,
+)
 
 
 class Explanation(NamedTuple):
@@ -79,7 +94,8 @@ def _as_overflow(lab: Lab, found: Explanation) -> Explanation:
 
 def explain(lab: Lab, symptom: Symptom) -> Explanation:
     ruled_out = []
-    affordable = EXPERIMENTS if symptom.recipe.elements <= LARGEST_TRIAL else (bounds.SIZE, faults.FAULT)
+    every = WITHOUT_FORMULA if lab.op.has_reference else EXPERIMENTS
+    affordable = every if symptom.recipe.elements <= LARGEST_TRIAL else (bounds.SIZE, faults.FAULT)
     for experiment in sorted(affordable, key=lambda each: not each.goes_first(lab, symptom)):
         outcome = experiment.outcome(lab, symptom)
         if outcome is REFUTED:
@@ -97,7 +113,7 @@ def explain(lab: Lab, symptom: Symptom) -> Explanation:
 def explain_a_clearer_view(lab: Lab, found: Explanation) -> Explanation:
     """Several roundings may meet in one output. Another output, or a far-off mean, may show one alone."""
     symptom, _, proof = found
-    if proof.cause != "unknown" or proof.kind != "precision" or symptom.is_non_finite:
+    if proof.cause != "unknown" or proof.kind != "precision" or symptom.is_non_finite or lab.op.has_reference:
         return found
     own, is_backward = symptom.recipe, symptom.output in BACKWARD
     far = symptom.seen_in(lab.measure(fitted(own.but(offset=max(own.offset, formula_fit.FAR)))))

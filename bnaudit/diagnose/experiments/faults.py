@@ -89,7 +89,7 @@ def _by_fault(lab: Lab, symptom: Symptom) -> Outcome:
     if fault:
         title = f"{symptom.output} has {FAULTS[fault]}"
         return Proof("output_format", f"{title}.", fault, title=title)
-    if symptom.recipe.has_no_variance:
+    if symptom.recipe.has_no_variance and not lab.op.has_reference:
         more = lab.on_plain_shapes(symptom.recipe)[-1]
         if symptom.is_gone_in(lab.measure(more)):
             words = f"With n = 1, {symptom.describe()}; with n = {more.n} it is right."

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from bnaudit.bounds.wrong_values import is_unwritten
 from bnaudit.cases.case import Case
 from bnaudit.cases.recipe import DENSE_LAYOUTS, SHARING_STRIDES, Recipe, Strides
 from bnaudit.diagnose.causes import CAUSES
@@ -92,11 +93,10 @@ def _by_unwritten_tail(lab: Lab, symptom: Symptom) -> Outcome:
 
 
 def _is_unwritten(trial: Trial, output: str, is_wrong: Array) -> bool:
-    """Whether the wrong elements are all one value, are not finite, or are still an input's."""
-    got = trial.got(output)[is_wrong]
     inputs = (as_rows(tensor, trial.case) for tensor in trial.case.tensors().values())
-    is_copy = any(t.shape == is_wrong.shape and np.array_equal(t[is_wrong], got) for t in inputs)
-    return bool(is_copy or not np.isfinite(got).all() or not got.any() or (got.size > 1 and np.ptp(got) == 0))
+    return is_unwritten(
+        trial.got(output)[is_wrong], (t[is_wrong] for t in inputs if t.shape == is_wrong.shape)
+    )
 
 
 class _Spikes:

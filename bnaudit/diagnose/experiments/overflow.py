@@ -157,6 +157,8 @@ def is_gone_in_fp32(lab: Lab, symptom: Symptom) -> bool:
     """Whether 16-bit data comes out right once the same values are passed as fp32."""
     own = symptom.recipe
     can_widen = own.format.itemsize == 2 and lab.can_run(own.but(dtype="fp32")) and not symptom.fault
+    if can_widen and lab.op.has_reference:
+        return symptom.is_gone_in(lab.measure(own.but(dtype="fp32")))
     return can_widen and symptom.is_gone_in(lab.worked_around(own, "fp32"))
 
 

@@ -11,7 +11,7 @@ from bnaudit.diagnose.proof import REFUTED, Experiment, Outcome, Proof
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import CLEAR, REMOVED, Symptom
 from bnaudit.floats.arrays import same_bits
-from bnaudit.norms.outputs import BACKWARD, RUNNING_STATISTICS
+from bnaudit.norms.outputs import RUNNING_STATISTICS, is_gradient
 
 _VECTORS = {"running": "the running statistics", "parameters": "the weight and bias"}
 _MISPLACED = 0.3  # of the elements. Rounding puts few off the line through the rest, and misreading most
@@ -37,7 +37,7 @@ def _by_lost_update(lab: Lab, symptom: Symptom) -> Outcome:
 
 def _misreading(lab: Lab, symptom: Symptom) -> str:
     """The sign that the wrong elements are read, and not just that this layout has other code."""
-    full_size = "dx" if symptom.output in BACKWARD else "y"
+    full_size = "dx" if is_gradient(symptom.output) else "y"
     trial = lab.trial(symptom.recipe, full_size)
     is_wrong = trial and trial.measurement.outputs[full_size].verdict == "wrong"
     # Another channel's weight or bias is a slip in the channel's index, whatever the layout.
@@ -69,7 +69,7 @@ def _reads_gaps(lab: Lab, symptom: Symptom, name: str) -> bool:
     return dense is not None and not symptom.seen_in(dense.measurement)
 
 
-def _fixing_layout(lab: Lab, symptom: Symptom) -> str:
+def fixing_layout(lab: Lab, symptom: Symptom) -> str:
     strides = symptom.recipe.strides
     for name in DENSE_LAYOUTS:
         dense = symptom.recipe.but(strides=strides.but(x=name, dy=name, z=name))
@@ -94,12 +94,12 @@ def _is_still_fixed(lab: Lab, symptom: Symptom, known: Proof) -> Proof | None:
         return None
     if which := _fixing_vectors(lab, fresh):
         return _of_vectors(which, symptom) if which == known.mechanism else None
-    layout = _fixing_layout(lab, fresh) if _pass_of(symptom) == known.mechanism else ""
-    return _of_tensors(symptom, layout, "") if layout else None
+    layout = fixing_layout(lab, fresh) if _pass_of(symptom) == known.mechanism else ""
+    return of_tensors(symptom, layout, "") if layout else None
 
 
 def _pass_of(symptom: Symptom) -> str:
-    return "backward" if symptom.output in BACKWARD else "forward"
+    return "backward" if is_gradient(symptom.output) else "forward"
 
 
 def _of_vectors(which: str, symptom: Symptom) -> Proof:
@@ -113,8 +113,8 @@ def _of_vectors(which: str, symptom: Symptom) -> Proof:
     )
 
 
-def _of_tensors(symptom: Symptom, layout: str, sign: str) -> Proof:
-    mechanism, tensors = _pass_of(symptom), "x or dy" if symptom.output in BACKWARD else "x"
+def of_tensors(symptom: Symptom, layout: str, sign: str) -> Proof:
+    mechanism, tensors = _pass_of(symptom), "x or dy" if is_gradient(symptom.output) else "x"
     words = f"With x and dy made {layout.replace('_', '-')}, {symptom.output} comes out right on fresh values"
     return Proof(
         "stride_handling",
@@ -136,10 +136,10 @@ def _by_strides(lab: Lab, symptom: Symptom) -> Outcome:
     strides = symptom.recipe.strides
     if not (fresh := on_fresh_plain_values(lab, symptom)):
         return None
-    if layout := _fixing_layout(lab, fresh):
+    if layout := fixing_layout(lab, fresh):
         is_shared = any(getattr(strides, name) in SHARING_STRIDES for name in ("x", "dy"))
         if sign := _misreading(lab, fresh) or ("a stride of 0 is not followed" if is_shared else ""):
-            return _of_tensors(symptom, layout, sign)
+            return of_tensors(symptom, layout, sign)
     return REFUTED
 
 

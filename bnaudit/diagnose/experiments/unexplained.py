@@ -30,7 +30,7 @@ def _worded(lab: Lab, symptom: Symptom, proof: Proof) -> Proof:
 def described(lab: Lab, symptom: Symptom, ruled_out: tuple[str, ...] = ()) -> Proof:
     stage, output = first_stage(lab, symptom), symptom.output
     is_alone = output in SAVED_STATISTICS and not symptom.measurement.outputs["y"].exceeds()
-    place = output if is_alone or stage == "call" else _STAGE_NAMES[stage]
+    place = output if is_alone or stage == "call" or lab.op.has_reference else _STAGE_NAMES[stage]
     kind = kind_of(lab, symptom)
     remedy = f"Start with the code that computes {place}."
     if kind == "precision":

@@ -17,7 +17,7 @@ from bnaudit.diagnose.write_up.merging import Diagnosis, Example
 from bnaudit.diagnose.write_up.script import standalone_script
 from bnaudit.diagnose.write_up.smallest_example import smallest
 from bnaudit.diagnose.write_up.try_workarounds import Failure, best_workaround, fixed_by
-from bnaudit.norms.outputs import FULL_SIZE, SAVED_STATISTICS, STAGES
+from bnaudit.norms.outputs import FULL_SIZE, GRADIENT_SUFFIX, SAVED_STATISTICS, STAGES
 from bnaudit.paths.workarounds import CHANGES
 from bnaudit.results import Finding, RootCause, Target
 from bnaudit.results.call_facts import facts_of
@@ -69,14 +69,14 @@ def _clarity(symptom: Symptom) -> tuple[object, ...]:
         symptom.is_wrong,
         output in FULL_SIZE,
         is_ordinary,
-        output != "dx",
+        output != "dx" and not output.endswith(GRADIENT_SUFFIX),
         -recipe.elements,
     )
 
 
 def _fails_alike_on_torch(lab: Lab, example: Symptom) -> bool:
     """Whether PyTorch's own kernel fails here too, and gives the same wrong answer on two inputs."""
-    computes_otherwise = lab.path.conventions and not lab.op.spans_batch
+    computes_otherwise = lab.path.conventions and not (lab.op.spans_batch or lab.op.has_reference)
     if lab.path.backend or computes_otherwise or not example.output or example.fault or example.is_costly:
         return False
     # A kernel that overruns its own buffers differs even from itself on some calls, so several are tried.
@@ -297,7 +297,11 @@ class WriteUp:
         defect, lab = lead.defect, self._lab(lead.example)
         change, workaround = "", None
         # Any second call might pass, and a copy of a tensor has no guard zones to show a read or write.
-        if defect.proof.cause not in _BEYOND_WORKAROUNDS and defect.proof.mechanism != "history":
+        if (
+            defect.proof.cause not in _BEYOND_WORKAROUNDS
+            and defect.proof.mechanism != "history"
+            and not lab.op.has_reference
+        ):
             change, workaround = best_workaround((lab, lead.example), self._failures(shown)) or ("", None)
         is_torchs = self._is_torchs(defect, lead.example)
         examples = tuple(self._example(own, change, is_torchs) for own in shown)

@@ -11,16 +11,16 @@ import numpy as np
 
 from bnaudit import paths
 from bnaudit.cases.calls import EMPTY_BATCH, NON_FINITE, SEQUENCES
-from bnaudit.cases.case import GUARD, INPUTS, VECTORS, Case
+from bnaudit.cases.case import GAP_VALUE, GUARD, INPUTS, VECTORS, Case
 from bnaudit.cases.recipe import Recipe
 from bnaudit.diagnose.experiments.bounds import read_beyond
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.proof import Proof
 from bnaudit.diagnose.symptom import Symptom
+from bnaudit.diagnose.write_up.reference_script import reference_script
 from bnaudit.diagnose.write_up.script_tensors import Source, laid_out
 from bnaudit.diagnose.write_up.script_verdicts import around_call, comparing_calls
 from bnaudit.diagnose.write_up.try_workarounds import code_for
-from bnaudit.inputs.memory import GAP_VALUE
 from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.norms.outputs import (
     BACKWARD,
@@ -184,6 +184,11 @@ def standalone_script(
     about = f"{title}. This script exits 1 while the defect is there."
     header = [f"# {line}" for line in textwrap.wrap(about, 2 * _LINE)]
     is_torch, is_guarded = path.script_arrays == "torch", _needs_guards(lab, symptom, proof)
+    if lab.op.has_reference:
+        lines, data = reference_script(
+            lab, symptom, calls, is_plain=not (is_guarded or _sequences(symptom, proof))
+        )
+        return "\n".join([*header, *lines, ""]), data
     if not path.script or (is_guarded and not is_torch):
         return "\n".join([*header, *_through_bnaudit(symptom), ""]), None
     case = lab.values(recipe.one_copy() if recipe.distinct else recipe)

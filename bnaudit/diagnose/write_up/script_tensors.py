@@ -5,10 +5,10 @@ from itertools import permutations
 
 import numpy as np
 
+from bnaudit.cases.case import GAP_VALUE
 from bnaudit.cases.strides import dense_strides, element_strides
 from bnaudit.floats.arrays import Array, channel_rows, decode, encode, format_of
 from bnaudit.floats.formats import FP32, Format
-from bnaudit.inputs.memory import GAP_VALUE
 from bnaudit.norms.ops import Grouping
 
 _MOST_NUMBERS = 128  # in one tensor; more go to a file beside the script

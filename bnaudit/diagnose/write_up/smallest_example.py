@@ -17,7 +17,7 @@ from bnaudit.cases.recipe import COUNTED_RANGES, Recipe
 from bnaudit.diagnose.lab import Lab, with_row_count
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.inputs.hypothesis_runs import HOME, settings_for
-from bnaudit.norms.outputs import BACKWARD
+from bnaudit.norms.outputs import is_gradient
 
 _PERIODS = (1, 2, 3, 5, 8, 13, 31)
 _SPELLED_OUT = 64  # elements
@@ -72,7 +72,7 @@ def smallest(lab: Lab, start: Symptom, keeps_cause: Callable[[Symptom], bool]) -
         # Many channels may only be there to give one the right values, which another seed can do too.
         two = with_row_count(best.recipe, 2)
         best = next(filter(None, (shows(two.but(seed=seed)) for seed in range(_OTHER_SEEDS))), best)
-    is_spelled_out = best.recipe.values == "constant" and start.output not in BACKWARD
+    is_spelled_out = best.recipe.values == "constant" and not is_gradient(start.output)
     if best.recipe.elements > _SPELLED_OUT and not is_spelled_out:  # a repeated pattern fits in a script
         repeating = (
             best.recipe.but(period=p, seed=seed) for p in _PERIODS for seed in (own.seed, own.seed + 1)

@@ -18,7 +18,7 @@ from msgspec import Meta
 from bnaudit.cases.recipe import EXPANSION_VERSION, Recipe, Strides
 from bnaudit.errors import unknown
 from bnaudit.norms.ops import BATCH_NORM
-from bnaudit.norms.outputs import OUTPUTS
+from bnaudit.norms.outputs import OUTPUTS, is_of_a_reference
 from bnaudit.results import Plan
 from bnaudit.results.case_errors import MEASURED, CaseErrors, CoarseError
 from bnaudit.results.measurement import FAULTS, MEASURE_VERSION
@@ -136,14 +136,17 @@ def _line(entry: CaseErrors) -> str:
     if entry.fault:
         stored["fault"] = entry.fault
     stored |= {name: _figure_to_json(figure) for name, figure in entry.figures.items()}
-    fields = (f'"{key}":{json.dumps(value, separators=(",", ":"))}' for key, value in stored.items())
+    fields = (
+        f"{json.dumps(key)}:{json.dumps(value, separators=(',', ':'))}" for key, value in stored.items()
+    )
     return "{" + ", ".join(fields) + "}"
 
 
 def _entry(stored: dict[str, Any], dtype: str, index: int) -> CaseErrors:
     with _at(f"cases[{index}]"):
-        line = msgspec.convert({key: stored[key] for key in stored if key not in OUTPUTS}, _StoredCase)
-        figures = {name: _figure_from_json(stored[name]) for name in stored if name in OUTPUTS}
+        outputs = [key for key in stored if key in OUTPUTS or is_of_a_reference(key)]
+        line = msgspec.convert({key: stored[key] for key in stored if key not in outputs}, _StoredCase)
+        figures = {name: _figure_from_json(stored[name]) for name in outputs}
         if line.state == MEASURED and not (line.digest and figures):
             raise ValueError("a measured case needs a digest and errors")
         recipe = _case_from_json(line.case, dtype)

@@ -164,7 +164,7 @@ class Comparison:
 
 
 def _example(entry: CaseErrors, rule: Rule) -> str:
-    figures = ((name, entry.figures[name]) for name in rule.outputs if name in entry.figures)
+    figures = ((name, figure) for name, figure in entry.figures.items() if name in rule.outputs)
     shown = (
         f"{name}{each.detail or f': {each}'}"
         for name, each in figures

@@ -18,7 +18,7 @@ from bnaudit.gate.gated_path import GatedPath, is_glob, named, open_gated
 from bnaudit.gate.options import applies, plan_for
 from bnaudit.gate.plugin.config import FOLDER, GateConfig, read_config
 from bnaudit.norms.ops import BATCH_NORM
-from bnaudit.paths.user import given_kernel
+from bnaudit.paths.base import KernelPath
 from bnaudit.results import Plan
 from bnaudit.results.coverage import Demands
 from bnaudit.results.regression import Rule
@@ -67,6 +67,8 @@ class GateFixture:
         interpret: bool = False,
         op: str | None = None,
         groups: int | None = None,
+        reference: object = None,
+        example: object = None,
     ) -> None:
         """Fail the test if the kernel's error has grown since its baseline. See docs/gate.md."""
         __tracebackhide__ = True
@@ -90,16 +92,24 @@ class GateFixture:
                 output,
                 settings.rule.require_all if require_all is None else require_all,
             )
-            kernel = given_kernel(kernel, interpret) if interpret else kernel
+            paths = named(kernel, interpret, plan.op, reference, example)
         except InputError as error:
             raise pytest.fail.Exception(f"bn_audit: {error}", pytrace=False) from None
         folder = self._item.path.parent / FOLDER
         if name is None:
             folder, name = folder / file_name(self._item.path.stem), ".".join(self._names)
-        self.run(kernel, plan, rule, folder, name, among_others=is_glob(kernel))
+        self.run(kernel, plan, rule, folder, name, among_others=is_glob(kernel), paths=paths)
 
     def run(
-        self, kernel: object, plan: Plan, rule: Rule, folder: Path, name: str, *, among_others: bool
+        self,
+        kernel: object,
+        plan: Plan,
+        rule: Rule,
+        folder: Path,
+        name: str,
+        *,
+        among_others: bool,
+        paths: Sequence[str | KernelPath] = (),
     ) -> None:
         """Run a gate for each path and dtype, and fail the test if any fails.
 
@@ -110,9 +120,9 @@ class GateFixture:
         done = len(self._results)
         rule = replace(rule, require_all=rule.require_all or self._config.option.bnaudit_require_all)
         try:
-            for path in named(kernel, op=plan.op):
+            for path in paths or named(kernel, op=plan.op):
                 with open_gated(path, plan.dtypes, plan.op if "op" in plan.named else "") as gated:
-                    plan = plan.but(op=gated.info.op)
+                    plan = plan.for_kernel(gated.info)
                     stem = f"{name}.{gated.info.name}" if is_glob(kernel) else name
                     every_dtype = "dtypes" in plan.named and (gated.info.is_kernel or not among_others)
                     for dtype in plan.dtypes:

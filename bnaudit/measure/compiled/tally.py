@@ -8,6 +8,7 @@ import math
 from bnaudit.measure.compiled import formulas
 from bnaudit.measure.compiled.lanes import Lanes, Mask, binade, larger, smaller
 from bnaudit.results import LIMIT, ULP_BIN_EDGES
+from bnaudit.results.measurement import CEILING
 from bnaudit.results.severity import WRONG_SHARE
 from bnaudit.system import jit
 from bnaudit.system.jit import Pointer
@@ -27,7 +28,6 @@ _FIRST_EDGE, _LAST_EDGE = ULP_BIN_EDGES[0], ULP_BIN_EDGES[-2]
 # What is kept for each channel until its size is known, and how many channels it stands for.
 LARGEST_ERROR, LARGEST_ERROR_OVER_LIMIT, LARGEST_EXACT, COPIES, PER_CHANNEL = range(5)
 
-CEILING = 1e140  # figures stop here, so that they and the sums of their squares stay finite
 _CHUNK = 16
 _TIE = 1 + 2.0**-40  # or rounding would make every repeat of a record look like a new one
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bnaudit.model.running.dispatch import plain_name
-from bnaudit.norms.ops import OPS
+from bnaudit.norms.ops import NORMS
 from bnaudit.tracing.modules import float_tensors
 from bnaudit.tracing.nested_tensors import address
 from bnaudit.tracing.norm_layers import class_name
 
-OTHER_NORMS = {op.name: op.title for op in OPS.values() if not op.spans_batch}
+OTHER_NORMS = {op.name: op.title for op in NORMS.values() if not op.spans_batch}
 OTHER_NORMS["local_response_norm"] = "local response norm"
 
 

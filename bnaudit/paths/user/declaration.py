@@ -14,6 +14,10 @@ from bnaudit.results.measurement import PROMISES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _ON_CLASS = "_bnaudit_declaration"
+_OF_A_FORMULA = (
+    "op", "arrays", "backward", "channel_axis", "fused_add_relu", "fused_add", "modes", "ranks", "requires",
+    "track_running_stats", "normalized_axes",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Declaration:
     normalized_axes: int | None = None
     promises: tuple[str, ...] = ()
     conventions: Conventions = field(default_factory=Conventions)
+    reference: Callable[..., Any] | None = None
+    example: Any = None
 
     @property
     def is_fused(self) -> bool:
@@ -126,7 +132,19 @@ def _is_being_defined(target: object) -> bool:
     return getattr(sys.modules.get(target.__module__), target.__name__, None) is not target
 
 
+def check_reference(declared: Declaration) -> None:
+    """What describes a formula or a signature would be ignored beside a reference, so it is refused."""
+    if declared.reference is None or declared.example is None:
+        raise InputError("a reference and an example go together; give both")
+    plain, conventions = Declaration(), declared.conventions.declared()
+    foreign = [name for name in _OF_A_FORMULA if getattr(declared, name) != getattr(plain, name)]
+    for name in (*foreign, *(name for name in conventions if not name.startswith("overwrites"))):
+        raise InputError(f"{name} does not go with a reference, which itself says what the kernel computes")
+
+
 def _check(declared: Declaration) -> None:
+    if declared.reference is not None:
+        check_reference(replace(declared, example=()))
     if declared.arrays not in ("torch", "numpy"):
         raise unknown("kind of arrays", declared.arrays, ("torch", "numpy"))
     if declared.channel_axis not in (None, 1, -1):
@@ -193,6 +211,8 @@ def kernel(  # type: ignore[misc]
     normalized_axes: int | None = None,
     deterministic: bool = False,
     batch_invariant: bool = False,
+    reference: Callable[..., Any] | None = None,
+    example: Sequence[Any] | Callable[[], Sequence[Any]] | None = None,
 ) -> Any:
     """Declare how a function, or a module's class, differs from PyTorch's batch norm on the CPU.
 
@@ -220,6 +240,10 @@ def kernel(  # type: ignore[misc]
     overwrites: those of "x", "z" and "dy" that it changes on purpose.
     deterministic: it fails unless identical calls give identical bits.
     batch_invariant: it fails unless a sample gets the same bits in y, whatever batch it is in.
+
+    For a kernel with any other signature, such as a fused or quantised norm:
+    reference: a function or module in plain PyTorch, with the same arguments and results.
+    example: a tuple of arguments for both, or a function that returns one.
 
     For the ops other than batch norm:
     normalized_axes: 1 if a layer or RMS norm takes no normalized_shape of several axes.
@@ -267,6 +291,8 @@ def kernel(  # type: ignore[misc]
             name for name, made in zip(PROMISES, (deterministic, batch_invariant), strict=True) if made
         ),
         conventions=conventions,
+        reference=reference,
+        example=example,
     )
     _check(declaration.in_op(declaration.op) if declaration.op else declaration)
 

@@ -21,7 +21,7 @@ ADVICE = "without a GPU, a Triton kernel runs with --interpret, or interpret=Tru
 
 
 def is_interpreted(source: object) -> bool:
-    return isinstance(source, str) and source.endswith(SUFFIX)
+    return isinstance(source, str) and SUFFIX in source.rpartition(":")[2]
 
 
 def interpreted(source: str) -> str:
@@ -31,7 +31,7 @@ def interpreted(source: str) -> str:
             "the interpreter takes a kernel of your own that a new process can import, since Triton chooses "
             "it on import; define the kernel at the top level of a file, or give FILE.py:NAME"
         )
-    return source.removesuffix(SUFFIX) + SUFFIX
+    return source if is_interpreted(source) else source + SUFFIX
 
 
 def interpret() -> None:

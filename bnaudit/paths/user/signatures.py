@@ -6,7 +6,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from bnaudit.cases.case import SignatureError
-from bnaudit.norms.ops import OPS
+from bnaudit.norms.ops import NORMS, OPS
 from bnaudit.norms.tensor_names import recognise
 from bnaudit.paths.user.declaration import Declaration
 
@@ -118,7 +118,7 @@ def mismatch_of(function: Callable[..., Any], declared: Declaration) -> str:
     called_with = ", ".join((*order, *fused))
     meanings = _meanings(signature, _AS_RUNNING)
     named = tuple(meanings.values())
-    if others := [each for each in OPS.values() if each.arguments == named and each is not op]:
+    if others := [each for each in NORMS.values() if each.arguments == named and each is not op]:
         return f'it has the signature of {others[0].title}; declare @bnaudit.kernel(op="{others[0].name}")'
     needed = [own for own in meanings if signature.parameters[own].default is Parameter.empty]
     fix = "give it those parameters, in that order"

@@ -13,7 +13,7 @@ from bnaudit.conclusion.screen import screen
 from bnaudit.conclusion.summary import summary_of
 from bnaudit.errors import InputError, NothingMeasuredError, choose, unknown
 from bnaudit.floats.formats import parse_dtypes
-from bnaudit.norms.outputs import OUTPUT_NAMES
+from bnaudit.norms.outputs import EVERY, choose_outputs
 from bnaudit.report import write_report
 from bnaudit.report.interactive import table
 from bnaudit.results import Finding, Measurement, Result, RootCause, RunData, SafeLimits, Tally, Target
@@ -111,7 +111,7 @@ class Run:
 
     def worst(self, output: str | None = None, ranges: str | Sequence[str] = COUNTED_RANGES) -> Measurement:
         """The worst case in one output or in any: by verdict, then any fault such as NaN, then the ratio."""
-        outputs, chosen = choose("output", output, OUTPUT_NAMES), choose("range", ranges, RANGES)
+        outputs, chosen = choose_outputs(output) or EVERY, choose("range", ranges, RANGES)
         cases = [m for group in self._data.by_target.values() for m in group if m.recipe.range in chosen]
         worst = Tally.of(cases, outputs).worst
         if worst is None:

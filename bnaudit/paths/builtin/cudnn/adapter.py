@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from bnaudit.cases.case import Case, Outputs, RejectedCallError
+from bnaudit.floats.tensors import equal_bits
 from bnaudit.norms.outputs import GRADIENT_OF, RUNNING_STATISTICS, SAVED_STATISTICS
 from bnaudit.paths import profiler
 from bnaudit.paths.builtin.cudnn.call import BatchNormCall, lies_as
@@ -19,7 +20,7 @@ from bnaudit.paths.builtin.cudnn.library import (
 )
 from bnaudit.paths.device_time import device_seconds
 from bnaudit.paths.profiler import Launch, Names, NoProfileError, short_names
-from bnaudit.paths.torch_tensors import OnDevice, equal_bits, on_device
+from bnaudit.paths.torch_tensors import OnDevice, on_device
 
 _PLAIN_KERNELS = ("bn_fw_", "bn_bw_")  # how the names of cuDNN's unfused kernels begin
 _FUSED_CHANNELS = 4  # cuDNN documents the fused op for fp16, and C a multiple of this

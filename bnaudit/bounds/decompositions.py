@@ -1,0 +1,117 @@
+"""Operators as simpler ones, where PyTorch's own decomposition is missing or would hide a step."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+
+aten = torch.ops.aten
+Axes = Sequence[int] | None
+
+# Their saved statistics stay in fp32. PyTorch's CPU kernels round those, which no reference asks for.
+NORMS = {
+    "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "native_group_norm",
+    "native_layer_norm", "_fused_rms_norm",
+}  # fmt: skip
+
+
+def _count(x: Tensor, dim: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in dim) if dim and x.ndim else x.numel()
+
+
+def _mean(x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    return x.sum(dim, keepdim) / _count(x, dim)
+
+
+def _var_mean(
+    x: Tensor, dim: Axes = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    mean = _mean(x, dim, True)
+    count = max(_count(x, dim) - (1 if correction is None else correction), 0)
+    var = (x - mean).square().sum(dim, keepdim) / count
+    return var, mean.reshape(var.shape)
+
+
+def _std_mean(*arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
+    var, mean = _var_mean(*arguments, **keywords)
+    return var.sqrt(), mean
+
+
+def _vector_norm(
+    x: Tensor, order: float = 2, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    if math.isinf(order):
+        return (torch.amax if order > 0 else torch.amin)(x.abs(), tuple(dim or ()), keepdim)
+    return x.abs().pow(order).sum(dim, keepdim).pow(1 / order) if order else (x != 0).sum(dim, keepdim)
+
+
+def _max(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return x.amax(dim, keepdim), x.argmax(dim, keepdim)
+
+
+def _min(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return x.amin(dim, keepdim), x.argmin(dim, keepdim)
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    powers = (x - x.amax(dim, keepdim=True)).exp()
+    return powers / powers.sum(dim, keepdim=True)
+
+
+def _layer_norm_backward(
+    dy: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    """PyTorch's own holds twice as many full-size tensors at once."""
+    axes, x_hat = list(range(-len(shape), 0)), (x - mean) * rstd
+    dweight = (dy * x_hat).sum_to_size(shape) if wanted[1] else None
+    dx = dy if weight is None else dy * weight
+    x_hat = x_hat * _mean(dx * x_hat, axes, True)
+    dx = dx - _mean(dx, axes, True)
+    dx = dx - x_hat
+    del x_hat
+    return dx * rstd, dweight, dy.sum_to_size(shape).clone() if wanted[2] else None
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Tensor:
+    y: Tensor = aten.convolution(x, weight, None, *options)
+    return y + bias.reshape(-1, *[1] * (y.ndim - 2))
+
+
+def _convolution_backward(dy: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
+    *others, wanted = arguments
+    dx, dweight = (
+        aten.convolution_backward(dy, *others, [at == 0, at == 1, False])[at] if wanted[at] else None
+        for at in (0, 1)
+    )
+    return dx, dweight, dy.sum([0, *range(2, dy.ndim)]) if wanted[2] else None
+
+
+_OWN: dict[Any, Callable[..., Any]] = {
+    aten.mean.default: _mean,
+    aten.mean.dim: _mean,
+    aten.var_mean.correction: _var_mean,
+    aten.var.correction: lambda *arguments, **keywords: _var_mean(*arguments, **keywords)[0],
+    aten.std_mean.correction: _std_mean,
+    aten.std.correction: lambda *arguments, **keywords: _std_mean(*arguments, **keywords)[0],
+    aten.linalg_vector_norm.default: _vector_norm,
+    aten.max.dim: _max,
+    aten.min.dim: _min,
+    aten._softmax.default: _softmax,
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
+}
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any] | None:
+    return _OWN.get(operator) or decomposition_table.get(operator)
