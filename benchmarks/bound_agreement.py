@@ -3,7 +3,7 @@
 python benchmarks/bound_agreement.py [OP...]
 
 Both judge the same outputs of the self-test's kernels, on the quick grid's cases of one call. For the other
-ops, those kernels are put together by tests/other_norms/kernels.py. A kernel's verdict is whether any case fails.
+ops, tests/other_norms/kernels.py puts those kernels together. A kernel's verdict is whether any case fails.
 """
 
 import statistics

@@ -1,10 +1,9 @@
 """Score `assert_matches` and the usual checks on fused kernels that were written without sight of any.
 
-python benchmarks/fusions.py [FOLDER] [--sweep]
+python benchmarks/fusions.py [FOLDER]
 
-Each file of the folder has `reference`, `DTYPES`, `inputs(dtype)`, `SOUND` and `FAULTY`. A trial is one kernel in
-one dtype, and a check accuses it if it fails on any of those inputs. With --sweep, each sound kernel also
-gets a quick sweep in its last dtype, with the first input as the example.
+Each file of the folder has `reference`, `DTYPES`, `inputs(dtype)`, `SOUND` and `FAULTY`. A trial is one
+kernel in one dtype, and a check accuses it if it fails on any of those inputs.
 """
 
 import runpy
@@ -19,6 +18,7 @@ import bnaudit
 from bnaudit.bounds.calls import Call, ModuleState, argument_names
 from bnaudit.bounds.judge import Judge, results_of
 
+KERNELS = Path(__file__).with_name("fusion_kernels")
 OWN, ONE_INPUT = "assert_matches", "assert_close with 1e-2, on the first input alone"
 
 
@@ -85,22 +85,9 @@ def trials(fusion, dtype):
         yield name, name in faulty, accused | {ONE_INPUT: alarms[0]["assert_close with 1e-2"]}, outcomes
 
 
-def sweep_sound_kernels(files):
-    counts = Counter()
-    for file in files:
-        fusion = runpy.run_path(str(file))
-        example = fusion["inputs"](fusion["DTYPES"][-1])[0]
-        for name, kernel in fusion["SOUND"].items():
-            run = bnaudit.sweep(kernel, reference=fusion["reference"], example=example, preset="quick")
-            counts[run.outcome] += 1
-            if run.outcome != "pass":
-                print(f"{file.stem}.{name}: {run}", flush=True)
-    print(f"Sweeps of the sound kernels: {dict(counts)}")
-
-
-def main(folder=str(Path(__file__).with_name("fusion_kernels")), *, sweeps=False):
+def main(folder=KERNELS):
     warnings.simplefilter("ignore")
-    sys.path.insert(0, folder)
+    sys.path.insert(0, str(folder))
     files = sorted(Path(folder).glob("[!_]*.py"))
     totals, alarms, sound_calls = Counter(), Counter(), Counter()
     for file in files:
@@ -111,17 +98,13 @@ def main(folder=str(Path(__file__).with_name("fusion_kernels")), *, sweeps=False
                 alarms.update({(check, is_faulty): int(fails) for check, fails in accused.items()})
                 sound_calls.update(() if is_faulty else outcomes)
                 if accused[OWN] != is_faulty or (not is_faulty and "INCONCLUSIVE" in outcomes):
-                    print(
-                        f"{'faulty' if is_faulty else 'sound'} {file.stem}.{name} in {dtype}: {' '.join(outcomes)}"
-                    )
+                    kind = "faulty" if is_faulty else "sound"
+                    print(f"{kind} {file.stem}.{name} in {dtype}: {' '.join(outcomes)}")
     print(f"{len(files)} fusions. Calls of sound kernels: {dict(sound_calls)}")
     for check in dict.fromkeys(check for check, _ in alarms):
-        print(
-            f"{check:<52} caught {alarms[check, True]:3} of {totals[True]}, accused {alarms[check, False]:3} of {totals[False]}"
-        )
-    if sweeps:
-        sweep_sound_kernels(files)
+        caught, accused = (f"{alarms[check, kind]:3} of {totals[kind]}" for kind in (True, False))
+        print(f"{check:<52} caught {caught}, accused {accused}")
 
 
 if __name__ == "__main__":
-    main(*(word for word in sys.argv[1:] if word != "--sweep"), sweeps="--sweep" in sys.argv)
+    main(*sys.argv[1:])

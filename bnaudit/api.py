@@ -46,8 +46,8 @@ def sweep(
     kernel: a callable like torch.nn.functional.batch_norm, a class like nn.BatchNorm2d, "FILE.py:NAME",
         or a list of these.
     op: "layer_norm", "rms_norm", "group_norm" or "instance_norm". By default the kernel's own, or batch norm.
-    reference, example: for a kernel with any other signature, such as a fused norm: the same in plain PyTorch,
-        and a tuple of arguments for both, or a function that returns one.
+    reference, example: for a kernel with any other signature, such as a fused norm: the same in plain
+        PyTorch, and a tuple of arguments for both, or a function that returns one.
     out: a folder for the stored run and its report. Without one, nothing is written.
     jobs: run kernels in this many worker processes, where a crash or a hang becomes a result. By default
         only "FILE.py:NAME" gets a worker. A closure always runs in this process.

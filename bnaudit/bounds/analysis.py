@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from bnaudit.bounds import pointwise, reductions
 from bnaudit.bounds.bounded import Bounded, Index, blockwise, is_discrete, is_half
-from bnaudit.bounds.decompositions import NORMS, decomposition_of
+from bnaudit.bounds.decompositions import IN_REAL_NUMBERS, NORMS, decomposition_of
 from bnaudit.bounds.shadows import Place, Shadows
 from bnaudit.errors import InputError
 
@@ -23,14 +23,14 @@ Keywords = dict[str, Any]
 
 _CONSTANTS = {
     "arange", "empty", "empty_like", "empty_strided", "eye", "full", "full_like", "lift_fresh", "linspace",
-    "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros", "ones", "ones_like", "scalar_tensor",
-    "zero", "zeros", "zeros_like",
+    "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros", "ones", "ones_like",
+    "scalar_tensor", "zero", "zeros", "zeros_like",
 }  # fmt: skip
 _MOVES = {
-    "cat", "constant_pad_nd", "embedding", "flip", "gather", "index", "index_copy", "index_put", "index_select",
-    "masked_scatter", "masked_select", "reflection_pad1d", "reflection_pad2d", "repeat", "replication_pad1d",
-    "replication_pad2d", "roll", "scatter", "select_backward", "select_scatter", "slice_backward",
-    "slice_scatter", "stack", "tril", "triu",
+    "cat", "constant_pad_nd", "embedding", "flip", "gather", "index", "index_copy", "index_put",
+    "index_select", "masked_scatter", "masked_select", "reflection_pad1d", "reflection_pad2d", "repeat",
+    "replication_pad1d", "replication_pad2d", "roll", "scatter", "select_backward", "select_scatter",
+    "slice_backward", "slice_scatter", "stack", "tril", "triu",
 }  # fmt: skip
 _INDICES = {"index", "indices", "mask"}  # the arguments that say where elements go
 _SUMS = {"sum", "cumsum", "index_add", "scatter_add", "embedding_dense_backward"}
@@ -56,16 +56,28 @@ def _address(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _is_float(tensor: Tensor) -> bool:
-    return not is_discrete(tensor.dtype)
-
-
 def _has_constant(*trees: Any) -> bool:
     return any(isinstance(leaf, float) for leaf in tree_leaves(trees))
 
 
 def _by_name(operator: Any, arguments: Sequence[Any], keywords: Keywords) -> Keywords:
     return dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)) | keywords
+
+
+def _is_pointwise(operator: Any) -> bool:
+    return torch.Tag.pointwise in operator.tags or operator.overloadpacket.__name__ in _ALSO_POINTWISE
+
+
+def _only_moves(operator: Any, arguments: Sequence[Any], keywords: Keywords) -> bool:
+    """Whether each element of its result is one of its tensors'."""
+    name, named = operator.overloadpacket.__name__, _by_name(operator, arguments, keywords)
+    if operator._schema.is_mutable:
+        return False
+    if name in pointwise.SELECTIONS:
+        return not _has_constant(arguments, keywords)
+    if name == "_to_copy":
+        return bool(named.get("dtype") in (None, arguments[0].dtype))
+    return name in _MOVES and not (named.get("accumulate") or named.get("reduce"))
 
 
 def _with_operands(
@@ -94,7 +106,7 @@ class Analysis(TorchDispatchMode):
     """Each operator also runs as usual, which gives its result's dtype and strides, and its errors."""
 
     def __init__(self, pinned: dict[Place, Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.shadows = Shadows(pinned)
         self._made: set[int] = set()  # the addresses of storages
         # Each that it did not make, and has written to, with a copy of what that held.
@@ -104,9 +116,13 @@ class Analysis(TorchDispatchMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        # cuDNN's batch norm is another operator, with no decomposition.
-        with torch.backends.cudnn.flags(enabled=False), _StayingInTorch(), self:
-            yield
+        was_enabled = torch.backends.cudnn.enabled
+        torch.backends.cudnn.enabled = False  # whose batch norm is another operator, with no decomposition
+        try:
+            with _StayingInTorch(), self:
+                yield
+        finally:
+            torch.backends.cudnn.enabled = was_enabled
 
     def has_written(self, tensor: Tensor) -> bool:
         return _address(tensor) in self._before
@@ -128,55 +144,54 @@ class Analysis(TorchDispatchMode):
         return result
 
     def _dispatched(self, operator: Any, arguments: Sequence[Any], keywords: Keywords) -> Any:
+        """First the operators that stand for others, and those that compute nothing."""
         name, tags, tensors = operator.overloadpacket.__name__, operator.tags, _tensors(arguments, keywords)
-        is_pointwise = torch.Tag.pointwise in tags or name in _ALSO_POINTWISE
+        is_exact = all(map(self.shadows.is_exact, tensors))
         if operator.namespace == "prims":
             with self:
                 return operator.impl_aten(*arguments, **keywords)
-        if not (is_pointwise or name in NORMS):
+        if not (_is_pointwise(operator) or name in NORMS):
             with self:  # under inference_mode, such operators as `to` and `linear` arrive whole
                 if (result := operator.decompose(*arguments, **keywords)) is not NotImplemented:
                     return result
         if torch.Tag.nondeterministic_seeded in tags:
-            raise NoRuleError(f"random numbers, in {operator}", "pass them in as an argument, such as a mask")
+            raise NoRuleError(f"random numbers, in {operator}", "pass them in, as a mask or the like")
         if operator.is_view or name in _ALSO_VIEWS or name in _CONSTANTS or torch.Tag.inplace_view in tags:
             return operator(*arguments, **keywords)
+        if is_exact and _only_moves(operator, arguments, keywords):
+            return operator(*arguments, **keywords)
+        if name in IN_REAL_NUMBERS and (name == "polar" or any(tensor.is_complex() for tensor in tensors)):
+            with self:
+                return IN_REAL_NUMBERS[name](*arguments)
+        if any(tensor.is_complex() for tensor in tensors):
+            raise NoRuleError(f"{operator} on complex numbers", "write that step with real ones")
         if any(map(self.shadows.is_reinterpreted, tensors)):
             raise NoRuleError("the bits of a computed tensor as another dtype, by a view")
-        if any(tensor.is_complex() for tensor in tensors):
-            raise NoRuleError(f"complex numbers, in {operator}", "write that step with real ones")
-        if name in ("copy_", "fill_") and isinstance(arguments[1], Tensor):
-            return self._copied(arguments[0], arguments[1])
-        if operator._schema.is_mutable and name not in NORMS:
-            return self._in_place(operator, arguments, keywords)
         if name == "threshold_backward":  # a ReLU's, which only passes dy on
             with self:
                 return torch.where(arguments[1] <= arguments[2], 0, arguments[0])
         if name.removesuffix("_backward") in NORMS:
             return self._norm(operator, arguments, keywords)
+        if name in ("copy_", "fill_") and isinstance(arguments[1], Tensor):
+            return self._copied(arguments[0], arguments[1])
+        if operator._schema.is_mutable:
+            return self._in_place(operator, arguments, keywords)
         result = operator(*arguments, **keywords)
-        is_exact = all(map(self.shadows.is_exact, tensors))
-        if name == "_to_copy":
-            self._cast(result, arguments[0])
-        elif name == "_local_scalar_dense":
+        if name == "_local_scalar_dense":
             return self._item(arguments[0], result)
-        elif (
-            (name == "fill" and not isinstance(arguments[1], Tensor))
-            or (is_exact and name in _MOVES and not self._adds(operator, arguments, keywords))
-            or (is_exact and name in pointwise.SELECTIONS and not _has_constant(arguments, keywords))
-            or (is_exact and not any(tensor.is_floating_point() for tensor in _tensors(result)))
-        ):
-            pass
-        elif is_pointwise and isinstance(result, Tensor):
+        if not is_exact or any(tensor.is_floating_point() for tensor in _tensors(result)):
+            self._bound(operator, arguments, keywords, result)
+        return result
+
+    def _bound(self, operator: Any, arguments: Sequence[Any], keywords: Keywords, result: Any) -> None:
+        if operator is aten._to_copy.default:
+            self._cast(result, arguments[0])
+        elif operator is aten.fill.Scalar:  # a constant, whatever it is shaped like
+            return
+        elif _is_pointwise(operator) and isinstance(result, Tensor):
             self._pointwise(operator, arguments, keywords, result)
         elif not self._reduction(operator, _by_name(operator, arguments, keywords), result):
             self._decomposed(operator, arguments, keywords, result)
-        return result
-
-    @staticmethod
-    def _adds(operator: Any, arguments: Sequence[Any], keywords: Keywords) -> bool:
-        named = _by_name(operator, arguments, keywords)
-        return bool(named.get("accumulate") or named.get("reduce"))
 
     def _item(self, tensor: Tensor, eager: Any) -> Any:
         total = self.shadows.read(tensor).total
@@ -190,12 +205,9 @@ class Analysis(TorchDispatchMode):
         return bounded._replace(stored=None) if tensor.dtype == keeps else bounded
 
     def _cast(self, result: Tensor, source: Tensor) -> None:
-        is_lossless = source.dtype == result.dtype or (
-            _is_float(result) and result.itemsize > source.itemsize
-        )
-        if self.shadows.is_exact(source) and (is_lossless or is_discrete(result.dtype)):
-            if self.shadows.is_exact(result):
-                return
+        is_lossless = source.dtype == result.dtype or result.itemsize > source.itemsize
+        if (is_lossless or is_discrete(result.dtype)) and all(map(self.shadows.is_exact, (source, result))):
+            return
         operand = self._read(source, result.dtype).each(lambda part: part.to(result.device))
         is_whole = False
         if self._has_integers and not result.is_floating_point() and source.is_floating_point():
@@ -300,7 +312,7 @@ class Analysis(TorchDispatchMode):
         return True
 
     def _in_fp32(self, operator: Any, arguments: Sequence[Any], keywords: Keywords) -> tuple[Any, Any]:
-        """The results of its decomposition, which rounds nothing to 16 bits; and the arguments that it got."""
+        """The results of its decomposition, which rounds nothing to 16 bits, and its arguments."""
         if not (decomposition := decomposition_of(operator)) or self._decomposing.count(operator) > 1:
             raise NoRuleError(self._decomposing[0] if self._decomposing else operator)
         self._decomposing.append(operator)
@@ -323,7 +335,7 @@ class Analysis(TorchDispatchMode):
                 self._cast(target, source)
 
     def _norm(self, operator: Any, arguments: Sequence[Any], keywords: Keywords) -> Any:
-        """PyTorch's own kernel is not run, since it may be the one under test. Autograd casts the gradients."""
+        """PyTorch's own kernel is not run, since it may be under test. Autograd casts the gradients."""
         (first, *others), (wide, _) = self._in_fp32(operator, arguments, keywords)
         if operator.overloadpacket.__name__ not in NORMS:
             return first, *others

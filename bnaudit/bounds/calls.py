@@ -112,9 +112,9 @@ class ModuleState:
 
 
 def seeded_gradient(at: int, output: Tensor) -> Tensor:
-    """Normal values around 1/4, since some terms of a backward pass vanish if their mean is 0."""
+    """Normal values with a small mean, as a trained network's have."""
     values = torch.randn(output.shape, generator=torch.Generator().manual_seed(at), device="cpu")
-    return values.add_(0.25).to(output.device, output.dtype)
+    return values.add_(1 / 16).to(output.device, output.dtype)
 
 
 @dataclass(frozen=True)
@@ -170,4 +170,8 @@ def leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
 def gradients(leaves: Mapping[str, Tensor], pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensors:
     """`pairs` are the outputs, each with its own gradient."""
     wanted = {name + GRADIENT_SUFFIX: leaf for name, leaf in leaves.items() if leaf.requires_grad}
-    return gradients_of(wanted, *pairs) if wanted and pairs else {}
+    return (
+        gradients_of(wanted, *pairs)
+        if wanted and pairs
+        else {name: torch.zeros_like(t) for name, t in wanted.items()}
+    )

@@ -121,7 +121,13 @@ def _sampled_figures(exact: Bounded, got: Tensor, dtype: torch.dtype) -> dict[st
 
 @np.errstate(all="ignore")
 def compare(
-    got: Tensor, exact: Bounded, dtype: torch.dtype, *, is_gradient: bool, excuses_nan: bool
+    got: Tensor,
+    exact: Bounded,
+    dtype: torch.dtype,
+    data: torch.dtype,
+    *,
+    is_gradient: bool,
+    excuses_nan: bool,
 ) -> tuple[OutputError, Width]:
     """`excuses_nan` says that the inputs are finite, so that a NaN is where the reference has no answer."""
     if got.shape != exact.value.shape or got.dtype != dtype:
@@ -170,7 +176,7 @@ def compare(
     at_worst = [float(each[worst[1]].double()) for each in (got, exact.value)]
     shown = [value if math.isfinite(value) else None for value in at_worst]
     measured = {
-        "size_ulps": max_abs / float(ulp_at(torch.tensor(peak, dtype=torch.float64), dtype)),
+        "size_ulps": max_abs / float(ulp_at(torch.tensor(peak, dtype=torch.float64), data)),
         "share": max_abs / peak if ratio > LIMIT else 0.0,
         "relative": relative,
         "max_abs": max_abs,

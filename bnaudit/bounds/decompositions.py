@@ -9,12 +9,12 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 aten = torch.ops.aten
-Axes = Sequence[int] | None
+Axes = list[int] | None
 
 # Their saved statistics stay in fp32. PyTorch's CPU kernels round those, which no reference asks for.
 NORMS = {
-    "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "native_group_norm",
-    "native_layer_norm", "_fused_rms_norm",
+    "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training",
+    "native_group_norm", "native_layer_norm", "_fused_rms_norm",
 }  # fmt: skip
 
 
@@ -61,6 +61,19 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return powers / powers.sum(dim, keepdim=True)
 
 
+def _norm_backward(
+    dy: Tensor, x_hat: Tensor, rstd: Tensor, weight: Tensor | None, axes: list[int], sizes: Sequence[int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`sizes` are the parameters'. Each step takes the place of the last, so that few are held at once."""
+    dweight, dbias = (dy * x_hat).sum_to_size(sizes), dy.sum_to_size(sizes)
+    dx = dy if weight is None else dy * weight.reshape(sizes)
+    x_hat = x_hat * _mean(dx * x_hat, axes, True)
+    dx = dx - _mean(dx, axes, True)
+    dx = dx - x_hat
+    del x_hat
+    return dx * rstd, dweight, dbias.clone()
+
+
 def _layer_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -68,18 +81,25 @@ def _layer_norm_backward(
     mean: Tensor,
     rstd: Tensor,
     weight: Tensor | None,
-    bias: Tensor | None,
-    wanted: Sequence[bool],
-) -> tuple[Tensor | None, ...]:
-    """PyTorch's own holds twice as many full-size tensors at once."""
-    axes, x_hat = list(range(-len(shape), 0)), (x - mean) * rstd
-    dweight = (dy * x_hat).sum_to_size(shape) if wanted[1] else None
-    dx = dy if weight is None else dy * weight
-    x_hat = x_hat * _mean(dx * x_hat, axes, True)
-    dx = dx - _mean(dx, axes, True)
-    dx = dx - x_hat
-    del x_hat
-    return dx * rstd, dweight, dy.sum_to_size(shape).clone() if wanted[2] else None
+    *others: Any,
+) -> list[Tensor | None]:
+    """PyTorch's own takes twice the memory."""
+    every = _norm_backward(dy, (x - mean) * rstd, rstd, weight, list(range(-len(shape), 0)), shape)
+    return [gradient if is_wanted else None for gradient, is_wanted in zip(every, others[-1], strict=True)]
+
+
+def _group_norm_backward(
+    dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *others: Any
+) -> list[Tensor | None]:
+    """PyTorch's own sums dy * x without centring x, which cancels."""
+    samples, channels, image, groups, wanted = others
+    view = samples, groups, channels // groups, image
+    mean, rstd = (statistic.reshape(samples, groups, 1, 1) for statistic in (mean, rstd))
+    dx, *sums = _norm_backward(
+        dy.reshape(view), (x.reshape(view) - mean) * rstd, rstd, weight, [2, 3], (*view[1:3], 1)
+    )
+    every = dx.reshape(x.shape), *(each.flatten() for each in sums)
+    return [gradient if is_wanted else None for gradient, is_wanted in zip(every, wanted, strict=True)]
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Tensor:
@@ -96,6 +116,28 @@ def _convolution_backward(dy: Tensor, *arguments: Any) -> tuple[Tensor | None, .
     return dx, dweight, dy.sum([0, *range(2, dy.ndim)]) if wanted[2] else None
 
 
+def _parts(number: Any) -> tuple[Any, Any]:
+    if not isinstance(number, Tensor) or not number.is_complex():
+        return (number, 0) if isinstance(number, Tensor) else (number.real, number.imag)
+    real, imaginary = torch.view_as_real(number.conj() if number.is_conj() else number).unbind(-1)
+    return real, -imaginary if number.is_conj() else imaginary
+
+
+def _complex(real: Tensor, imaginary: Tensor) -> Tensor:
+    return torch.view_as_complex(torch.stack((real, imaginary), -1))
+
+
+def _complex_product(first: Any, second: Any) -> Tensor:
+    (a, b), (c, d) = _parts(first), _parts(second)
+    return _complex(a * c - b * d, a * d + b * c)
+
+
+# What RoPE needs, where it is written with complex numbers.
+IN_REAL_NUMBERS: dict[str, Callable[..., Tensor]] = {
+    "mul": _complex_product,
+    "clone": lambda number: _complex(*_parts(number)),
+    "polar": lambda size, angle: _complex(size * angle.cos(), size * angle.sin()),
+}
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
@@ -108,6 +150,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.min.dim: _min,
     aten._softmax.default: _softmax,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten.native_group_norm_backward.default: _group_norm_backward,
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
 }

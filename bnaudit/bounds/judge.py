@@ -81,8 +81,8 @@ def _check_returned(returned: Any) -> None:
     for leaf in tree_leaves(returned):
         if leaf is not None and not isinstance(leaf, Tensor):
             raise InputError(
-                f"the reference returns a {type(leaf).__name__}; it must return tensors, alone or in a tuple, "
-                "list or dict"
+                f"the reference returns a {type(leaf).__name__}; it must return tensors, alone or in a "
+                "tuple, list or dict"
             )
 
 
@@ -152,7 +152,7 @@ class Judge:
             every = (
                 returned
                 | {UPDATED + name: t for name, t in written.items()}
-                | gradients(inputs | interface.captured, pairs)
+                | (gradients(inputs | interface.captured, pairs) if pairs else {})
             )
         shadows = analysis.shadows
         for name in (name for name, tensor in every.items() if tensor.is_complex()):
@@ -167,14 +167,21 @@ class Judge:
         floats = (t for name, t in self.call.tensors.items() if name not in self.interface.written)
         return all(t.isfinite().all() for t in floats if not is_discrete(t.dtype))
 
-    def _compared(self, name: str, got: Tensor, exact: Exact) -> tuple[OutputError, Width]:
+    def _compared(
+        self, name: str, got: Tensor, exact: Exact, data: torch.dtype | None = None
+    ) -> tuple[OutputError, Width]:
         if got.dtype == exact.dtype == torch.float64:
             raise InputError(
                 f"{name} is float64, which a float64 analysis cannot judge; use fp32, fp16 or bf16"
             )
         excuses_nan = bool(exact.bounded.value.double().sum().isnan()) and self._has_finite_inputs
         return compare(
-            got, exact.bounded, exact.dtype, is_gradient=is_gradient(name), excuses_nan=excuses_nan
+            got,
+            exact.bounded,
+            exact.dtype,
+            data or exact.dtype,
+            is_gradient=is_gradient(name),
+            excuses_nan=excuses_nan,
         )
 
     def exact_for(self, results: Results) -> dict[str, Exact]:
@@ -198,9 +205,12 @@ class Judge:
             n: again[n] for n, own in quantised.items() if own.bounded.value.numel() == largest
         }
 
-    def errors(self, results: Results, exact: dict[str, Exact]) -> dict[str, tuple[OutputError, Width]]:
+    def errors(
+        self, results: Results, exact: dict[str, Exact], data: torch.dtype | None = None
+    ) -> dict[str, tuple[OutputError, Width]]:
+        """Their `size_ulps` are those of `data`, or else of each result's own dtype."""
         return {
-            name: self._compared(name, results.tensors[name], own)
+            name: self._compared(name, results.tensors[name], own, data)
             for name, own in exact.items()
             if name in results.tensors
         }
@@ -209,10 +219,14 @@ class Judge:
         """As `pattern_in_tensor` gives it."""
         own, inputs = exact.bounded, self.call.tensors.items()
         ulps = ulp_at(own.value.double().abs(), exact.dtype)
-        arrays = map(_array, (got, own.value, allowance_of(own, exact.dtype), ulps))
+        alike = {name: _array(tensor) for name, tensor in inputs if tensor.shape == got.shape}
+        allowance = _array(allowance_of(own, exact.dtype))
         return pattern_in_tensor(
-            *arrays,
-            inputs={name: _array(t) for name, t in inputs if t.shape == got.shape},
+            _array(got),
+            _array(own.value),
+            allowance,
+            _array(ulps),
+            alike,
             is_quantised=exact.dtype.itemsize == 1,
         )
 
@@ -245,8 +259,8 @@ def _paired(returned: Tensors, inputs: Tensors, interface: Interface) -> Tensors
         tensors = [tensor for tensor in tensors if not _is_among(tensor, inputs.values())]
     if len(tensors) != len(names):
         raise SignatureError(
-            f"the kernel returns {counted(len(returned), 'tensor')}, and its reference {len(interface.returned)}; "
-            "wrap one of them, so that they return the same"
+            f"the kernel returns {counted(len(returned), 'tensor')}, and its reference "
+            f"{len(interface.returned)}; wrap one of them, so that they return the same"
         )
     return dict(zip(names, tensors, strict=True))
 
@@ -274,7 +288,7 @@ def results_of(
             if name in call.arguments or name in state.keys or any(tensor is leaf for leaf in reached)
         }
         pairs = [(t, call.gradient(interface.returned.index(name), t)) for name, t in outputs.items()]
-        tensors = returned | gradients(shared, pairs)
+        tensors = returned | (gradients(shared, pairs) if wanted else {})
         after = {name: tensor.detach() for name, tensor in (call.arguments | held()).items()}
     changed = [name for name, tensor in after.items() if not equal_bits(tensor, before[name])]
     is_its_own = {*call.arguments, *state.keys, *changed}

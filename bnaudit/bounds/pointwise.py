@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 import torch
@@ -32,8 +31,9 @@ SELECTIONS = {
 TO_INTEGERS = {"ceil", "floor", "round", "trunc"}
 _WITHOUT_ERROR = SELECTIONS | TO_INTEGERS | {"copysign", "sgn", "sign"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-# 1 + erf(x) cancels inside these, so their error is a share of so many times their first operand.
-_CANCELLING = {"gelu": 1, "gelu_backward": 2}
+# 1 + erf(x) cancels inside GELU, and so does 1 + tanh(x / 2), which is a fast sigmoid. So their error is
+# a share not of their result, but of so many times their first operand.
+_CANCELLING = {"gelu": 1, "gelu_backward": 2, "silu": 1 / 4, "silu_backward": 1}
 _WRAPS = 64
 _POLE_IN = {"reciprocal": 0, "rsqrt": 0, "log": 0, "log2": 0, "log10": 0}  # the operand that must not be 0
 
@@ -56,10 +56,9 @@ def _own_error(value: Tensor) -> Tensor:
     return value.float().abs_().mul_(OF_ONE_STEP).add_(value.bool(), alpha=TINY)
 
 
-def _finished(value: Tensor, arithmetic: Tensor | None, rounding: Tensor | None) -> Bounded:
-    return Bounded(
-        value, *(None if bound is None else tidied(bound, value) for bound in (arithmetic, rounding))
-    )
+def _finished(value: Tensor, *bounds: Tensor | None) -> Bounded:
+    arithmetic, rounding = (None if bound is None else tidied(bound, value) for bound in bounds)
+    return Bounded(value, arithmetic, rounding)
 
 
 def _of_sum(value: Tensor, a: Bounded, b: Bounded, alpha: float) -> Bounded:
@@ -143,7 +142,7 @@ def bounded_result(operator: Any, arguments: Sequence[Any], keywords: dict[str, 
     """Each tensor among the arguments is a Bounded, in float64 if it is a float."""
     name, every = operator.overloadpacket.__name__, [*arguments, *keywords.values()]
     places = [at for at, each in enumerate(every) if isinstance(each, Bounded)]
-    operands = [every[at] for at in places]
+    operands: list[Bounded] = [every[at] for at in places]
 
     def evaluate(values: Sequence[Tensor]) -> Tensor:
         given = [*every]
@@ -178,9 +177,8 @@ def bounded_result(operator: Any, arguments: Sequence[Any], keywords: dict[str, 
         return _by_moving(evaluate, value, operands)
     size = value.float().abs_()
     size = size.add_(operands[0].size, alpha=_CANCELLING[name]) if name in _CANCELLING else size
-    # A factor inside it may be flushed to zero, as the sigmoid in SiLU can.
-    flushed = reduce(torch.mul, (each.size.clamp_min_(1) for each in operands), size.new_tensor(TINY))
-    own = torch.add(flushed, size, alpha=OF_MANY_STEPS)
+    size = size.add_(_CANCELLING["silu"]) if name == "sigmoid" else size
+    own = size.mul_(OF_MANY_STEPS).add_(TINY)
     return _by_moving(evaluate, value, operands, own, pole)
 
 

@@ -43,7 +43,7 @@ def _term_bound(operand: Bounded, index: Index) -> tuple[Tensor | None]:
 
 
 def of_sum(add_up: Evaluate, operands: Sequence[Bounded]) -> Bounded:
-    """Each element of the result is a sum of elements of the operands. The bound has no factor of their count."""
+    """Each element of the result is a sum of elements of the operands. Their count is no factor."""
     value = add_up([operand.value.double() for operand in operands])
     terms = [blockwise(partial(_term_bound, each), each.value)[0] for each in operands]
     arithmetic = tidied(add_up([_or_zeros(term, value) for term in terms]), value)

@@ -49,4 +49,5 @@ def _what_passes(name: str, error: OutputError, width: Width) -> str:
 def widening(compared: Compared) -> Iterator[str]:
     for cause, names in causes_of_widening(compared).items():
         passing = abridged_list([_what_passes(name, *compared[name]) for name in names])
-        yield f"The bound is widened by {cause}, and allows {passing}. For a tighter one, {FOR_A_TIGHTER_BOUND[cause]}."
+        advice = FOR_A_TIGHTER_BOUND[cause]
+        yield f"The bound is widened by {cause}, and allows {passing}. For a tighter one, {advice}."

@@ -46,6 +46,12 @@ def _steps(tensor: Tensor) -> list[int]:
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
+def _lie_alike(first: Tensor, second: Tensor) -> bool:
+    """Whether their storages hold the same elements in the same order."""
+    is_alike = first.shape == second.shape and _steps(first) == _steps(second)
+    return is_alike and _fills_storage(first) and _fills_storage(second)
+
+
 class Shadows:
     """A tensor with no shadow is exact. `pinned` has the kernel's own values, to stand in for some."""
 
@@ -74,7 +80,7 @@ class Shadows:
     def place_of(self, tensor: Tensor) -> Place | None:
         shadow = self._shadows.get(tensor.untyped_storage())
         geometry = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-        return shadow and Place(shadow.origin, geometry)
+        return Place(shadow.origin, geometry) if shadow else None
 
     def forget(self, tensor: Tensor) -> None:
         self._shadows.pop(tensor.untyped_storage(), None)
@@ -91,13 +97,8 @@ class Shadows:
             shadow = self._shadows[tensor.untyped_storage()] = _Shadow(tensor.dtype, [None] * 3, 0)
         for at, part in enumerate(parts):
             shadow.parts[at] = self._written(shadow.parts[at], tensor, part, is_value=at == 0)
-        is_copy = copied is not None and _fills_storage(tensor) and _fills_storage(copied)
-        source = (
-            self.place_of(copied)
-            if is_copy and copied is not None and _steps(copied) == _steps(tensor)
-            else None
-        )
-        shadow.origin = source.origin if source and _length(tensor) == copied.numel() else self._writes  # type: ignore[union-attr]
+        source = self.place_of(copied) if copied is not None and _lie_alike(tensor, copied) else None
+        shadow.origin = source.origin if source else self._writes
         for place, values in self._pinned.items():
             if place.origin == self._writes:
                 self._pin(tensor, shadow, place, values)
@@ -110,8 +111,7 @@ class Shadows:
             if flat is not None:
                 _view(flat, tensor).zero_()
             return flat
-        is_alike = part.shape == tensor.shape and _steps(part) == _steps(tensor)
-        if flat is None and is_alike and _fills_storage(tensor) and _fills_storage(part):
+        if flat is None and _lie_alike(part, tensor):
             return _flat(part)
         if flat is None:
             flat = _flat(tensor).to(part.dtype, copy=True) if is_value else part.new_zeros(_length(tensor))

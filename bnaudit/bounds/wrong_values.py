@@ -113,7 +113,7 @@ def pattern_in_tensor(
     *,
     is_quantised: bool,
 ) -> tuple[str, str]:
-    """Words for a result of any shape, and a kind: unwritten, truncated, unsaturated or none. All are in float64."""
+    """Words for a float64 result of any shape, and a kind: unwritten, truncated, unsaturated or none."""
     is_wrong = ~(np.abs(got - exact) <= allowance) & np.isfinite(exact) & np.isfinite(allowance)
     if not is_wrong.any() or is_wrong.size == 1:
         return "", ""
@@ -125,7 +125,7 @@ def pattern_in_tensor(
         else which + (f", all {joined(list(places))}" if places else "")
     )
     ends = np.array([exact.min(), exact.max()] if is_quantised else [])
-    kind = _kind(*(each[is_wrong] for each in (got, exact, ulps, allowance)), ends)
+    kind = _kind(got[is_wrong], exact[is_wrong], ulps[is_wrong], allowance[is_wrong], ends)
     if any(places.values()) and is_unwritten(got[is_wrong], (t[is_wrong] for t in inputs.values())):
         kind = "unwritten"
     width = got.shape[-1] if got.ndim > 1 else 1

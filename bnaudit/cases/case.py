@@ -202,7 +202,7 @@ class Outputs:
     one_copy: bool = False  # of a case with a `width`: every copy had the same bits, and these are the first
     changed: tuple[str, ...] = ()  # the inputs that the call changed on its device
     overrun: tuple[str, ...] = ()  # and where it wrote outside them, as in "next to x"
-    # The lesser outputs that a user's reference differentiates and the kernel does not, if the call shows that.
+    # The lesser outputs that a reference differentiates and the kernel does not, if the call shows that.
     constant: frozenset[str] | None = None
 
 

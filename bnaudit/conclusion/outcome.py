@@ -196,8 +196,8 @@ class Outcome:
         if 2 * sum(m.is_too_wide for m in ordinary) > len(ordinary):
             names = in_order(name for m in ordinary for name, error in m.outputs.items() if error.too_wide)
             yield (
-                f"{path.name} {dtype}: on most ordinary inputs, the reference's bound is too wide to tell a right "
-                f"{joined(names, 'or')} from a wrong one"
+                f"{path.name} {dtype}: on most ordinary inputs, the reference's bound is too wide to tell "
+                f"a right {joined(names, 'or')} from a wrong one"
             )
         for name in (name for name in path.promises if getattr(Reproducibility.of(tried), name) is None):
             yield f"{path.name} {dtype}: it declares {name}=True, and no case that it took could test that"

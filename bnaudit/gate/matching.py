@@ -1,6 +1,7 @@
 """`bnaudit.assert_matches`: one call of a kernel, held to the bound that its reference gives."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -89,14 +90,14 @@ def _hints(
     is_quantised = any(judge.exact[name].dtype.itemsize == 1 for name in failing)
     if failing and (alike := _failing_in_reference(judge, reference) & failing.keys()):
         yield (
-            f"Run as usual, the reference itself is out of bounds in {joined(sorted(alike))}, so one of the PyTorch "
-            "operators that it calls loses digits there."
+            f"Run as usual, the reference itself is out of bounds in {joined(sorted(alike))}, so one of the "
+            "PyTorch operators that it calls loses digits there."
         )
     elif failing and not is_quantised and all(not e.fault and e.share < most for e in failing.values()):
+        formats = joined(sorted(map(_spelled, halves)), "or")
         yield (
-            f"The error is of the size of a rounding to {joined(sorted(map(_spelled, halves)), 'or')}. A kernel may "
-            "round only where its reference does. If yours is meant to round elsewhere, write that cast in the "
-            "reference too."
+            f"The error is of the size of a rounding to {formats}. A kernel may round only where its "
+            "reference does. If yours is meant to round elsewhere, write that cast in the reference too."
         )
     modes = [getattr(each, "training", None) for each in (kernel, reference)]
     if None not in modes and modes[0] != modes[1]:
@@ -107,10 +108,19 @@ def _hints(
         yield f"The kernel kept its own {joined(state.unpaired)}, since the reference has no such tensors."
 
 
-def _unjudged(judge: Judge, results: Results) -> Iterator[str]:
+def _unjudged(judge: Judge, results: Results, has_autograd: bool) -> Iterator[str]:
     skipped = [name for name in judge.exact if name not in (*results.tensors, *judge.interface.aliases)]
     if skipped:
         yield f"Not judged, since the kernel does not use the reference's own tensors: {joined(skipped)}."
+    floats = [own for own in judge.exact.values() if own.dtype.is_floating_point and own.dtype.itemsize > 1]
+    wants_gradients = any(tensor.requires_grad for tensor in judge.call.arguments.values())
+    if (
+        wants_gradients
+        and has_autograd
+        and len(floats) == len(judge.exact)
+        and not judge.interface.differentiated
+    ):
+        yield "No gradient was judged, since the reference's outputs have none."
     if judge.interface.has_unnamed_writes:
         yield "Not judged: a tensor that the reference captures and updates. To have it judged, pass it in."
 
@@ -126,9 +136,7 @@ def _with_gradients(call: Call, given: Tensor | Sequence[Tensor | None]) -> Call
         chosen = own[at] if at < len(own) else None
         if chosen is None or chosen.shape != output.shape:
             raise InputError(f"grad_outputs needs a tensor of shape {tuple(output.shape)} at index {at}")
-        return (
-            replace(call, names=("dy",), args=(chosen.to(output.dtype),), kwargs={}, state={}).copy().args[0]
-        )  # type: ignore[no-any-return]
+        return deepcopy(chosen.detach().to(output.dtype))  # with its strides, since a kernel may overwrite it
 
     return replace(call, gradient=gradient)
 
@@ -162,7 +170,8 @@ def assert_matches(
     state = ModuleState(kernel, reference)
     call = Call(argument_names(reference, len(args)), tuple(args), dict(kwargs or {}), state.tensors)
     call = call if grad_outputs is None else _with_gradients(call, grad_outputs)
-    with keeping_subnormals(), torch.set_grad_enabled(torch.is_grad_enabled() and not declared.forward_only):
+    has_autograd = torch.is_grad_enabled() and not declared.forward_only
+    with keeping_subnormals(), torch.set_grad_enabled(has_autograd):
         judge = Judge(reference, state, call)
         try:
             results = results_of(kernel, state, call.copy(), judge.interface)
@@ -176,7 +185,7 @@ def assert_matches(
     failing = {name: error for name, (error, _) in compared.items() if error.exceeds()}
     changed = [name for name in results.changed if name not in judge.may_overwrite(declared.conventions)]
     undecided = [name for name, (error, _) in compared.items() if error.too_wide]
-    remarks = [*widening(compared), *_unjudged(judge, results)]
+    remarks = [*widening(compared), *_unjudged(judge, results, has_autograd)]
     if not (failing or changed or undecided):
         if remarks:
             warn(" ".join(remarks))
@@ -188,7 +197,8 @@ def assert_matches(
         raise AssertionError(_paragraphs(first, list(labelled([Line("Note", text) for text in remarks]))))
     right = [name for name in compared if name not in failing and name not in undecided]
     first = f"FAIL: the kernel does not match its reference in {joined([*failing, *changed])}."
-    notes = [Line("Hint", text) for text in _hints(failing, judge, kernel, reference, state)]
+    with torch.set_grad_enabled(has_autograd):
+        notes = [Line("Hint", text) for text in _hints(failing, judge, kernel, reference, state)]
     raise AssertionError(
         _paragraphs(
             first + (f" It does in {joined(right)}." if right else ""),

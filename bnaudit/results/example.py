@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from bnaudit.cases.calls import EMPTY_BATCH, NON_FINITE, RESIZING, SMALLER_BATCHES
 from bnaudit.cases.recipe import SHARING_STRIDES, Recipe
 from bnaudit.norms.ops import OPS, split
 from bnaudit.system.records import Record
@@ -20,6 +21,7 @@ class Example(Record, frozen=True, kw_only=True):
     names: dict[str, str]  # of the arguments that stand for a case's x, z, weight, bias and eps
     differentiated: tuple[str, ...]  # those of them that require a gradient
     written: tuple[str, ...]  # and those that are updated in place
+    is_per_sample: bool  # a part of the batch can be called alone, and gives that part of the first output
     why_no_gradients: str = ""
 
     def takes(self, shape: tuple[int, ...]) -> bool:
@@ -62,6 +64,18 @@ class Example(Record, frozen=True, kw_only=True):
             normalized_axes=1,
             distinct=0,
         )
+
+    def allows(self, recipe: Recipe) -> bool:
+        """A reference does not say where a NaN may spread, since it may mask by a product or by a choice."""
+        if recipe.follow_up in NON_FINITE or (recipe.follow_up == SMALLER_BATCHES and not self.is_per_sample):
+            return False
+        if (recipe.sequence in RESIZING or recipe.follow_up == EMPTY_BATCH) and self.steps[0] != 1:
+            return False
+        other_axis = -1 if OPS[recipe.op].has_channels else 1
+        if recipe.sequence == "after_other_size" and self.shape[2:] and not self.steps[other_axis]:
+            return False
+        # A shape that the user names may be of any size.
+        return self.takes(recipe.shape) and self.fit(recipe).but(shape=recipe.shape) == recipe
 
     def describe(self) -> str:
         sizes = (

@@ -192,7 +192,7 @@ class Measurement(Record, frozen=True):
 
     @property
     def is_too_wide(self) -> bool:
-        """Whether it passes, but with a bound from a user's reference that could not have failed some output."""
+        """Whether it passes, but a user's reference gave a bound that could not have failed some output."""
         return not self.exceeds() and any(error.too_wide for error in self.outputs.values())
 
     @property

@@ -96,7 +96,7 @@ class PathInfo(Record, frozen=True):
             return "it has one mode"
         if recipe.follow_up in _OF_A_FUSED_ADD and not self.fused:
             return "it has no fused add"
-        if self.example and not self._suits_example(self.example, recipe):
+        if self.example and not self.example.allows(recipe):
             return "its example has no such call"
         limits = self.call_limits
         if not limits:
@@ -108,15 +108,6 @@ class PathInfo(Record, frozen=True):
             "most_elements": recipe.elements > (self.most_elements or recipe.elements),
         }
         return next((words for name, words in limits.items() if broken[name]), "")
-
-    @staticmethod
-    def _suits_example(example: Example, recipe: Recipe) -> bool:
-        if recipe.sequence == "after_other_size" and len(example.shape) > 2:
-            axis = -1 if OPS[recipe.op].has_channels else 1
-            if not example.steps[axis]:
-                return False
-        # A shape that the user names may have any size.
-        return example.takes(recipe.shape) and example.fit(recipe).but(shape=recipe.shape) == recipe
 
     @property
     def call_limits(self) -> dict[str, str]:

@@ -68,6 +68,7 @@ WITHOUT_FORMULA = (
     without_formula.EPS,
     without_formula.SIXTEEN_BITS,
     without_formula.OFF_CENTRE,
+    without_formula.LONG_SUMS,
 )
 
 

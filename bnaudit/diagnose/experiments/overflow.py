@@ -16,6 +16,7 @@ from bnaudit.diagnose.symptom import Symptom
 from bnaudit.floats.arrays import round_to
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import BACKWARD, FULL_SIZE, MEANS
+from bnaudit.results import Measurement
 from bnaudit.wording import capped
 
 _HEADROOM = 6  # powers of two below 1, at which even a sum of a million squares fits fp16
@@ -153,13 +154,21 @@ def is_overflow_of_variance(lab: Lab, symptom: Symptom) -> bool:
     return isinstance(proof, Proof) and proof.is_overflow and symptom.output not in BACKWARD
 
 
+def in_fp32(lab: Lab, symptom: Symptom) -> Measurement | None:
+    """The same values of 16-bit data, passed as fp32."""
+    own, wide = symptom.recipe, symptom.recipe.but(dtype="fp32")
+    if own.format.itemsize != 2 or not lab.can_run(wide) or symptom.fault:
+        return None
+    if not lab.op.has_reference:
+        return lab.worked_around(own, "fp32")
+    values = lab.values(own)  # a reference gives other results for other dtypes, so the case is judged anew
+    tensors = {name: tensor.astype(np.float32) for name, tensor in values.tensors().items()}
+    trial = lab.trial(wide, symptom.output, values.with_tensors(tensors))
+    return trial.measurement if trial else None
+
+
 def is_gone_in_fp32(lab: Lab, symptom: Symptom) -> bool:
-    """Whether 16-bit data comes out right once the same values are passed as fp32."""
-    own = symptom.recipe
-    can_widen = own.format.itemsize == 2 and lab.can_run(own.but(dtype="fp32")) and not symptom.fault
-    if can_widen and lab.op.has_reference:
-        return symptom.is_gone_in(lab.measure(own.but(dtype="fp32")))
-    return can_widen and symptom.is_gone_in(lab.worked_around(own, "fp32"))
+    return symptom.is_gone_in(in_fp32(lab, symptom))
 
 
 def _by_widening(lab: Lab, symptom: Symptom) -> Outcome:

@@ -1,19 +1,25 @@
 """The experiments for a kernel with a reference of its own, of whose formula nothing is known."""
 
 from dataclasses import replace
+from itertools import pairwise
 
+from bnaudit.cases.recipe import Recipe
 from bnaudit.diagnose.error_pattern import pattern_of
 from bnaudit.diagnose.experiments.call_options import on_fresh_plain_values
+from bnaudit.diagnose.experiments.overflow import in_fp32
 from bnaudit.diagnose.experiments.strides import fixing_layout, of_tensors
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.proof import REFUTED, Experiment, Outcome, Proof
 from bnaudit.diagnose.simplify import plain
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.norms.outputs import is_gradient
+from bnaudit.results import LIMIT
+from bnaudit.wording import joined, number
 
-_FEW_ULPS = 16  # at the output's size
+_SLIGHT, _FEW_ULPS = 1 / 32, 16  # ULPs of the data's format, at the output's size
 _OFFSETS = (256, 1024)  # |mean|/std
 _GROWTH = (2, 8)  # of the ratio between those, where the error goes with the square and its bound does not
+_STEP = (1.3, 16)  # of the ratio, as a sum gets four times longer
 _SMALL = -8  # the exponent of an x whose variance is near eps
 _EPS = (1e-12, 1e-8, 1e-6, 1e-5)
 _FRESH_INPUTS = 3
@@ -74,7 +80,8 @@ def _by_eps(lab: Lab, symptom: Symptom) -> Outcome:
         return REFUTED
     for eps in _EPS:
         if all(each.is_gone_in(lab.measure(each.recipe.but(eps=eps))) for each in (fresh, symptom)):
-            words = f"{symptom.output} is off with eps = {own.eps:g}, and on a fresh input with 0.001; with {eps:g}, both are right."
+            words = f"{symptom.output} is off with eps = {own.eps:g}, and on a fresh input with 0.001. "
+            words += f"With {eps:g}, both are right."
             remedy = "Use eps as it is passed in, and where the reference does."
             return Proof("eps_handling", words, remedy=remedy)
     return None
@@ -91,9 +98,10 @@ def _by_offset(lab: Lab, symptom: Symptom) -> Outcome:
         for name in (name for name in symptom.measurement.outputs if not is_gradient(name)):
             near, far = (m.outputs[name].ratio if m and m.exceeds(outputs=[name]) else 0 for m in measured)
             if near and _GROWTH[0] < far / near < _GROWTH[1]:
+                growth = far / near * _OFFSETS[1] / _OFFSETS[0]
                 words = (
-                    f"On centred values {symptom.output} is right. From |mean|/std = {_OFFSETS[0]} to {_OFFSETS[1]:,}, the "
-                    f"error of {name} grows {far / near * _OFFSETS[1] / _OFFSETS[0]:.0f} times, about as the square does."
+                    f"On centred values {symptom.output} is right. From |mean|/std = {_OFFSETS[0]} to "
+                    f"{_OFFSETS[1]:,}, the error of {name} grows {growth:.0f} times, as a square does."
                 )
                 return Proof("one_pass_variance", words)
     return None
@@ -104,10 +112,10 @@ def _by_fp32(lab: Lab, symptom: Symptom) -> Outcome:
     fresh, output = _fresh(lab, symptom), symptom.output
     if not fresh:
         return None
-    wide = [lab.measure(each.recipe.but(dtype="fp32")) for each in (symptom, fresh)]
-    if not all(m and output in m.outputs and not m.outputs[output].exceeds() for m in wide):
-        return REFUTED if all(m and m.outputs for m in wide) else None
-    words = f"Here {symptom.describe()}, and a fresh input fails too. In fp32, both are right."
+    wide = [in_fp32(lab, each) for each in (symptom, fresh)]
+    if not all(m and not m.outputs[output].exceeds() for m in wide):
+        return REFUTED if all(wide) else None
+    words = f"Here {symptom.describe()}, and a fresh input fails too. As fp32, both are right."
     if symptom.is_non_finite or symptom.error.size_ulps > _FEW_ULPS:
         title = "A step in 16 bits overflows, underflows or loses most of its digits"
         remedy = f"Compute every step to {output} in fp32, sums included, and cast only the result."
@@ -117,7 +125,35 @@ def _by_fp32(lab: Lab, symptom: Symptom) -> Outcome:
         words,
         "16 bits",
         title="It rounds to 16 bits where its reference does not",
-        remedy="Keep every step and every sum in fp32; or if that rounding is meant, write it in the reference too.",
+        remedy="Keep every step and sum in fp32. If that rounding is meant, add it to the reference.",
+    )
+
+
+def _quartered(recipe: Recipe) -> Recipe:
+    sizes = list(recipe.shape)
+    for _ in range(2):
+        sizes[sizes.index(max(sizes))] = (max(sizes) + 1) // 2
+    return recipe.but(shape=tuple(sizes))
+
+
+def _by_length(lab: Lab, symptom: Symptom) -> Outcome:
+    """The error of a long sum falls by degrees as that gets shorter. A fault in logic ends all at once."""
+    own, output = symptom.recipe, symptom.output
+    if symptom.is_wrong:
+        return None
+    first = own.but(dtype="fp32", seed=own.seed + 1)
+    measured = [lab.measure(recipe) for recipe in (first, _quartered(first), _quartered(_quartered(first)))]
+    ratios = [m.outputs[output].ratio for m in measured if m and output in m.outputs]
+    if len(ratios) < len(measured) or not all(_STEP[0] * b < a < _STEP[1] * b for a, b in pairwise(ratios)):
+        return None
+    falls = joined([number(ratio) for ratio in ratios])
+    words = f"On a fresh input, and on a quarter and a sixteenth of it, the ratio of {output} is {falls}."
+    return Proof("serial_summation", words) if ratios[0] > LIMIT else None
+
+
+def _may_be_of_16_bits(lab: Lab, symptom: Symptom) -> bool:
+    return symptom.recipe.format.itemsize == 2 and (
+        symptom.is_non_finite or symptom.error.size_ulps > _SLIGHT
     )
 
 
@@ -129,6 +165,5 @@ PATTERN = Experiment(name="unwritten, truncated or unsaturated elements", run=_b
 STRIDES = Experiment(name="a tensor read in the wrong order", run=_by_strides)
 EPS = Experiment(name="a fault in the use of eps", applies=_has_eps, run=_by_eps)
 OFF_CENTRE = Experiment(name="cancellation", run=_by_offset)
-SIXTEEN_BITS = Experiment(
-    name="steps in 16 bits", applies=lambda lab, symptom: symptom.recipe.format.itemsize == 2, run=_by_fp32
-)
+LONG_SUMS = Experiment(name="long sums", run=_by_length)
+SIXTEEN_BITS = Experiment(name="steps in 16 bits", applies=_may_be_of_16_bits, run=_by_fp32)

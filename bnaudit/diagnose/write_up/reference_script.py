@@ -59,11 +59,11 @@ def _verdict(lab: Lab, symptom: Symptom, source: CallSource) -> list[str] | None
         if name == output
         else source.variables[name] + (GRADIENT_SUFFIX if is_gradient(output) else "")
     )
-    place = list(index) if index else ""
+    place, allowance = list(index) if index else "", trial.expected[output].allowance[index]
     return [
         f"got, expected = {value}{place}.double().item(), {symptom.error.exact!r}",
         f'print({f"{output}{place}: got"!r}, got, "and expected", expected)',
-        f"sys.exit(0 if abs(got - expected) <= {trial.expected[output].allowance[index]:.3g} else 1)  # the most that rounding can explain",
+        f"sys.exit(0 if abs(got - expected) <= {allowance:.3g} else 1)  # the most that rounding can explain",
     ]
 
 

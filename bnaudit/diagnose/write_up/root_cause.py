@@ -56,7 +56,7 @@ def _harm(symptom: Symptom) -> tuple[object, ...]:
 def _clarity(symptom: Symptom) -> tuple[object, ...]:
     """Which is the best example: a large error in what a network passes on, on small, ordinary inputs."""
     recipe, output = symptom.recipe, symptom.output
-    is_returned = output not in SAVED_STATISTICS
+    is_returned = output not in SAVED_STATISTICS and not output.endswith(GRADIENT_SUFFIX)
     has_parameters = "parameters" not in recipe.absent
     is_cheap, is_ordinary = recipe.elements <= 4 * CHEAP, recipe.range != "wide"
     return (
@@ -69,7 +69,7 @@ def _clarity(symptom: Symptom) -> tuple[object, ...]:
         symptom.is_wrong,
         output in FULL_SIZE,
         is_ordinary,
-        output != "dx" and not output.endswith(GRADIENT_SUFFIX),
+        output != "dx",
         -recipe.elements,
     )
 

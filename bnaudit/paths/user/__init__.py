@@ -72,7 +72,7 @@ def _with_reference(
     with code.running():
         calling = WithReference(function, declared, source or name)
     sources = {role: _source_given(value) for role, value in given.items()}
-    declared = replace(declared, op=calling.arguments.op.name, device=calling.device)
+    declared = replace(declared, op=calling.op.name, device=calling.device)
     return replace(
         _path(calling, declared, name, source, code),
         source=with_parts(source, sources) if source and all(sources.values()) else "",
@@ -213,7 +213,7 @@ def _source_given(value: Any) -> str:
 def given_kernel(
     kernel: Any, interpret: bool = False, reference: Any = None, example: Any = None
 ) -> str | KernelPath:
-    """What to give an executor for a callable, FILE.py:NAME or MODULE:NAME. The last two may be any of those."""
+    """What to give an executor for a callable, FILE.py:NAME or MODULE:NAME, with what goes with it."""
     given = {
         role: value for role, value in (("reference", reference), ("example", example)) if value is not None
     }
@@ -221,8 +221,8 @@ def given_kernel(
     if interpret:
         if not all(sources.values()):
             raise InputError(
-                "the interpreter runs in a new process, so the reference and the example must be functions at the "
-                "top level of a file; or declare them there, with @bnaudit.kernel(reference=..., example=...)"
+                "the interpreter runs in a new process, so the reference and the example must be functions "
+                "at the top level of a file, or be declared there with @bnaudit.kernel"
             )
         return interpreter.interpreted(with_parts(_source_given(kernel), sources))
     if not isinstance(kernel, str):

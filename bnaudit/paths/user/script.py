@@ -17,7 +17,7 @@ def loading_lines(variable: str, source: str, name: str, loaded: str = "") -> st
     first, *rest = attribute.split(".")
     if not source:
         lines = [
-            f"def {variable}(*arguments, **keywords):  # defined in a notebook or a closure, so paste it here",
+            f"def {variable}(*arguments, **keywords):  # from a notebook or a closure, so paste it here",
             f"    print({f'Paste the {variable} {name} into this script.'!r})",
             "    sys.exit(2)",
         ]

@@ -3,7 +3,8 @@
 A case has the tensors of a layer norm's, and `arguments` puts those in the example's places.
 """
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -25,11 +26,12 @@ from bnaudit.cases.case import (
     SignatureError,
 )
 from bnaudit.cases.recipe import MODES
+from bnaudit.norms.ops import ON_IMAGES, ON_ROWS
 from bnaudit.paths.sequences import in_sequence
 from bnaudit.paths.torch_bridge import autograd_mode
 from bnaudit.paths.torch_tensors import OnDevice, moved, on_device, to_numpy, to_torch
 from bnaudit.paths.user.declaration import Declaration
-from bnaudit.paths.user.reference.arguments import Arguments
+from bnaudit.paths.user.reference.probing import Probe
 from bnaudit.paths.user.reference.source import source_of_call
 from bnaudit.results import OutputError
 from bnaudit.results.declarations import NO_GRADIENT
@@ -49,8 +51,8 @@ class ReferenceScorer:
         case = case if self._path.differentiates else replace(case, dy=None, dsum=None)
         call = arguments.call(case, OnDevice(case, self._path.device).tensors)
         try:
-            with autograd_mode(case):
-                return Judge(arguments.reference, arguments.state, call)
+            with autograd_mode(case), warnings.catch_warnings(action="ignore"):  # about sizes that we chose
+                return Judge(self._path.probe.reference, self._path.probe.state, call)
         except AnalysisError as error:
             return error
 
@@ -73,7 +75,7 @@ class ReferenceScorer:
 
     def score(self, outputs: Outputs) -> dict[str, OutputError]:
         judge, results, exact = self._results(outputs)
-        compared = judge.errors(results, exact)
+        compared = judge.errors(results, exact, getattr(torch, self._case.format.long_name))
         self.notes = tuple(causes_of_widening(compared))
         return {name: error for name, (error, _) in compared.items()}
 
@@ -95,36 +97,28 @@ class WithReference:
     """It answers what `Calling` does for a kernel with a formula."""
 
     modes, requires, signature_mismatch = tuple(MODES), (), ""
+    lacks: Mapping[str, str] = {}
 
     def __init__(self, function: Function, declared: Declaration, implementation: str) -> None:
         self._function, self._implementation = function, implementation
-        self.arguments = Arguments(function, declared)
-        self.device, self.example = self.arguments.device, self.arguments.described
+        self.probe = Probe(function, declared)
+        self.arguments, self.example = self.probe.arguments, self.probe.example()
+        self.op = ON_IMAGES if self.arguments.channel_axis == 1 else ON_ROWS
+        self.device = str(self.arguments.x.device) if declared.device == "cpu" else declared.device
         self.differentiates = not self.example.why_no_gradients
         written = {f"overwrites_{slot}": True for slot in self.example.written}
         self.conventions: Conventions = replace(declared.conventions, **written)
-
-    @property
-    def lacks(self) -> dict[str, str]:
-        lacks = {"non_finite": "a reference does not say where they may spread"}
-        if self.example.steps[0] != 1:
-            lacks |= dict.fromkeys(("other_shape", "empty_batch"), "")
-        return (
-            lacks
-            if self.arguments.is_per_sample
-            else lacks | {"smaller_batches": "its samples are not independent"}
-        )
 
     def scorer(self, case: Case) -> ReferenceScorer:
         return ReferenceScorer(self, case)
 
     def source(self, case: Case) -> CallSource:
-        return source_of_call(self.arguments, case)
+        return source_of_call(self.probe, case, self.device)
 
     def _in_sequence(self, function: Function, case: Case, call: Call, tensors: Tensors) -> Function:
         """The other calls get the same parameters, and leave a module's buffers as they were."""
         slots = [name for name in ("weight", "bias") if name in tensors]
-        buffers = [call.state[name].data for name in self.arguments.interface.written if name in call.state]
+        buffers = [call.state[name].data for name in self.probe.interface.written if name in call.state]
 
         def one_call(x: Tensor, *_: Any, **fused: Tensor) -> Any:
             if x is tensors["x"]:
@@ -136,28 +130,28 @@ class WithReference:
                 buffer.data.copy_(values)
             return returned
 
-        first = [None] if self.arguments.op.has_channels else [tensors["x"].shape[-1:]]
+        first = [None] if self.op.has_channels else [tensors["x"].shape[-1:]]
         others = [t for t in call.tensors.values() if t.requires_grad and t.ndim == 1]
         fused = {"z": tensors["z"]} if "z" in tensors else {}
         return lambda *_: in_sequence(one_call, case.sequence)(tensors["x"], *first, *others, **fused)
 
     def run(self, case: Case, *, is_reference: bool = False) -> Outputs:
-        arguments = self.arguments
-        function: Callable[..., Any] = arguments.reference if is_reference else self._function
+        arguments, probe = self.arguments, self.probe
+        function: Callable[..., Any] = probe.reference if is_reference else self._function
         with on_device(case, self.device) as placed, autograd_mode(case):
             call = arguments.call(case, placed.tensors)
             function = self._in_sequence(function, case, call, placed.tensors) if case.sequence else function
-            interface = arguments.interface
+            interface = probe.interface
             if not (torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors.values())):
                 interface = replace(interface, differentiated=())
+            elif case.frozen:  # so an output may rightly have no gradient
+                interface = replace(interface, optional=interface.differentiated)
             try:
-                results = results_of(function, arguments.state, call, interface, in_kernel=not is_reference)
+                results = results_of(function, probe.state, call, interface, in_kernel=not is_reference)
             except NoGradientError:
                 raise SignatureError(NO_GRADIENT) from None
             except Exception:
-                if not arguments.takes(
-                    call
-                ):  # as it may not with other strides than those it was analysed on
+                if not probe.takes(call):  # as it may not with other strides than those it was analysed on
                     raise AuditLimitError(REFUSED) from None
                 raise
             damage = placed.outputs({})
@@ -170,5 +164,7 @@ class WithReference:
             arrays=dict(arrays),
             implementation=self._implementation,
             changed=(*damage.changed, *(name for name in results.changed if name not in spared)),
-            constant=results.constant if interface.differentiated else None,
+            constant=results.constant.intersection(probe.interface.optional)
+            if interface.differentiated
+            else None,
         )

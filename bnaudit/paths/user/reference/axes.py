@@ -32,7 +32,8 @@ def _has_pattern(tensor: Tensor, axis: int) -> bool:
     """Whether it repeats along the axis, as a RoPE table does. A kernel may count on that."""
     if not tensor.is_floating_point() or tensor.numel() == tensor.shape[axis]:
         return False
-    return 1 < torch.unique(tensor.detach().float(), dim=axis).shape[axis] <= tensor.shape[axis] // 2
+    distinct: int = torch.unique(tensor.detach().float(), dim=axis).shape[axis]
+    return 1 < distinct <= tensor.shape[axis] // 2
 
 
 def _candidates(size: int, others: Mapping[str, Any]) -> list[list[Follower]]:
@@ -53,7 +54,7 @@ def _subsets(kinds: list[list[Follower]]) -> Iterator[tuple[Follower, ...]]:
 
 
 def axes_of(shape: Shape, others: Mapping[str, Any], runs: Callable[[Shape, list[Axis]], bool]) -> list[Axis]:
-    """`others` are the arguments that are not like x. `runs` says whether the reference takes an x of a shape."""
+    """`others` are the arguments that are not like x. `runs` tries the reference on a shape of x."""
     axes, small = [Axis(0)] * len(shape), list(shape)
     for at, size in enumerate(shape):
 
@@ -66,7 +67,8 @@ def axes_of(shape: Shape, others: Mapping[str, Any], runs: Callable[[Shape, list
         followers = next((chosen for chosen in _subsets(kinds) if takes(2 * size, chosen)), None)
         # A kernel may need a number, such as the width, that its reference can do without.
         is_named = at and any(kind[0].axis is None and kind[0] not in (followers or ()) for kind in kinds)
-        if followers is None or is_named:
+        # A size of 1 broadcasts, so the reference cannot show whether it is meant to follow.
+        if followers is None or is_named or (size == 1 and any(kind[0].axis is not None for kind in kinds)):
             continue
         least = max((each.divisor for each in followers), default=1)
         steps = (step for step in range(least, size + 1, least) if size % step == 0)

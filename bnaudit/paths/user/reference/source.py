@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from bnaudit.cases.case import GAP_VALUE, CallSource, Case
+from bnaudit.floats.arrays import Array
 from bnaudit.norms.outputs import RETURNED
 from bnaudit.paths.torch_tensors import OnDevice
-from bnaudit.paths.user.reference.arguments import Arguments
+from bnaudit.paths.user.reference.probing import Probe
 
 _MOST_NUMBERS = 128  # in one tensor; more go to a file beside the script
 _TAKEN = {"kernel", "reference", "example", "torch", "numpy", "sys", "got", "expected", RETURNED}
@@ -37,7 +38,7 @@ def _variable(name: str) -> str:
     return plain if plain.isidentifier() and plain not in _TAKEN else f"the_{plain}"
 
 
-def _tensor(name: str, tensor: Tensor, in_file: dict[str, np.ndarray]) -> str:  # type: ignore[type-arg]
+def _tensor(name: str, tensor: Tensor, in_file: dict[str, Array]) -> str:
     values = (tensor.detach().float() if tensor.is_floating_point() else tensor).cpu().numpy()
     digits = 9 if tensor.itemsize > 2 else 5  # which tell every value of the format apart
     numbers = f'numpy.load(__file__.removesuffix(".py") + ".npz")["{name}"]'
@@ -50,25 +51,27 @@ def _tensor(name: str, tensor: Tensor, in_file: dict[str, np.ndarray]) -> str:  
         numbers = repr(shown.tolist())
     else:
         in_file[name] = values
-    text = f"torch.tensor({numbers}, dtype={tensor.dtype}{'' if tensor.is_cpu else f', device={str(tensor.device)!r}'})"
+    device = "" if tensor.is_cpu else f", device={str(tensor.device)!r}"
+    text = f"torch.tensor({numbers}, dtype={tensor.dtype}{device})"
     if tensor.storage_offset() or tensor.stride() != torch.empty(tensor.shape, device="meta").stride():
         text = f"laid_out({text}, {tensor.stride()}, {tensor.storage_offset()})"
     return f"{name} = {text}{'.requires_grad_()' if tensor.requires_grad else ''}"
 
 
-def source_of_call(arguments: Arguments, case: Case) -> CallSource:
-    call = arguments.call(case, OnDevice(case, arguments.device).tensors)
+def source_of_call(probe: Probe, case: Case, device: str) -> CallSource:
+    call = probe.arguments.call(case, OnDevice(case, device).tensors)
     variables = {name: _variable(name) for name in call.tensors}
     tensors = {variables[name]: tensor for name, tensor in call.tensors.items()}
-    gradients, returned = {}, arguments.forward(call.copy())
-    for name in arguments.interface.differentiated if case.dy is not None else ():
+    gradients, returned = {}, probe.forward(call.copy())
+    for name in probe.interface.differentiated if case.dy is not None else ():
         gradients[name] = _variable(f"grad_{name}")
-        tensors[gradients[name]] = call.gradient(arguments.interface.returned.index(name), returned[name])
-    in_file: dict[str, np.ndarray] = {}  # type: ignore[type-arg]
+        tensors[gradients[name]] = call.gradient(probe.interface.returned.index(name), returned[name])
+    in_file: dict[str, Array] = {}
     lines = [_tensor(name, tensor, in_file) for name, tensor in tensors.items()]
     lines[:0] = [_LAID_OUT] if any("= laid_out(" in line for line in lines) else []
-    for name, owner, key in arguments.state.places():
-        held = f"{owner}.get_{'parameter' if isinstance(arguments.values[name], torch.nn.Parameter) else 'buffer'}({key!r})"
+    for name, owner, key in probe.state.places():
+        kind = "parameter" if isinstance(probe.state.tensors[name], torch.nn.Parameter) else "buffer"
+        held = f"{owner}.get_{kind}({key!r})"
         lines.append(f"{held}.data = {variables[name]}.data")
         lines.append(f"{variables[name]} = {held}.requires_grad_({variables[name]}.requires_grad)")
     by_id = {id(tensor): _Variable(variables[name]) for name, tensor in call.arguments.items()}
