@@ -15,9 +15,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bnaudit.bounds.calls import Call, ModuleState
+from bnaudit.bounds.calls import Call
 from bnaudit.bounds.comparing import allowance_of
-from bnaudit.bounds.judge import Judge, Results
+from bnaudit.bounds.judge import Judge
+from bnaudit.bounds.kernel_call import Results
+from bnaudit.bounds.module_state import ModuleState
 from bnaudit.cases.case import Conventions
 from bnaudit.executor.base import Call as PathCall
 from bnaudit.executor.base import Job

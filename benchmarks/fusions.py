@@ -15,8 +15,10 @@ from pathlib import Path
 import torch
 
 import bnaudit
-from bnaudit.bounds.calls import Call, ModuleState, argument_names
-from bnaudit.bounds.judge import Judge, results_of
+from bnaudit.bounds.calls import Call, argument_names
+from bnaudit.bounds.judge import Judge
+from bnaudit.bounds.kernel_call import results_of
+from bnaudit.bounds.module_state import ModuleState
 
 KERNELS = Path(__file__).with_name("fusion_kernels")
 OWN, ONE_INPUT = "assert_matches", "assert_close with 1e-2, on the first input alone"

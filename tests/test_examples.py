@@ -85,3 +85,30 @@ def test_the_cancellation_in_ligers_group_norm_is_named(tmp_path):
         pytest.skip("this Liger does not have the fault")
     (root,) = (root for root in run.root_causes if root.cause == "one_pass_variance")
     assert script_status(tmp_path, root) == 1
+
+
+def test_ligers_fused_add_and_rms_norm_matches_its_reference_in_the_interpreter():
+    options = {"preset": "quick", "shape": (2, 70), "layout": "contiguous", "interpret": True}
+    run = bnaudit.sweep(f"{EXAMPLES}/fused/liger_kernels.py:add_rms_norm", **options)
+    assert run.outcome == "pass"
+    assert run.results[0].coverage.outputs == (
+        "output[0]",
+        "output[1]",
+        "x.grad",
+        "residual.grad",
+        "weight.grad",
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_block_matches_the_eager_one():
+    example = runpy.run_path(EXAMPLES / "fused" / "compiled_block.py")
+    bnaudit.assert_matches(example["compiled"], example["block"], example["example"]())
+
+
+def test_the_gated_norm_of_transformers_has_a_rounding_that_a_fused_one_lacks():
+    example = runpy.run_path(EXAMPLES / "fused" / "gated_norm.py")
+    fused, theirs = (
+        bnaudit.sweep(example[name], preset="quick", shape=(2, 3, 256)) for name in ("fused", "zamba")
+    )
+    assert (fused.outcome, [root.cause for root in theirs.root_causes]) == ("pass", ["output_rounding"])

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from bnaudit.bounds import pointwise, reductions
 from bnaudit.bounds.bounded import Bounded, Index, blockwise, is_discrete, is_half
-from bnaudit.bounds.decompositions import IN_REAL_NUMBERS, NORMS, decomposition_of
+from bnaudit.bounds.decompositions import IN_OWN_DTYPE, IN_REAL_NUMBERS, NORMS, decomposition_of
 from bnaudit.bounds.shadows import Place, Shadows
 from bnaudit.errors import InputError
 
@@ -155,7 +155,7 @@ class Analysis(TorchDispatchMode):
                 if (result := operator.decompose(*arguments, **keywords)) is not NotImplemented:
                     return result
         if torch.Tag.nondeterministic_seeded in tags:
-            raise NoRuleError(f"random numbers, in {operator}", "pass them in, as a mask or the like")
+            raise NoRuleError(operator, "write it with simpler operators, and pass in any random numbers")
         if operator.is_view or name in _ALSO_VIEWS or name in _CONSTANTS or torch.Tag.inplace_view in tags:
             return operator(*arguments, **keywords)
         if is_exact and _only_moves(operator, arguments, keywords):
@@ -165,11 +165,11 @@ class Analysis(TorchDispatchMode):
                 return IN_REAL_NUMBERS[name](*arguments)
         if any(tensor.is_complex() for tensor in tensors):
             raise NoRuleError(f"{operator} on complex numbers", "write that step with real ones")
-        if any(map(self.shadows.is_reinterpreted, tensors)):
+        if any(self.shadows.dtype_of(tensor) != tensor.dtype for tensor in tensors):
             raise NoRuleError("the bits of a computed tensor as another dtype, by a view")
-        if name == "threshold_backward":  # a ReLU's, which only passes dy on
+        if operator in IN_OWN_DTYPE:
             with self:
-                return torch.where(arguments[1] <= arguments[2], 0, arguments[0])
+                return IN_OWN_DTYPE[operator](*arguments)
         if name.removesuffix("_backward") in NORMS:
             return self._norm(operator, arguments, keywords)
         if name in ("copy_", "fill_") and isinstance(arguments[1], Tensor):
@@ -274,7 +274,7 @@ class Analysis(TorchDispatchMode):
         name, keeps = operator.overloadpacket.__name__, None
         names = [key for key, value in named.items() if key not in _INDICES and _tensors(value)]
         rule: Callable[[Any, Sequence[Bounded]], Bounded]
-        if name in _SUMS or (name in _MOVES and named.get("accumulate")):
+        if (name in _SUMS and named.get("alpha", 1) == 1) or (name in _MOVES and named.get("accumulate")):
             rule = reductions.of_sum
         elif name in _PRODUCTS or (name == "convolution" and named["bias"] is None):
             rule = reductions.of_products

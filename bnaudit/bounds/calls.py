@@ -1,15 +1,13 @@
 """One call of a kernel or its reference, with each tensor that goes in or comes out under its own name."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
 from bnaudit.errors import InputError
@@ -18,6 +16,7 @@ from bnaudit.norms.outputs import GRADIENT_SUFFIX
 
 Function = Callable[..., Any]
 Tensors = dict[str, Tensor]
+_SEED = 1_618_033  # which no test uses. With the same seed as x, dy would equal x, and a norm's dx be 0
 
 
 def check_callable(**functions: object) -> None:
@@ -48,72 +47,14 @@ def argument_names(reference: Function, count: int) -> tuple[str, ...]:
     return tuple(own[at] if at < len(own) else f"arg{at}" for at in range(count))
 
 
-def _state_of(function: Function) -> Tensors:
-    if not isinstance(function, Module):
-        return {}
-    return dict(function.named_parameters()) | dict(function.named_buffers())
-
-
-def _plain(key: str) -> str:
-    return key.replace("_orig_mod.", "")  # which torch.compile puts in
-
-
-class ModuleState:
-    """The parameters and buffers of the reference; or if only the kernel is a module, of that.
-
-    A kernel's own are paired with them by name. Any that are left are paired in order, if their shapes agree.
-    """
-
-    def __init__(self, kernel: Function, reference: Function) -> None:
-        owner = reference if isinstance(reference, Module) else kernel
-        self._kernel = kernel
-        self.tensors = {_plain(key): tensor for key, tensor in _state_of(owner).items()}
-        self._slots = [(_plain(key), owner, key) for key in _state_of(owner)]
-        own = {} if kernel is owner else _state_of(kernel)
-        alike = (
-            key
-            for key, t in own.items()
-            if _plain(key) in self.tensors and self.tensors[_plain(key)].shape == t.shape
-        )
-        self.keys = {
-            _plain(key): key for key in (_state_of(owner) if kernel is owner else alike)
-        }  # the kernel's
-        left = [name for name in self.tensors if name not in self.keys]
-        others = [key for key in own if key not in self.keys.values()]
-        if [self.tensors[name].shape for name in left] == [own[key].shape for key in others]:
-            self.keys |= dict(zip(left, others, strict=True))
-        self.unpaired = [_plain(key) for key in own if key not in self.keys.values()]
-        self._kernel_slots = self._slots
-        if own:
-            self._kernel_slots = [(name, kernel, key) for name, key in self.keys.items()]
-
-    def places(self) -> Iterator[tuple[str, str, str]]:
-        """Each tensor's name, whether it is in the kernel or the reference, and its key there."""
-        for name, module, key in dict.fromkeys((*self._slots, *self._kernel_slots)):
-            yield name, "kernel" if module is self._kernel else "reference", key
-
-    @contextmanager
-    def holding(self, values: Tensors, *, in_kernel: bool) -> Iterator[Callable[[], Tensors]]:
-        """Put these values in place, and the user's own back afterwards. It yields what reads the tensors."""
-        slots = [
-            (name, module.get_submodule(key.rpartition(".")[0]), key.rpartition(".")[2])  # type: ignore[attr-defined]
-            for name, module, key in (self._kernel_slots if in_kernel else self._slots)
-        ]
-        tensors = [getattr(module, key) for _, module, key in slots]
-        before = [(tensor.data, tensor.requires_grad) for tensor in tensors]
-        try:
-            for (name, _, _), tensor in zip(slots, tensors, strict=True):
-                tensor.data, tensor.requires_grad = values[name].detach(), values[name].requires_grad
-            yield lambda: {name: getattr(module, key) for name, module, key in slots}
-        finally:
-            for (_, module, key), tensor, (data, requires_grad) in zip(slots, tensors, before, strict=True):
-                tensor.data, tensor.requires_grad = data, requires_grad
-                setattr(module, key, tensor)
+def _bytes(tensor: Tensor) -> Tensor:
+    """Of its whole storage."""
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
 def seeded_gradient(at: int, output: Tensor) -> Tensor:
     """Normal values with a small mean, as a trained network's have."""
-    values = torch.randn(output.shape, generator=torch.Generator().manual_seed(at), device="cpu")
+    values = torch.randn(output.shape, generator=torch.Generator().manual_seed(_SEED + at), device="cpu")
     return values.add_(1 / 16).to(output.device, output.dtype)
 
 
@@ -125,6 +66,8 @@ class Call:
     state: Tensors  # the values for a ModuleState
     # What reaches a differentiable output from further on, given its place among those.
     gradient: Callable[[int, Tensor], Tensor] = seeded_gradient
+    # For each argument that is no leaf of autograd's graph, the leaf that gets its gradient.
+    behind: Tensors = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in self.state.keys() & self.arguments.keys():
@@ -148,7 +91,29 @@ class Call:
             lambda tensor: copies[id(tensor)].requires_grad_(tensor.requires_grad),
             (self.args, self.kwargs, self.state),
         )
-        return replace(self, args=args, kwargs=kwargs, state=state)
+        leaves = {}  # one that is no leaf may be updated in place, so its copy must be none either
+        for key, tensor in {id(tensor): tensor for tensor in self.arguments.values()}.items():
+            if tensor.grad_fn and torch.is_grad_enabled() and 0 not in tensor.stride():
+                leaves[key] = tensor.new_full((), -0.0).expand(tensor.shape).requires_grad_()
+                copies[key].requires_grad_(False).add_(leaves[key])
+        behind = {name: leaves[id(tensor)] for name, tensor in self.arguments.items() if id(tensor) in leaves}
+        return replace(self, args=args, kwargs=kwargs, state=state, behind=behind)
+
+    def overrun_in(self, used: "Call") -> list[str]:
+        """The arguments that are views, next to which a copy of this call has since been written to."""
+        views = [name for name, t in self.arguments.items() if t.untyped_storage().nbytes() > t.nbytes]
+        if not views:
+            return []
+        with torch.no_grad():
+            expected, now = self.copy().arguments, used.arguments
+            for name, tensor in expected.items():
+                if 0 not in tensor.stride() and tensor.shape == now[name].shape:
+                    tensor.copy_(now[name])
+            return [name for name in views if not torch.equal(_bytes(expected[name]), _bytes(now[name]))]
+
+    def leaves(self, state: Tensors) -> Tensors:
+        """Those that get gradients. Ask before the call, since an update in place can add to them."""
+        return {name: t for name, t in (self.arguments | state | self.behind).items() if t.requires_grad}
 
 
 def is_differentiable(output: Tensor) -> bool:

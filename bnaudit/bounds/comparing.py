@@ -45,7 +45,7 @@ def _parts(exact: Bounded, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         ties = rounding if exact.arithmetic is None else rounding + exact.arithmetic
         return torch.zeros_like(size), ties, size.clamp(2.0**-16, 1).mul_(u)
     unit = size * u if exact.arithmetic is None else torch.maximum(size * u, exact.arithmetic / LIMIT)
-    return half_ulp(size.add_(rounding), dtype), rounding, unit.add_(TINY)
+    return half_ulp(size.add_(rounding).add_(unit, alpha=LIMIT), dtype), rounding, unit.add_(TINY)
 
 
 def allowance_of(exact: Bounded, dtype: torch.dtype) -> Tensor:
@@ -81,21 +81,24 @@ def _width(exact: Bounded, dtype: torch.dtype) -> tuple[Width, float, bool]:
     if not has_size.any():
         return Width(), float(unbounded.mean()), True
     scale = np.fmax(size, np.median(size[has_size]))
-    typical = (float(np.median((part / scale)[has_size])) for part in (storing, rounding, LIMIT * unit))
+    own = 0 * size if exact.rounding is None else exact.rounding.numpy()  # less a quantiser's ties
+    parts = storing, own, np.nan_to_num(bound - own, nan=0.0, posinf=np.inf)
+    typical = (float(np.median((part / scale)[has_size])) for part in parts)
     return Width(*typical), float((bound > _AS_LARGE * scale).mean()), False
 
 
 def _odd_elements(got: Tensor, exact: Bounded, dtype: torch.dtype, excuses_nan: bool) -> dict[str, Tensor]:
     """Masks of the elements in which either side is NaN or inf, by what that means."""
-    value, allowance = exact.value.double(), allowance_of(exact, dtype)
+    value, (_, rounding, unit) = exact.value.double(), _parts(exact, dtype)
+    bound = rounding.double() + LIMIT * unit.double()
     top = overflow_threshold(dtype) if dtype.is_floating_point else math.inf
-    may_overflow = got.isinf() & (value * got.sign() + allowance >= top)
-    is_odd, has_answer = ~got.isfinite(), value.isfinite()
+    is_odd, is_unbounded = ~got.isfinite(), bound.isinf() & value.isfinite()
+    is_right = (got.isinf() & (value * got.sign() + bound.nan_to_num(0.0, 0.0) >= top)) | value.isnan()
     return {
-        "overflowed": is_odd & (may_overflow | ~has_answer | allowance.isinf()),
-        "non_finite": is_odd & has_answer & ~may_overflow & allowance.isfinite(),
-        "vanished": (~is_odd & ~has_answer & ~(value.isnan() & excuses_nan))
-        | (value.isinf() & (got == -value)),
+        "overflowed": is_odd & is_right,
+        "excused": is_odd & ~is_right & is_unbounded,
+        "non_finite": is_odd & ~is_right & ~is_unbounded,
+        "vanished": ~is_odd & (value.isinf() | (value.isnan() & (not excuses_nan))),
         "unanswered": ~is_odd & value.isnan() & excuses_nan,
     }
 
@@ -127,6 +130,7 @@ def compare(
     data: torch.dtype,
     *,
     is_gradient: bool,
+    is_scale: bool,
     excuses_nan: bool,
 ) -> tuple[OutputError, Width]:
     """`excuses_nan` says that the inputs are finite, so that a NaN is where the reference has no answer."""
@@ -138,7 +142,7 @@ def compare(
         got.detach().to(exact.value.device),
         torch.finfo(dtype).tiny if dtype.is_floating_point else 1,
     )
-    counts = dict.fromkeys(("overflowed", "non_finite", "vanished", "unanswered"), 0)
+    counts = dict.fromkeys(("overflowed", "excused", "non_finite", "vanished", "unanswered"), 0)
     maxima, squares, worst = np.zeros(6), np.zeros(2), (-1.0, tuple[int, ...]())
     for index in blocks(got):
         own, values = exact.within(index), (got[index] if index else got).double()
@@ -169,7 +173,11 @@ def compare(
     width, unjudged, is_zero = _width(few, dtype)
     unjudged += counts["unanswered"] / got.numel()
     # A gradient is often 0, as that of a bias before a batch norm is, and a sound kernel gives noise there.
-    is_far = relative > _FAR_OFF + 2 * width.storing and max_ulp > 1 and not (is_zero and is_gradient)
+    is_far = (
+        relative > _FAR_OFF + 2 * width.storing
+        and max_ulp > 1
+        and not (is_scale or (is_zero and is_gradient))
+    )
     fault = next((name for name in ("non_finite", "vanished") if counts[name]), "")
     peak = max(peak, smallest)
     verdict = "wrong" if fault or over > WRONG_SHARE * peak else "lossy" if ratio > LIMIT else "sound"
@@ -191,7 +199,7 @@ def compare(
         non_finite=counts["non_finite"],
         overflowed=counts["overflowed"],
         ill_conditioned=round(min(unjudged, 1) * got.numel()),
-        too_wide=verdict == "sound" and (unjudged > _MOST_UNJUDGED or is_far),
+        too_wide=verdict == "sound" and (unjudged > _MOST_UNJUDGED or is_far or counts["excused"] > 0),
         index=worst[1],
         got=shown[0],
         exact=shown[1],

@@ -56,6 +56,11 @@ def _min(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return x.amin(dim, keepdim), x.argmin(dim, keepdim)
 
 
+def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    exponent = torch.where(x == 0, 0, x.abs().log2().floor() + 1)
+    return x * torch.exp2(-exponent), exponent
+
+
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     powers = (x - x.amax(dim, keepdim=True)).exp()
     return powers / powers.sum(dim, keepdim=True)
@@ -88,6 +93,20 @@ def _layer_norm_backward(
     return [gradient if is_wanted else None for gradient, is_wanted in zip(every, others[-1], strict=True)]
 
 
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """PyTorch's own scales x and its mean apart, so that the bound of 1/std counts for each."""
+    samples, channels, image, groups, eps = others
+    grouped = x.reshape(samples, groups, channels // groups, image)
+    var, mean = _var_mean(grouped, [2, 3], correction=0, keepdim=True)
+    rstd = torch.rsqrt(var + eps)
+    y = (grouped - mean) * rstd
+    y = y if weight is None else y * weight.reshape(groups, -1, 1)
+    y = y if bias is None else y + bias.reshape(groups, -1, 1)
+    return y.reshape(x.shape), mean.flatten(1), rstd.flatten(1)
+
+
 def _group_norm_backward(
     dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *others: Any
 ) -> list[Tensor | None]:
@@ -116,6 +135,28 @@ def _convolution_backward(dy: Tensor, *arguments: Any) -> tuple[Tensor | None, .
     return dx, dweight, dy.sum([0, *range(2, dy.ndim)]) if wanted[2] else None
 
 
+def _threshold_backward(dy: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return torch.where(x <= threshold, 0, dy)
+
+
+def _nan_to_num(x: Tensor, *numbers: float | None) -> Tensor:
+    """It saturates what would overflow x's dtype, and float64 holds."""
+    if not x.is_floating_point():
+        return x.clone()
+    top = torch.finfo(x.dtype).max
+    masks = x.isnan(), x == math.inf, x == -math.inf
+    for mask, number in zip(masks, (*numbers, None, None, None), strict=False):
+        x = x.masked_fill(mask, number or 0.0) if number is not None or mask is masks[0] else x
+    return x.clamp(-top, top)
+
+
+# These only pass values on, so they are decomposed in their own dtype.
+IN_OWN_DTYPE: dict[Any, Callable[..., Tensor]] = {
+    aten.threshold_backward.default: _threshold_backward,
+    aten.nan_to_num.default: _nan_to_num,
+}
+
+
 def _parts(number: Any) -> tuple[Any, Any]:
     if not isinstance(number, Tensor) or not number.is_complex():
         return (number, 0) if isinstance(number, Tensor) else (number.real, number.imag)
@@ -136,6 +177,7 @@ def _complex_product(first: Any, second: Any) -> Tensor:
 IN_REAL_NUMBERS: dict[str, Callable[..., Tensor]] = {
     "mul": _complex_product,
     "clone": lambda number: _complex(*_parts(number)),
+    "index": lambda number, indices: _complex(*(aten.index(part, indices) for part in _parts(number))),
     "polar": lambda size, angle: _complex(size * angle.cos(), size * angle.sin()),
 }
 _OWN: dict[Any, Callable[..., Any]] = {
@@ -148,8 +190,10 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.linalg_vector_norm.default: _vector_norm,
     aten.max.dim: _max,
     aten.min.dim: _min,
+    aten.frexp.Tensor: _frexp,
     aten._softmax.default: _softmax,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten.native_group_norm.default: _group_norm,
     aten.native_group_norm_backward.default: _group_norm_backward,
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,

@@ -1,7 +1,5 @@
 """What a reference gives for one call, and a kernel's results beside that."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,23 +12,24 @@ from bnaudit.bounds.bounded import Bounded, is_discrete
 from bnaudit.bounds.calls import (
     Call,
     Function,
-    ModuleState,
-    Tensors,
     gradients,
     is_differentiable,
     leaves_behind,
     named_tensors,
 )
 from bnaudit.bounds.comparing import Width, allowance_of, compare, ulp_at
-from bnaudit.bounds.shadows import Place
+from bnaudit.bounds.kernel_call import Interface, Results, is_among, is_one_of
+from bnaudit.bounds.module_state import ModuleState
+from bnaudit.bounds.shadows import Place, Shadows
 from bnaudit.bounds.wrong_values import pattern_in_tensor
-from bnaudit.cases.case import Conventions, SignatureError
+from bnaudit.cases.case import Conventions
 from bnaudit.errors import InputError
 from bnaudit.floats.arrays import Array
-from bnaudit.floats.tensors import equal_bits
 from bnaudit.norms.outputs import RETURNED, UPDATED, is_gradient
 from bnaudit.results import OutputError
-from bnaudit.wording import counted, one_line
+from bnaudit.wording import one_line
+
+_FEWER = 16  # times, as the scales of groups are
 
 
 class AnalysisError(InputError):
@@ -41,49 +40,40 @@ class RefusedError(AnalysisError):
     """The reference itself raised."""
 
 
-class NoGradientError(SignatureError):
-    """The reference differentiates a full-size output, and the kernel does not."""
-
-
 class Exact(NamedTuple):
     bounded: Bounded
     dtype: torch.dtype
     place: Place | None
-
-
-@dataclass(frozen=True)
-class Interface:
-    """What a reference gives, by name."""
-
-    returned: tuple[str, ...]
-    aliases: tuple[str, ...]  # those that are its own arguments again
-    differentiated: tuple[str, ...]  # those through which gradients pass
-    optional: tuple[str, ...]  # those of them that are smaller than the largest, as statistics and scales are
-    written: tuple[str, ...]  # the arguments and buffers that it updates
-    captured: Tensors  # that require gradients, and are neither
-    has_unnamed_writes: bool
-
-
-@dataclass
-class Results:
-    """A kernel's."""
-
-    tensors: Tensors
-    constant: frozenset[str] = frozenset()  # the optional outputs that it does not differentiate
-    changed: list[str] = field(default_factory=list)  # inputs that the reference leaves alone
-
-
-def _is_among(tensor: Tensor, others: Collection[Tensor]) -> bool:
-    return any(tensor.is_set_to(other) for other in others if other.device == tensor.device)
+    viewed_as: torch.dtype | None  # when it is returned
+    is_scale: bool = False  # for which the kernel's own stood in, so that a step at a tie is no harm
 
 
 def _check_returned(returned: Any) -> None:
     for leaf in tree_leaves(returned):
         if leaf is not None and not isinstance(leaf, Tensor):
             raise InputError(
-                f"the reference returns a {type(leaf).__name__}; it must return tensors, alone or in a "
-                "tuple, list or dict"
+                f"the reference returns a value of type {type(leaf).__name__}; it must return tensors, "
+                "alone or in a tuple, list or dict"
             )
+
+
+def _is_a_statistic(output: Tensor, largest: Tensor) -> bool:
+    """By its shape: as a mean or a scale is, and as the keys beside more queries are not."""
+    has_one_for_each_row = output.ndim < largest.ndim or output.shape[-1:] == (1,)
+    return output.numel() * (2 if has_one_for_each_row else _FEWER) <= largest.numel()
+
+
+def _exact(name: str, tensor: Tensor, shadows: Shadows) -> Exact:
+    """A view as another dtype, such as fp8 as uint8, is judged in the dtype that it was computed in."""
+    dtype = shadows.dtype_of(tensor)
+    if tensor.is_complex() or dtype.itemsize != tensor.itemsize or "float4" in str(tensor.dtype):
+        raise InputError(
+            f"bnaudit cannot judge {name}, which is {tensor.dtype}; return it unpacked, and real"
+        )
+    own = tensor.detach().view(dtype)
+    return Exact(
+        shadows.result(own), dtype, shadows.place_of(own), tensor.dtype if dtype != tensor.dtype else None
+    )
 
 
 class Judge:
@@ -123,26 +113,32 @@ class Judge:
     def _in_both_passes(
         self, call: Call, analysis: Analysis, held: Any
     ) -> tuple[dict[str, Exact], Interface]:
-        inputs = call.arguments | held()
+        inputs, leaves = call.arguments | held(), call.leaves(held())
+        memories = {name: tensor.untyped_storage() for name, tensor in inputs.items()}
         with analysis.running():
             result = self._reference(*call.args, **call.kwargs)
         _check_returned(result)
         returned, after = named_tensors(RETURNED, result), call.arguments | held()
-        written = {name: t for name, t in after.items() if t is not inputs[name] or analysis.has_written(t)}
+        written = {
+            name: tensor
+            for name, tensor in after.items()
+            if tensor.untyped_storage() is not memories[name] or analysis.has_written(tensor)
+        }
         if not returned | written:
             raise InputError(
                 "the reference returns no tensor and updates no argument, so there is nothing to judge"
             )
         outputs = {n: t for n, t in returned.items() if is_differentiable(t) and n not in self.constant}
-        captured = (
-            t for t in leaves_behind([*outputs.values()]) if not any(t is own for own in inputs.values())
-        )
-        largest = max(tensor.numel() for tensor in (returned | written).values())
+        reached = leaves_behind([*outputs.values()])
+        captured = (leaf for leaf in reached if not is_one_of(leaf, leaves.values()))
+        if not self.state.is_of_reference:  # a function may have copies of its own
+            leaves = {n: t for n, t in leaves.items() if n not in call.state or is_one_of(t, reached)}
+        largest = max((returned | written).values(), key=Tensor.numel)
         interface = Interface(
             tuple(returned),
-            tuple(name for name, tensor in returned.items() if _is_among(tensor, written.values())),
+            tuple(name for name, tensor in returned.items() if is_among(tensor, written.values())),
             tuple(outputs),
-            tuple(name for name, tensor in outputs.items() if tensor.numel() < largest),
+            tuple(name for name, tensor in outputs.items() if _is_a_statistic(tensor, largest)),
             tuple(written),
             {f"captured[{at}]": tensor for at, tensor in enumerate(captured)},
             analysis.has_written_other_than(inputs.values()),
@@ -152,20 +148,13 @@ class Judge:
             every = (
                 returned
                 | {UPDATED + name: t for name, t in written.items()}
-                | (gradients(inputs | interface.captured, pairs) if pairs else {})
+                | (gradients(leaves | interface.captured, pairs) if pairs else {})
             )
-        shadows = analysis.shadows
-        for name in (name for name, tensor in every.items() if tensor.is_complex()):
-            raise InputError(f"{name} is complex, and bnaudit judges only real tensors")
-        return {
-            name: Exact(shadows.result(t), t.dtype, shadows.place_of(t)) for name, t in every.items()
-        }, interface
+        return {name: _exact(name, tensor, analysis.shadows) for name, tensor in every.items()}, interface
 
     @cached_property
     def _has_finite_inputs(self) -> bool:
-        """An `out` buffer may hold anything."""
-        floats = (t for name, t in self.call.tensors.items() if name not in self.interface.written)
-        return all(t.isfinite().all() for t in floats if not is_discrete(t.dtype))
+        return all(t.isfinite().all() for t in self.call.tensors.values() if not is_discrete(t.dtype))
 
     def _compared(
         self, name: str, got: Tensor, exact: Exact, data: torch.dtype | None = None
@@ -181,6 +170,7 @@ class Judge:
             exact.dtype,
             data or exact.dtype,
             is_gradient=is_gradient(name),
+            is_scale=exact.is_scale,
             excuses_nan=excuses_nan,
         )
 
@@ -189,21 +179,26 @@ class Judge:
         if results.constant != self.constant:
             self.constant = results.constant
             self.exact = self._analysed({})[0]
+        for name, own in self.exact.items():
+            if name in results.tensors and results.tensors[name].dtype == own.viewed_as:
+                results.tensors[name] = results.tensors[name].detach().view(own.dtype)
         quantised = {name: own for name, own in self.exact.items() if own.dtype.itemsize == 1}
         largest = max((own.bounded.value.numel() for own in quantised.values()), default=0)
-        pinned = {
-            own.place: got.detach()
+        scales = {
+            name: own._replace(is_scale=True)
             for name, own in self.exact.items()
-            if own.place and own.bounded.value.numel() < largest and not is_gradient(name)
-            if (got := results.tensors.get(name)) is not None and _may_differ(own)
-            if not self._compared(name, got, own)[0].exceeds()
+            if own.bounded.value.numel() < largest and not is_gradient(name) and _may_differ(own)
+            if name in results.tensors and not self._compared(name, results.tensors[name], own)[0].exceeds()
         }
-        if not pinned:
+        if not scales:
             return self.exact
-        again = self._analysed(pinned)[0]
-        return self.exact | {
-            n: again[n] for n, own in quantised.items() if own.bounded.value.numel() == largest
+        again = self._analysed(
+            {own.place: results.tensors[n].detach() for n, own in scales.items() if own.place}
+        )[0]
+        values = {
+            name: again[name] for name, own in quantised.items() if own.bounded.value.numel() == largest
         }
+        return self.exact | scales | values
 
     def errors(
         self, results: Results, exact: dict[str, Exact], data: torch.dtype | None = None
@@ -246,51 +241,3 @@ def _may_differ(scale: Exact) -> bool:
     if (total := scale.bounded.total) is None:
         return False
     return scale.dtype.itemsize == 2 or bool((total > 2.0**-12 * scale.bounded.size).any())
-
-
-def _paired(returned: Tensors, inputs: Tensors, interface: Interface) -> Tensors:
-    """A kernel's outputs, under the names of the reference's. Either may return an `out` buffer or not."""
-    names = list(interface.returned)
-    if returned.keys() == set(names):
-        return {name: returned[name] for name in names}
-    tensors = list(returned.values())
-    if len(tensors) != len(names):
-        names = [name for name in names if name not in interface.aliases]
-        tensors = [tensor for tensor in tensors if not _is_among(tensor, inputs.values())]
-    if len(tensors) != len(names):
-        raise SignatureError(
-            f"the kernel returns {counted(len(returned), 'tensor')}, and its reference "
-            f"{len(interface.returned)}; wrap one of them, so that they return the same"
-        )
-    return dict(zip(names, tensors, strict=True))
-
-
-def results_of(
-    kernel: Function, state: ModuleState, call: Call, interface: Interface, *, in_kernel: bool = True
-) -> Results:
-    """The kernel gets the call's own tensors."""
-    before = {name: t.detach().clone() for name, t in call.tensors.items()}
-    with state.holding(call.state, in_kernel=in_kernel) as held:
-        inputs = call.arguments | held()
-        returned = _paired(named_tensors(RETURNED, kernel(*call.args, **call.kwargs)), inputs, interface)
-        wanted = [name for name in interface.differentiated if name in returned]
-        constant = frozenset(name for name in wanted if not is_differentiable(returned[name]))
-        if lacking := [
-            name for name in constant if name not in interface.optional and returned[name].itemsize > 1
-        ]:
-            raise NoGradientError(f"the kernel's {lacking[0]} has no gradient, though its reference's has")
-        outputs = {name: returned[name] for name in wanted if name not in constant}
-        reached = leaves_behind([*outputs.values()])
-        # A function may use its own copies of a module's tensors, or of those that the reference captures.
-        shared = {
-            name: tensor
-            for name, tensor in (inputs | interface.captured).items()
-            if name in call.arguments or name in state.keys or any(tensor is leaf for leaf in reached)
-        }
-        pairs = [(t, call.gradient(interface.returned.index(name), t)) for name, t in outputs.items()]
-        tensors = returned | (gradients(shared, pairs) if wanted else {})
-        after = {name: tensor.detach() for name, tensor in (call.arguments | held()).items()}
-    changed = [name for name, tensor in after.items() if not equal_bits(tensor, before[name])]
-    is_its_own = {*call.arguments, *state.keys, *changed}
-    tensors |= {UPDATED + name: after[name] for name in interface.written if name in is_its_own}
-    return Results(tensors, constant, [name for name in changed if name not in interface.written])

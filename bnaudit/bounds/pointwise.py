@@ -26,7 +26,7 @@ Evaluate = Callable[[Sequence[Tensor]], Tensor]  # the operator, on one value fo
 # These pick one of their operands, so a rounding before them is the same as one after.
 SELECTIONS = {
     "abs", "clamp", "clamp_max", "clamp_min", "clip", "clone", "fmax", "fmin", "hardtanh", "masked_fill",
-    "maximum", "minimum", "nan_to_num", "neg", "relu", "relu6", "where",
+    "maximum", "minimum", "neg", "relu", "relu6", "where",
 }  # fmt: skip
 TO_INTEGERS = {"ceil", "floor", "round", "trunc"}
 _WITHOUT_ERROR = SELECTIONS | TO_INTEGERS | {"copysign", "sgn", "sign"}
@@ -87,13 +87,13 @@ def _of_quotient(value: Tensor, a: Bounded, b: Bounded) -> Bounded:
     return _finished(value, _plus_products(own, (gain, arithmetic)), _plus_products(None, (gain, rounding)))
 
 
-def _of_comparison(value: Tensor, a: Bounded, b: Bounded) -> Bounded:
-    """The bound is 1 where it may come out the other way."""
+def _of_comparison(value: Tensor, a: Bounded, b: Bounded, is_equality: bool) -> Bounded:
+    """The bound is 1 where it may come out the other way. A maximum is sure to equal its own element."""
     gap = (a.value.double() - b.value.double()).abs_()
 
     def spread(bounds: Bounds) -> Tensor | None:
         both = plus(*bounds)
-        return None if both is None else (gap <= both) & (both > 0)
+        return None if both is None else (gap <= both) & (gap > 0 if is_equality else both > 0)
 
     return by_channel(value, (a, b), spread)
 
@@ -164,7 +164,7 @@ def bounded_result(operator: Any, arguments: Sequence[Any], keywords: dict[str, 
     if name in _COMPARISONS or (is_float and name in ("add", "sub", "rsub", "mul", "div")):
         a, b = (_as_operand(argument, value) for argument in arguments[:2])
         if name in _COMPARISONS:
-            return _of_comparison(value, a, b)
+            return _of_comparison(value, a, b, name in ("eq", "ne"))
         if name == "mul":
             return _of_product(value, a, b)
         if name != "div":

@@ -34,7 +34,7 @@ def _of_roundings(largest: Tensor, squares: Tensor, signed: Tensor, absolute: Te
 
 def _eager_error(operand: Bounded) -> Tensor:
     assert operand.eager is not None
-    return (operand.eager.double() - operand.value).float()
+    return (operand.eager.double() - operand.value.double()).float()
 
 
 def _term_bound(operand: Bounded, index: Index) -> tuple[Tensor | None]:

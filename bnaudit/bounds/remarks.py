@@ -6,7 +6,7 @@ from bnaudit.bounds.comparing import Width
 from bnaudit.norms.outputs import is_gradient
 from bnaudit.results import OutputError
 from bnaudit.results.measurement import CANCELLATION, FOR_A_TIGHTER_BOUND, OWN_ROUNDINGS
-from bnaudit.wording import abridged_list, percentage
+from bnaudit.wording import abridged_list, percent, percentage
 
 _WIDER, _WIDER_IN_A_GRADIENT = (
     3,
@@ -39,9 +39,9 @@ def causes_of_widening(compared: Compared) -> dict[str, list[str]]:
 
 
 def _what_passes(name: str, error: OutputError, width: Width) -> str:
-    if error.ill_conditioned > _FEW * error.elements:
+    if error.ill_conditioned > (0 if error.too_wide else _FEW * error.elements):
         share = error.ill_conditioned / error.elements
-        return f"nearly any value in {name if share > 0.995 else f'{share:.0%} of {name}'}"
+        return f"nearly any value in {name if share > 0.995 else f'{percent(share)} of {name}'}"
     size = max(sum(width), error.relative if error.too_wide else 0)
     return f"an error of {percentage(size)} in {name}"
 

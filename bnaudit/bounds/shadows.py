@@ -62,8 +62,9 @@ class Shadows:
     def is_exact(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() not in self._shadows
 
-    def is_reinterpreted(self, tensor: Tensor) -> bool:
-        return not self.is_exact(tensor) and self._shadows[tensor.untyped_storage()].dtype != tensor.dtype
+    def dtype_of(self, tensor: Tensor) -> torch.dtype:
+        """That it was computed in, whatever it is viewed as."""
+        return self._shadows.get(tensor.untyped_storage(), tensor).dtype
 
     def read(self, tensor: Tensor) -> Bounded:
         tensor = tensor.detach()
@@ -98,6 +99,7 @@ class Shadows:
         for at, part in enumerate(parts):
             shadow.parts[at] = self._written(shadow.parts[at], tensor, part, is_value=at == 0)
         source = self.place_of(copied) if copied is not None and _lie_alike(tensor, copied) else None
+        source = None if is_discrete(tensor.dtype) else source  # quantising makes another value
         shadow.origin = source.origin if source else self._writes
         for place, values in self._pinned.items():
             if place.origin == self._writes:

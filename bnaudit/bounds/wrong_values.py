@@ -92,7 +92,7 @@ def is_unwritten(wrong: Array, before: Iterable[Array]) -> bool:
 
 def _kind(got: Array, exact: Array, ulps: Array, allowance: Array, ends: Array) -> str:
     """Of the wrong values. `ends` are the least and the largest right one, if it is quantised."""
-    if np.isin(exact, ends).all() and not (np.abs(got - exact) <= ulps).any():
+    if np.isin(exact, ends).all() and not (np.abs(got - exact) <= ulps).all():
         return "unsaturated"
     directions = np.sign(got - exact), np.sign((got - exact) * exact)[exact != 0]
     is_one_way = any(len(each) > 2 * _FEWEST_TO_FIT and abs(each.mean()) == 1 for each in directions)

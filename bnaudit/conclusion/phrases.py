@@ -252,11 +252,12 @@ def reasons(conclusion: Conclusion) -> Iterator[Line]:
 def reproducibility(conclusion: Conclusion) -> list[str]:
     """A sentence for each thing that was found, with the paths that it holds for unless that is all."""
     in_eval = " in eval mode" if OPS[conclusion.run.plan.op].spans_batch else ""
+    y = "result" if OPS[conclusion.run.plan.op].has_reference else "y"
     words = {
         ("deterministic", True): "repeating a call gave the same bits",
         ("deterministic", False): "repeating a call gave other bits",
-        ("batch_invariant", True): f"a sample's y had the same bits in every batch size tried{in_eval}",
-        ("batch_invariant", False): f"a sample's y had other bits in another batch size{in_eval}",
+        ("batch_invariant", True): f"a sample's {y} had the same bits in every batch size tried{in_eval}",
+        ("batch_invariant", False): f"a sample's {y} had other bits in another batch size{in_eval}",
     }
     every, said = conclusion.reproducibility, []
     for (name, value), text in words.items():

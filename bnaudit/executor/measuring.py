@@ -120,9 +120,7 @@ def _pinned(threads: int) -> Iterator[None]:
 def _as_called(path: KernelPath, job: Job) -> KernelPath:
     if job.declared and path.redeclared:
         path = path.redeclared(dict(job.declared))
-    if job.on_torch and path.reference:
-        path = replace(path, run=partial(path.reference.run, is_reference=True))
-    elif job.on_torch:
+    if job.on_torch:
         path = replace(path, run=partial(run_dispatched, device=path.device), conventions=Conventions())
     return replace(path, run=partial(CHANGES[job.workaround].around, path.run)) if job.workaround else path
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnaudit.bounds.calls import Call, ModuleState, argument_names, check_callable
+from bnaudit.bounds.calls import Call, argument_names, check_callable
 from bnaudit.bounds.comparing import allowance_of
-from bnaudit.bounds.judge import Exact, Judge, NoGradientError, Results, results_of
+from bnaudit.bounds.judge import Exact, Judge
+from bnaudit.bounds.kernel_call import NoGradientError, Results, results_of
+from bnaudit.bounds.module_state import ModuleState
 from bnaudit.bounds.remarks import widening
 from bnaudit.cases.case import SignatureError
 from bnaudit.conclusion.phrases import Line
@@ -19,7 +21,7 @@ from bnaudit.errors import InputError, warn
 from bnaudit.paths.user.declaration import taken_apart
 from bnaudit.results import OutputError
 from bnaudit.system.machine import keeping_subnormals
-from bnaudit.wording import capped, digits, joined, percentage
+from bnaudit.wording import abridged_list, capped, digits, joined, percentage
 
 _FEW_ULPS = 4  # at the result's peak size: what a rounding or two leave
 
@@ -90,8 +92,9 @@ def _hints(
     is_quantised = any(judge.exact[name].dtype.itemsize == 1 for name in failing)
     if failing and (alike := _failing_in_reference(judge, reference) & failing.keys()):
         yield (
-            f"Run as usual, the reference itself is out of bounds in {joined(sorted(alike))}, so one of the "
-            "PyTorch operators that it calls loses digits there."
+            f"Run as usual, the reference itself is out of bounds in {joined(sorted(alike))}. So one of "
+            "PyTorch's own kernels loses digits here, as its norms do on 16-bit tensors, and its long sums. "
+            "If yours calls it too, give it fp32 tensors."
         )
     elif failing and not is_quantised and all(not e.fault and e.share < most for e in failing.values()):
         formats = joined(sorted(map(_spelled, halves)), "or")
@@ -103,15 +106,19 @@ def _hints(
     if None not in modes and modes[0] != modes[1]:
         yield "One of the two modules is in training mode, and the other in eval mode."
     if renamed := [f"its {key} got {name}" for name, key in state.keys.items() if not key.endswith(name)]:
-        yield f"The kernel's tensors were paired with the reference's in order: {joined(renamed)}."
+        yield f"The kernel's tensors were paired with the reference's like this: {joined(renamed)}."
     if state.unpaired:
-        yield f"The kernel kept its own {joined(state.unpaired)}, since the reference has no such tensors."
+        kept = abridged_list(list(state.unpaired))
+        yield f"The kernel kept its own {kept}, which do not pair with the reference's."
 
 
 def _unjudged(judge: Judge, results: Results, has_autograd: bool) -> Iterator[str]:
     skipped = [name for name in judge.exact if name not in (*results.tensors, *judge.interface.aliases)]
     if skipped:
         yield f"Not judged, since the kernel does not use the reference's own tensors: {joined(skipped)}."
+    if results.constant:
+        constant = joined(sorted(results.constant))
+        yield f"No gradient was passed through {constant}, since the kernel's has none."
     floats = [own for own in judge.exact.values() if own.dtype.is_floating_point and own.dtype.itemsize > 1]
     wants_gradients = any(tensor.requires_grad for tensor in judge.call.arguments.values())
     if (
@@ -174,7 +181,7 @@ def assert_matches(
     with keeping_subnormals(), torch.set_grad_enabled(has_autograd):
         judge = Judge(reference, state, call)
         try:
-            results = results_of(kernel, state, call.copy(), judge.interface)
+            results = results_of(kernel, state, given := call.copy(), judge.interface)
         except NoGradientError as error:
             advice = "If it has no backward pass, call assert_matches under torch.no_grad()."
             raise AssertionError(f"FAIL: {error}. {advice}") from None
@@ -184,6 +191,7 @@ def assert_matches(
     compared = judge.errors(results, exact)
     failing = {name: error for name, (error, _) in compared.items() if error.exceeds()}
     changed = [name for name in results.changed if name not in judge.may_overwrite(declared.conventions)]
+    changed += [f"the memory next to {name}" for name in call.overrun_in(given)]
     undecided = [name for name, (error, _) in compared.items() if error.too_wide]
     remarks = [*widening(compared), *_unjudged(judge, results, has_autograd)]
     if not (failing or changed or undecided):

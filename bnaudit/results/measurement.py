@@ -27,10 +27,10 @@ DEVICE_FULL = "the case does not fit in the GPU's memory"  # a reason for declin
 OF_ANOTHER_CALL = "it fails in another size or mode, which this case needs"  # another
 REFUSED = "the reference itself refuses this case"  # another
 # What can widen the bound from a user's reference. A measurement has these as notes.
-OWN_ROUNDINGS, CANCELLATION = "the reference's own roundings to 16 bits", "cancellation"
+OWN_ROUNDINGS, CANCELLATION = "the reference's own roundings to 16 bits", "cancellation or the like"
 FOR_A_TIGHTER_BOUND = {
     OWN_ROUNDINGS: "compute the reference in fp32, and cast only its result",
-    CANCELLATION: "avoid steps such as E[x²] − E[x]², and inputs whose mean dwarfs their spread",
+    CANCELLATION: "try milder inputs, or a formula that subtracts no large and nearly equal values",
 }
 
 # What a kernel may declare as a requirement: the field of a measurement that says if it held, and the fault.

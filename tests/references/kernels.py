@@ -52,6 +52,8 @@ class Gated(torch.autograd.Function):
         dh = (g - x_hat * (g * x_hat).mean(-1, keepdim=True)) * rstd
         slope = sigmoid if ctx.fault == "dgate" else sigmoid + gate * sigmoid * (1 - sigmoid)
         dweight = (dy * x_hat).double().sum(0).to(weight.dtype)
+        if ctx.fault == "serial":
+            dweight = torch.from_numpy((dy * x_hat).numpy().cumsum(0)[-1]).to(weight.dtype)
         return (dh * gate * sigmoid).to(ctx.dtype), (dh * x * slope).to(ctx.dtype), dweight, None, None
 
 
@@ -59,9 +61,20 @@ def _gated_with(fault):
     return lambda x, gate, weight, eps=1e-6: Gated.apply(x, gate, weight, eps, fault)
 
 
-gated_sound, gated_eps, gated_tail, gated_dgate, gated_rounding, gated_strides = map(
-    _gated_with, ("", "eps", "tail", "dgate", "rounding", "strides")
+gated_sound, gated_eps, gated_tail, gated_dgate, gated_rounding, gated_strides, gated_serial = map(
+    _gated_with, ("", "eps", "tail", "dgate", "rounding", "strides", "serial")
 )
+_workspaces = {}
+
+
+def gated_overlapping(x, gate, weight, eps=1e-6):
+    """Each call of one shape returns the same memory."""
+    y = gated_sound(x, gate, weight, eps)
+    with torch.inference_mode(False):
+        y.data = _workspaces.setdefault((y.shape, y.dtype), torch.empty(y.shape, dtype=y.dtype)).copy_(
+            y.detach()
+        )
+    return y
 
 
 def norm_gelu(x, weight, bias):
@@ -144,7 +157,8 @@ class FusedNormReLU(NormReLU):
         )
 
 
-norm_relu, fused_norm_relu = NormReLU(6), FusedNormReLU(6)
+norm_relu, fused_norm_relu, stalled_norm_relu = NormReLU(6), FusedNormReLU(6), FusedNormReLU(6)
+stalled_norm_relu.updates = False
 
 
 def image_example():

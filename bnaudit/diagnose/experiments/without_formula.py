@@ -19,7 +19,7 @@ from bnaudit.wording import joined, number
 _SLIGHT, _FEW_ULPS = 1 / 32, 16  # ULPs of the data's format, at the output's size
 _OFFSETS = (256, 1024)  # |mean|/std
 _GROWTH = (2, 8)  # of the ratio between those, where the error goes with the square and its bound does not
-_STEP = (1.3, 16)  # of the ratio, as a sum gets four times longer
+_FALL, _CLIFF = 2.5, 16  # of the ratio: the least on a sixteenth of a sum, and the most on a quarter
 _SMALL = -8  # the exponent of an x whose variance is near eps
 _EPS = (1e-12, 1e-8, 1e-6, 1e-5)
 _FRESH_INPUTS = 3
@@ -138,17 +138,17 @@ def _quartered(recipe: Recipe) -> Recipe:
 
 def _by_length(lab: Lab, symptom: Symptom) -> Outcome:
     """The error of a long sum falls by degrees as that gets shorter. A fault in logic ends all at once."""
-    own, output = symptom.recipe, symptom.output
-    if symptom.is_wrong:
+    output = symptom.output
+    if symptom.is_wrong or not (fresh := _fresh(lab, symptom)):
         return None
-    first = own.but(dtype="fp32", seed=own.seed + 1)
+    first = fresh.recipe.but(dtype="fp32")
     measured = [lab.measure(recipe) for recipe in (first, _quartered(first), _quartered(_quartered(first)))]
     ratios = [m.outputs[output].ratio for m in measured if m and output in m.outputs]
-    if len(ratios) < len(measured) or not all(_STEP[0] * b < a < _STEP[1] * b for a, b in pairwise(ratios)):
+    if len(ratios) < len(measured) or not all(b < a < _CLIFF * b for a, b in pairwise(ratios)):
         return None
     falls = joined([number(ratio) for ratio in ratios])
     words = f"On a fresh input, and on a quarter and a sixteenth of it, the ratio of {output} is {falls}."
-    return Proof("serial_summation", words) if ratios[0] > LIMIT else None
+    return Proof("serial_summation", words) if ratios[0] > max(LIMIT, _FALL * ratios[-1]) else None
 
 
 def _may_be_of_16_bits(lab: Lab, symptom: Symptom) -> bool:

@@ -76,7 +76,7 @@ def _clarity(symptom: Symptom) -> tuple[object, ...]:
 
 def _fails_alike_on_torch(lab: Lab, example: Symptom) -> bool:
     """Whether PyTorch's own kernel fails here too, and gives the same wrong answer on two inputs."""
-    computes_otherwise = lab.path.conventions and not (lab.op.spans_batch or lab.op.has_reference)
+    computes_otherwise = lab.op.has_reference or (lab.path.conventions and not lab.op.spans_batch)
     if lab.path.backend or computes_otherwise or not example.output or example.fault or example.is_costly:
         return False
     # A kernel that overruns its own buffers differs even from itself on some calls, so several are tried.

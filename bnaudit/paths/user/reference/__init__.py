@@ -14,7 +14,8 @@ from torch import Tensor
 
 from bnaudit.bounds.calls import Call, Function, Tensors
 from bnaudit.bounds.comparing import allowance_of
-from bnaudit.bounds.judge import AnalysisError, Judge, NoGradientError, RefusedError, Results, results_of
+from bnaudit.bounds.judge import AnalysisError, Judge, RefusedError
+from bnaudit.bounds.kernel_call import NoGradientError, Results, results_of
 from bnaudit.bounds.remarks import causes_of_widening
 from bnaudit.cases.case import (
     AuditLimitError,
@@ -89,7 +90,7 @@ class ReferenceScorer:
                 *judge.pattern(results.tensors[name], exact[name]),
             )
             for name, (error, _) in judge.errors(results, exact).items()
-            if error.exceeds() and error.elements
+            if error.exceeds() and error.elements and not exact[name].viewed_as
         }
 
 
@@ -135,9 +136,9 @@ class WithReference:
         fused = {"z": tensors["z"]} if "z" in tensors else {}
         return lambda *_: in_sequence(one_call, case.sequence)(tensors["x"], *first, *others, **fused)
 
-    def run(self, case: Case, *, is_reference: bool = False) -> Outputs:
+    def run(self, case: Case) -> Outputs:
         arguments, probe = self.arguments, self.probe
-        function: Callable[..., Any] = probe.reference if is_reference else self._function
+        function: Callable[..., Any] = self._function
         with on_device(case, self.device) as placed, autograd_mode(case):
             call = arguments.call(case, placed.tensors)
             function = self._in_sequence(function, case, call, placed.tensors) if case.sequence else function
@@ -147,7 +148,7 @@ class WithReference:
             elif case.frozen:  # so an output may rightly have no gradient
                 interface = replace(interface, optional=interface.differentiated)
             try:
-                results = results_of(function, probe.state, call, interface, in_kernel=not is_reference)
+                results = results_of(function, probe.state, call, interface)
             except NoGradientError:
                 raise SignatureError(NO_GRADIENT) from None
             except Exception:

@@ -39,6 +39,7 @@ class Arguments:
     structure: TreeSpec
     leaves: dict[str, Any]  # of the arguments, by name
     state: Tensors  # a module's
+    is_state_shared: bool  # so that its values may be varied
     slots: dict[str, str]  # the names of those that stand for a case's x, z, weight, bias and eps
     like_x: list[str]  # the other inputs of x's shape
     buffers: list[str]  # that are written and never read
@@ -72,7 +73,10 @@ class Arguments:
         if name in self.buffers:  # so that what is not written shows
             return value.fill_(math.nan if is_float(value) else GAP_VALUE)
         is_vector = is_float(value) and value.shape == (x.shape[self.channel_axis],)
-        if is_vector and len(self.values[name].unique()) == 1:  # as in a new layer, which would hide faults
+        is_free = name in self.leaves or self.is_state_shared
+        if (
+            is_vector and is_free and len(self.values[name].unique()) == 1
+        ):  # as in a new layer, which would hide faults
             generator = torch.Generator().manual_seed(list(self.values).index(name))
             noise = (torch.rand(len(value), generator=generator) - 0.5) * _JITTER
             value += noise.to(value) * (value + (value == 0))

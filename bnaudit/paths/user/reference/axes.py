@@ -44,7 +44,9 @@ def _candidates(size: int, others: Mapping[str, Any]) -> list[list[Follower]]:
             kinds.setdefault(name, []).append(Follower(name, None))
         for axis, own in enumerate(value.shape if isinstance(value, Tensor) else ()):
             if own and size in (own, 2 * own) and not _has_pattern(value, axis):
-                kinds.setdefault((value.shape, axis), []).append(Follower(name, axis, size // own))
+                kinds.setdefault((value.shape, value.dtype, axis), []).append(
+                    Follower(name, axis, size // own)
+                )
     return sorted(kinds.values(), key=lambda kind: kind[0].divisor)[:_MOST_KINDS]
 
 

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path
 
-from bnaudit.bounds.calls import Call, Function, ModuleState, Tensors, argument_names, check_callable
-from bnaudit.bounds.judge import Judge, results_of
+from bnaudit.bounds.calls import Call, Function, Tensors, argument_names, check_callable
+from bnaudit.bounds.judge import Judge
+from bnaudit.bounds.kernel_call import results_of
+from bnaudit.bounds.module_state import ModuleState
 from bnaudit.cases.recipe import RANKS
 from bnaudit.errors import InputError
 from bnaudit.floats.formats import parse_format
@@ -94,7 +96,7 @@ class Probe:
             for name, argument in zip(call.names, call.args, strict=True)
             for path, leaf in tree_flatten_with_path(argument)[0]
         }
-        buffers = list(filter(self._is_only_written, self.interface.written))
+        buffers = [name for name in self.interface.written if name in leaves and self._is_only_written(name)]
         inputs = [name for name, leaf in leaves.items() if is_float(leaf) and name not in buffers]
         if not inputs or (x := leaves[inputs[0]]).ndim not in RANKS or not x.numel():
             raise InputError(
@@ -112,6 +114,7 @@ class Probe:
             structure=tree_flatten(call.args)[1],
             leaves=leaves,
             state=self.state.tensors,
+            is_state_shared=self.state.is_shared,
             slots=slots,
             like_x=like_x,
             buffers=buffers,
@@ -135,7 +138,8 @@ class Probe:
     def _with_parameters(self, arguments: Arguments) -> Arguments:
         """With the weight and the bias, which are drawn as a norm's are."""
         x, values, axis = arguments.x, arguments.values, arguments.axes[arguments.channel_axis]
-        following = {each.name for each in axis.followers} if axis.step else values
+        following = {each.name for each in axis.followers} if axis.step else set(arguments.leaves)
+        following |= set(arguments.state if self.state.is_shared and not axis.step else ())
         vectors = [
             name
             for name, value in values.items()
