@@ -102,12 +102,12 @@ def test_ligers_fused_add_and_rms_norm_matches_its_reference_in_the_interpreter(
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_compiled_block_matches_the_eager_one():
-    example = runpy.run_path(EXAMPLES / "fused" / "compiled_block.py")
+    example = runpy.run_path(f"{EXAMPLES}/fused/compiled_block.py")
     bnaudit.assert_matches(example["compiled"], example["block"], example["example"]())
 
 
 def test_the_gated_norm_of_transformers_has_a_rounding_that_a_fused_one_lacks():
-    example = runpy.run_path(EXAMPLES / "fused" / "gated_norm.py")
+    example = runpy.run_path(f"{EXAMPLES}/fused/gated_norm.py")
     fused, theirs = (
         bnaudit.sweep(example[name], preset="quick", shape=(2, 3, 256)) for name in ("fused", "zamba")
     )

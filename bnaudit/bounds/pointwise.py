@@ -126,7 +126,7 @@ def _by_moving(
                 continue
             ends = (evaluate([*values[:at], operand.moved(s, bound), *values[at + 1 :]]) for s in (1, -1))
             moved = farthest(value, *ends)
-            result = plus(result, moved.masked_fill(bound > operand.size, math.inf) if at == pole else moved)
+            result = plus(result, moved.masked_fill(bound >= operand.size, math.inf) if at == pole else moved)
         return result
 
     return by_channel(value, operands, spread)

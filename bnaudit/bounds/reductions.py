@@ -16,6 +16,11 @@ _ROOTS = 3.5
 _MARGIN = 2  # on how far the eager run's errors point the same way
 
 
+def _in_range(bound: Tensor, value: Tensor) -> Tensor:
+    """There is no bound on a sum that overflows fp32."""
+    return tidied(bound + value.float() * 0, value)
+
+
 def _or_zeros(bound: Tensor | None, like: Tensor) -> Tensor:
     return like.new_zeros((), dtype=torch.float32).expand_as(like) if bound is None else bound
 
@@ -46,7 +51,7 @@ def of_sum(add_up: Evaluate, operands: Sequence[Bounded]) -> Bounded:
     """Each element of the result is a sum of elements of the operands. Their count is no factor."""
     value = add_up([operand.value.double() for operand in operands])
     terms = [blockwise(partial(_term_bound, each), each.value)[0] for each in operands]
-    arithmetic = tidied(add_up([_or_zeros(term, value) for term in terms]), value)
+    arithmetic = _in_range(add_up([_or_zeros(term, value) for term in terms]), value)
     del terms
     if all(operand.rounding is None for operand in operands):
         return Bounded(value, arithmetic)
@@ -73,14 +78,16 @@ def of_products(multiply: Evaluate, operands: Sequence[Bounded]) -> Bounded:
     assert arithmetic is not None
     largest = through(a.rounding, b.rounding, torch.abs)
     if largest is None:
-        return Bounded(value, tidied(arithmetic if of_both is None else arithmetic + of_both, value))
+        return Bounded(value, _in_range(arithmetic if of_both is None else arithmetic + of_both, value))
     squares = through(a.rounding, b.rounding, lambda bound: bound.double().square())
     absolute = through(_eager_error(a), _eager_error(b), torch.abs)
     assert squares is not None and absolute is not None and a.eager is not None and b.eager is not None
     signed = multiply([a.eager.double(), b.eager.double()]) - value
     rounding = _of_roundings(largest, squares, signed, absolute)
     return Bounded(
-        value, tidied(arithmetic, value), tidied(rounding if of_both is None else rounding + of_both, value)
+        value,
+        _in_range(arithmetic, value),
+        tidied(rounding if of_both is None else rounding + of_both, value),
     )
 
 

@@ -52,8 +52,6 @@ class Gated(torch.autograd.Function):
         dh = (g - x_hat * (g * x_hat).mean(-1, keepdim=True)) * rstd
         slope = sigmoid if ctx.fault == "dgate" else sigmoid + gate * sigmoid * (1 - sigmoid)
         dweight = (dy * x_hat).double().sum(0).to(weight.dtype)
-        if ctx.fault == "serial":
-            dweight = torch.from_numpy((dy * x_hat).numpy().cumsum(0)[-1]).to(weight.dtype)
         return (dh * gate * sigmoid).to(ctx.dtype), (dh * x * slope).to(ctx.dtype), dweight, None, None
 
 
@@ -61,8 +59,8 @@ def _gated_with(fault):
     return lambda x, gate, weight, eps=1e-6: Gated.apply(x, gate, weight, eps, fault)
 
 
-gated_sound, gated_eps, gated_tail, gated_dgate, gated_rounding, gated_strides, gated_serial = map(
-    _gated_with, ("", "eps", "tail", "dgate", "rounding", "strides", "serial")
+gated_sound, gated_eps, gated_tail, gated_dgate, gated_rounding, gated_strides = map(
+    _gated_with, ("", "eps", "tail", "dgate", "rounding", "strides")
 )
 _workspaces = {}
 
@@ -89,6 +87,28 @@ def norm_gelu_one_pass(x, weight, bias):
     mean = x.float().mean(-1, keepdim=True)
     var = (x.float().square().mean(-1, keepdim=True) - mean * mean).clamp(min=0)
     return F.gelu((x - mean) * torch.rsqrt(var + 1e-5) * weight + bias).to(x.dtype)
+
+
+def shifted(x, bias):
+    return rms(x) + bias
+
+
+class SumsSerially(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y, bias):
+        return y + bias
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy, torch.from_numpy(dy.numpy().cumsum(0)[-1])
+
+
+def shifted_serially(x, bias):
+    return SumsSerially.apply(rms(x), bias)
+
+
+def shifted_example():
+    return normal(8, 4, dtype=torch.float32, grad=False), normal(4, dtype=torch.float32)
 
 
 def int8_rows(x, weight, rounding=torch.round):

@@ -307,6 +307,10 @@ def test_a_write_next_to_a_view_and_a_missed_assignment_fail():
     assert "in updated largest." in failure(Tracking(False), Tracking(True), args[:1])
 
 
+def test_a_sum_that_overflows_fp32_in_the_reference_too_accuses_no_kernel():
+    assert failure(rms, rms, (torch.full((2, 64), 1e19),)).startswith("INCONCLUSIVE")
+
+
 def test_dy_is_not_x_again_under_a_usual_seed():
     torch.manual_seed(0)
     with warnings.catch_warnings(action="error"):

@@ -85,8 +85,13 @@ def test_a_sound_kernel_passes_and_its_run_is_stored(tmp_path):
             "one_pass_variance",
         ),
         (
-            k.gated_serial,
-            GATED | {"dtype": "fp32", "shape": (30000, 4), "layout": "contiguous"},
+            k.shifted_serially,
+            {
+                "reference": k.shifted,
+                "example": k.shifted_example,
+                "shape": (30000, 4),
+                "layout": "contiguous",
+            },
             "serial_summation",
         ),
     ],

@@ -43,7 +43,7 @@ def path_of(
             f"a kernel must be callable, and {source or function!r} is {type(function).__name__}"
         )
     bare, declared = taken_apart(function)
-    own_name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    own_name = getattr(getattr(function, "func", function), "__name__", type(bare).__name__)
     name = declared.name or default_name or own_name.strip("<>")
     code, source = code or code_of(getattr(bare, "func", bare)), source or source_of(function)
     if given or declared.reference is not None or declared.example is not None:
