@@ -63,6 +63,22 @@ def test_a_sound_kernel_passes_and_its_run_is_stored(tmp_path):
     assert {m.recipe.sequence for m in run.measurements} > {"", "updated", "first_of_two"}
     assert bnaudit.load(tmp_path).measurements == run.measurements
     assert "gate.grad" in (tmp_path / "index.html").read_text()
+    with pytest.raises(ValueError, match="made from its example"):
+        run.tensors(run.worst("gate.grad"))
+
+
+def test_an_overflow_in_the_last_elements_is_not_taken_for_an_unwritten_tail():
+    def reference(x, weight):
+        return (rms(x.float()) * weight).to(x.dtype)
+
+    def kernel(x, weight):
+        y = reference(x, weight)
+        y[:, -8:] += 0 * (x * x).amax(-1, keepdim=True)
+        return y
+
+    example = (normal(6, 70, dtype=torch.float16, grad=False), normal(70, dtype=torch.float16, grad=False))
+    run = bnaudit.sweep(kernel, reference=reference, example=example, **SMALL)
+    assert [root.cause for root in run.root_causes] == ["range_overflow"]
 
 
 @pytest.mark.parametrize(

@@ -56,9 +56,11 @@ def _by_pattern(lab: Lab, symptom: Symptom) -> Outcome:
     output = symptom.output
     first = lab.trial(symptom.recipe, output)
     known = first.expected.get(output) if first else None
-    if not known or known.kind not in _OF_PATTERNS or not (fresh := _fresh(lab, symptom)):
+    if not known or known.kind not in _OF_PATTERNS:
         return None
-    second = lab.trial(fresh.recipe, output)
+    # An overflow may leave NaN at the end too, but not on ordinary values.
+    fresh = (on_fresh_plain_values if known.kind == "unwritten" else _fresh)(lab, symptom)
+    second = fresh and lab.trial(fresh.recipe, output)
     if not second or output not in second.expected or second.expected[output].kind != known.kind:
         return None
     proof = _OF_PATTERNS[known.kind]

@@ -132,9 +132,14 @@ class Run:
         if isinstance(case, str | RootCause):
             case = self._data.finding(case if isinstance(case, str) else case.id)
         measured = case.smallest if isinstance(case, Finding) else case
-        fused = any(info.fused for info in self._data.paths if info.name == measured.path)
+        (info,) = (info for info in self._data.paths if info.name == measured.path)
+        if info.example:
+            raise InputError(
+                "this kernel's arguments are made from its example, which a run does not store. "
+                "A defect's script has them."
+            )
         recipe, values = measured.recipe, expand_distinct(measured.recipe)
-        values = with_residual(values, recipe) if fused else values
+        values = with_residual(values, recipe) if info.fused else values
         if measured.digest and digest(values) != measured.digest:
             raise InputError("the recipe does not give the tensors that were measured: their digests differ")
         built, _ = StridedCase(followed_up(values.whole(), recipe), recipe).copy()
