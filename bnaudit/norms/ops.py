@@ -149,8 +149,6 @@ def parse_op(given: object) -> str:
         return ""
     if isinstance(given, list | tuple) or "," in str(given):
         raise InputError(f"a run audits one op, not {given!r}")
-    if given in OPS:
-        return str(given)
     spelled = re.sub(r"[-_ ]|norm$", "", str(given).lower())
     if (name := f"{spelled}_norm") not in NORMS:
         raise unknown("op", given, NORMS)

@@ -245,7 +245,7 @@ X = np.zeros(SHAPE, np.float32)
         ({"y": X.astype(np.complex64)}, "y has dtype complex64"),
         ({"y": [[1.0], [1.0, 2.0]]}, "y cannot be read as an array"),
         ({"y": torch.empty(SHAPE, device="meta")}, "y cannot be read as an array"),
-        ({"y": torch.zeros(SHAPE, dtype=torch.float8_e5m2)}, "y cannot be read as an array"),
+        ({"y": torch.zeros(SHAPE, dtype=torch.float8_e5m2)}, "y has dtype float8_e5m2"),
         ({"dtype": "fp16"}, "x is fp32, and was not widened from fp16"),
         ({"dtype": "fp64"}, "x is fp32, and was not widened from fp64"),
         ({"dtype": "fp8"}, "unknown dtype"),

@@ -101,4 +101,7 @@ def test_a_failing_kernel_may_declare_fewer_dtypes_than_are_tried():
 
 def test_what_bnaudit_cannot_read_is_not_blamed_on_the_kernel():
     message = failure(lambda *arguments: SOUND["two_pass"](*arguments).to(torch.float8_e4m3fn))
-    assert "bnaudit cannot judge a quantised output" in message and "cases fail" not in message
+    assert (
+        "to judge a quantised output, give reference=" in " ".join(message.split())
+        and "cases fail" not in message
+    )

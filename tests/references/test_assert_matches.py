@@ -190,8 +190,9 @@ def test_captured_tensors_and_other_names_get_their_gradients_judged():
     def doubling(tensor):
         return 2 * tensor - tensor.detach()
 
-    assert_matches(Renamed(), layer, (x,))
-    assert_matches(layer, lambda x: once(x, layer.weight), (x,))
+    renamed = Renamed()
+    assert_matches(renamed, layer, (x,))
+    assert_matches(renamed, lambda x: once(x, renamed.gain), (x,))
     assert "in weight.grad." in failure(lambda x: once(x, doubling(layer.weight)), layer, (x,))
     assert "in captured[0].grad." in failure(
         lambda x: once(x, doubling(weight)), lambda x: once(x, weight), (x,)

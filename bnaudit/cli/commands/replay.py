@@ -35,6 +35,7 @@ def command(
     from bnaudit.engine.capacity import check_fits
     from bnaudit.engine.request import SweepRequest
     from bnaudit.executor import Call, Job, open_executor
+    from bnaudit.norms.ops import NORMS
     from bnaudit.results.measurement import FAULTS
     from bnaudit.store.versioned import parse_json
     from bnaudit.wording import joined
@@ -61,7 +62,7 @@ def command(
         recipe = recipe.but(threads=0)
     check_fits(recipe.shape, [recipe.dtype], [recipe.layout])
     request = SweepRequest(
-        op=recipe.op,
+        op=recipe.op if recipe.op in NORMS else None,
         path=path,
         kernel=kernel,
         reference=reference,
