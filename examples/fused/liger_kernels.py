@@ -2,13 +2,16 @@
 
 On a GPU:     bnaudit sweep --kernel examples/fused/liger_kernels.py:add_rms_norm --preset quick
 Without one:  add --interpret
+
+In Liger 0.8.7 the first two pass. The modulated norm raises on an empty batch, and it multiplies dy
+by its scale and its weight in fp16, which overflows under a large loss scale.
 """
 
 import os
 
 import torch
-from liger_kernel.ops.dyt import LigerDyTFunction
 from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
+from liger_kernel.ops.modulated_rms_norm import LigerModulatedRMSNormFunction
 from liger_kernel.ops.poly_norm import LigerPolyNormFunction
 
 import bnaudit
@@ -49,12 +52,15 @@ def poly_norm(x, coefficients, constant, eps):
     return LigerPolyNormFunction.apply(x, coefficients, constant, eps, False)
 
 
-def dynamic_tanh_reference(x, alpha, weight, bias):
-    return (torch.tanh(alpha.float() * x.float()) * weight + bias).to(x.dtype)
+def modulated_rms_norm_reference(x, weight, scale, shift, eps):
+    """As in a diffusion transformer, with a scale and a shift for each sample."""
+    return weight * rms(x.float(), eps).to(x.dtype) * (1 + scale) + shift
 
 
-@bnaudit.kernel(
-    reference=dynamic_tanh_reference, example=lambda: (normal(8, 96), normal(1), normal(96), normal(96))
-)
-def dynamic_tanh(x, alpha, weight, bias):
-    return LigerDyTFunction.apply(x, alpha, weight, bias)
+def modulated_example():
+    return normal(2, 6, 96), normal(96), normal(2, 1, 96), normal(2, 1, 96), 1e-6
+
+
+@bnaudit.kernel(reference=modulated_rms_norm_reference, example=modulated_example)
+def modulated_rms_norm(x, weight, scale, shift, eps):
+    return LigerModulatedRMSNormFunction.apply(x, weight, scale, shift, eps, 0.0, "llama", False)
