@@ -6,13 +6,18 @@ from calls import kernels
 
 import bnaudit
 from bnaudit.cases.recipe import Recipe
+from bnaudit.diagnose.experiments.bounds import read_beyond
+from bnaudit.diagnose.lab import Lab
+from bnaudit.diagnose.symptom import Symptom
 from bnaudit.engine import sweeping
+from bnaudit.executor import open_executor
 from bnaudit.executor.measuring import measure_case
 from bnaudit.gate.baseline.cases import gate_cases
 from bnaudit.gate.options import plan_for
 from bnaudit.inputs import call_options, further_calls, huge_cases
 from bnaudit.norms.ops import NORMS
 from bnaudit.paths.user import path_of
+from bnaudit.results import Plan
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 EVERY = tuple(NORMS)
@@ -281,3 +286,21 @@ def test_the_deep_preset_says_when_it_has_no_memory_for_2_to_the_31_elements(mon
     monkeypatch.setattr("bnaudit.engine.capacity.available_bytes", lambda: 8 << 30)
     run = bnaudit.sweep(kernels.rms_norm__exact, **QUICK | {"preset": "deep"})
     assert "over 2³¹ elements was not run" in " ".join(repr(run).split())
+
+
+def test_a_nan_that_comes_by_chance_is_not_put_down_to_a_read_outside():
+    calls = []
+
+    def with_stale_memory(x, running_mean, running_var, weight, bias, training, momentum, eps):
+        calls.append(x)
+        y = torch.nn.functional.batch_norm(
+            x, running_mean, running_var, weight, bias, training, momentum, eps
+        )
+        return y * (1 if len(calls) % 3 == 1 else torch.nan)
+
+    with open_executor([path_of(with_stale_memory)]) as executor:
+        lab = Lab(executor, executor.describe(["fp32"]), Plan(("fp32",), preset="quick"))
+        first = lab.measure(Recipe())
+        assert first.verdict == "sound"
+        assert read_beyond(lab, Symptom(first, "y")) == []
+    assert len(calls) > 3

@@ -7,28 +7,39 @@ from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.proof import REFUTED, Experiment, Outcome, Proof, always
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.norms.outputs import FULL_SIZE
+from bnaudit.results import Measurement
 from bnaudit.results.conditions import Condition
 from bnaudit.wording import joined
 
 _HALVINGS = 3
+_REPEATS = 8
 
 
-def _has_nan(lab: Lab, recipe: Recipe, output: str) -> bool:
-    m = lab.measure(recipe)
+def _has_nan(m: Measurement | None, output: str) -> bool:
     return bool(m and output in m.outputs and m.outputs[output].non_finite)
+
+
+def _follows_its_zone(lab: Lab, own: Recipe, name: str, output: str) -> bool:
+    """A kernel that reads stale memory gives NaN by chance, so it must come and go with that in the zone."""
+    filled = own.but(nan_around=(name,))
+    if not _has_nan(lab.measure(filled), output):
+        return False
+    calls = lab.observe([lab.fitted(own), lab.fitted(filled)] * _REPEATS)
+    return [_has_nan(call.measurement, output) for call in calls] == [False, True] * _REPEATS
 
 
 def read_beyond(lab: Lab, symptom: Symptom) -> list[str]:
     """The tensors next to which a NaN reaches the output."""
     own, output = symptom.recipe.but(nan_around=()), symptom.output
-    if _has_nan(lab, own, output) or not _has_nan(lab, own.but(nan_around=lab.op.inputs), output):
+    filled = own.but(nan_around=lab.op.inputs)
+    if _has_nan(lab.measure(own), output) or not _has_nan(lab.measure(filled), output):
         return []
-    return [name for name in lab.op.inputs if _has_nan(lab, own.but(nan_around=(name,)), output)]
+    return [name for name in lab.op.inputs if _follows_its_zone(lab, own, name, output)]
 
 
 def _by_nan_around(lab: Lab, symptom: Symptom) -> Outcome:
     if not (read := joined(read_beyond(lab, symptom))):
-        is_nan_anyway = _has_nan(lab, symptom.recipe.but(nan_around=()), symptom.output)
+        is_nan_anyway = _has_nan(lab.measure(symptom.recipe.but(nan_around=())), symptom.output)
         return None if is_nan_anyway else REFUTED
     words = f"{symptom.output} turns NaN when the memory next to {read} does, though no input has changed."
     return Proof(
