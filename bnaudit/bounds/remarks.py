@@ -8,10 +8,8 @@ from bnaudit.results import OutputError
 from bnaudit.results.measurement import CANCELLATION, FOR_A_TIGHTER_BOUND, OWN_ROUNDINGS
 from bnaudit.wording import abridged_list, percent, percentage
 
-_WIDER, _WIDER_IN_A_GRADIENT = (
-    3,
-    6,
-)  # times what storing a result costs. A gradient takes about twice the steps
+# Times what storing a result costs. A gradient takes about twice the steps.
+_WIDER, _WIDER_IN_A_GRADIENT = 3, 6
 _NOTABLE = 2.0**-8  # of the answer. In fp32, ordinary sums and differences stay well under this
 _FEW = 0.02  # of the elements, as lie on a kink or a tie
 

@@ -79,9 +79,8 @@ class Trial:
     conventions: Conventions
     measurement: Measurement
     arrays: dict[str, Array]
-    expected: dict[str, Expected] = field(
-        default_factory=dict
-    )  # from a user's reference, in place of the rest
+    # From a user's reference, in place of the rest.
+    expected: dict[str, Expected] = field(default_factory=dict)
 
     @cached_property
     def measure(self) -> PlainMeasure:

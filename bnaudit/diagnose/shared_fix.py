@@ -45,7 +45,7 @@ def in_same_code(defects: Defects, symptom: Symptom) -> list[Defect]:
         if facts["half"] and (call := special_call_of(defect)) and call.hold(facts)
         if defect.reaches(symptom) or (is_backward and is_gradient(defect.example.output))
     ]
-    return sorted(found, key=lambda defect: (is_gradient(defect.example.output)) != is_backward)
+    return sorted(found, key=lambda defect: is_gradient(defect.example.output) != is_backward)
 
 
 def parent_of(defects: Defects, lab: Lab, symptom: Symptom, proof: Proof) -> Defect | None:

@@ -55,9 +55,8 @@ class Observation:
     spoils_device: bool = False  # after an error, a CUDA context may fail every later call
     # Of a call that failed: what looks wrong with the kernel's signature or return value.
     signature_mismatch: str = ""
-    expected: "dict[str, Expected]" = field(
-        default_factory=dict
-    )  # with Job.keep_outputs, from a user's reference
+    # With Job.keep_outputs, from a user's reference.
+    expected: "dict[str, Expected]" = field(default_factory=dict)
     source: "CallSource | None" = None  # with Job.as_source
 
 

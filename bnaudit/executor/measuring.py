@@ -235,10 +235,8 @@ class Measurer:
         )
         expected = {}
         if isinstance(scorer, ReferenceScorer):
-            m, expected = (
-                m.but(notes=(*m.notes, *scorer.notes)),
-                scorer.expected(outputs) if job.keep_outputs else {},
-            )
+            m = m.but(notes=(*m.notes, *scorer.notes))
+            expected = scorer.expected(outputs) if job.keep_outputs else {}
         m, changed = _with_damage(m, outputs), outputs.changed
         again = job.twice and recipe.elements <= REPEATED_UP_TO and not recipe.follow_up
         # Copied now, since a kernel may hand out the same buffer again.

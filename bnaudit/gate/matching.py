@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnaudit.bounds.bounded import is_half
 from bnaudit.bounds.calls import Call, argument_names, check_callable
 from bnaudit.bounds.comparing import allowance_of
 from bnaudit.bounds.judge import Exact, Judge
@@ -85,9 +86,7 @@ def _hints(
     reference: Callable[..., Any],
     state: ModuleState,
 ) -> Iterator[str]:
-    halves = {
-        tensor.dtype for tensor in judge.call.tensors.values() if tensor.dtype in (torch.half, torch.bfloat16)
-    }
+    halves = {tensor.dtype for tensor in judge.call.tensors.values() if is_half(tensor.dtype)}
     most = _FEW_ULPS * max((torch.finfo(dtype).eps for dtype in halves), default=0.0)
     is_quantised = any(judge.exact[name].dtype.itemsize == 1 for name in failing)
     if failing and (alike := _failing_in_reference(judge, reference) & failing.keys()):
