@@ -10,13 +10,14 @@ from bnaudit.system.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from bnaudit import strategies
-    from bnaudit.api import load, sweep
+    from bnaudit.api import sweep
+    from bnaudit.casting.keeping import keep_batchnorm_fp32, keep_fp32
     from bnaudit.dumps.judging import check
     from bnaudit.gate.assertion import assert_accurate
     from bnaudit.gate.matching import assert_matches
     from bnaudit.model.audit import audit_model
-    from bnaudit.model.casting import keep_batchnorm_fp32
     from bnaudit.paths.user.declaration import kernel
+    from bnaudit.stored import load
     from bnaudit.watching.watch import watch
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "audit_model",
     "check",
     "keep_batchnorm_fp32",
+    "keep_fp32",
     "kernel",
     "load",
     "strategies",
@@ -37,9 +39,10 @@ _HOMES = {
     "assert_matches": "bnaudit.gate.matching",
     "audit_model": "bnaudit.model.audit",
     "check": "bnaudit.dumps.judging",
-    "keep_batchnorm_fp32": "bnaudit.model.casting",
+    "keep_batchnorm_fp32": "bnaudit.casting.keeping",
+    "keep_fp32": "bnaudit.casting.keeping",
     "kernel": "bnaudit.paths.user.declaration",
-    "load": "bnaudit.api",
+    "load": "bnaudit.stored",
     "sweep": "bnaudit.api",
     "watch": "bnaudit.watching.watch",
 }

@@ -1,4 +1,4 @@
-"""`bnaudit.sweep` and `bnaudit.load`."""
+"""`bnaudit.sweep`."""
 
 import os
 from collections.abc import Sequence
@@ -85,8 +85,3 @@ def sweep(
     if folder:
         write_report([run], folder / store.REPORT)
     return Run(run, folder)
-
-
-def load(folder: Place) -> Run:
-    """Open a stored run. Raises ValueError if it is missing or damaged."""
-    return Run(store.read_run(folder), store.run_folder(folder))

@@ -114,6 +114,11 @@ def abridged_list(words: Sequence[str], most: int = 4) -> str:
     return joined(words if len(words) <= most else [*words[: most - 1], f"{len(words) - most + 1} more"])
 
 
+def quoted_names(names: Sequence[str], most: int = 3) -> str:
+    """Of layers. They are quoted, since a name such as 0 would read as a count."""
+    return abridged_list([repr(name) for name in names], most)
+
+
 def gist(text: str, most: int = 300) -> str:
     """The line of a message that says most: a traceback's exception, or else the first."""
     lines = text.strip().splitlines() or [""]

@@ -29,7 +29,9 @@ X = np.arange(8, dtype=np.float32).reshape(4, 2)
 def examples():
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.LayerNorm(2))
     batch = torch.from_numpy(X), torch.tensor([0, 1, 0, 1])
-    audit = bnaudit.audit_model(model, batch, train=True, steps=1, path="torch.cpu.contiguous")
+    audit = bnaudit.audit_model(
+        model, batch, train=True, steps=1, op="batch_norm", path="torch.cpu.contiguous"
+    )
     with bnaudit.watch(model) as watched:
         model(batch[0]).sum().backward()
     run = bnaudit.load(RUN)

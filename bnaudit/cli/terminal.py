@@ -13,9 +13,9 @@ from bnaudit.wording import printable
 VERDICT_STYLES = {"sound": "green", "lossy": "yellow", "wrong": "bold red", "crashed": "bold magenta"}
 VERDICT_STYLES |= {"accurate": "green", "degraded": "yellow", "broken": "bold red"}
 _HIGHLIGHTS = {
-    "^PASS": "bold green",
-    "^FAIL": "bold red",
-    "^INCONCLUSIVE": "bold yellow",
+    "(?m)^PASS": "bold green",
+    "(?m)^FAIL": "bold red",
+    "(?m)^INCONCLUSIVE": "bold yellow",
     r"(?m)^\d+\. .*": "bold",
 }
 

@@ -34,10 +34,11 @@ def labelled(lines: Sequence[Line], width: int = WIDTH, indent: int = 0) -> Iter
     column = max((len(line.label) for line in lines), default=0) + 2
     for line in lines:
         start = " " * indent + line.label.ljust(column)
-        yield from [start + printable(line.text)] if line.is_code else wrapped(line.text, width, start)
+        code = printable(line.text).replace("\n", "\n" + " " * len(start))
+        yield from [start + code] if line.is_code else wrapped(line.text, width, start)
 
 
-def _block(number: str, heading: str, lines: Sequence[Line], width: int) -> list[str]:
+def numbered_block(number: str, heading: str, lines: Sequence[Line], width: int) -> list[str]:
     return [*wrapped(heading, width, f"{number}. "), *labelled(lines, width, len(number) + 2)]
 
 
@@ -51,7 +52,7 @@ def defect_lines(
         facts += phrases.lines_of(defect, folder)
         number = phrases.number_of(defect.id) if defect.id.startswith("R") else str(place)
         lines += [""] if place <= _IN_FULL + 1 else []
-        lines += _block(number, phrases.heading(defect), facts if place <= _IN_FULL else [], width)
+        lines += numbered_block(number, phrases.heading(defect), facts if place <= _IN_FULL else [], width)
     return lines
 
 
@@ -90,7 +91,7 @@ def _worst_defects(conclusion: Conclusion, room: int, width: int) -> list[str]:
         is_everywhere = len(defect.paths) == len(conclusion.subjects) > 1
         where = "every path" if is_everywhere else abridged_list(defect.paths, 2)
         facts = [line for line in phrases.lines_of(defect) if line.label in ("When", "Workaround")]
-        block = _block(phrases.number_of(defect.id), phrases.heading(defect, where), facts, width)
+        block = numbered_block(phrases.number_of(defect.id), phrases.heading(defect, where), facts, width)
         if blocks and len(blocks) + len(block) > room - 2:
             ending = ". The report has them all. These are the worst:"
             break

@@ -2,22 +2,22 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Collection, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from bnaudit.casting.isolation import OriginalGuard, private_copy, set_mode
 from bnaudit.errors import InputError, NothingMeasuredError
-from bnaudit.model.data import images
+from bnaudit.model.data import images, text
 from bnaudit.model.data.batches import Batch, as_batch, each_batch, random_batches
 from bnaudit.model.data.sample_files import file_batches, inputs_and_labels
 from bnaudit.model.loading import LoadedModel
-from bnaudit.model.request import AuditRequest
-from bnaudit.model.running.isolation import OriginalGuard, private_copy, set_mode
+from bnaudit.model.request import DEFAULT_BATCH, AuditRequest
 from bnaudit.model.running.runner import ModelError, Runner, class_scores
-from bnaudit.norms.ops import OPS
+from bnaudit.norms.ops import subject_of
 from bnaudit.tracing.norm_layers import possible_ops
 from bnaudit.wording import counted
 
@@ -57,14 +57,16 @@ def check_exists(data: object) -> None:
 
 
 def open_data(data: Any, loaded: LoadedModel, request: AuditRequest) -> DataSource:
-    size = request.batch_size
+    size = request.batch_size or DEFAULT_BATCH
     if data is None:
-        shape, samples = request.input_shape or _working_shape(loaded, request.op), request.samples or size
+        shape, samples = request.input_shape or _working_shape(loaded, request.ops), request.samples or size
         batches = random_batches(shape, size, samples, request.seed)
         description = f"random normal input of shape {shape}"
         return DataSource(
             batches, description, math.ceil(samples / size), is_random=True, warnings=(RANDOM_WARNING,)
         )
+    if isinstance(data, list | tuple) and data and all(isinstance(each, str) for each in data):
+        return _text_source("\n\n".join(data), "the text given", loaded, request)
     if not isinstance(data, str | os.PathLike):
         if request.samples or request.input_shape:
             raise InputError(
@@ -74,7 +76,9 @@ def open_data(data: Any, loaded: LoadedModel, request: AuditRequest) -> DataSour
         return DataSource(given, "the batches given", _length(given), labels="given with the batches")
     path = Path(data).expanduser()
     if path.is_dir() or path.suffix.lower() in images.IMAGE_SUFFIXES:
-        return _image_source(path, loaded, request)
+        return _image_source(path, size, loaded, request)
+    if text.is_for(path, loaded.model):
+        return _text_source(text.read(path, request.samples), f"text in {path}", loaded, request)
     x, labels = inputs_and_labels(path)
     if request.input_shape and request.input_shape != tuple(x.shape[1:]):
         raise InputError(f"the samples in {data} have shape {tuple(x.shape[1:])}, not {request.input_shape}")
@@ -100,8 +104,10 @@ def _guessed_shape(model: nn.Module) -> tuple[int, ...]:
     return DEFAULT_SHAPE
 
 
-def _working_shape(loaded: LoadedModel, op: str) -> tuple[int, ...]:
+def _working_shape(loaded: LoadedModel, ops: Collection[str]) -> tuple[int, ...]:
     """A shape of random input that the model takes, when the user named none."""
+    if getattr(loaded.model, "main_input_name", "") == "input_ids":
+        raise InputError("this model takes text; give some with --data FILE.txt")
     if loaded.preprocess is not None:
         return tuple(images.prepared(loaded.preprocess, images.blank(DEFAULT_SHAPE[1:]), "an image").shape)
     shape = _guessed_shape(loaded.model)
@@ -109,16 +115,24 @@ def _working_shape(loaded: LoadedModel, op: str) -> tuple[int, ...]:
         _probe(loaded, next(random_batches(shape, 2, 2, seed=0)))
     except ModelError as error:
         failure = f"fails on random input of shape {shape}; give --data or --input-shape ({error})"
-        if any(op in possible_ops(module) for module in loaded.model.modules()):
+        if any(op in ops for module in loaded.model.modules() for op in possible_ops(module)):
             raise InputError(f"the model {failure}") from error.__cause__
         raise NothingMeasuredError(
-            f"the model has no {OPS[op].title.replace(' ', '-')} module to audit. "
+            f"the model has no {subject_of(ops)} module to audit. "
             f"Functional calls could not be looked for, since it {failure}"
         ) from error.__cause__
     return shape
 
 
-def _image_source(path: Path, loaded: LoadedModel, request: AuditRequest) -> DataSource:
+def _text_source(words: str, description: str, loaded: LoadedModel, request: AuditRequest) -> DataSource:
+    ids = text.token_ids(words, loaded.model, loaded.preprocess if loaded.from_factory else None)
+    batches = text.text_batches(ids, loaded.model, request.batch_size, request.samples)
+    if sum(batch.args[0].numel() for batch in batches) < len(ids) - 1:
+        description = f"the start of the {description.removeprefix('the ')}"
+    return DataSource(batches, description, len(batches))
+
+
+def _image_source(path: Path, size: int, loaded: LoadedModel, request: AuditRequest) -> DataSource:
     listing = images.list_images(path, request.seed)
     preprocess, warnings = loaded.preprocess, []
     if preprocess is None or request.input_shape:
@@ -142,9 +156,9 @@ def _image_source(path: Path, loaded: LoadedModel, request: AuditRequest) -> Dat
     samples = min(len(listing.images), request.samples or len(listing.images))
     unreadable: dict[str, str] = {}
     return DataSource(
-        images.image_batches(listing, preprocess, labels, request.batch_size, samples, unreadable),
+        images.image_batches(listing, preprocess, labels, size, samples, unreadable),
         f"images in {path}",
-        math.ceil(samples / request.batch_size),
+        math.ceil(samples / size),
         labels=origin,
         warnings=tuple(warnings),
         other_files=listing.other_files,

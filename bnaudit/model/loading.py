@@ -31,6 +31,7 @@ class LoadedModel:
     preprocess: Preprocess | None = None
     class_names: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    from_factory: bool = False  # so that `preprocess` may be a tokenizer
 
 
 def load_model(spec: str, weights: Path | None = None) -> LoadedModel:
@@ -100,7 +101,7 @@ def _from_factory(spec: str) -> LoadedModel:
         raise InputError(
             f"{spec} must give a torch.nn.Module or (module, preprocess), not {type(made).__name__}"
         )
-    return LoadedModel(spec, model, preprocess)
+    return LoadedModel(spec, model, preprocess, from_factory=True)
 
 
 def _from_hf(transformers: Any, spec: str, name: str, pretrained: bool) -> LoadedModel:
@@ -120,7 +121,7 @@ def _from_hf(transformers: Any, spec: str, name: str, pretrained: bool) -> Loade
         model, loading = architecture.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
         try:
             processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        except OSError:  # it has none
+        except (OSError, ValueError):  # it has none
             processor = None
     missing = sorted(key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked"))
     return LoadedModel(

@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass, field
 
 from bnaudit.floats.formats import FORMATS
+from bnaudit.model.request import AuditRequest
+from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.results import worst_verdict
 from bnaudit.results.severity import Severity, is_visible
-from bnaudit.results.tally import grouped
-from bnaudit.wording import counted, joined
+from bnaudit.tracing.drift import FRAGILE_ROUNDOFFS
+from bnaudit.wording import counted, number, percentage
 
 POLICIES = {
     "fp32": "fp32 throughout",
@@ -17,9 +19,8 @@ POLICIES = {
     "ops": "chosen operators only",
     "folded": "norms folded, then cast",
     "chosen": "chosen norms kept in fp32",
+    "modules": "chosen modules kept in fp32",
 }
-# Rounding x, four vectors and y costs an ordinary layer about one unit roundoff; see docs/model.md.
-FRAGILE_ROUNDOFFS = 16
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class KernelError:
 
 @dataclass(frozen=True)
 class Layer:
-    """One batch-norm call in one format. Each figure is the worst over channels and batches."""
+    """One norm's call in one format. Each figure is the worst over channels and batches."""
 
     name: str  # a module's later calls end in #2, #3, ...
     kind: str
@@ -85,6 +86,7 @@ class Layer:
     kept_error: float  # the same with only x rounded
     kernels: tuple[KernelError, ...] = field(default=(), repr=False)
     kernel: str = ""  # the one that the model itself uses here
+    op: str = BATCH_NORM
 
     @property
     def limit(self) -> float:
@@ -98,6 +100,17 @@ class Layer:
     @property
     def stalls(self) -> bool:
         return self.dtype != "fp32" and self.training and self.stalling > 0
+
+    @property
+    def own_kernel_error(self) -> KernelError | None:
+        """That of the kernel which the cast layer runs, if it is large and keeping the layer avoids it."""
+        large = {
+            error.params: error
+            for error in self.kernels
+            if error.path == self.kernel and error.verdict == "wrong" and error.size_ulps > FRAGILE_ROUNDOFFS
+        }
+        # Any other norm computes in fp32 once it is kept.
+        return None if self.op == BATCH_NORM and "fp32" in large else large.get("cast")
 
     @property
     def is_ruined_on_arrival(self) -> bool:
@@ -121,8 +134,8 @@ class Layer:
             ),
             (
                 self.stalls,
-                f"running statistics can stall up to {self.stall_shift:.2g} std from their target in "
-                f"{counted(self.stalling, 'channel')}, at momentum {self.momentum:.3g}",
+                f"its running statistics can stall in {dtype}, "
+                f"up to {number(self.stall_shift)} std from the true ones",
             ),
         )
         reasons = [text for found, text in statistics if found]
@@ -132,12 +145,18 @@ class Layer:
             reasons.append(f"its output overflows {dtype}")
         elif self.kept_error > limit:
             reasons.append(
-                f"rounding its input to {dtype} changes y by {self.kept_error:.2g} even with fp32 parameters "
-                f"(|mean|/std reaches {self.offset:,.0f})"
+                f"rounding its input to {dtype} changes y by {percentage(self.kept_error)}, "
+                f"even with fp32 parameters (|mean|/std reaches {self.offset:,.0f})"
             )
         elif self.cast_error > limit:
             reasons.append(
-                f"casting it changes y by {self.cast_error:.2g}, against {self.kept_error:.2g} if kept"
+                f"casting it changes y by {percentage(self.cast_error)}, "
+                f"against {percentage(self.kept_error)} if kept"
+            )
+        if not reasons and (error := self.own_kernel_error):
+            reasons.append(
+                f"PyTorch's CPU kernel is off by {number(error.size_ulps)} ULPs in {error.output}; "
+                "a GPU runs another"
             )
         return tuple(reasons)
 
@@ -166,8 +185,18 @@ class PolicyResult:
     gradient_error: float | None = None  # relative L2 over all parameters
     drift: tuple[float, ...] = ()  # of the worst running statistic after each step, in standard deviations
     drift_layer: str = ""
-    kept: tuple[str, ...] = ()  # for `chosen` and `bn_fp32`: the layers argument that was run
-    classified: int = 0  # the samples that have a top class
+    kept: tuple[str, ...] = ()  # the names that keep_batchnorm_fp32 got, or for `modules` keep_fp32
+    classified: int = 0  # the samples that have a top class; for a language model, the tokens
+    kl_divergence: float | None = None  # of a language model, from the float64 one, in nats for each token
+    perplexity: float | None = None
+
+    @property
+    def unit(self) -> str:
+        return "sample" if self.kl_divergence is None else "token"
+
+    @property
+    def top(self) -> str:
+        return "top class" if self.kl_divergence is None else "top token"
 
     @property
     def changed(self) -> int:
@@ -185,17 +214,17 @@ class PolicyResult:
 
 @dataclass(frozen=True)
 class Advice:
-    """Which layers to keep in fp32.
+    """How to cast the model. `code` was run on all the data, and gave `checked`."""
 
-    `keep_batchnorm_fp32(model, dtype, layers)` was run on every batch, and gave `checked`.
-    """
-
-    verdict: str  # `all_safe`, `keep`, or `not_enough` where even keeping every layer misses the bound
+    verdict: str  # on the norms: `all_safe`, `keep`, or `not_enough` where keeping them all misses a bound
     layers: tuple[str, ...]
     bound: float  # on the output's relative error
     text: str
     code: str
     checked: PolicyResult = field(repr=False)
+    outcome: str = ""  # of casting everything: `pass`, `fail` or `inconclusive`
+    modules: tuple[str, ...] = ()  # that are no norms, and must stay in fp32
+    samples_needed: int = 0  # for a verdict on `checked`, if there were too few; for a language model, tokens
 
 
 @dataclass(frozen=True)
@@ -211,6 +240,7 @@ class Assessment:
     labelled: int
     reference_accuracy: float | None
     unavailable: dict[str, str] = field(default_factory=dict, repr=False)  # paths, with the reason
+    reference_perplexity: float | None = None
 
     @property
     def fragile(self) -> tuple[str, ...]:
@@ -221,25 +251,8 @@ class Assessment:
         return any(layer.kernel == path for layer in self.layers)
 
     @property
-    def own_kernels(self) -> str:
-        """A sentence on what computes the model's batch norms, and how well where it was judged."""
-        parts = []
-        for kernel, layers in grouped(self.layers, lambda layer: layer.kernel).items():
-            own = [
-                e
-                for layer in layers
-                for e in layer.kernels
-                if e.path == kernel and e.verdict != "unsupported"
-            ]
-            visible = [error.params for error in own if error.is_visible]
-            kinds = f" with {joined(list(dict.fromkeys(visible)))} parameters" if self.dtype != "fp32" else ""
-            how = (
-                f", which loses enough to see{kinds}"
-                if visible
-                else (", which loses too little to see" if own else "")
-            )
-            parts.append(f"{kernel} in {counted(len(layers), 'layer')}{how}")
-        return f"On the CPU the model runs {'; and '.join(parts)}."
+    def title(self) -> str:
+        return f"{self.dtype} {'training' if self.mode == 'train' else 'inference'}"
 
     def policy(self, name: str) -> PolicyResult:
         return {result.policy: result for result in self.policies}[name]
@@ -250,3 +263,34 @@ class Unaudited:
     name: str
     kind: str
     reason: str
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    description: str
+    random: bool
+    samples: int
+    batches: int
+    labels: str  # where they came from; empty if there are none
+    unreadable: dict[str, str]  # images, with the reason
+    other_files: int
+
+
+@dataclass(frozen=True, repr=False)
+class AuditRecord:
+    """One assessment for each mode and dtype."""
+
+    model: str
+    data: DataSummary
+    results: tuple[Assessment, ...]
+    unaudited: tuple[Unaudited, ...]
+    warnings: tuple[str, ...]
+    request: AuditRequest
+    environment: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0.0
+    command: str = ""
+
+    @property
+    def asked_for(self) -> tuple[Assessment, ...]:
+        """The results, less those of a look at training that the user did not ask for."""
+        return tuple(result for result in self.results if result.mode == "eval" or self.request.train)

@@ -5,35 +5,37 @@ from dataclasses import dataclass
 
 from bnaudit.errors import InputError, choose, listed
 from bnaudit.floats.formats import parse_dtypes
-from bnaudit.norms.ops import BATCH_NORM
+from bnaudit.norms.ops import NORMS
 
 CHOICES = ("cast", "bn_fp32", "autocast", "ops", "folded")
 ALWAYS_RUN = CHOICES[:2]  # the advice rests on these
 DEFAULT_OPERATORS = ("conv1d", "conv2d", "conv3d", "linear")
+DEFAULT_BATCH = 16
 LARGEST_BATCH = 1 << 28  # elements of input; the float64 activations of a larger one fit in no memory
 
 
 @dataclass(frozen=True)
 class AuditRequest:
     dtypes: tuple[str, ...]
-    train: bool
+    train: bool | None  # None: on the first batch, if the model can train
     policies: tuple[str, ...]  # those that the bounds apply to
     operators: tuple[str, ...]  # as the user named them; empty for the default
     advise: bool
     steps: int
     max_error: float | None
     max_accuracy_drop: float | None
-    batch_size: int
+    batch_size: int | None
     samples: int | None
     input_shape: tuple[int, ...]
     native: bool
     seed: int
     threads: int
-    op: str = BATCH_NORM
+    op: str = ""  # or else every norm that the model has
 
     def __post_init__(self) -> None:
-        counts = {"steps": self.steps, "batch size": self.batch_size, "threads": self.threads}
-        for name, count in (counts | ({} if self.samples is None else {"samples": self.samples})).items():
+        counts = {"steps": self.steps, "threads": self.threads}
+        optional = {"batch size": self.batch_size, "samples": self.samples}
+        for name, count in (counts | {n: each for n, each in optional.items() if each is not None}).items():
             if not isinstance(count, int) or count < 1:
                 raise InputError(f"{name} must be a whole number of at least 1, not {count!r}")
         for name, bound in (("error", self.max_error), ("accuracy drop", self.max_accuracy_drop)):
@@ -43,10 +45,8 @@ class AuditRequest:
                 )
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**62:
             raise InputError(f"the seed must be a whole number from 0 to 2^62, not {self.seed!r}")
-        if self.batch_size * math.prod(self.input_shape) > LARGEST_BATCH:
-            raise InputError(
-                f"a batch of {self.batch_size} x {self.input_shape} is over the limit of 2^28 elements"
-            )
+        if (size := self.batch_size or DEFAULT_BATCH) * math.prod(self.input_shape) > LARGEST_BATCH:
+            raise InputError(f"a batch of {size} x {self.input_shape} is over the limit of 2^28 elements")
         if "fp64" in self.dtypes:
             raise InputError("the float64 model is the reference; choose from fp16, bf16 and fp32")
 
@@ -56,7 +56,11 @@ class AuditRequest:
 
     @property
     def modes(self) -> tuple[str, ...]:
-        return ("eval", "train") if self.train else ("eval",)
+        return ("eval",) if self.train is False else ("eval", "train")
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return (self.op,) if self.op else tuple(NORMS)
 
 
 def parse_formats(given: object) -> tuple[str, ...]:

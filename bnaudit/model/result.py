@@ -3,53 +3,31 @@
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bnaudit.errors import InputError, unknown
 from bnaudit.floats.formats import parse_format
-from bnaudit.model.policies.advice import Bounds
-from bnaudit.model.records import Advice, Assessment, Layer, Unaudited
-from bnaudit.model.request import AuditRequest
+from bnaudit.model import conclusion
+from bnaudit.model.policies.bounds import Bounds
+from bnaudit.model.records import Advice, Assessment, AuditRecord, Layer, PolicyResult
 from bnaudit.store import REPORT
-from bnaudit.store.files import PAGE, FileKind, FolderKind, write_atomically
-from bnaudit.store.versioned import StoredFormat, standard_json
+from bnaudit.store.audits import AUDIT_FOLDER, FORMAT, SUMMARY
+from bnaudit.store.files import PAGE, write_atomically
+from bnaudit.store.versioned import standard_json
 from bnaudit.system.extras import require
-from bnaudit.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-FORMAT = StoredFormat("bnaudit-model", "model audit", {"version": 1})
-SUMMARY = "model.json"
-AUDIT_FOLDER = FolderKind(FileKind("an audit", f'"{FORMAT.name}"'), SUMMARY, (REPORT,))
-
-
-@dataclass(frozen=True)
-class DataSummary:
-    description: str
-    random: bool
-    samples: int
-    batches: int
-    labels: str  # where they came from; empty if there are none
-    unreadable: dict[str, str]  # images, with the reason
-    other_files: int
+_OPTIONAL_FIGURES = ("error", "max_abs", "gradient_error", "kl_divergence", "perplexity")
+_OF_THE_NORMS_ALONE = "An earlier bnaudit made this audit, and judged only the norms' share of the harm."
 
 
 @dataclass(frozen=True, repr=False)
-class ModelAudit:
-    """One assessment for each mode and dtype."""
-
-    model: str
-    data: DataSummary
-    results: tuple[Assessment, ...]
-    unaudited: tuple[Unaudited, ...]
-    warnings: tuple[str, ...]
-    request: AuditRequest
-    environment: dict[str, str] = field(default_factory=dict)
-    seconds: float = 0.0
-    command: str = ""
+class ModelAudit(AuditRecord):
+    """What `bnaudit.audit_model` returns."""
 
     def result(self, dtype: object = None, mode: str = "eval") -> Assessment:
         """The assessment in one dtype and mode; with no dtype, the first that was asked for."""
@@ -66,6 +44,12 @@ class ModelAudit:
         return self.result().advice
 
     @property
+    def outcome(self) -> str:
+        """Of casting everything, in the worst of those: `pass`, `fail` or `inconclusive`."""
+        outcomes = {result.advice.outcome for result in self.asked_for if result.advice}
+        return next((word for word in ("fail", "inconclusive") if word in outcomes), "pass")
+
+    @property
     def failures(self) -> tuple[str, ...]:
         """A line for each chosen policy that is over `max_error` or `max_accuracy_drop`, or does not run."""
         given = (self.request.max_error, self.request.max_accuracy_drop)
@@ -73,7 +57,7 @@ class ModelAudit:
         bounds = Bounds(error, drop, math.inf, math.inf)
         return tuple(
             f"{result.dtype} {result.mode}, {policy.title}: {missed}"
-            for result in self.results
+            for result in self.asked_for
             for policy in result.policies
             if policy.policy in self.request.policies or result.dtype == "fp32"
             if (missed := bounds.missed(policy))
@@ -94,6 +78,7 @@ class ModelAudit:
             **asdict(self),
             "results": results,
             "failures": self.failures,
+            "outcome": self.outcome,
         }
         return {key: standard_json(value) for key, value in whole.items()}
 
@@ -137,14 +122,30 @@ class ModelAudit:
         self.to_html(place / REPORT)
 
     def __repr__(self) -> str:
-        lines = [f"{self.model} on {self.data.description}", *self.warnings]
-        for result in self.results:
-            advice = result.advice.text if result.advice else "nothing is cast."
-            fragile = f"{len(result.fragile)} of {counted(len(result.layers), 'layer')} fragile"
-            lines.append(f"{result.dtype} {result.mode}, {fragile}. {advice} {result.own_kernels}")
-        lines += [f"Not audited: {entry.name!r} ({entry.reason})" for entry in self.unaudited]
-        lines += [f"Unreadable: {name} ({reason})" for name, reason in self.data.unreadable.items()]
-        return "\n".join(lines)
+        return conclusion.screen(self)
+
+
+def read_audit(file: Path) -> ModelAudit:
+    audit = FORMAT.read(file, ModelAudit)
+    results = tuple(map(_restored, audit.results))
+    is_old = any(result.advice and not result.advice.outcome for result in audit.results)
+    return replace(
+        audit, results=results, warnings=(*audit.warnings, *([_OF_THE_NORMS_ALONE] if is_old else []))
+    )
+
+
+def _restored(result: Assessment) -> Assessment:
+    """A null figure was inf wherever the fp32 model has that figure."""
+
+    def whole(policy: PolicyResult) -> PolicyResult:
+        had = [name for name in _OPTIONAL_FIGURES if getattr(result.policies[0], name) is not None]
+        lost: dict[str, Any] = {name: math.inf for name in had if getattr(policy, name) is None}
+        return policy if policy.failure else replace(policy, **lost)
+
+    if advice := result.advice:
+        outcome = advice.outcome or ("inconclusive" if advice.verdict == "all_safe" else "fail")
+        advice = replace(advice, checked=whole(advice.checked), outcome=outcome)
+    return replace(result, policies=tuple(map(whole, result.policies)), advice=advice)
 
 
 def _layer(layer: Layer) -> dict[str, Any]:

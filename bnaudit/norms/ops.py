@@ -5,7 +5,7 @@ Two more rows stand for whatever a user's reference computes, on rows or on imag
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib import import_module
@@ -156,9 +156,14 @@ def parse_op(given: object) -> str:
 
 
 def parse_ops(given: object) -> tuple[str, ...]:
-    """One or several, or "all". By default batch norm."""
-    names = listed(given) or [BATCH_NORM]
+    """One or several, or "all". By default all."""
+    names = listed(given) or ["all"]
     return tuple(NORMS if "all" in names else dict.fromkeys(parse_op(name) or BATCH_NORM for name in names))
+
+
+def subject_of(ops: Collection[str]) -> str:
+    """The word before "layer" or "call"."""
+    return OPS[next(iter(ops))].title.replace(" ", "-") if len(ops) == 1 else "norm"
 
 
 class Grouping(NamedTuple):

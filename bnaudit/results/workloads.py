@@ -39,7 +39,7 @@ def rounding_of(measurements: Sequence[Measurement]) -> float | None:
     return max((e.rounding for m in measurements if (e := m.outputs.get("y")) and e.elements), default=None)
 
 
-def _of_output(name: str, error: OutputError, rounding: float) -> Grading:
+def grade_of(name: str, error: OutputError, rounding: float) -> Grading:
     if error.fault:
         trouble = "NaN" if error.non_finite else "fault"
         return Grading("broken", None, name, f"{name} has {FAULTS[error.fault]}", trouble)
@@ -54,7 +54,7 @@ def _each_output(errors: Mapping[str, OutputError], outputs: Sequence[str] = OUT
     """Saved statistics are left out, since they matter only through the gradients."""
     rounding = errors["y"].rounding if "y" in errors else 0.0
     names = (name for name in outputs if name in errors and name not in SAVED_STATISTICS)
-    return [Grading("accurate"), *(_of_output(name, errors[name], rounding) for name in names)]
+    return [Grading("accurate"), *(grade_of(name, errors[name], rounding) for name in names)]
 
 
 def _of_call(m: Measurement, outputs: Sequence[str] = OUTPUT_NAMES) -> list[Grading]:

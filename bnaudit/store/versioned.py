@@ -5,16 +5,16 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.inspect import DataclassType, FloatType, Type, UnionType, VarTupleType, type_info
 
 from bnaudit.errors import InputError
-from bnaudit.system.records import Record
 
-T = TypeVar("T", bound=Record)
+T = TypeVar("T")
 
 _CONFLICT_MARKER = re.compile(r"^(<{7}|={7}|>{7})(\s|$)", re.MULTILINE)
 
@@ -58,7 +58,10 @@ class StoredFormat:
             for key in self.versions:
                 if type(stored.get(key)) is not int or stored[key] < 1:
                     raise ValueError(f"{key} cannot be {stored.get(key)!r}")
-            return msgspec.convert({k: v for k, v in stored.items() if k in model.__struct_fields__}, model)
+            if is_dataclass(model):  # which `standard_json` wrote
+                return msgspec.convert(_with_infinities(stored, type_info(model)), model)
+            names = model.__struct_fields__  # type: ignore[attr-defined]
+            return msgspec.convert({key: value for key, value in stored.items() if key in names}, model)
 
     def damage(self, shown: object, cause: object, line: int | None = None) -> DamagedError:
         where, fix = f" at line {line}" if line else "", f"; {self.fix}" if self.fix else ""
@@ -106,3 +109,14 @@ def standard_json(value: Any) -> Any:
     if isinstance(value, float):
         return float(f"{value:.6g}") if math.isfinite(value) else None
     return value
+
+
+def _with_infinities(value: Any, kind: Type) -> Any:
+    """Undo `standard_json` wherever the type is a float, and so cannot be None."""
+    if isinstance(kind, UnionType) and value is not None:
+        return _with_infinities(value, kind.types[0])
+    if isinstance(kind, DataclassType) and isinstance(value, dict):
+        return {f.name: _with_infinities(value[f.name], f.type) for f in kind.fields if f.name in value}
+    if isinstance(kind, VarTupleType) and isinstance(value, list):
+        return [_with_infinities(item, kind.item_type) for item in value]
+    return math.inf if value is None and isinstance(kind, FloatType) else value

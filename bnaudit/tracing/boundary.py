@@ -20,9 +20,10 @@ from bnaudit.results.severity import WRONG_SHARE
 from bnaudit.results.workloads import BROKEN_ABOVE
 from bnaudit.tracing.call import CapturedCall, in_rows
 from bnaudit.tracing.norm_layers import held_eps, held_vectors, is_batch_norm, possible_ops
+from bnaudit.tracing.tensors import autocast_for
 from bnaudit.wording import relative
 
-_USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6, 0.0)  # for a layer that has its own in its code
+USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6, 0.0)  # for a layer that has its own in its code
 _UNITS = 8  # channels, groups or rows, by which a formula is chosen
 _HARMLESS_PARTS = (nn.Identity, nn.ReLU)
 _CLEARLY_NEARER = 2  # times, for an op that was not asked for to be chosen over one that was
@@ -30,17 +31,6 @@ _CLEARLY_NEARER = 2  # times, for an op that was not asked for to be chosen over
 
 class UnreadableLayerError(Exception):
     """Why a layer that may be a normalisation cannot be judged as one."""
-
-
-class FarOffError(UnreadableLayerError):
-    """It could be, but for its output."""
-
-    def __init__(self, nearest: CapturedCall, distance: float) -> None:
-        super().__init__(
-            f"its output is {relative(distance)} from that of the nearest formula, {OPS[nearest.op].title}, "
-            "so it computes something else, or is broken"
-        )
-        self.nearest = nearest
 
 
 @dataclass(frozen=True)
@@ -129,6 +119,7 @@ class Boundary:
             outputs={"y": y},
             boundary=self.module,
             is_over_channels=is_over_channels,
+            autocast=autocast_for(x),
         )
 
     def _reductions(self) -> Iterator[Formula]:
@@ -158,7 +149,7 @@ class Boundary:
 
     def _distances(self, reduction: Formula) -> Iterator[tuple[Formula, float]]:
         eps = held_eps(self.module)
-        constants = (float(eps),) if isinstance(eps, int | float) else _USUAL_EPS
+        constants = (float(eps),) if isinstance(eps, int | float) else USUAL_EPS
         relus = (False, True) if OPS[reduction.op].fuses_relu else (False,)
         adds_one = (
             (False, True)
@@ -189,7 +180,10 @@ class Boundary:
         if known is not None and (distances[best] > BROKEN_ABOVE or is_biased_rms):
             return known
         if distances[best] > BROKEN_ABOVE:
-            raise FarOffError(self.as_call(best), distances[best])
+            raise UnreadableLayerError(
+                f"its output is {relative(distances[best])} from that of the nearest formula, "
+                f"{OPS[best.op].title}, so it computes something else, or is broken"
+            )
         if is_biased_rms:
             raise UnreadableLayerError(
                 "it subtracts no mean and adds a bias, which none of the five norms does"
@@ -200,7 +194,7 @@ class Boundary:
 def at_boundary(module: nn.Module, given: list[Tensor], y: object, vectors: dict[str, Tensor]) -> Boundary:
     """`given` are the tensors that its forward took. Raises UnreadableLayerError."""
     if len(given) != 1:
-        raise UnreadableLayerError(f"it takes {len(given)} tensors, and only a layer of one can be judged")
+        raise UnreadableLayerError(f"it takes {len(given)} tensors")
     (x,) = given
     if not (isinstance(y, Tensor) and x.is_floating_point() and x.shape == y.shape):
         raise UnreadableLayerError("it does not turn one tensor into another of its shape")

@@ -28,6 +28,7 @@ class CapturedCall(CallSpec):
     outputs: dict[str, Tensor] = field(default_factory=dict)  # what the model's own kernel gave
     boundary: nn.Module | None = None  # the layer, where it computes this itself and calls no operator
     is_over_channels: bool = False  # that layer normalises its axis 1, which is the last axis here
+    autocast: torch.dtype | None = None  # that was in force
     name: str = ""
     kind: str = ""
     keep: tuple[str, ...] = ()  # what keep_batchnorm_fp32 must be given to keep it

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from bnaudit.tracing.tensors import detached
+
 Arrived = Callable[[Tensor, dict[str, Tensor]], None]
-_OF_THE_OPERATOR = ((0, "dx"), (1, "dweight"), (2, "dbias"))
+_OF_THE_OPERATOR = ("dx", "dweight", "dbias")
 _MOST_NODES = 256  # of one layer; a longer walk has left it, by way of some other input
 
 
@@ -88,6 +90,15 @@ class _Collector:
             self._arrived(dy, whole)
 
 
+def _from_the_operator(waiting: list[Arrived], sent: Any, received: Any) -> None:
+    """One node has them all, which is quicker to hear. Only its first pass counts."""
+    if waiting and received[0] is not None:
+        gradients = zip(_OF_THE_OPERATOR, sent, strict=False)
+        waiting.pop()(
+            detached(received[0]), {name: detached(each) for name, each in gradients if each is not None}
+        )
+
+
 def on_backward(y: Tensor, inputs: Mapping[str, Tensor], arrived: Arrived, *, copies: bool = False) -> None:
     """Call `arrived` with dy and this call's own share of each gradient, in any shape of the right size.
 
@@ -100,9 +111,11 @@ def on_backward(y: Tensor, inputs: Mapping[str, Tensor], arrived: Arrived, *, co
     is_operator = "BatchNormBackward" in first.name()
     if first.name().startswith("ViewBackward"):  # which an in-place ReLU would take out of the graph
         first, slot = first.next_functions[0]
-    exits: dict[Any, list[tuple[int, str]]] = (
-        {first: list(_OF_THE_OPERATOR)} if is_operator else {first: []} | (_exits(first, inputs) or {})
-    )
+    if is_operator:
+        first.register_hook(partial(_from_the_operator, [arrived]))
+        return
+    with torch.enable_grad():  # to find a leaf's node
+        exits: dict[Any, list[tuple[int, str]]] = {first: []} | (_exits(first, inputs) or {})
     collector = _Collector(Counter(name for slots in exits.values() for _, name in slots), arrived, copies)
     first.register_prehook(partial(collector.hear_dy, slot))
     for node, slots in exits.items():

@@ -16,17 +16,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
 
 from bnaudit.cases.case import VECTORS
-from bnaudit.norms.ops import NORMS, OPS
+from bnaudit.norms.ops import BATCH_NORM, NORMS, OPS
 from bnaudit.norms.outputs import GRADIENT_OF, RUNNING_STATISTICS
 from bnaudit.tracing.boundary import Boundary, UnreadableLayerError, at_boundary, vectors_now
 from bnaudit.tracing.call import CapturedCall, in_rows
 from bnaudit.tracing.gradients import cut_off
 from bnaudit.tracing.norm_layers import held_vectors, is_vector, possible_ops, role_of
-from bnaudit.tracing.tensors import is_readable
+from bnaudit.tracing.tensors import autocast_for, detached, is_readable
 from bnaudit.wording import joined
 
 _OPERATORS = {op: getattr(torch, op) for op in NORMS}
@@ -37,12 +38,23 @@ _ARGUMENTS = {
 
 
 @dataclass(frozen=True, eq=False)
+class LayerCall:
+    """Of a module's forward, whatever its arguments and results."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+
+@dataclass(frozen=True, eq=False)
 class LiveCall:
     call: CapturedCall | Boundary
     y: Tensor  # with its history, as `inputs` have theirs
     inputs: dict[str, Tensor]  # by the name of their gradient
     owned: Tensor | None = None  # a vector by which to tell whose call it is
     has_own_backward: bool = False  # it is made inside an autograd.Function, which gives the gradients
+    whole: LayerCall | None = None  # where `call` is a Boundary
 
 
 class Listener:
@@ -51,14 +63,22 @@ class Listener:
     def heard(self, live: LiveCall) -> None:
         """A call of one of `ops`, or of a hand-written layer."""
 
+    def counts_as_routine(self, x: Tensor, running_var: Tensor) -> bool:
+        """Asked after a batch norm's training call, with the user's modes off. If so, it is not `heard`."""
+        return False
+
     def hidden(self, op: str, is_training: bool) -> None:
         """A call whose values cannot be read, as under torch.compile."""
 
     def compiling(self) -> None:
         """A hand-written layer is being compiled, so that its calls will not be heard."""
 
-    def missed(self, module: nn.Module, reason: str) -> None:
-        """A hand-written layer ran, and cannot be read as a normalisation."""
+    def missed(self, module: nn.Module, reason: str, whole: LayerCall | None) -> None:
+        """A hand-written layer ran, and cannot be read as a plain norm. Its inputs may not have survived."""
+
+    def claims(self, module: nn.Module) -> bool:
+        """Whether each call of this module is to be `missed`, whatever it computes."""
+        return False
 
     def doubted(self, module: nn.Module, reason: str) -> None:
         """A layer's own code loses something, whatever its arithmetic is like."""
@@ -83,14 +103,20 @@ _patches, _thread, _wrapped_classes = ExitStack(), _Thread(), set[type]()
 os.register_at_fork(after_in_child=_listeners.clear)  # a forked worker has nobody to tell
 
 
-def _tell(tell: Callable[[Listener], None], op: str | None = None) -> None:
+@contextmanager
+def unheard() -> Iterator[None]:
+    """No listener hears of this thread's calls."""
     was_telling, _thread.is_telling = _thread.is_telling, True
     try:
-        for listener in [each for each in _listeners if op is None or op in each.ops]:
-            with listener.quietly():
-                tell(listener)
+        yield
     finally:
         _thread.is_telling = was_telling
+
+
+def _tell(tell: Callable[[Listener], None], op: str | None = None) -> None:
+    for listener in [each for each in _listeners if op is None or op in each.ops]:
+        with unheard(), listener.quietly():
+            tell(listener)
 
 
 def _by_gradient(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -115,12 +141,13 @@ def _described(
     return CapturedCall(
         op=op,
         x=x,
-        vectors={name: t.detach() if t.ndim == 1 else t.detach().flatten() for name, t in vectors.items()},
+        vectors={name: detached(t) if t.ndim == 1 else t.detach().flatten() for name, t in vectors.items()},
         groups=named.get("num_groups", 0),
         training=bool(named.get("training", named.get("use_input_stats", True))),
         momentum=float(named.get("momentum", 0.1)),
         eps=_default_rms_eps(x.dtype) if eps is None else float(eps),
-        outputs={name: output.detach() for name, output in outputs.items()},
+        outputs={name: detached(output) for name, output in outputs.items()},
+        autocast=autocast_for(x),
     )
 
 
@@ -144,9 +171,14 @@ def _through_operator(op: str, *arguments: Any, **keywords: Any) -> Any:
         _tell(lambda listener: listener.hidden(op, bool(is_training)), op)
         return run()
     updated = {name: vectors[name] for name in RUNNING_STATISTICS if updates and name in vectors}
-    before: dict[str, Tensor] = {}
-    _tell(lambda _: before.update({name: vector.detach().clone() for name, vector in updated.items()}), op)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        before = {name: detached(vector).clone() for name, vector in updated.items()}
     y = run()
+    if op == BATCH_NORM and "running_var" in updated and len(_listeners) == 1:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            if _listeners[0].counts_as_routine(named["input"], updated["running_var"]):
+                _thread.differentiable_calls += y.requires_grad
+                return y
     # An autograd.Function turns off forward-mode gradients too, which no_grad does not.
     has_own_backward = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
@@ -180,6 +212,7 @@ class _Passage:
     def __init__(self) -> None:
         self._owner = threading.current_thread()
         self._given: list[Tensor] = []
+        self._arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
         self._vectors: dict[str, Tensor] = {}
         self._versions: list[int] = []
         self._calls, self._records_gradients = (0, 0), torch.is_grad_enabled()
@@ -193,6 +226,7 @@ class _Passage:
 
         if threading.current_thread() is self._owner:
             self._given = [each for each in (*arguments, *keywords.values()) if isinstance(each, Tensor)]
+            self._arguments = arguments, keywords
             self._calls = _thread.operator_calls, _thread.differentiable_calls
             if all(map(is_readable, (*self._given, *held_vectors(module).values()))):
                 _tell(note)
@@ -227,28 +261,42 @@ class _Passage:
         )
         calls_operator, vectors = _thread.operator_calls > self._calls[0], held_vectors(module)
         is_plain = all(map(is_readable, (*self._given, *outputs, *vectors.values())))
-        if is_plain and outputs and (loss := self._loss(module, y, vectors, calls_operator)):
+        is_claimed, whole = listener.claims(module), LayerCall(module, *self._arguments, y)
+        if (
+            is_plain
+            and outputs
+            and not is_claimed
+            and (loss := self._loss(module, y, vectors, calls_operator))
+        ):
             listener.doubted(module, loss)
-        if calls_operator and not has_own_backward:
+        if calls_operator and not has_own_backward and not is_claimed:
             return  # all of it was heard at the operator
         if not is_plain:
             for op in set(possible_ops(module)) & set(listener.ops):
                 listener.hidden(op, module.training)
             return
+        if self._versions_now() != self._versions:
+            listener.missed(module, "it overwrites its input", None)
+            return
         try:
-            if self._versions_now() != self._versions:
-                raise UnreadableLayerError("it overwrites its input")
+            if is_claimed:
+                raise UnreadableLayerError("it has a reference")
             boundary = at_boundary(module, self._given, y, self._vectors)
         except UnreadableLayerError as error:
-            listener.missed(module, str(error))
+            listener.missed(module, str(error), whole)
         else:
-            listener.heard(LiveCall(boundary, y, _by_gradient({"x": self._given[0], **vectors})))
+            listener.heard(LiveCall(boundary, y, _by_gradient({"x": self._given[0], **vectors}), whole=whole))
+
+
+def _is_wanted(module: nn.Module) -> bool:
+    return bool(possible_ops(module)) or any(listener.claims(module) for listener in _listeners)
 
 
 def _through_boundary(
     module: nn.Module, run: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
-    if _thread.layer is module or not possible_ops(module):  # a class and its base may both be wrapped
+    # A class and its base may both be wrapped.
+    if _thread.is_telling or _thread.layer is module or not _is_wanted(module):
         return run(*arguments, **keywords)
     passage, outer, _thread.layer = _Passage(), _thread.layer, module
     try:
@@ -276,8 +324,9 @@ def wrap_class_of(module: nn.Module) -> None:
     kind: Any = type(module)
     if not _listeners or issubclass(kind, (torch.jit.ScriptModule, *_wrapped_classes)):
         return
-    is_stock = str(getattr(module.forward, "__module__", "")).startswith("torch.nn.")
-    if is_stock and not isinstance(module, nn.SyncBatchNorm):
+    is_stock = str(getattr(kind.forward, "__module__", "")).startswith("torch.nn.")
+    is_claimed = any(listener.claims(module) for listener in _listeners)
+    if is_stock and not is_claimed and not isinstance(module, nn.SyncBatchNorm):
         return
     own = vars(kind).get("__call__")
     through_boundary = torch.compiler.disable(_through_boundary)
@@ -307,8 +356,19 @@ def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
         if tensor is not None and (possible_ops(module) or (is_vector(tensor) and role_of(name) != "bias")):
             listener.built(module, tensor)
 
-    if not torch.compiler.is_compiling() and isinstance(tensor, Tensor) and role_of(name) in VECTORS:
+    is_ours = torch.compiler.is_compiling() or _thread.is_telling
+    if not is_ours and isinstance(tensor, Tensor) and role_of(name) in VECTORS:
         _tell(tell)
+
+
+def _on_child(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """One that has no vector, such as an adaptive layer norm, is first seen as it joins a model."""
+    if (
+        module is not None
+        and not (torch.compiler.is_compiling() or _thread.is_telling)
+        and _is_wanted(module)
+    ):
+        wrap_class_of(module)
 
 
 @contextmanager
@@ -317,6 +377,7 @@ def listening(listener: Listener) -> Iterator[None]:
         _patches.callback(_wrapped_classes.clear)
         _patches.enter_context(register_module_buffer_registration_hook(_on_tensor))
         _patches.enter_context(register_module_parameter_registration_hook(_on_tensor))
+        _patches.enter_context(register_module_module_registration_hook(_on_child))
     for op in listener.ops:
         _patches.callback(setattr, torch, op, getattr(torch, op))
         setattr(torch, op, _wrapper(op))

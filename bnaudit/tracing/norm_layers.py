@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -15,7 +16,7 @@ from bnaudit.norms.tensor_names import recognise
 _EPS_NAMES = ("eps", "epsilon", "variance_epsilon")
 # Many an RMS norm is called a layer norm, so a name is a sign of either.
 _NAMES = {
-    "layer_norm": "(?i)(layer|rms)_?norm",
+    "layer_norm": "(?i:(layer|rms)_?norm)|AdaLN",
     "rms_norm": "(?i)(layer|rms)_?norm",
     "batch_norm": "(?i)batch_?norm",
     "group_norm": "(?i)group_?norm",
@@ -33,21 +34,30 @@ def class_name(module: nn.Module) -> str:
     return str(getattr(module, "original_name", type(module).__name__))
 
 
-def held_vectors(module: nn.Module) -> dict[str, Tensor]:
-    """Its own weight, bias and running statistics, under any of their usual names."""
-    own = {**module._parameters, **module._buffers}
-    named = {role: t for name, t in own.items() if t is not None and (role := role_of(name)) in VECTORS}
+def vector_names(module: nn.Module) -> dict[str, str]:
+    """What it calls its own weight, bias and running statistics."""
+    own = {name: t for name, t in {**module._parameters, **module._buffers}.items() if t is not None}
+    named = {role: name for name in own if (role := role_of(name)) in VECTORS}
     if "weight" in named or held_eps(module) is None:
         return named
     # Beside an eps, one or two vectors are the weight and the bias, whatever they are called.
-    learned = [t for t in module._parameters.values() if t is not None]
-    is_affine = len(learned) <= 2 and all(map(is_vector, learned))
-    unnamed = [t for t in learned if is_affine and not any(t is each for each in named.values())]
+    learned = [name for name in module._parameters if name in own]
+    is_affine = len(learned) <= 2 and all(is_vector(own[name]) for name in learned)
+    unnamed = [name for name in learned if is_affine and name not in named.values()]
     return dict(zip(("weight", "bias"), unnamed, strict=False)) | named
 
 
+def held_vectors(module: nn.Module) -> dict[str, Tensor]:
+    own: dict[str, Any] = {**module._parameters, **module._buffers}
+    return {role: own[name] for role, name in vector_names(module).items()}
+
+
+def eps_name(module: nn.Module) -> str:
+    return next((name for name in _EPS_NAMES if hasattr(module, name)), "")
+
+
 def held_eps(module: nn.Module) -> object:
-    return next((getattr(module, name) for name in _EPS_NAMES if hasattr(module, name)), None)
+    return getattr(module, eps_name(module), None)
 
 
 def is_vector(tensor: Tensor) -> bool:

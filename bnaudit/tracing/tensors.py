@@ -28,3 +28,14 @@ def readable_parts(tensor: object) -> Iterator[Tensor]:
     elif hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             yield from readable_parts(getattr(tensor, name))
+
+
+def autocast_for(tensor: Tensor) -> torch.dtype | None:
+    """The dtype of the autocast that is in force on its device."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """Quicker than `detach` where there is no history, which matters on every call of a run."""
+    return tensor.detach() if tensor.requires_grad else tensor

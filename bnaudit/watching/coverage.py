@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -21,10 +21,7 @@ MOST_LAYERS = 4096
 _MOST_MODULES = 4 * MOST_LAYERS  # of any op
 _HIDDEN = "under torch.compile, a transform or a tensor subclass, where calls cannot be seen"
 _NEVER = "no call of it was seen: it never ran, or only in TorchScript, compiled code or another process"
-_TRAINED = (
-    "trained where the gradients cannot be seen, as under torch.compile or TorchScript; "
-    "watch some eager training steps"
-)
+_TRAINED = "trained where the gradients cannot be seen, as under torch.compile or TorchScript"
 
 
 @dataclass(eq=False)
@@ -82,10 +79,14 @@ class Coverage:
                 self._hooked[tensor] = True
                 self._hooks.callback(tensor.register_post_accumulate_grad_hook(layer.note_gradient).remove)
 
-    def follow_existing(self) -> None:
+    def follow_existing(self, is_claimed: Callable[[nn.Module], bool]) -> None:
         """Hand-written layers that were built before the watch, whose first calls would go unheard."""
         for each in gc.get_objects():
-            if issubclass(type(each), nn.Module) and "_buffers" in vars(each) and possible_ops(each):
+            if (
+                issubclass(type(each), nn.Module)
+                and "_buffers" in vars(each)
+                and (possible_ops(each) or is_claimed(each))
+            ):
                 wrap_class_of(each)
 
     def note_missed(self, module: nn.Module, reason: str) -> None:

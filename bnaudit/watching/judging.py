@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bnaudit.cases.case import Conventions
+from bnaudit.conclusion.phrases import is_below_fp16
 from bnaudit.errors import InputError
 from bnaudit.floats.formats import parse_format
 from bnaudit.measure.plain import is_rounded_before_weight
@@ -18,6 +19,7 @@ from bnaudit.results.workloads import Grading, graded_outputs
 from bnaudit.tracing.call import CapturedCall, dense_array
 
 _ENOUGH_VALUES = 1024  # of a channel, to rank it by its statistics
+_SLIGHT = 10  # times
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +31,20 @@ class Judged:
 
     @property
     def grading(self) -> Grading:
-        return graded_outputs(self.errors)
+        """That of y if no other output has a worse grade, since the others follow from it."""
+        worst, y = graded_outputs(self.errors), graded_outputs({"y": self.errors["y"]})
+        return y if y.grade == worst.grade == "broken" and not worst.trouble else worst
 
     @property
     def ill_conditioned(self) -> list[str]:
         """The outputs that this call's input cannot tell from garbage."""
         fmt = parse_format(self.call.x.dtype)
         return [name for name, error in self.errors.items() if error.is_inconclusive(fmt)]
+
+
+def is_slight(error: float | None, rounding: float | None) -> bool:
+    """Whether a relative error is near that of rounding alone, or less than any 16-bit run lives with."""
+    return error is not None and (error <= _SLIGHT * (rounding or 0) or is_below_fp16(error))
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -74,6 +83,18 @@ def headrooms(call: CapturedCall, var: Tensor) -> dict[str, float]:
             / torch.finfo(call.vectors["running_var"].dtype).max
         )
     return {name: 1 / size for name, size in sizes.items() if 0 < size < math.inf}
+
+
+def cost_of_rounding_x(call: CapturedCall, mean: Tensor, var: Tensor) -> float:
+    """The relative error of y that x's own rounding has caused, if that was to nearest.
+
+    It is spread evenly over one ULP of the mean. A constant channel is left out, since it may be exact.
+    """
+    if call.x.itemsize != 2 or not OPS[call.op].centred:
+        return 0.0
+    ulp = mean.abs().log2().floor().exp2() * torch.finfo(call.x.dtype).eps
+    shares = (ulp.square() / 12 / (var + call.eps)).clamp(max=1) * (var > 0)
+    return float(shares.nan_to_num(0).mean().sqrt())
 
 
 def _without(call: CapturedCall, names: tuple[str, ...]) -> CapturedCall:

@@ -3,17 +3,21 @@
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from traceback import walk_stack
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bnaudit.tracing.modules import ROOT, float_tensors, unwrapped
+from bnaudit.tracing.nested_tensors import map_tensors, tensors_in
 from bnaudit.tracing.norm_layers import possible_ops
+from bnaudit.tracing.tensors import is_readable
 
 _METHODS = ("_call_impl", "forward")
 _PASS = "<bnaudit pass>"  # among the locals of the outermost module's frame, so that it ends with the pass
@@ -21,13 +25,24 @@ _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1
 
 
 @dataclass(frozen=True, eq=False)
+class Pass:
+    """One forward pass of a model."""
+
+    number: int
+    inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = (
+        None  # without their history, where they are known
+    )
+
+
+@dataclass(frozen=True, eq=False)
 class Site:
     name: str
     kind: str
     root: "weakref.ref[nn.Module] | None"  # the model that it is part of
-    number: int  # of the pass
+    during: Pass
     is_training: bool  # the pass is, though the layer may be frozen
     is_replica: bool = False  # DataParallel's copy of a layer, which goes by another name
+    is_module: bool = False  # the name is that of the layer itself, and not of one that calls a function
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,25 +52,41 @@ class _Known:
     root: "weakref.ref[nn.Module]"
 
 
-def _stack() -> tuple[list[nn.Module], FrameType | None, str]:
-    """The running modules from the innermost, the outermost's frame, and the nearest line of the user's."""
-    modules, outermost, line = list[nn.Module](), None, ""
-    frame: FrameType | None = sys._getframe(1)
+def _frames() -> list[FrameType]:
+    """Those that may be a module's, from the innermost. Reading a frame's locals is slow, so none is read."""
+    frames, frame = [], sys._getframe(1).f_back
     while frame:
-        code = frame.f_code
-        if code.co_name in _METHODS and isinstance(module := frame.f_locals.get("self"), nn.Module):
-            modules.append(module)
-            outermost = frame
-        if not line and not modules and not code.co_filename.startswith(_NOT_THE_USERS):
-            line = f"{Path(code.co_filename).name}:{frame.f_lineno}"
+        if frame.f_code.co_name in _METHODS:
+            frames.append(frame)
         frame = frame.f_back
-    return modules, outermost, line
+    return frames
+
+
+def _modules_in(frames: Iterable[FrameType]) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
+    """Each with its frame's locals."""
+    for names in (frame.f_locals for frame in frames):
+        if isinstance(module := names.get("self"), nn.Module):
+            yield module, names
+
+
+def _users_line() -> str:
+    frame = next(f for f, _ in walk_stack(None) if not f.f_code.co_filename.startswith(_NOT_THE_USERS))
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+def _inputs_of(model: nn.Module | None, frames: list[FrameType]) -> Any:
+    """They are known if it was called, and not its forward."""
+    for frame in reversed(frames):
+        if frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is model:
+            given = frame.f_locals["args"], frame.f_locals["kwargs"]
+            return map_tensors(Tensor.detach, given) if all(map(is_readable, tensors_in(given))) else None
+    return None
 
 
 class Names:
     """With a `model`, only its layers have names. Without, each outermost module that runs is one.
 
-    `on_layer` hears of each module that may be a normalisation, as it gets its name.
+    `on_layer` hears of each module as it gets its name.
     """
 
     def __init__(self, model: nn.Module | None, on_layer: Callable[[nn.Module, str], None]) -> None:
@@ -83,8 +114,7 @@ class Names:
             self._known.setdefault(
                 id(module), _Known(weakref.ref(module), prefix + (name or ROOT), self._roots[prefix])
             )
-            if possible_ops(module):
-                self._on_layer(module, self._known[id(module)].name)
+            self._on_layer(module, self._known[id(module)].name)
 
     def _find(self, module: nn.Module) -> _Known | None:
         known = self._known.get(id(module))
@@ -94,24 +124,32 @@ class Names:
         self, module: nn.Module | None, owned: Tensor | None = None, training: bool = True
     ) -> Site | None:
         """Of the call that is being made, by `module` or else by the innermost. None if it is not watched."""
-        running, frame, line = _stack()
-        modules = [module, *running] if module is not None else running
-        if not modules:
+        frames, is_layer = _frames(), module is not None
+        outermost, shared = next(_modules_in(reversed(frames)), (module, {}))
+        if outermost is None:
             is_watched = self._model is None
-            return Site(line, "a function", None, next(self._passes), training) if is_watched else None
-        module, outermost = modules[0], unwrapped(modules[-1])
-        if not self._find(module) and (self._model is None or any(map(self._find, modules))):
-            self._learn(outermost if self._model is None else self._model)
-        # One that the model does not list, as in a plain list or a replica, goes by the nearest that it does.
-        known = next(filter(None, map(self._find, modules)), None)
-        if known is None:
-            return None
+            return (
+                Site(_users_line(), "a function", None, Pass(next(self._passes)), training)
+                if is_watched
+                else None
+            )
+        module, outermost = next(_modules_in(frames))[0] if module is None else module, unwrapped(outermost)
+        if (known := self._find(module)) is None:
+            modules = [module, *(each for each, _ in _modules_in(frames))]
+            if self._model is None or any(map(self._find, modules)):
+                self._learn(outermost if self._model is None else self._model)
+            # One that the model does not list, such as a replica, goes by the nearest that it does.
+            if (known := next(filter(None, map(self._find, modules)), None)) is None:
+                return None
         name, kind = known.name, type(module).__name__
-        if known.module() is not module or not possible_ops(module):
+        if not (is_module := known.module() is module and (is_layer or bool(possible_ops(module)))):
             name, kind = self._of_function(known, kind, owned)
-        number = frame.f_locals.setdefault(_PASS, next(self._passes)) if frame else next(self._passes)
-        is_replica = getattr(module, "_is_replica", False)
-        return Site(name, kind, known.root, number, training or outermost.training, is_replica)
+        if _PASS not in shared:
+            shared[_PASS] = Pass(next(self._passes), _inputs_of(known.root(), frames))
+        is_replica = vars(module).get("_is_replica", False)
+        return Site(
+            name, kind, known.root, shared[_PASS], training or outermost.training, is_replica, is_module
+        )
 
     def _of_function(self, known: _Known, kind: str, owned: Tensor | None) -> tuple[str, str]:
         """A call goes by the layer whose vectors it has, or else by its module and its place among those."""

@@ -13,13 +13,17 @@ from bnaudit.tracing.tensors import readable_parts
 from bnaudit.watching.judging import is_finite, total
 from bnaudit.watching.layer_names import Site
 from bnaudit.watching.records import Moment, NonFinite
+from bnaudit.watching.snapshot import Snapshot
 
 # Reading a device's answer waits for its queue. So checks are read together, on copies of this much.
 _MOST_BYTES, _MOST_CHECKS = 1 << 28, 256
 _CHANNELS_EXAMINED = 4
+_HALVINGS = 32  # of a loss scale, which starts at 2^16
 
 Tensors = dict[str, Tensor]
-Examine = Callable[[CapturedCall, list[int]], str]  # judges these channels, and says whose fault they are
+Examine = Callable[
+    [CapturedCall, str], str
+]  # judges an output that is not finite, and says whose fault that is
 
 
 def _first_bad(tensors: Tensors) -> str:
@@ -31,11 +35,17 @@ def _are_finite(tensors: Iterable[Tensor | None]) -> bool:
     return all(is_finite(part.detach()) for part in parts if part.itemsize > 1)  # fp8 has no sum
 
 
+def _telling(call: CapturedCall, outputs: Tensors, name: str) -> list[Tensor]:
+    """The one small output that any NaN or inf in x or dy reaches, where no other is likely to overflow."""
+    is_enough = name in outputs and call.boundary is None and call.x.dtype != torch.float16
+    return [outputs[name]] if is_enough else []
+
+
 def _copied(tensors: Tensors) -> Tensors:
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
-def _bad_units(call: CapturedCall, tensor: Tensor) -> list[int]:
+def bad_units(call: CapturedCall, tensor: Tensor) -> list[int]:
     rows = call.grouping.as_rows(tensor) if tensor.ndim > 1 else tensor[:, None]
     bad = (~rows.isfinite().all(1)).nonzero().flatten()[:_CHANNELS_EXAMINED].tolist()
     return sorted({row % call.units for row in bad})
@@ -56,17 +66,21 @@ class NonFiniteWatch:
         self.skipped_steps = 0
         self._checks: list[tuple[Tensor, Callable[[], None]]] = []
         self._bytes = 0
+        self._has_forward_checks = False
         self._overflow: _Overflow | None = None
         self._spoiled: Moment | None = None  # all that follows in this step has it from there
         self._pass = -1
+        self._in_a_row = 0  # steps whose gradients have overflowed
+        self._latest: Snapshot | None = None  # of a pass whose gradients did
+        self.snapshot: Snapshot | None = None  # of the pass of the first event
 
     @property
     def is_done(self) -> bool:
         return any(event.made for event in self.events)
 
     def forward(self, site: Site, moment: Moment, call: CapturedCall, examine: Examine) -> None:
-        if site.number != self._pass:
-            self._pass = site.number
+        if site.during.number != self._pass:
+            self._pass = site.during.number
             self.read()
             if self._overflow and moment != self._spoiled:
                 self._follow_overflow()
@@ -75,12 +89,25 @@ class NonFiniteWatch:
                 call, x=call.x.clone(), vectors=_copied(call.vectors), outputs=_copied(call.outputs)
             )
         checked = [*call.outputs.values(), *([] if call.training else [call.vectors["running_var"]])]
-        self._check(call.x, checked, lambda: self._in_forward(site, moment, call, examine))
+        self._check(
+            call.x,
+            _telling(call, call.outputs, "running_var") or checked,
+            lambda: self._in_forward(site, moment, call, examine),
+        )
+        self._has_forward_checks = bool(self._checks)
 
-    def backward(self, site: Site, moment: Moment, op: str, dy: Tensor, gradients: Tensors) -> None:
+    def backward(
+        self, site: Site, moment: Moment, call: CapturedCall, dy: Tensor, gradients: Tensors
+    ) -> None:
+        if self._has_forward_checks:  # now, while the weights are those that the forward pass used
+            self.read()
         if self._defers(dy):
             dy, gradients = dy.clone(), _copied(gradients)
-        self._check(dy, list(gradients.values()), lambda: self._in_backward(site, moment, op, dy, gradients))
+        self._check(
+            dy,
+            _telling(call, gradients, "dweight") or list(gradients.values()),
+            lambda: self._in_backward(site, moment, call, dy, gradients),
+        )
 
     def _defers(self, given: Tensor) -> bool:
         """Whether this call's check waits. It then needs copies, which the run cannot change or free."""
@@ -102,6 +129,7 @@ class NonFiniteWatch:
 
     def read(self) -> None:
         checks, self._checks, self._bytes = self._checks, [], 0
+        self._has_forward_checks = False
         if (
             checks
             and not torch.stack([sum_.float().to(checks[0][0].device) for sum_, _ in checks]).isfinite().all()
@@ -119,6 +147,8 @@ class NonFiniteWatch:
         received, output = _first_bad({"x": call.x, **used}), _first_bad(call.outputs)
         if not received and output in RUNNING_STATISTICS and not is_finite(call.vectors[output]):
             received = output
+        if (received or output) and not self.events:
+            self.snapshot = Snapshot.of(site, moment, call.x.device.type, call.autocast)
         if received:
             self._spoiled = moment
             self._add(NonFinite(site.name, *moment, False, received, op=call.op))
@@ -129,23 +159,34 @@ class NonFiniteWatch:
                 )
             )
         elif output:
-            detail = examine(call, _bad_units(call, call.outputs[output]))
+            detail = examine(call, output)
             self._add(NonFinite(site.name, *moment, True, output, detail=detail, op=call.op))
 
-    def _in_backward(self, site: Site, moment: Moment, op: str, dy: Tensor, gradients: Tensors) -> None:
+    def _in_backward(
+        self, site: Site, moment: Moment, call: CapturedCall, dy: Tensor, gradients: Tensors
+    ) -> None:
         if moment == self._spoiled or not (output := _first_bad(gradients)):
             return
-        self._spoiled, made = moment, is_finite(dy)
+        follows = self._spoiled is not None and self._spoiled.step == moment.step - 1
+        self._spoiled, made, self._in_a_row = moment, is_finite(dy), self._in_a_row + 1 if follows else 1
+        # Loss scaling explains later overflows, until it has had the time to lower its scale.
+        if not self.events and (not (self.skipped_steps or self._overflow) or self._in_a_row == _HALVINGS):
+            self._latest = Snapshot.of(site, moment, dy.device.type, call.autocast)
         self.skipped_steps += self._overflow is not None
-        event = NonFinite(site.name, *moment, made, output if made else "dy", backward=True, op=op)
+        event = NonFinite(site.name, *moment, made, output if made else "dy", backward=True, op=call.op)
         self._overflow = _Overflow(event, site, dy.dtype == torch.float16)
 
     def _follow_overflow(self, *, is_last: bool = False) -> None:
         assert self._overflow
         event, root = self._overflow.event, self._overflow.site.root
         parameters = list(model.parameters()) if root and (model := root()) is not None else []
+        if not self.events:
+            self.snapshot = self._latest
         if not _are_finite(parameters):
             self._add(replace(event, detail="; it reached the weights"))
+        elif self._in_a_row == _HALVINGS:
+            detail = f"; so it was in {_HALVINGS} steps in a row, which is more than loss scaling explains"
+            self._add(replace(event, step=event.step - _HALVINGS + 1, detail=detail))
         elif parameters and _are_finite(parameter.grad for parameter in parameters):
             self.skipped_steps += 1
         elif parameters and not is_last:

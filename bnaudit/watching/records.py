@@ -1,11 +1,11 @@
 """What a watch finds, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.tracing.drift import STALL_LIMIT
-from bnaudit.wording import counted, number
+from bnaudit.wording import counted
 
 
 class Moment(NamedTuple):
@@ -19,8 +19,65 @@ class Moment(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Fix:
+    """A change to the user's script, which removed the fault when it was tried."""
+
+    words: str
+    code: str
+    tried: str  # on what, and with what result
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: str = "unknown"  # a sweep's, or one of those in docs/watch.md
+    words: str = ""
+    fixes: tuple[Fix, ...] = ()
+    hint: str = ""  # advice that could not be tried
+
+    @property
+    def remedy(self) -> str | None:
+        return "\n".join([*(f"{fix.words}\n{fix.code}" for fix in self.fixes[:1]), self.hint]).strip() or None
+
+
+@dataclass(frozen=True)
+class Onset:
+    """The first sampled call on which something was off."""
+
+    step: int
+    training: bool = True
+    sound_at: int | None = None  # the step of the sample before it
+
+    def __str__(self) -> str:
+        moment = Moment(self.step, self.training)
+        if self.sound_at is not None and self.sound_at < self.step - 1:
+            return f"from {moment}, or a little earlier; it was fine at step {self.sound_at:,}"
+        return f"from {moment}"
+
+
+@dataclass(frozen=True)
+class WorstFacts:
+    """Of the call on which a layer's kernel was furthest off."""
+
+    training: bool
+    offset: float
+    n: int
+    error: float | None = None  # relative. None for NaN or inf
+
+
+@dataclass(frozen=True)
+class LostDigits:
+    """What rounding a layer's input has cost its output, before any arithmetic."""
+
+    error: float  # relative, as estimated from each channel's or row's mean and variance
+    offset: float
+    dtype: str
+    onset: Onset
+    explanation: Explanation = Explanation()
+
+
+@dataclass(frozen=True)
 class Sample:
-    """The worst of a layer's judged calls from one step up to that of the next sample."""
+    """The worst of a layer's judged calls over a few steps."""
 
     step: int
     grade: str
@@ -43,22 +100,18 @@ class Drift:
     exact: float
     stalled: bool  # most of its updates were lost
     steps_followed: int = 0
+    first_step: int | None = None  # at which it was over the limit
+    history: tuple[tuple[int, float], ...] = ()  # steps, each with the shift
+    explanation: Explanation = Explanation()
 
     @property
     def matters(self) -> bool:
         return self.shift > STALL_LIMIT
 
-    def describe(self) -> str:
-        return (
-            f"{self.statistic} {'stalls' if self.stalled else 'drifts'}: at step {self.step:,}, channel "
-            f"{self.channel} holds {self.got:.6g} where an exact copy holds {self.exact:.6g}, "
-            f"which moves y by {number(self.shift)} std"
-        )
-
 
 @dataclass(frozen=True)
 class NonFinite:
-    """A NaN or inf, where a batch norm first met it."""
+    """A NaN or inf, where a norm first met it."""
 
     layer: str
     step: int
@@ -68,11 +121,14 @@ class NonFinite:
     backward: bool = False
     detail: str = ""
     op: str = BATCH_NORM
+    origin: str = ""  # the module that made it, where a replay showed that
+    explanation: Explanation = Explanation()
 
     def describe(self) -> str:
         where = f"at {Moment(self.step, self.training)}{', in the backward pass' if self.backward else ''}"
         what = f"NaN or inf in {self.tensor}"
-        event = f"made {what} from finite inputs" if self.made else f"received {what}, and did not make it,"
+        received = f"received {what}," if self.backward else f"was the first norm to receive {what},"
+        event = f"made {what} from finite inputs" if self.made else received
         return f"{OPS[self.op].title} {self.layer!r} {event} {where}{self.detail}"
 
 
@@ -83,7 +139,7 @@ class Unseen:
     name: str
     kind: str
     reason: str
-    ran: bool  # or may have, as a watched op, so that the run cannot pass
+    ran: bool = False  # or may have, as a watched op, so that the run cannot pass
 
 
 @dataclass(frozen=True)
@@ -93,8 +149,11 @@ class WatchedLayer:
     name: str
     calls: int  # judged
     verdict: str  # of the kernel, by the sweep's measure; `unsupported` if no call was judged
-    grade: str  # as for a workload, and also for a drift or an overflow
+    grade: str  # as for a workload, and also for a drift, an overflow or lost digits
     errors: dict[str, float | None]  # relative, by output. None where it had NaN or inf
+    first_step: int | None = field(default=None, kw_only=True)  # these three are of its most harmful problem
+    cause: str | None = field(default=None, kw_only=True)
+    remedy: str | None = field(default=None, kw_only=True, repr=False)
     kind: str = field(repr=False)
     op: str = field(repr=False)
     kernel: str = field(repr=False)  # this and the next five are of the worst call
@@ -114,15 +173,39 @@ class WatchedLayer:
     shapes: dict[str, tuple[int, ...]] = field(repr=False)  # the largest, in `train` and in `eval`
     drift: Drift | None = field(repr=False)
     gaps: tuple[str, ...] = field(repr=False)  # the limits of its grade
-    doubts: tuple[str, ...] = field(repr=False)  # why it cannot pass, whatever its grade
     history: tuple[Sample, ...] = field(repr=False)
+    doubts: tuple[str, ...] = field(default=(), repr=False)  # why it cannot pass, whatever its grade
+    onset: Onset | None = field(default=None, repr=False)  # this and the next two are of its kernel's error
+    worst: WorstFacts | None = field(default=None, repr=False)
+    explanation: Explanation = field(default=Explanation(), repr=False)
+    lost_digits: LostDigits | None = field(default=None, repr=False)
 
     @property
     def error(self) -> float | None:
         """The one figure beside its grade."""
-        return self.errors.get(self.output)
+        return self.worst.error if self.worst and self.onset else self.errors.get(self.output)
 
     @property
     def coverage(self) -> str:
         calls = f"{self.calls:,} of {counted(self.calls_seen, 'call')}"
         return f"{calls}, {self.channels_judged:,} of {counted(self.channels, OPS[self.op].unit)}"
+
+
+@dataclass(frozen=True, repr=False)
+class WatchRecord:
+    layers: tuple[WatchedLayer, ...]
+    unseen: tuple[Unseen, ...]
+    non_finite: tuple[NonFinite, ...]
+    skipped_steps: int
+    steps: dict[str, int]  # passes of the model, in `train` and in `eval`
+    troubles: tuple[str, ...]  # of bnaudit's own, which cost it some calls
+    worst_call: dict[str, Any] | None
+    ended: str  # `finished`, `running`, or what stopped the run
+    seconds: float
+    own_seconds: float
+    ops: tuple[str, ...] = (BATCH_NORM,)
+    is_cut_off: bool = False  # by a signal or an exec; or this was saved in case it would be
+    is_compiled: bool = False  # in part, by torch.compile
+    rank: int | None = None
+    command: str = ""
+    environment: dict[str, str] = field(default_factory=dict)

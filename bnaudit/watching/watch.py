@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from torch import nn
 
 from bnaudit.errors import EXIT_GATE_FAILED, InputError
 from bnaudit.executor.environment import this_machine
-from bnaudit.norms.ops import BATCH_NORM, OPS, parse_ops
+from bnaudit.norms.ops import OPS, parse_ops
 from bnaudit.norms.outputs import RUNNING_STATISTICS
 from bnaudit.store.files import REPORT, write_atomically
 from bnaudit.store.watches import (
@@ -31,7 +31,10 @@ from bnaudit.store.watches import (
 from bnaudit.tracing.intercept_calls import listening
 from bnaudit.tracing.modules import unwrapped
 from bnaudit.watching.abrupt_exit import before_abrupt_exit
+from bnaudit.watching.conclusion import WITHOUT_COMPILING, eager_command
+from bnaudit.watching.problems import with_conclusions
 from bnaudit.watching.records import WatchedLayer
+from bnaudit.watching.replay.references import References
 from bnaudit.watching.result import WatchResult
 from bnaudit.watching.watcher import Watcher, WorstCall, distributed_rank
 from bnaudit.wording import one_line, printable
@@ -78,7 +81,8 @@ class Watch:
         model: nn.Module | None,
         out: Path | None,
         *,
-        ops: Sequence[str] = (BATCH_NORM,),
+        ops: Sequence[str],
+        references: References,
         overwrite: bool = False,
         strict: bool = False,
         quiet: bool = False,
@@ -87,11 +91,11 @@ class Watch:
         command: str = "",
     ) -> None:
         self._model, self._out, self._overwrite, self._command = model, out, overwrite, command
-        self._strict, self._quiet = strict, quiet
-        self._watcher = Watcher(ops, every, channels, self._save_so_far)
+        self._strict, self._quiet, self._references = strict, quiet, references
+        self._watcher = Watcher(ops, every, channels, references, self._on_news)
         self._listening, self._stack, self._process = ExitStack(), ExitStack(), os.getpid()
         self._saving_seconds = self._ended_at = 0.0
-        self._ended, self._is_cut_off = "", False
+        self._ended, self._is_cut_off, self._has_told_of_compiling = "", False, False
         self._saved_worst: tuple[Path, WorstCall | None] | None = None
         self._machine: dict[str, str] = {}
         self._folders_taken: set[Path] = set()
@@ -104,7 +108,7 @@ class Watch:
 
     @property
     def failures(self) -> tuple[str, ...]:
-        """A line for each layer that is not accurate, and for whatever ran without being judged."""
+        """A line for each problem, and for whatever ran without being judged."""
         return self._result().failures
 
     @property
@@ -160,18 +164,37 @@ class Watch:
             return
         self._watcher.finish()
         self._ended, self._ended_at, lines = how, time.perf_counter(), []
+        if not self._is_cut_off and self._result().outcome == "fail":
+            self._diagnose()
         try:
             if self._out:
                 self._write(self._result(), folder := self._folder(), with_page=True)
                 lines.append(f"Report: {folder / REPORT}")
-                if self._watcher.worst:
-                    lines.append(f"The worst call: bnaudit check {folder / WORST_CALL}")
         except Exception as error:  # which must not hide the run's own
             lines.append(f"bnaudit watch could not write its results: {error}")
             self._quiet = False
+        self._say("", repr(self), *lines)
+
+    def _diagnose(self) -> None:
+        from bnaudit.watching.diagnosis import diagnose
+
+        self._save_so_far(is_urgent=True)
+        self._say("bnaudit watch: the run has ended. Finding causes and trying fixes; Ctrl-C skips this.")
+        try:
+            diagnose(self._watcher)
+        except KeyboardInterrupt:
+            self._say("bnaudit watch: skipped.")
+
+    def _say(self, *lines: str) -> None:
         if not self._quiet:
             with suppress(OSError, ValueError):  # the terminal has gone, or the script has closed the stream
-                print(self, *map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+                print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+
+    def _on_news(self, is_urgent: bool) -> None:
+        if self._watcher.is_compiled and not self._has_told_of_compiling:
+            self._has_told_of_compiling = True
+            self._say(f"bnaudit watch: {WITHOUT_COMPILING}", f"  {eager_command(self._command)}")
+        self._save_so_far(is_urgent)
 
     def _folder(self) -> Path:
         assert self._out
@@ -208,9 +231,7 @@ class Watch:
                 write_atomically(folder / WORST_CALL, _dump(worst))
             self._saved_worst = folder, worst
             if with_page:
-                from bnaudit.watching.page import write_watch_report
-
-                write_watch_report(result, folder / REPORT)
+                result.to_html(folder / REPORT, overwrite=True)
         finally:
             self._written |= {folder / name: _stamp(folder / name) for name in _FILES}
 
@@ -223,8 +244,11 @@ class Watch:
             layers = list(watcher.layers.values())
             steps = {"train": True, "eval": False}
             return WatchResult(
-                layers=tuple(layer.result() for layer in layers),
-                unseen=tuple(watcher.coverage.unseen(watcher.layers)),
+                layers=with_conclusions([layer.result() for layer in layers], watcher.non_finite.events),
+                unseen=(
+                    *watcher.coverage.unseen(watcher.layers),
+                    *self._references.unused(layer.kind for layer in layers),
+                ),
                 non_finite=tuple(watcher.non_finite.events),
                 skipped_steps=watcher.non_finite.skipped_steps,
                 steps={
@@ -237,6 +261,7 @@ class Watch:
                 own_seconds=watcher.seconds,
                 ops=tuple(watcher.ops),
                 is_cut_off=self._is_cut_off,
+                is_compiled=watcher.is_compiled,
                 rank=watcher.rank,
                 command=self._command,
                 environment=self._machine | watcher.devices,
@@ -253,16 +278,19 @@ def watch(
     quiet: bool = False,
     every: int | None = None,
     channels: int | None = None,
+    reference: Mapping[type | str, Callable[..., Any]] | None = None,
 ) -> Watch:
-    """Judge the batch-norm calls made inside `with bnaudit.watch(model) as watched:`, and change none.
+    """Judge the norms' calls made inside `with bnaudit.watch(model) as watched:`, and change none.
 
     model: whose calls to judge; by default, those of every model.
-    op: those of "batch_norm", "layer_norm", "rms_norm", "group_norm" and "instance_norm" to judge, or "all".
+    op: the norms to judge, such as "batch_norm" or "layer_norm,rms_norm". By default, all.
     out: a folder for the JSON, the report and the worst call, which are written however the block ends.
     strict: raise AssertionError as the block ends, unless `watched.passed`. Nothing else is ever raised.
     quiet: print no summary on stderr.
     every: judge each layer once in so many steps. By default, as often as 1% of the time allows.
     channels: how many to take in turn from a call. The one furthest from zero is added.
+    reference: for a class of layer, or its name, a function that does in plain PyTorch what its forward
+        should. It takes the layer, and then the layer's own arguments.
     """
     for name, count in (("every", every), ("channels", channels)):
         if count is not None and not (isinstance(count, int) and count >= 1):
@@ -271,6 +299,7 @@ def watch(
         None if model is None else unwrapped(model),
         None if out is None else Path(out).expanduser().absolute(),  # the run may change folder
         ops=parse_ops(op),
+        references=References(reference),
         overwrite=overwrite,
         strict=strict,
         quiet=quiet,

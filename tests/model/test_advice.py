@@ -12,6 +12,7 @@ from watching.runs import ByHand, Frozen, network
 
 import bnaudit
 from bnaudit.model.policies import advice
+from bnaudit.model.policies.bounds import Bounds
 from bnaudit.model.records import PolicyResult
 
 QUICK = {"path": "torch.cpu.contiguous"}
@@ -60,8 +61,9 @@ def test_bf16_holds_what_overflows_fp16():
 def test_a_ruined_input_is_not_passed_off_as_cured():
     result = bnaudit.audit_model(networks.offset(), inputs(), policy="folded", advise=True, **QUICK).result()
     assert result.fragile == ("bn1",)
-    assert (result.advice.verdict, result.advice.code) == ("not_enough", "")
-    assert "Within the bound: norms folded" in result.advice.text
+    assert (result.advice.verdict, result.advice.modules) == ("not_enough", ("conv1",))
+    fixed = eval(result.advice.code, {"bnaudit": bnaudit, "model": networks.offset()})
+    assert error_of(fixed, networks.offset(), inputs()) < 2e-3
     assert result.policy("folded").error < 2e-3 < 0.02 < result.policy("bn_fp32").error
 
 
@@ -73,7 +75,7 @@ def test_an_input_that_overflows_is_reported_and_no_kernel_is_blamed():
     assert layer.overflowing_inputs and layer.kernel_verdict == "unsupported"
     assert (audit.result().fragile, audit.advice.verdict) == (("bn1",), "not_enough")
     assert audit.summary()["results"][0]["policies"][1]["error"] is None
-    assert "The input of 'bn1' reaches" in audit.advice.text
+    assert audit.advice.modules == ("conv1",) and "its input reaches" in str(audit)
 
 
 def test_a_functional_layer_is_kept_by_its_tensors():
@@ -146,40 +148,62 @@ def test_an_output_that_overflows_is_not_blamed_on_the_input():
 def test_advice_that_meets_a_loose_bound_still_names_a_ruined_input():
     model = networks.overflowing()
     model.conv2.bias.data += 30
-    given = bnaudit.audit_model(networks.calibrate(model), inputs(), max_error=0.1, **QUICK).advice
-    assert given.verdict == "keep" and "the input of 'bn2' loses digits" in given.text
+    given = bnaudit.audit_model(networks.calibrate(model), inputs(), max_error=0.1, **QUICK)
+    assert given.advice.verdict == "keep" and "'bn2': rounding its input" in str(given)
 
 
-def test_all_safe_owns_up_to_a_near_tie_that_flips():
+def test_one_near_tie_that_flips_decides_nothing():
     x = torch.tensor([[1.0, 1.0001], [2.0, 1.0]])
     given = bnaudit.audit_model(nn.BatchNorm1d(2), x, **QUICK).advice
-    assert given.verdict == "all_safe" and "All safe" not in given.text
-    assert "top class changes for 1 of 2 samples (1 with all kept): too few samples to tell" in given.text
+    assert (given.verdict, given.outcome, given.checked.changed) == ("all_safe", "inconclusive", 1)
 
 
 def test_bad_gradients_are_pointed_out_though_batch_norm_is_safe():
     model = networks.Custom(lambda m, x: (y := m.bn(x)) + (1000 * y).sin() / 1000, bn=nn.BatchNorm2d(3))
     given = bnaudit.audit_model(model, inputs(), train=True, steps=1, **QUICK).result(mode="train").advice
     assert given.verdict == "all_safe" and given.checked.gradient_error > 0.05
-    assert "that is large" in given.text
+    assert given.outcome == "inconclusive"
 
 
 @pytest.mark.parametrize(("gradient_error", "is_blamed"), [(0.025, False), (0.1, True)])
 def test_a_chance_flip_of_a_relu_is_not_blamed_on_batch_norm(gradient_error, is_blamed):
     """One flip costs a small network about 0.02 in fp16, under whichever policy it happens."""
     request = bnaudit.audit_model(nn.BatchNorm2d(3), inputs(), **QUICK).request
-    bounds = advice.Bounds.of(PolicyResult("bn_fp32", error=5e-4, gradient_error=7e-4), "fp16", request)
+    bounds = Bounds.of(PolicyResult("bn_fp32", error=5e-4, gradient_error=7e-4), "fp16", request)
     assert bool(bounds.missed(PolicyResult("cast", error=5e-4, gradient_error=gradient_error))) == is_blamed
 
 
-def test_advice_for_eval_says_what_training_would_meet_and_which_kernel_runs():
+def test_training_is_covered_by_default_and_its_layers_at_risk_are_named():
     model = nn.Sequential(nn.BatchNorm2d(3, momentum=0.001), nn.BatchNorm2d(3, momentum=1.0))
-    x = (inputs() + 1).contiguous(memory_format=torch.channels_last)
-    audit = bnaudit.audit_model(model, data=x, dtype="bf16", policy="cast", path="torch.cpu.channels_last")
-    assert (
-        "Training was not checked" in audit.advice.text and "1 of 2 layers could stall" in audit.advice.text
-    )
-    assert "the model runs torch.cpu.channels_last in 2 layers, which loses" in str(audit)
+    audit = bnaudit.audit_model(model, inputs() + 1, dtype="bf16", max_error=0.02)
+    trained = audit.result(mode="train")
+    assert (trained.advice.outcome, trained.advice.layers, audit.advice.layers) == ("fail", ("0",), ())
+    assert "'0': its running statistics can stall" in str(audit)
+    assert audit.outcome == "inconclusive" and audit.failures == ()  # which are of what was asked for
+
+
+def test_a_model_that_cannot_train_is_audited_in_eval_and_says_so():
+    model = nn.BatchNorm1d(2).eval()
+    audit = bnaudit.audit_model(model, torch.ones(1, 2))
+    assert [result.mode for result in audit.results] == ["eval"]
+    assert "Training was not audited" in audit.warnings[0]
+
+
+def test_the_number_of_samples_that_is_asked_for_is_enough():
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 3, 1)).eval()
+    few = bnaudit.audit_model(model, inputs(), train=False).advice
+    enough = bnaudit.audit_model(model, inputs(few.samples_needed), train=False).advice
+    assert (few.outcome, few.samples_needed, enough.outcome) == ("inconclusive", 130, "pass")
+    assert bnaudit.audit_model(model, samples=200, input_shape="3,8,8").outcome == "inconclusive"
+
+
+def test_a_harm_that_first_shows_in_a_later_batch_is_traced_there():
+    batches = [inputs(), 100 * inputs()]
+    conv, norm = networks.plain().conv0, nn.BatchNorm2d(6, track_running_stats=False)
+    conv.weight.data *= 1e3
+    model = networks.Custom(lambda m, x: m.bn(m.conv(x)), conv=conv, bn=norm)
+    given = bnaudit.audit_model(model.eval(), batches, train=False).advice
+    assert (given.modules, given.checked.detail) == (("conv",), "from batch 2 on")
 
 
 @pytest.mark.parametrize(
@@ -193,7 +217,7 @@ def test_advice_for_eval_says_what_training_would_meet_and_which_kernel_runs():
 def test_a_policy_that_is_clearly_worse_than_keeping_all_is_not_advised(figures, words):
     request = bnaudit.audit_model(nn.BatchNorm2d(3), inputs(), **QUICK).request
     kept = PolicyResult("bn_fp32", error=0.01, gradient_error=0.34, agreement=0.99, classified=1000)
-    missed = advice.Bounds.of(kept, "bf16", request).missed(replace(kept, **figures))
+    missed = Bounds.of(kept, "bf16", request).missed(replace(kept, **figures))
     assert words in missed and bool(words) == bool(missed)
 
 

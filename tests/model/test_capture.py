@@ -20,14 +20,13 @@ import bnaudit
 from bnaudit.errors import InputError, NothingMeasuredError
 from bnaudit.model.layers.capture import Capture
 from bnaudit.model.running.module_tracer import ModuleTracer
-from bnaudit.paths import registered
 
 QUICK = {"path": "torch.cpu.contiguous"}
 
 
 def calls_of(model, x, dy=None):
     calls, place = [], ModuleTracer(model)
-    with Capture(place, calls.append, "batch_norm").capturing(), torch.set_grad_enabled(dy is not None):
+    with Capture(place, calls.append, ["batch_norm"]).capturing(), torch.set_grad_enabled(dy is not None):
         with place.following():
             y = model(x)
         if dy is not None:
@@ -144,14 +143,17 @@ def test_other_normalisation_is_named():
         anonymous=Custom(lambda m, x: x / x.std((0, 2, 3), keepdim=True)),
         spare=nn.BatchNorm2d(3),
     )
-    audit = bnaudit.audit_model(model, inputs(), **QUICK)
+    every = bnaudit.audit_model(model, inputs(), **QUICK)
+    assert [layer.name for layer in every.result().layers] == ["bn", "frozen", "instance", "layer"]
+    assert [entry.name for entry in every.unaudited] == ["anonymous", "spare"]
+    audit = bnaudit.audit_model(model, inputs(), op="batch_norm", **QUICK)
     assert [layer.name for layer in audit.result().layers] == ["bn", "frozen"]
     assert [entry.name for entry in audit.unaudited] == ["instance", "layer", "anonymous", "spare"]
     assert not any(policy.failure for policy in audit.result().policies)
 
 
 def test_a_model_whose_layers_compute_something_else_has_nothing_to_audit():
-    with pytest.raises(NothingMeasuredError, match=r"no batch-norm call.*ByHand.*something else"):
+    with pytest.raises(NothingMeasuredError, match=r"no norm call.*ByHand.*something else"):
         bnaudit.audit_model(nn.Sequential(ByHand(3, after=torch.sin)), inputs(), **QUICK)
 
 
@@ -159,8 +161,8 @@ def test_a_head_that_runs_only_in_training_is_audited_there():
     model = Custom(
         lambda m, x: m.aux(m.bn(x)) if m.training else m.bn(x), bn=nn.BatchNorm2d(3), aux=nn.BatchNorm2d(3)
     )
-    assert [entry.name for entry in bnaudit.audit_model(model, inputs(), **QUICK).unaudited] == ["aux"]
-    assert bnaudit.audit_model(model, inputs(), train=True, steps=1, **QUICK).unaudited == ()
+    assert [entry.name for entry in bnaudit.audit_model(model, inputs(), train=False).unaudited] == ["aux"]
+    assert bnaudit.audit_model(model, inputs()).unaudited == ()
 
 
 def test_the_model_and_the_process_are_left_as_they_were():
@@ -230,8 +232,9 @@ def test_training_says_which_layers_it_did_not_cover():
     assert "No gradient was seen at 'a'," in cut_off
 
 
-def test_every_path_is_either_measured_or_given_a_reason():
-    result = bnaudit.audit_model(nn.BatchNorm2d(3), inputs()).result()
-    measured = {kernel.path for kernel in result.layers[0].kernels}
-    assert "torch.cpu.channels_last" in measured
-    assert sorted([*measured, *result.unavailable]) == sorted(registered())
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_by_default_only_the_kernel_that_the_model_runs_is_judged(layout):
+    x = inputs().contiguous(memory_format=getattr(torch, layout.replace("contiguous", "contiguous_format")))
+    result = bnaudit.audit_model(nn.BatchNorm2d(3), x).result()
+    assert {kernel.path for kernel in result.layers[0].kernels} == {f"torch.cpu.{layout}"}
+    assert result.unavailable == {}

@@ -34,9 +34,9 @@ def refuse_constant(name):
 def test_the_planted_layer_fails_the_gate_and_random_input_is_announced(run):
     status, out, err = run(f"{FILE}:overflowing", *SMALL, "--strict", "--max-error", 0.01)
     assert status == 1 and "Failed fp16 eval, all cast" in err
-    assert "bnaudit.keep_batchnorm_fp32(model, 'fp16', layers=['bn1'])" in out and "RANDOM NOISE" in out
+    assert 'bnaudit.keep_batchnorm_fp32(model, "fp16", layers=["bn1"])' in out and "RANDOM NOISE" in out
     (page,) = Path("bnaudit-runs").glob("*/index.html")
-    assert "<b>No data was given" in page.read_text() and page.read_text().count("<img") == 4
+    assert "No data was given" in page.read_text() and "import bnaudit" in page.read_text()
 
 
 def keys_of(value, prefix=""):
@@ -65,7 +65,7 @@ def test_json_is_alone_on_stdout_and_keeps_its_format(run):
 
 
 def test_a_model_without_batch_norm_exits_3(run):
-    status, out, err = run(f"{FILE}:no_batch_norm", *SMALL)
+    status, out, err = run(f"{FILE}:no_batch_norm", *SMALL, "--op", "batch_norm")
     assert (status, out) == (3, "") and not Path("bnaudit-runs").exists()
     assert "no batch-norm call" in err and "GroupNorm" in err
 
@@ -117,3 +117,19 @@ def test_the_plot_shows_each_layers_error():
     audit = bnaudit.audit_model(networks.overflowing(), networks.inputs(), path="torch.cpu.contiguous")
     ax = audit.plot("error", ax=Figure().add_subplot())
     assert list(ax.lines[0].get_ydata()) == [layer.cast_error for layer in audit.result().layers]
+
+
+def test_a_stored_audit_opens_as_it_was_and_so_does_an_old_one(tmp_path, bnaudit_command):
+    audit = bnaudit.audit_model(networks.overflowing(), 1e4 * networks.inputs(), train=True, steps=2)
+    audit.save(tmp_path)
+    stored = bnaudit.load(tmp_path)
+    assert stored.summary() == audit.summary() and str(stored) == str(audit)
+    assert stored.result().policy("cast").error == audit.result().policy("cast").error == float("inf")
+    old = json.loads(SAMPLE.read_text())["results"][0]
+    assert bnaudit.load(SAMPLE).advice.text == old["advice"]["text"]
+    assert [layer.name for layer in bnaudit.load(SAMPLE).result().layers] == [
+        x["name"] for x in old["layers"]
+    ]
+    assert bnaudit_command("report", SAMPLE, "--out", tmp_path / "old.html").status == 0
+    assert "An earlier bnaudit" in (tmp_path / "old.html").read_text()
+    assert "only sweeps" in bnaudit_command("report", tmp_path, tmp_path).err

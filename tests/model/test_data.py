@@ -176,7 +176,8 @@ def test_training_leaves_out_a_last_batch_of_one():
     ("batches", "options", "message"),
     [
         ([], {}, "no batches"),
-        (["text"], {}, "no tensor"),
+        (["text"], {}, "needs a tokenizer"),
+        ([None], {}, "no tensor"),
         (3, {}, "not int"),
         (torch.utils.data.TensorDataset(inputs()), {}, "DataLoader"),
         (inputs(0), {}, "empty"),
@@ -214,5 +215,5 @@ def test_random_input_fits_the_first_layer(layers, shape):
 def test_a_wrong_guess_asks_for_a_shape_only_if_there_is_batch_norm():
     with pytest.raises(InputError, match="--input-shape"):
         bnaudit.audit_model(nn.Sequential(nn.BatchNorm2d(1), nn.Linear(3, 3)), **QUICK)
-    with pytest.raises(NothingMeasuredError, match="no batch-norm module"):
+    with pytest.raises(NothingMeasuredError, match="no norm module"):
         bnaudit.audit_model(nn.Embedding(3, 3), **QUICK)

@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn import functional
 
 import bnaudit
+from bnaudit.casting.arithmetic import Arithmetic
 from bnaudit.errors import InputError
 from bnaudit.model.policies.operators import LowPrecisionOperators
-from bnaudit.model.running.arithmetic import Arithmetic
 
 QUICK = {"path": "torch.cpu.contiguous"}
 

@@ -10,7 +10,7 @@ import torch
 
 import bnaudit
 from bnaudit import cli
-from bnaudit.errors import InputError, NothingMeasuredError
+from bnaudit.errors import InputError
 
 pytestmark = pytest.mark.pretrained
 RESNET50 = "microsoft/resnet-50"
@@ -24,7 +24,17 @@ def photos(tmp_path_factory):
 
 def test_resnet50_survives_both_formats(photos, tmp_path, capsys):
     data = ["--data", str(photos), "--samples", "2", "--batch-size", "2"]
-    options = ["--dtype", "fp16,bf16", "--policy", "all", "--strict", "--max-error", "0.03", "--json"]
+    options = [
+        "--dtype",
+        "fp16,bf16",
+        "--policy",
+        "all",
+        "--strict",
+        "--max-error",
+        "0.03",
+        "--no-train",
+        "--json",
+    ]
     assert cli.run(["model", f"hf:{RESNET50}", *data, *options, "--out", str(tmp_path)]) == 0
     summary = json.loads(capsys.readouterr().out)
     assert (summary["unaudited"], summary["warnings"]) == ([], [])
@@ -38,7 +48,7 @@ def test_resnet50_survives_both_formats(photos, tmp_path, capsys):
             usual / 3 < policy["error"] < usual * 3 and policy["agreement"] == 1 for policy in policies
         )
         assert 8 < max(layer["offset"] for layer in layers) < 20
-        assert all(len(layer["kernels"]) >= 6 for layer in layers)
+        assert all(len(layer["kernels"]) == 2 for layer in layers)
     layers = summary["results"][0]["layers"]
     assert 150 < sum(layer["underflowing"] for layer in layers) < 180
     assert max(layer["largest_running_var"] for layer in layers) == pytest.approx(2889.7, rel=1e-4)
@@ -58,7 +68,7 @@ def test_a_layer_planted_in_resnet50_is_the_one_named(photos):
     batch = AutoImageProcessor.from_pretrained(RESNET50)(
         Image.open(min(photos.glob("espresso/*"))), return_tensors="pt"
     )
-    result = bnaudit.audit_model(model, batch, advise=True, path="torch.cpu.contiguous").result()
+    result = bnaudit.audit_model(model, batch, advise=True, train=False, path="torch.cpu.contiguous").result()
     assert (
         result.fragile == result.advice.layers == ("resnet.encoder.stages.2.layers.0.layer.1.normalization",)
     )
@@ -77,13 +87,31 @@ def test_a_checkpoints_own_code_is_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_transformer_has_nothing_to_audit(tmp_path):
+def test_a_transformers_own_norms_are_audited(tmp_path):
     from transformers import ViTConfig, ViTForImageClassification
 
     config = ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
     ViTForImageClassification(config).save_pretrained(tmp_path)
-    with pytest.raises(NothingMeasuredError, match="LayerNorm: layer norm"):
-        bnaudit.audit_model(f"hf:{tmp_path}", samples=1)
+    layers = bnaudit.audit_model(f"hf:{tmp_path}", samples=1).result().layers
+    assert [layer.op for layer in layers] == ["layer_norm"] * 3
+
+
+def test_distilgpt2_in_bf16_needs_its_head_in_fp32_and_not_its_norms():
+    from pydoc_data.topics import topics
+
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, text = "distilbert/distilgpt2", " ".join(topics["execmodel"].split())
+    model = AutoModelForCausalLM.from_pretrained(name)
+    advice = bnaudit.audit_model(model, [text], dtype="bf16", samples=4, train=False).advice
+    assert (advice.outcome, advice.modules) == ("fail", ("lm_head",))
+    ids = AutoTokenizer.from_pretrained(name)(topics["objects"][:1500], return_tensors="pt").input_ids
+    fixed = eval(advice.code, {"bnaudit": bnaudit, "model": copy.deepcopy(model)})
+    with torch.no_grad():  # on other text, and on torch's own bf16 kernels
+        exact, kept, cast = (
+            each(ids).logits.argmax(2) for each in (model, fixed, copy.deepcopy(model).bfloat16())
+        )
+    assert 3 * (kept != exact).sum() < (cast != exact).sum()
 
 
 def test_a_watch_names_the_first_layer_in_channels_last_alone():

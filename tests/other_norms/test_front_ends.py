@@ -153,7 +153,7 @@ def test_a_watch_judges_the_ops_that_it_is_asked_for_and_changes_nothing():
         return [parameter.grad for parameter in model.parameters()]
 
     plain = gradients(network())
-    for op, names in ((None, ["3"]), ("layer_norm,group_norm", ["1", "4"]), ("all", list("12345"))):
+    for op, names in (("batch_norm", ["3"]), ("layer_norm,group_norm", ["1", "4"]), (None, list("12345"))):
         with bnaudit.watch(model := network(), op=op) as watched:
             assert all(map(torch.equal, gradients(model), plain))
         assert watched.passed and [layer.name for layer in watched.layers] == names

@@ -134,6 +134,31 @@ def test_an_earlier_pass_is_gone_before_the_script_starts(python, tmp_path):
     assert not list((tmp_path / "seen").rglob("watch.json"))
 
 
+@pytest.mark.slow
+def test_a_compiled_script_is_given_a_command_that_judges_it(python, tmp_path):
+    script = "from watching.runs import *\ntrain(torch.compile(network(), backend='aot_eager'), 2)"
+    done = python(script, *WATCH, "--overwrite", "train.py")
+    command = next(line for line in done.stderr.splitlines() if "TORCHDYNAMO" in line)
+    assert done.returncode == 3 and not summary_in(tmp_path / "seen")["passed"]
+    command = command.replace("bnaudit", f"{sys.executable} -m bnaudit", 1)
+    subprocess.run(command, shell=True, cwd=tmp_path, env=ENVIRONMENT, check=True)
+    assert summary_in(tmp_path / "seen")["passed"]
+
+
+@pytest.mark.slow
+def test_a_reference_may_be_in_the_script_itself_and_a_missing_one_is_refused_at_once(python):
+    script = (
+        "from watching.runs import *\n"
+        "def right(layer, x):\n    return ByHand.forward(layer, x).sin()\n"
+        "class Odd(ByHand):\n    def forward(self, x):\n        return super().forward(x).sin()\n"
+        "train(network(Odd), 2)\nprint('ran')"
+    )
+    done = python(script, *WATCH, "--strict", "--reference", "Odd=train.py:right", "train.py")
+    assert (done.returncode, done.stdout) == (0, "ran\n")
+    done = python(script, *WATCH, "--overwrite", "--reference", "Odd=absent.py:right", "train.py")
+    assert (done.returncode, done.stdout) == (2, "") and "no such file" in done.stderr
+
+
 def test_python_itself_is_no_script(bnaudit_command):
     assert "without python" in bnaudit_command("watch", "python", "train.py").err
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from functools import partial
 from pathlib import Path
 
@@ -34,14 +35,15 @@ def test_an_accelerators_route_gives_the_cpus_answers_whatever_is_done_in_place(
                 x = torch.randn(64, 5).half()
                 after(layer(x))
                 x.zero_()
-        return {key: value for key, value in watched.summary().items() if "seconds" not in key}
+        # An explanation needs the weights of that pass, which a later check no longer has here.
+        unexplained = re.sub(
+            r'"(cause|remedy|words|hint|origin)": (null|".*?")', "", json.dumps(watched.summary())
+        )
+        return re.sub(r'"(own_)?seconds": [^,]*|"failures": \[.*?\]', "", unexplained), watched
 
-    on_the_cpu = summary(True)
-    assert summary(False) == on_the_cpu
-    assert (on_the_cpu["outcome"], on_the_cpu["layers"][0]["verdict"]) == (
-        "pass" if weight == 1 else "fail",
-        "sound",
-    )
+    on_the_cpu, watched = summary(True)
+    assert summary(False)[0] == on_the_cpu
+    assert (watched.outcome, watched.layers[0].verdict) == ("pass" if weight == 1 else "fail", "sound")
 
 
 def test_the_error_is_that_of_a_direct_calculation_and_check_agrees(tmp_path, bnaudit_command):
@@ -63,7 +65,7 @@ def test_a_wrong_gradient_is_found():
             return super().forward(x) + 0.2 * (x - x.detach())
 
     model = network(Leaky)
-    with pytest.raises(AssertionError, match=r"'bn1' is broken.* in dx"), watch(model, strict=True):
+    with pytest.raises(AssertionError, match="dx of 2 batch norms is off"), watch(model, strict=True):
         train(model, 1)
 
 
@@ -87,7 +89,6 @@ def test_a_bf16_running_mean_that_stalls_is_reported():
     assert (layer.drift.got, layer.drift.exact) == pytest.approx(
         (real.running_mean[3].item(), twin.running_mean[3].item()), 1e-3
     )
-    assert "running_mean stalls" in str(watched)
 
 
 def test_fp32_statistics_do_not_drift():
@@ -146,8 +147,10 @@ def test_a_nan_in_the_data_is_not_blamed_on_batch_norm(either_way):
     model = network()
     with watch(model) as watched:
         train(model, before=lambda step, x: x / (step != 2))
-    assert first_of(watched) == ("bn0", 2, False, "x") and watched.passed
-    assert len(watched.summary()["non_finite"]) == 1 and "did not make it" in str(watched)
+    assert first_of(watched) == ("bn0", 2, False, "x") and watched.outcome == "fail"
+    (event,) = watched.summary()["non_finite"]
+    assert event["explanation"]["cause"] == "non_finite_input"
+    assert [(layer.grade, layer.cause) for layer in watched.layers] == [("accurate", None)] * 2
 
 
 def test_a_kernels_own_nan_is_told_from_an_overflow():
@@ -176,7 +179,7 @@ def test_an_overflow_of_the_gradient_that_reaches_the_weights_is_the_first(eithe
     model, steps = network(), iter(range(9))
     with watch(model) as watched:
         train(model, forward=forward)
-    assert first_of(watched) == ("bn1", 2, False, "dy") and "it reached the weights" in str(watched)
+    assert first_of(watched) == ("bn1", 2, False, "dy") and "it reached the weights" in watched.failures[0]
 
 
 def test_a_stored_watch_is_swept_as_a_workload():

@@ -146,7 +146,7 @@ def test_one_of_another_op_is_named_and_left_alone():
 @pytest.mark.parametrize(
     ("formula", "others", "reason"),
     [
-        (lambda x, w, gate: rms(x) * w * gate, [torch.ones(8)], "it takes 2 tensors"),
+        (lambda x, w, gate: rms(x) * w * gate.cos(), [torch.ones(8)], "--reference Norm="),
         (lambda x, w: rms(x.mul_(2)) * w, [], "it overwrites its input"),
     ],
 )

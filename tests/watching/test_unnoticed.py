@@ -147,7 +147,7 @@ def test_calls_that_cannot_be_seen_are_named_and_never_pass(hide, norm):
     torch.compiler.reset()
     model = network(norm)
     with (
-        pytest.raises(AssertionError, match="no batch-norm call was judged"),
+        pytest.raises(AssertionError, match="no norm call was judged"),
         watch(model, strict=True) as watched,
     ):
         hidden = train(hide(model), 2)
@@ -169,7 +169,7 @@ def test_a_layer_that_computes_something_else_is_named_and_not_accused():
     model = network(partial(ByHand, after=nn.functional.silu))
     with watch(model) as watched:
         train(model, 1)
-    assert not watched.layers and "computes something else" in watched.failures[0]
+    assert watched.outcome == "inconclusive" and "computes something else" in watched.failures[0]
 
 
 def test_torch_fx_traces_with_a_hand_written_layer_as_a_leaf():

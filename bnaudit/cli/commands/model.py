@@ -2,20 +2,13 @@ import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Option
 
 from bnaudit.cli import options
 from bnaudit.errors import EXIT_GATE_FAILED, InputError
-
-if TYPE_CHECKING:
-    from bnaudit.model.records import Assessment
-    from bnaudit.model.result import ModelAudit
-
-_SHOWN = 10  # lines of any one list; the report has the rest
-_ADVICE_STYLES = {"all_safe": "green", "keep": "yellow", "not_enough": "bold red"}
 
 
 def command(
@@ -24,15 +17,26 @@ def command(
         str, typer.Argument(metavar="SPEC", help="hf:NAME, timm:NAME, torchvision:NAME or FILE.py:FACTORY.")
     ],
     data: Annotated[
-        str | None, Option(metavar="PATH", help="An image folder or a tensor file.  [default: random input]")
+        str | None,
+        Option(metavar="PATH", help="An image folder, a text file or a tensor file.  [default: noise]"),
     ] = None,
     dtype: Annotated[
         list[str] | None,
         Option("--dtype", metavar="DTYPE", help="fp16, bf16 or fp32. Repeatable.  [default: fp16]"),
     ] = None,
-    op: options.Op = None,
-    train: Annotated[bool, Option("--train", help="Audit training as well as eval.")] = False,
-    steps: Annotated[int, Option(metavar="N", help="The fewest training steps.")] = 5,
+    op: Annotated[
+        str | None,
+        Option("--op", metavar="NAME", help="One norm, such as layer_norm.  [default: all that it has]"),
+    ] = None,
+    train: Annotated[
+        bool | None,
+        Option(
+            "--train/--no-train",
+            help="Audit training on every batch, or on none.  [default: the first]",
+            show_default=False,
+        ),
+    ] = None,
+    steps: Annotated[int, Option(metavar="N", help="The fewest steps with --train.")] = 5,
     policy: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="cast, bn_fp32, autocast, ops, folded or all.  [default: cast,bn_fp32]"),
@@ -49,9 +53,11 @@ def command(
     max_accuracy_drop: Annotated[
         float | None, Option(metavar="POINTS", help="Bound on the accuracy lost, in percentage points.")
     ] = None,
-    batch_size: Annotated[int, Option(metavar="N", help="Samples in a batch.")] = 16,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Samples in a batch.  [default: 16; for text, 4]")
+    ] = None,
     samples: Annotated[
-        int | None, Option(metavar="N", help="The most samples to use.  [default: all]")
+        int | None, Option(metavar="N", help="The most samples to use.  [default: all; for text, 16]")
     ] = None,
     input_shape: Annotated[
         str | None, Option(metavar="C,H,W", help="Of one sample.  [default: the model's own, or a guess]")
@@ -68,7 +74,7 @@ def command(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Find which of a model's batch-norm layers survive fp16 or bf16, and write a report."""
+    """Find whether a model survives fp16 or bf16, and what must stay in fp32."""
     if strict and max_error is None and max_accuracy_drop is None:
         raise InputError("--strict needs a bound: --max-error or --max-accuracy-drop")
 
@@ -76,9 +82,9 @@ def command(
 
     from bnaudit.cli import terminal
     from bnaudit.model.audit import audit_model
-    from bnaudit.model.result import AUDIT_FOLDER
+    from bnaudit.model.conclusion import screen
     from bnaudit.store import REPORT
-    from bnaudit.wording import counted
+    from bnaudit.store.audits import AUDIT_FOLDER
 
     AUDIT_FOLDER.check(out.expanduser() if out else options.RUNS / "model", overwrite=overwrite)
     with redirect_stdout(sys.stderr):  # a model may print
@@ -110,85 +116,10 @@ def command(
     if as_json:  # before saving, so that a full disk does not lose the result
         terminal.print_json(audit.summary())
     else:
-        terminal.say(
-            terminal.text(audit.model, "bold"),
-            f": {counted(audit.data.samples, 'sample')}, {audit.data.description}",
-        )
-        for result in audit.results:
-            _print_result(result, audit.request.op)
-    _print_caveats(audit, stderr=as_json)
+        terminal.show(screen(audit, terminal.console().width))
     audit.save(folder, overwrite=overwrite)
     terminal.say(f"Report: {folder / REPORT}", stderr=as_json)
     if strict:
         for failure in audit.failures:
             terminal.say(terminal.text("Failed", "bold red"), f" {failure}", stderr=True)
         raise typer.Exit(EXIT_GATE_FAILED if audit.failures else 0)
-
-
-def _print_list(lines: list[str], *, stderr: bool = False) -> None:
-    from bnaudit.cli import terminal
-
-    rest = [f"and {len(lines) - _SHOWN:,} more, in the report"] if len(lines) > _SHOWN else []
-    for line in lines[:_SHOWN] + rest:
-        terminal.say(f"  {line}", stderr=stderr)
-
-
-def _print_result(result: "Assessment", op: str) -> None:
-    from bnaudit.cli import terminal
-    from bnaudit.model.layers.kernel_totals import kernel_columns
-    from bnaudit.wording import counted, number, percent
-
-    terminal.say()
-    layers = counted(len(result.layers), "layer")
-    terminal.say(
-        terminal.text(f"{result.dtype} {result.mode}", "bold"),
-        f": {len(result.fragile)} of {layers} fragile" if result.advice else f": {layers}, none cast",
-    )
-    _print_list([f"{layer.name!r}: {'; '.join(layer.reasons)}" for layer in result.layers if layer.fragile])
-    ran = [policy for policy in result.policies if not policy.failure]
-    figures = {
-        "output error": [number(p.error) for p in ran],
-        "same top class": [p.same_class for p in ran if p.agreement is not None],
-        f"accuracy (float64: {percent(result.reference_accuracy or 0)} of {result.labelled:,})": [
-            percent(p.accuracy) for p in ran if p.accuracy is not None
-        ],
-        "gradient error": [number(p.gradient_error) for p in ran if p.gradient_error is not None],
-        "drift": [number(p.drift[-1]) for p in ran if p.drift],
-    }
-    figures = {name: column for name, column in figures.items() if column}
-    table = terminal.table("against float64", *figures, right_from=1)
-    for policy, *row in zip(ran, *figures.values(), strict=True):
-        table.add_row(terminal.text(policy.title + (f" ({policy.detail})" if policy.detail else "")), *row)
-    terminal.console().print(table)
-    _print_list([f"{p.title} did not run: {p.failure}" for p in result.policies if p.failure])
-
-    columns = kernel_columns(result.layers)
-    visible = [c for c in columns if c.worst.is_visible]
-    measured = [column for column in columns if column.worst.verdict != "unsupported"]
-    terminal.say(result.own_kernels)
-    terminal.say(f"Kernels: {len(visible)} of {len(measured)} lose enough to see in {result.dtype}")
-    _print_list(
-        [
-            f"{c.key[0]} ({c.key[1]}, {c.key[2]} parameters) is {c.worst.verdict} on {c.worst_layer!r}: "
-            + (c.worst.message or f"{c.worst.output} is off by {number(c.worst.size_ulps)} ULP")
-            for c in visible
-        ]
-    )
-    if advice := result.advice:
-        terminal.say(terminal.text(advice.text, _ADVICE_STYLES[advice.verdict]))
-        _print_list([advice.code] if advice.code else [])
-
-
-def _print_caveats(audit: "ModelAudit", stderr: bool) -> None:
-    from bnaudit.cli import terminal
-    from bnaudit.wording import counted
-
-    terminal.say(stderr=stderr)
-    unaudited = [f"{entry.name!r} ({entry.kind}): {entry.reason}" for entry in audit.unaudited]
-    unreadable = [f"{name}: {reason}" for name, reason in audit.data.unreadable.items()]
-    for noun, lines in (("normalisation layer", unaudited), ("unreadable image", unreadable)):
-        if lines:
-            terminal.say(terminal.text(f"Left out {counted(len(lines), noun)}:", "yellow"), stderr=stderr)
-            _print_list(lines, stderr=stderr)
-    for warning in audit.warnings:
-        terminal.say(terminal.text(f"Warning: {warning}", "bold yellow"), stderr=stderr)

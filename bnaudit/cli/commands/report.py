@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from bnaudit.errors import InputError
+
 SIDE_BY_SIDE = Path("bnaudit-runs.html")
 
 
@@ -19,19 +21,27 @@ def command(
         bool, typer.Option("--overwrite", help="Replace a file even if it is not one of bnaudit's pages.")
     ] = False,
 ) -> None:
-    """Write the HTML report of a stored run, or set several side by side."""
+    """Write the HTML report of a stored sweep, watch or model audit, or set several sweeps side by side."""
     from bnaudit import store
     from bnaudit.cli import terminal
     from bnaudit.report import write_report
     from bnaudit.store.files import PAGE
+    from bnaudit.stored import watch_or_audit
 
-    stored = [store.read_run(run) for run in runs]
+    others = [(run, found) for run in runs if (found := watch_or_audit(run))]
+    if others and len(runs) > 1:
+        raise InputError(f"only sweeps can be set side by side, and {others[0][0]} is not one")
+    stored = [] if others else [store.read_run(run) for run in runs]
     folders = [store.run_folder(run) for run in runs]
     place = out.expanduser() if out else folders[0] if len(runs) == 1 else SIDE_BY_SIDE
     is_file = place.suffix.lower() in (".html", ".htm") and not place.is_dir()
     file = place if is_file else place / store.REPORT
     PAGE.check(file, overwrite=overwrite)
-    write_report(stored, file, _names(folders))
+    if others:
+        others[0][1].to_html(file, overwrite=True)
+        terminal.show(repr(others[0][1]))
+    else:
+        write_report(stored, file, _names(folders))
     terminal.say(f"Report: {file}")
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,24 @@ class Batch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     labels: Tensor | None = None  # class indices; a negative one marks a sample without a label
+    vocabularies: frozenset[int] = frozenset()  # the sizes of the model's embedding tables
+
+    @property
+    def tokens(self) -> Tensor | None:
+        """Its token ids, of shape (samples, length), if that is what the model takes."""
+        first = tensors_in((self.args, self.kwargs))[0]
+        ids = self.kwargs.get("decoder_input_ids", self.kwargs.get("input_ids", first))
+        return ids if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point() else None
+
+    def first(self, fewest: int, elements: int) -> "Batch":
+        """A copy of as many samples as fit in so many elements."""
+        size, total = self.size, sum(tensor.numel() for tensor in tensors_in((self.args, self.kwargs)))
+        count = max(fewest, elements * size // max(total, 1))
+        args, kwargs, labels = map_tensors(
+            lambda t: (t[:count] if t.shape[:1] == (size,) else t).clone(),
+            (self.args, self.kwargs, self.labels),
+        )
+        return replace(self, args=args, kwargs=kwargs, labels=labels)
 
     @property
     def size(self) -> int:
@@ -99,7 +117,8 @@ def as_batch(given: Any, model: nn.Module, number: int) -> Batch:
         raise InputError(f"batch {number} holds NaN or inf")
     if batch.labels is not None and len(batch.labels) != batch.size:
         raise InputError(f"batch {number} has {batch.size} samples but {len(batch.labels)} labels")
-    return batch
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
+    return replace(batch, vocabularies=frozenset(table.num_embeddings for table in tables))
 
 
 def each_batch(given: Any) -> Iterable[Any]:

@@ -1,4 +1,4 @@
-"""Intercepting every call of one op, beneath modules, autocast and autograd."""
+"""Intercepting every call of some ops, beneath modules, autocast and autograd."""
 
 import threading
 from collections import Counter
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bnaudit.cases.case import VECTORS
-from bnaudit.model.running.dispatch import Interceptor, named_arguments, operator_name
+from bnaudit.casting.dispatch import Interceptor, named_arguments, operator_name
 from bnaudit.model.running.module_tracer import ModuleTracer
 from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.tracing.boundary import UnreadableLayerError, at_boundary, vectors_now
@@ -44,12 +44,14 @@ def _identity(arguments: dict[str, Any]) -> tuple[object, ...]:
 class Capture(Interceptor, Listener):
     """Hands each call to `judge` as soon as it is whole: at once, or when its dy arrives."""
 
-    def __init__(self, tracer: ModuleTracer, judge: Callable[[CapturedCall], None], op: str) -> None:
+    def __init__(
+        self, tracer: ModuleTracer, judge: Callable[[CapturedCall], None], ops: Sequence[str]
+    ) -> None:
         super().__init__()
         self._tracer, self._judge = tracer, judge
-        self._op, self._own_thread = op, threading.current_thread()
+        self._ops, self._own_thread = ops, threading.current_thread()
         # Batch norm is met beneath autograd, where TorchScript's calls show too. Other ops are heard of.
-        self.ops: Sequence[str] = [] if op == BATCH_NORM else [op]
+        self.ops: Sequence[str] = [op for op in ops if op != BATCH_NORM]
         self._counts: Counter[str] = Counter()
         self._waiting: list[tuple[tuple[object, ...], CapturedCall]] = []
         self._failure: BaseException | None = None
@@ -60,12 +62,15 @@ class Capture(Interceptor, Listener):
         self.unclear: dict[str, str] = {}  # why a module with a batch norm's tensors is not judged as one
         self._entered: dict[str, tuple[int, dict[str, Tensor]]] = {}
 
+    def _may_be_one(self, module: nn.Module) -> bool:
+        return not set(self._ops).isdisjoint(possible_ops(module))
+
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Wrap the forward pass and any backward pass."""
         with self._thread, ExitStack() as hooks, listening(self):
             for name, module in self._tracer.modules.items():
-                if self._op in possible_ops(module) and not isinstance(module, torch.jit.ScriptModule):
+                if self._may_be_one(module) and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                     hooks.enter_context(
                         module.register_forward_hook(partial(self._leave, name), prepend=True)
@@ -82,9 +87,9 @@ class Capture(Interceptor, Listener):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         recomputing = torch._C._current_graph_task_id() != -1
-        if operator_name(func) in _BACKWARD and not self.ops:
+        if operator_name(func) in _BACKWARD:
             self._backward(named_arguments(func, args, kwargs))
-        if self.ops or not is_forward(func) or self._tracer.in_other_norm or recomputing:
+        if BATCH_NORM not in self._ops or not is_forward(func) or self._tracer.in_other_norm or recomputing:
             return func(*args, **kwargs)
         arguments = named_arguments(func, args, kwargs)
         call = self._describe(arguments, operator_name(func))
@@ -109,11 +114,11 @@ class Capture(Interceptor, Listener):
         try:
             given = [each for each in inputs if isinstance(each, Tensor)]
             boundary = at_boundary(module, given, y, vectors)
-            call = boundary.as_call(self._thread.submit(boundary.formula, [self._op]).result())
+            call = boundary.as_call(self._thread.submit(boundary.formula, self._ops).result())
         except UnreadableLayerError as error:
             self.unclear[name] = str(error)
             return
-        if call.op == self._op:
+        if call.op in self._ops:
             self._await_dy(self._named(replace(call, outputs={}), held_vectors(module)), y)
         else:
             self._tracer.other_norms[name] = OPS[call.op].title
@@ -183,6 +188,6 @@ class Capture(Interceptor, Listener):
         own = [prefix + key for key in float_tensors(module, recurse=False)]
         # A vector that is computed on the way is fp32 only if what it is computed from is.
         tensors = list(dict.fromkeys([*sources.values(), *(own if derived else ())]))
-        if name and tensors and self._op in possible_ops(module) and set(tensors) >= set(own):
+        if name and tensors and self._may_be_one(module) and set(tensors) >= set(own):
             return (name, *(tensor for tensor in tensors if tensor not in own))
         return tuple(tensors)

@@ -1,8 +1,8 @@
-"""Judging every path, in every layout, on one captured call's tensors."""
+"""Judging kernels on one captured call's tensors: the model's own, or those that the user names."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -12,83 +12,83 @@ from torch import Tensor
 
 from bnaudit.cases.case import VECTORS, Case
 from bnaudit.cases.recipe import PARAMS, Recipe, Strides
+from bnaudit.casting.keeping import torch_dtype
 from bnaudit.errors import InputError, listed
 from bnaudit.executor import Call, Executor, Job, open_executor
 from bnaudit.executor.measuring import measure_values
 from bnaudit.floats.arrays import Array
 from bnaudit.floats.formats import FP16, Format
-from bnaudit.model.casting import torch_dtype
 from bnaudit.model.records import KernelError
+from bnaudit.model.request import AuditRequest
+from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.paths import matching, resolve
 from bnaudit.paths.base import KernelPath
+from bnaudit.paths.builtin.torch_cpu import TORCH_CPU
 from bnaudit.paths.user import path_of
-from bnaudit.results import Measurement
+from bnaudit.results import Measurement, PathInfo
 from bnaudit.results.measurement import FAULTS
 from bnaudit.tracing.call import CapturedCall
 
 CAPTURED = "captured"  # the layout that has the model's own strides, where they are neither usual kind
 _STRIDES = {"contiguous": "contiguous", "channels_last": "channels_last", "strided": "cropped"}
+_TORCHS_OWN = [f"{TORCH_CPU}.{layout}" for layout in _STRIDES]
 
 Kernel = str | Callable[..., Any]
 
 
-def choose_paths(
-    patterns: object, kernels: Kernel | Sequence[Kernel] | None, op: str
-) -> tuple[list[KernelPath], dict[str, str]]:
-    """The paths to run, and the reasons for leaving others out."""
-    given = [kernels] if isinstance(kernels, str) or callable(kernels) else list(kernels or ())
-    own = [resolve(kernel) if isinstance(kernel, str) else path_of(kernel) for kernel in given]
-    globs = listed(patterns)
-    paths, skipped = list(own), {}
-    for path in matching(globs or ["*"], op) if globs or not own else ():
-        if path.device == "cuda" and not torch.cuda.is_available():  # not worth starting a worker to hear it
-            skipped[path.name] = "torch sees no CUDA device"
-        elif (path.on_request or path.compiles) and not globs:
-            skipped[path.name] = "it runs only if --path names it"
-        elif path.fused and not globs:
-            skipped[path.name] = "it needs a made-up residual to add, so it runs only if --path names it"
-        else:
-            paths.append(path)
-    return [path.for_op(op) for path in paths], skipped
+def _named_paths(globs: Sequence[str], op: str) -> list[KernelPath]:
+    try:
+        return list(matching(globs, op))
+    except InputError:  # they are for another of the model's ops
+        return []
 
 
-@contextmanager
-def open_kernels(
-    paths: Sequence[KernelPath], skipped: dict[str, str], dtypes: Sequence[str], threads: int
-) -> Iterator["KernelJudge"]:
-    with open_executor(paths) as executor:
-        yield KernelJudge(executor, paths, skipped, dtypes, threads)
+class KernelJudge(ExitStack):
+    """It starts the paths of each op when that is first called."""
 
-
-class KernelJudge:
     def __init__(
-        self,
-        executor: Executor,
-        paths: Sequence[KernelPath],
-        skipped: dict[str, str],
-        dtypes: Sequence[str],
-        threads: int,
+        self, patterns: object, kernels: Kernel | Sequence[Kernel] | None, request: AuditRequest
     ) -> None:
-        self._executor, self._paths, self._skipped, self._threads = executor, paths, skipped, threads
-        self._infos = {info.name: info for info in executor.describe(dtypes, paths[0].op if paths else "")}
+        super().__init__()
+        given = [kernels] if isinstance(kernels, str) or callable(kernels) else list(kernels or ())
+        own = [resolve(kernel) if isinstance(kernel, str) else path_of(kernel) for kernel in given]
+        self._own = [path.for_op(request.op) for path in own]
+        self._globs, self._dtypes, self._threads = listed(patterns), request.dtypes, request.threads
+        if self._globs:
+            matching(self._globs, request.op or BATCH_NORM)  # which refuses a pattern that matches nothing
+        self._started: dict[str, tuple[Executor, list[KernelPath]]] = {}
+        self._infos: list[PathInfo] = []
+
+    def _start(self, op: str) -> tuple[Executor, list[KernelPath]]:
+        globs = self._globs or ([] if self._own else _TORCHS_OWN)
+        paths = [path.for_op(op) for path in _named_paths(globs, op)] if globs else []
+        paths += [path for path in self._own if path.op == op]
+        executor = self.enter_context(open_executor(paths))
+        self._infos += executor.describe(self._dtypes, op)
+        return executor, paths
 
     def not_run(self, dtype: str) -> dict[str, str]:
         reasons = {
-            name: info.unavailable.get(dtype) if dtype in info.dtypes else f"it takes no {dtype}"
-            for name, info in self._infos.items()
+            info.name: info.unavailable.get(dtype) if dtype in info.dtypes else f"it takes no {dtype}"
+            for info in self._infos
         }
-        return {name: reason for name, reason in reasons.items() if reason} | self._skipped
+        idle = (path for path in self._own if path.op not in self._started)
+        reasons |= {path.name: f"the model has no {OPS[path.op].title}; --op sets its op" for path in idle}
+        return {name: reason for name, reason in reasons.items() if reason}
 
     def measure(self, call: CapturedCall, fmt: Format) -> tuple[KernelError, ...]:
-        left_out = self.not_run(fmt.name)
+        if call.op not in self._started:
+            self._started[call.op] = self._start(call.op)
+        (executor, every), left_out = self._started[call.op], self.not_run(fmt.name)
+        chosen = [path for path in every if self._globs or self._own or path.name == call.kernel]
         errors: list[KernelError] = []
         for params in PARAMS[:1] if fmt.name == "fp32" else PARAMS:
-            if paths := [path for path in self._paths if path.name not in left_out and params in path.params]:
-                errors += self._measure(call, fmt, params, paths)
+            if paths := [path for path in chosen if path.name not in left_out and params in path.params]:
+                errors += self._measure(executor, call, fmt, params, paths)
         return tuple(errors)
 
     def _measure(
-        self, call: CapturedCall, fmt: Format, params: str, paths: Sequence[KernelPath]
+        self, executor: Executor, call: CapturedCall, fmt: Format, params: str, paths: Sequence[KernelPath]
     ) -> list[KernelError]:
         values = _rounded(call, fmt, params)
         options = {name: getattr(call, name) for name in ("op", "groups", "training", "eps", "momentum")}
@@ -106,7 +106,7 @@ class KernelJudge:
             if as_captured and "strided" in p.layouts and not p.isolated
         ]
         try:
-            measured = self._executor.measure(Job(tuple(calls), self._threads, values=values))
+            measured = executor.measure(Job(tuple(calls), self._threads, values=values))
             captured = measure_values(values, recipe, restrided, self._threads)
         except InputError as error:  # the format cannot hold the inputs, which the layer's own figures report
             return [

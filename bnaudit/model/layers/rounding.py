@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bnaudit.casting.isolation import private_copy
+from bnaudit.casting.keeping import torch_dtype
 from bnaudit.floats.arrays import Array, round_to, ulp
 from bnaudit.floats.formats import Format
-from bnaudit.model.casting import torch_dtype
 from bnaudit.model.layers.kernel_totals import worse_kernels
 from bnaudit.model.records import Layer
-from bnaudit.model.running.isolation import private_copy
 from bnaudit.norms.outputs import RUNNING_STATISTICS
 from bnaudit.tracing.boundary import by_formula
 from bnaudit.tracing.call import CapturedCall
@@ -83,6 +83,7 @@ class ExactLayer:
             dy_strides=None if call.dy is None else call.dy.stride(),
             layout=call.layout,
             kernel=call.kernel,
+            op=call.op,
             n=call.n,
             offset=float(_over(abs(self._mean), np.sqrt(self._var + call.eps)).max()),
             largest=self._largest,

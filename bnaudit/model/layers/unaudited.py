@@ -1,4 +1,4 @@
-"""Naming the normalisation that never reaches a batch-norm kernel, and so cannot be audited."""
+"""Naming the normalisation that was not audited."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from bnaudit.casting.dispatch import Interceptor, operator_name
 from bnaudit.model.records import Unaudited
-from bnaudit.model.running.dispatch import Interceptor, operator_name
 from bnaudit.model.running.module_tracer import ModuleTracer
 from bnaudit.norms.ops import OPS
 from bnaudit.tracing.modules import ROOT
@@ -39,17 +39,17 @@ def unaudited(
     hand_written: HandWritten,
     audited: Collection[str],
     unclear: Mapping[str, str],
-    op: str,
+    ops: Collection[str],
 ) -> list[Unaudited]:
-    """List what normalises but was not audited, after a run in which `audited` called batch norm."""
-    found = []
+    """List what normalises but was not audited, after a run in which `audited` called one of `ops`."""
+    found, titles = [], [OPS[op].title for op in ops]
     for name, module in tracer.modules.items():
         kind, is_leaf = tracer.kind_of(name), next(module.children(), None) is None
         ran = tracer.has_run(name)
         other = tracer.other_norms.get(name, "batch norm" if is_batch_norm(module) else "")
-        is_own = op in possible_ops(module)
-        if other and other != OPS[op].title:
-            reason = f"{other}, not {OPS[op].title}"
+        is_own = not set(ops).isdisjoint(possible_ops(module))
+        if other and other not in titles:
+            reason = f"{other}, which is not among the ops audited"
         elif is_own and name not in audited:
             reason = (
                 unclear.get(name, "it never calls torch's operator") if ran else "the model never called it"
@@ -57,7 +57,7 @@ def unaudited(
         elif name in hand_written.modules and not is_own:
             reason = f"calls {hand_written.modules[name]} itself, so it may be a hand-written normalisation"
         elif ran and is_leaf and name not in audited and _NORM_NAME.search(kind):
-            reason = f"named like a normalisation, but does not call {op}"
+            reason = "named like a normalisation, but calls none of the ops audited"
         else:
             continue
         found.append(Unaudited(name or ROOT, kind, reason))

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from bnaudit.casting.dispatch import plain_name
+from bnaudit.casting.isolation import private_copy
+from bnaudit.casting.keeping import keep_batchnorm_fp32, keep_fp32, torch_dtype
 from bnaudit.errors import InputError
 from bnaudit.floats.formats import FORMATS
-from bnaudit.model.casting import keep_batchnorm_fp32, torch_dtype
 from bnaudit.model.policies.comparison import PolicyRun, ReferenceStep
 from bnaudit.model.policies.folding import Fold, FoldFinder, SkipFolded, fold_in
 from bnaudit.model.policies.operators import LowPrecisionOperators
 from bnaudit.model.records import PolicyResult
 from bnaudit.model.request import DEFAULT_OPERATORS, AuditRequest
-from bnaudit.model.running.dispatch import plain_name
-from bnaudit.model.running.isolation import private_copy
 from bnaudit.model.running.module_tracer import ModuleTracer
 from bnaudit.model.running.runner import FP16_LOSS_SCALE, Runner
 from bnaudit.wording import counted
@@ -53,6 +53,8 @@ class Policies:
             fold_in(model, folds)
             model.to(low)
             around = lambda: SkipFolded(model, folds)  # noqa: E731
+        elif policy == "modules":
+            keep_fp32(model, kept, low)
         else:
             detail = counted(len(kept), "layer") if policy == "chosen" else ""
             keep_batchnorm_fp32(model, low, kept)

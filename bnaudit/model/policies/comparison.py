@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from bnaudit.model.data.batches import Batch
 from bnaudit.model.layers.rounding import relative
+from bnaudit.model.policies.language import TokenFigures
 from bnaudit.model.records import PolicyResult
-from bnaudit.model.running.runner import ModelError, Runner, StepResult, class_scores
+from bnaudit.model.running.runner import ModelError, Runner, StepResult, class_scores, token_scores
 from bnaudit.tracing.drift import shifts
 from bnaudit.tracing.modules import float_tensors
+
+_AT_ONCE = 1 << 18  # elements, since a language model's output is large
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class PolicyRun:
     _exact_correct: int = 0
     _drift: list[float] = field(default_factory=list)
     _drift_layer: str = ""
+    tokens: TokenFigures = field(default_factory=TokenFigures)
 
     def take(self, step: ReferenceStep) -> None:
         if self.runner is None:
@@ -105,23 +109,27 @@ class PolicyRun:
         if not step.repeated:
             self._compare_outputs(outcome, step.exact)
             self._compare_classes(outcome, step)
+            got, exact = (token_scores(each.outputs, step.batch) for each in (outcome, step.exact))
+            if got is not None and exact is not None:
+                self.tokens.add(got, exact, step.batch)
         if step.backward:
             self._gradients = self._gradients or _Squares()
-            for name, exact in step.exact.gradients.items():
+            for name, right in step.exact.gradients.items():
                 got = outcome.gradients.get(name)
                 self._gradients.add(
-                    exact if got is None else got.double() / outcome.loss_scale - exact, exact
+                    right if got is None else got.double() / outcome.loss_scale - right, right
                 )
         return None
 
     def _compare_outputs(self, outcome: StepResult, reference: StepResult) -> None:
-        for index, (got, exact) in enumerate(zip(outcome.outputs, reference.outputs, strict=True)):
-            finite = exact.isfinite()  # a model may mask with -inf on purpose
-            got, exact = got.double()[finite], exact.double()[finite]
-            difference = (got - exact).abs().nan_to_num(math.inf, math.inf)
-            self._outputs.setdefault(index, _Squares()).add(difference, exact)
-            self._non_finite += int((~got.isfinite()).sum())
-            self._max_abs = max(self._max_abs, float(difference.max()) if difference.numel() else 0.0)
+        for index, pair in enumerate(zip(outcome.outputs, reference.outputs, strict=True)):
+            for got, exact in zip(*(y.flatten().split(_AT_ONCE) for y in pair), strict=True):
+                masked = ~exact.isfinite()  # a model may mask with -inf on purpose
+                got, exact = got.double().masked_fill(masked, 0), exact.double().masked_fill(masked, 0)
+                difference = (got - exact).abs_().nan_to_num_(math.inf, math.inf)
+                self._outputs.setdefault(index, _Squares()).add(difference, exact)
+                self._non_finite += int((~got.isfinite()).sum())
+                self._max_abs = max(self._max_abs, float(difference.max()) if difference.numel() else 0.0)
 
     def _compare_classes(self, outcome: StepResult, step: ReferenceStep) -> None:
         scores, exact = (class_scores(each.outputs, step.batch) for each in (outcome, step.exact))
@@ -138,20 +146,26 @@ class PolicyRun:
         blank, labelled = self.blank, self._labelled
         if self.failure:
             return PolicyResult(blank.policy, blank.detail, self.failure, kept=blank.kept)
+        tokens = self.tokens
+        classified, agreed = (
+            (tokens.count, tokens.agreed) if tokens.count else (self._classified, self._agreed)
+        )
         return PolicyResult(
             blank.policy,
             blank.detail,
             error=max(squares.relative for squares in self._outputs.values()),
             max_abs=self._max_abs,
             non_finite=self._non_finite,
-            agreement=self._agreed / self._classified if self._classified else None,
+            agreement=agreed / classified if classified else None,
             accuracy=self._correct / labelled if labelled else None,
             accuracy_drop=100 * (self._exact_correct - self._correct) / labelled if labelled else None,
             gradient_error=self._gradients.relative if self._gradients else None,
             drift=tuple(self._drift),
             drift_layer=self._drift_layer,
             kept=blank.kept,
-            classified=self._classified,
+            classified=classified,
+            kl_divergence=tokens.kl_divergence,
+            perplexity=tokens.perplexity(),
         )
 
 

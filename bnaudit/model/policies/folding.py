@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from bnaudit.cases.case import VECTORS
+from bnaudit.casting.dispatch import Interceptor, named_arguments, operator_name
 from bnaudit.model.layers.capture import is_forward
-from bnaudit.model.running.dispatch import Interceptor, named_arguments, operator_name
 from bnaudit.model.running.module_tracer import ModuleTracer
 from bnaudit.tracing.modules import float_tensors
 from bnaudit.tracing.nested_tensors import address, tensors_in

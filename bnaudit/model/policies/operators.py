@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bnaudit.model.running.dispatch import plain_name
+from bnaudit.casting.dispatch import plain_name
 from bnaudit.tracing.nested_tensors import floats_in, map_floats
 
 

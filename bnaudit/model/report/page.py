@@ -6,14 +6,15 @@ from pathlib import Path
 from markupsafe import Markup
 
 from bnaudit.floats.formats import FORMATS
+from bnaudit.model import conclusion
 from bnaudit.model.layers.kernel_totals import kernel_columns
-from bnaudit.model.records import FRAGILE_ROUNDOFFS, Assessment, KernelError
+from bnaudit.model.records import Assessment, KernelError
 from bnaudit.model.report.plots import PLOTS
 from bnaudit.report.cells import Cell
 from bnaudit.report.embedding import chart
 from bnaudit.report.page import render
 from bnaudit.store.files import write_atomically
-from bnaudit.tracing.drift import STALL_LIMIT
+from bnaudit.tracing.drift import FRAGILE_ROUNDOFFS, STALL_LIMIT
 
 _CAPTIONS = {
     "error": (
@@ -63,6 +64,6 @@ def _figures(result: Assessment) -> list[tuple[str, str, Markup]]:
 
 
 def write_model_report(audit: object, file: Path) -> None:
-    helpers = {"figures": _figures, "kernel_columns": kernel_columns, "loss": loss}
+    helpers = {"figures": _figures, "kernel_columns": kernel_columns, "loss": loss, "conclusion": conclusion}
     limits = {"FRAGILE_ROUNDOFFS": FRAGILE_ROUNDOFFS, "STALL_LIMIT": STALL_LIMIT}
     write_atomically(file, render("model.html", "bnaudit.model.report", audit=audit, **helpers, **limits))

@@ -28,7 +28,7 @@ def _by_layer(
         entries[name] = ax.axhline(place(level), color=LIGHT["muted"], linestyle=dashes, linewidth=1)
     for at, layer in zip(numbers, result.layers, strict=True):
         if layer.fragile:
-            entries["fragile"] = ax.axvspan(at - 0.4, at + 0.4, color=LIGHT["heat1"], linewidth=0, zorder=0)
+            entries["at risk"] = ax.axvspan(at - 0.4, at + 0.4, color=LIGHT["heat1"], linewidth=0, zorder=0)
     ax.set(xlim=(0.4, len(numbers) + 0.6), xlabel="layer, in the order of the calls")
     legend_above(ax, entries)
 

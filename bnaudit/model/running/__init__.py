@@ -1,1 +1,1 @@
-"""Running copies of a user's model in any format, while the original stays as it was."""
+"""One step of a copy of the model, and where in the model each operator runs."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bnaudit.model.running.dispatch import plain_name
+from bnaudit.casting.dispatch import plain_name
 from bnaudit.norms.ops import NORMS
 from bnaudit.tracing.modules import float_tensors
 from bnaudit.tracing.nested_tensors import address

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bnaudit.casting.arithmetic import Arithmetic, Float64Throughout
+from bnaudit.casting.isolation import default_dtype, seeded
 from bnaudit.errors import InputError
 from bnaudit.model.data.batches import Batch
-from bnaudit.model.running.arithmetic import Arithmetic, Float64Throughout
-from bnaudit.model.running.isolation import default_dtype, seeded
 from bnaudit.tracing.nested_tensors import floats_in
 from bnaudit.wording import one_line
 
@@ -36,12 +36,21 @@ def class_scores(outputs: Sequence[Tensor], batch: Batch) -> Tensor | None:
     return next((y for y in outputs if y.ndim == 2 and len(y) == batch.size and y.shape[1] > 1), None)
 
 
+def token_scores(outputs: Sequence[Tensor], batch: Batch) -> Tensor | None:
+    """A language model's first output of shape (samples, length, vocabulary)."""
+    if (ids := batch.tokens) is None:
+        return None
+    return next((y for y in outputs if y.shape[:-1] == ids.shape and y.shape[-1] in batch.vocabularies), None)
+
+
 def _loss(outputs: Sequence[Tensor], batch: Batch, seed: int) -> Tensor:
-    """Cross-entropy given labels; otherwise a random projection, which sends a gradient to every output."""
+    """Cross-entropy given labels or text; otherwise a random projection, which reaches every output."""
     wide = [y if y.dtype == torch.float64 else y.float() for y in outputs]
     scores = class_scores(wide, batch)
     if scores is not None and batch.labels is not None and (known := batch.labels >= 0).any():
         return nn.functional.cross_entropy(scores[known], batch.labels[known].long())
+    if (scores := token_scores(wide, batch)) is not None and batch.tokens is not None and scores.shape[1] > 1:
+        return nn.functional.cross_entropy(scores[:, :-1].flatten(0, 1), batch.tokens[:, 1:].flatten().long())
     generator = torch.Generator().manual_seed(seed)
     projections: list[Tensor] = [
         (y * torch.randn(y.shape, generator=generator)).sum() / max(y.numel(), 1) ** 0.5 for y in wide

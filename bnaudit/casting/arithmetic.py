@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnaudit.model.running.dispatch import Interceptor, operator_name
+from bnaudit.casting.dispatch import Interceptor, operator_name
 from bnaudit.tracing.modules import HALVES
 from bnaudit.tracing.nested_tensors import floats_in, map_floats
 

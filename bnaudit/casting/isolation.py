@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain
@@ -11,16 +12,28 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bnaudit.casting.dispatch import Interceptor
 from bnaudit.errors import InputError
-from bnaudit.model.running.dispatch import Interceptor
 from bnaudit.system.machine import keeping_subnormals
 from bnaudit.tracing.nested_tensors import address, tensors_in
 from bnaudit.wording import one_line
 
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
-def private_copy(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
-    """A copy on the CPU with its floating-point parameters and buffers in `dtype`, and no gradients."""
+
+def _is_arithmetic(hook: object) -> bool:
+    """Whether it is part of what the module computes, as that of weight_norm is."""
+    return str(getattr(hook, "__module__", "")).startswith(("torch.nn.", "bnaudit.casting."))
+
+
+def private_copy(
+    model: nn.Module, dtype: torch.dtype | None = torch.float32, *, has_users_hooks: bool = True
+) -> nn.Module:
+    """A copy on the CPU with its floating-point parameters and buffers in any `dtype`, and no gradients."""
     memo: dict[int, Any] = {}
+    for module in () if has_users_hooks else model.modules():
+        for hooks in (getattr(module, name) for name in _HOOKS):
+            memo[id(hooks)] = OrderedDict((key, hook) for key, hook in hooks.items() if _is_arithmetic(hook))
     for tensor in chain(model.parameters(), model.buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise InputError("the model has parameters with no values yet; load its weights or run it once")
@@ -39,7 +52,7 @@ def private_copy(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Mod
             for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
                 ours.requires_grad_(theirs.requires_grad)
             return twin
-        return copy.deepcopy(model, memo).to(dtype)
+        return copy.deepcopy(model, memo).to(dtype=dtype)
     except Exception as error:
         raise InputError(
             f"the audit runs on a copy of the model, and deepcopy raised {one_line(error)}"
