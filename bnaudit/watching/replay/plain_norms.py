@@ -189,23 +189,20 @@ class NormReplay(Replay):
 
     def _as_function(self, *arguments: Any) -> Tensor:
         named = dict(zip(OPS[self.op].arguments, arguments, strict=True))
-        vectors: Mapping[str, Tensor] = {name: named.get(name) for name in self._call.vectors}  # type: ignore[misc]
+        vectors: Mapping[str, Tensor] = {
+            name: named.get(name)
+            for name in self._call.vectors
+            if not (self._call.training and name in RUNNING_STATISTICS)
+        }  # type: ignore[misc]
         assert self._template is not None
         is_fixed = not eps_name(self._template) and not math.isclose(named["eps"], self._call.eps)
         has_others = any(named.get(name) is not None for name in ("weight", "bias") if name not in vectors)
         if is_fixed or has_others or any(vector is None for vector in vectors.values()):
             raise NotImplementedError
-        # Its own rule for the running statistics is not the experiments' business.
-        own = {name: t.clone() if name in RUNNING_STATISTICS else t for name, t in vectors.items()}
         x, settings = named["x"], {"eps": named["eps"], "training": named.get("training", True)}
         layer = self._layer(
-            replace(self._call, x=x, vectors=own, groups=named.get("num_groups", 0), **settings)
+            replace(self._call, x=x, vectors=dict(vectors), groups=named.get("num_groups", 0), **settings)
         )
-        if settings["training"] and named.get("running_mean") is not None:
-            statistics = [named[name].double() for name in RUNNING_STATISTICS]
-            OPS[self.op].function(x.detach().double(), *statistics, None, None, True, named["momentum"])
-            for name, exact in zip(RUNNING_STATISTICS, statistics, strict=True):
-                named[name].copy_(exact)
         return self._forward(layer, x).to(x.dtype)
 
     def paths(self) -> Sequence[KernelPath]:
@@ -215,10 +212,12 @@ class NormReplay(Replay):
         if self._template is None:
             return [replace(path_of(kernel(op.function, device=device)), isolated=False)]
         # On the CPU, and only on dense tensors, since a crash would end the user's own process.
-        options = {
+        options: dict[str, Any] = {
             "layouts": ("contiguous", "channels_last")[: 1 + op.has_channels],
             "bias": "bias" in self._call.vectors or not op.centred,
         }
+        if op.has_running:  # its own rule for updating them is not the experiments' business
+            options |= {"track_running_stats": False} if self._call.training else {"modes": "eval"}
         return [path_of(kernel(self._as_function, op=self.op, rounds_before_weight=self._rounds, **options))]
 
     def settings(self) -> dict[str, Any]:

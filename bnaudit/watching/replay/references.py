@@ -82,7 +82,7 @@ def ordinary_values(like: Tensor, seed: int = 0) -> Tensor:
 
 
 def _fusions(others: Sequence[str]) -> Iterator[tuple[str, str, str]]:
-    """A title, what is normalised, and what becomes of the result y. r() and narrow() mark where it may round."""
+    """A title, what is normalised, and what becomes of the result y. r() and narrow() may round."""
     if len(others) == 1:
         (other,) = others
         for gate in (f"r({each.format(f'narrow({other})')})" for each in _GATES):
