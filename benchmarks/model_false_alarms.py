@@ -38,7 +38,6 @@ options = {
     "batch_size": 8,
     "train": True,
     "steps": 2,
-    "paths": "torch.cpu.contiguous",
 }
 for seed in range(networks):
     for result in bnaudit.audit_model(network(seed), dtype="fp16,bf16", seed=seed, **options).results:

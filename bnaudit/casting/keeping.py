@@ -47,6 +47,8 @@ def keep_batchnorm_fp32(model: Model, dtype: object, layers: str | Iterable[str]
         )
     _cast(model, target, kept)
     if target in HALVES:
+        if not all(map(is_batch_norm, modules)):
+            _leave_fast_path(model)
         for module in modules:
             _keep_norm(module)
     return model
@@ -63,6 +65,11 @@ def keep_fp32(model: Model, modules: str | Iterable[str], rest: object = None) -
     """
     every = _by_name(model)
     kept = {part for name in _matching(modules, every) for part in every[name].modules()}
+    # It uses its out_proj's weights, and never calls it.
+    kept |= {
+        each for each in model.modules() if isinstance(each, nn.MultiheadAttention) and each.out_proj in kept
+    }
+    _leave_fast_path(model)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise InputError("a TorchScript module cannot be changed; call keep_fp32 before torch.jit.script")
     if rest is not None and (target := torch_dtype(parse_format(rest))) in HALVES:
@@ -78,6 +85,19 @@ def keep_fp32(model: Model, modules: str | Iterable[str], rest: object = None) -
         for module in filter(_has_16_bit_weights, model.modules()):
             module.register_forward_pre_hook(_match_weights, with_kwargs=True)
     return model
+
+
+def _leave_fast_path(model: nn.Module) -> None:
+    """torch's fused encoder needs one dtype throughout. A hook keeps a layer out of it."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+        elif isinstance(module, nn.TransformerEncoderLayer):
+            module.register_forward_pre_hook(_unchanged)
+
+
+def _unchanged(module: nn.Module, args: Any) -> None:
+    return None
 
 
 def _has_16_bit_weights(module: nn.Module) -> bool:

@@ -57,14 +57,19 @@ def _fix(result: Assessment, request: AuditRequest) -> Iterator[Line]:
     if advice.code:
         names = advice.modules or advice.layers
         what = "the norms" if advice.checked.policy == "bn_fp32" and names[_SHOWN:] else quoted_names(names)
-        what += " and the norms" if advice.modules else ""
-        yield Line("Fix", f"Keep {what} in fp32. On the fp32 model, run this in place of the cast:")
+        yield Line("Fix", f"Keep {what} in fp32. Run this in place of the line that casts the model:")
         yield Line("", f"import bnaudit\n{advice.code}", is_code=True)
         since = advice.checked.detail if advice.modules else ""
         tried = f"That code was run on this data{since and f' {since}'}, and met the bounds"
         if advice.samples_needed:
             tried += f", but it takes about {counted(advice.samples_needed, advice.checked.unit)} to be sure"
         yield Line("Tried", f"{tried}.")
+        if advice.modules:
+            share = percent(advice.checked.kept_share)
+            yield Line(
+                "Cost",
+                f"{share} of the weights stay in fp32, with the norms' and any that are tied to these.",
+            )
     if advice.verdict == "keep" and result.mode == "eval" and advice.layers[_SHOWN:] and not request.advise:
         yield Line("Hint", "Fewer layers may do; --advise searches for them.")
     is_ruined = any(layer.is_ruined_on_arrival and OPS[layer.op].spans_batch for layer in result.layers)
@@ -81,9 +86,25 @@ def _kernels(result: Assessment) -> Iterator[Line]:
             yield Line("Kernel", f"{path} ({layout}, {params} parameters), on {column.worst_layer!r}: {how}")
 
 
-def lines_of(result: Assessment, request: AuditRequest) -> list[Line]:
+def lines_of(result: Assessment, audit: AuditRecord) -> list[Line]:
+    fix, inference = (
+        list(_fix(result, audit.request)),
+        next(r for r in audit.results if r.dtype == result.dtype),
+    )
+    if (
+        fix
+        and result is not inference
+        and result.advice
+        and inference.advice
+        and result.advice.code == inference.advice.code
+    ):
+        fix = (
+            [Line("Fix", "The fix for inference serves here too, and was run in training as well.")]
+            if result.advice.code
+            else fix
+        )
     failed = (Line("Not run", f"{p.title}: {p.failure}") for p in result.policies if p.failure)
-    return [*_fix(result, request), *_at_risk(result), *list(_kernels(result))[:_SHOWN], *failed]
+    return [*fix, *_at_risk(result), *list(_kernels(result))[:_SHOWN], *failed]
 
 
 def subject(audit: AuditRecord) -> str:
@@ -126,6 +147,6 @@ def screen(audit: AuditRecord, width: int = WIDTH) -> str:
             (result.advice.outcome.upper(), result.advice.text) if result.advice else ("", "Nothing is cast.")
         )
         lines += ["", *wrapped(f"{word}  {result.title}. {text}".strip(), width)]
-        lines += labelled(lines_of(result, audit.request), width, 2)
+        lines += labelled(lines_of(result, audit), width, 2)
         lines += _table(result) if result in audit.asked_for else []
     return "\n".join([*lines, "", *labelled(caveats(audit), width)]).rstrip()

@@ -21,6 +21,12 @@ POLICIES = {
     "chosen": "chosen norms kept in fp32",
     "modules": "chosen modules kept in fp32",
 }
+_OUTPUTS = {
+    "y": "the output",
+    "dx": "the input's gradient",
+    "dweight": "the weight's gradient",
+    "dbias": "the bias's gradient",
+}
 
 
 @dataclass(frozen=True)
@@ -155,8 +161,8 @@ class Layer:
             )
         if not reasons and (error := self.own_kernel_error):
             reasons.append(
-                f"PyTorch's CPU kernel is off by {number(error.size_ulps)} ULPs in {error.output}; "
-                "a GPU runs another"
+                f"PyTorch's {dtype} CPU kernel gets {_OUTPUTS.get(error.output, error.output)} wrong, by "
+                f"{percentage(error.size_ulps * FORMATS[dtype].unit_roundoff)} or more of its peak"
             )
         return tuple(reasons)
 
@@ -189,6 +195,7 @@ class PolicyResult:
     classified: int = 0  # the samples that have a top class; for a language model, the tokens
     kl_divergence: float | None = None  # of a language model, from the float64 one, in nats for each token
     perplexity: float | None = None
+    kept_share: float = 0.0  # of the parameters, that stay in fp32
 
     @property
     def unit(self) -> str:

@@ -83,6 +83,9 @@ class Listener:
     def doubted(self, module: nn.Module, reason: str) -> None:
         """A layer's own code loses something, whatever its arithmetic is like."""
 
+    def returned(self, module: nn.Module, result: Any) -> None:
+        """A module of a class that was given to `hear_results_of`."""
+
     def built(self, module: nn.Module, vector: Tensor) -> None:
         """A module that may become a normalisation is about to get this vector."""
 
@@ -99,7 +102,7 @@ class _Thread(threading.local):
 
 
 _listeners: list[Listener] = []
-_patches, _thread, _wrapped_classes = ExitStack(), _Thread(), set[type]()
+_patches, _thread, _wrapped_classes, _model_classes = ExitStack(), _Thread(), set[type](), set[type]()
 os.register_at_fork(after_in_child=_listeners.clear)  # a forked worker has nobody to tell
 
 
@@ -328,15 +331,9 @@ def wrap_class_of(module: nn.Module) -> None:
     is_claimed = any(listener.claims(module) for listener in _listeners)
     if is_stock and not is_claimed and not isinstance(module, nn.SyncBatchNorm):
         return
-    own = vars(kind).get("__call__")
     through_boundary = torch.compiler.disable(_through_boundary)
     # So it is run while compiling, and left out of the graph.
     tell_of_compiling = torch.compiler.assume_constant_result(_tell_of_compiling)
-
-    def unwrapped(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        if own:
-            return own(self, *arguments, **keywords)
-        return super(kind, self).__call__(*arguments, **keywords)  # which torch.fx replaces as it traces
 
     def call(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -344,9 +341,43 @@ def wrap_class_of(module: nn.Module) -> None:
             return unwrapped(self, *arguments, **keywords)
         return through_boundary(self, partial(unwrapped, self), arguments, keywords)
 
-    kind.__call__ = call
+    unwrapped = _replace_call(kind, call)
     _wrapped_classes.add(kind)
+
+
+def _replace_call(kind: Any, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Until the last listener leaves. Returns what the class did before."""
+    own = vars(kind).get("__call__")
+
+    def unwrapped(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        if own:
+            return own(self, *arguments, **keywords)
+        return super(kind, self).__call__(*arguments, **keywords)  # which torch.fx replaces as it traces
+
+    kind.__call__ = call
     _patches.callback(*((setattr, kind, "__call__", own) if own else (delattr, kind, "__call__")))
+    return unwrapped
+
+
+def _tell_of_result(module: nn.Module, result: Any) -> None:
+    if not _thread.is_telling:
+        _tell(lambda listener: listener.returned(module, result))
+
+
+def hear_results_of(model: nn.Module) -> None:
+    """From its next call on. A hook would show in the model, and turn off some of torch's fast paths."""
+    if not _listeners or isinstance(model, torch.jit.ScriptModule) or type(model) in _model_classes:
+        return
+    tell_of_result = torch.compiler.disable(_tell_of_result)
+
+    def call(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        result = unwrapped(self, *arguments, **keywords)
+        if not torch.compiler.is_dynamo_compiling():
+            tell_of_result(self, result)
+        return result
+
+    unwrapped = _replace_call(type(model), call)
+    _model_classes.add(type(model))
 
 
 def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
@@ -375,6 +406,7 @@ def _on_child(parent: nn.Module, name: str, module: nn.Module | None) -> None:
 def listening(listener: Listener) -> Iterator[None]:
     if not _listeners:
         _patches.callback(_wrapped_classes.clear)
+        _patches.callback(_model_classes.clear)
         _patches.enter_context(register_module_buffer_registration_hook(_on_tensor))
         _patches.enter_context(register_module_parameter_registration_hook(_on_tensor))
         _patches.enter_context(register_module_module_registration_hook(_on_child))

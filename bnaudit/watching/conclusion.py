@@ -11,7 +11,7 @@ from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import BROKEN_ABOVE
 from bnaudit.watching.problems import Problem, harm, problems_of
 from bnaudit.watching.records import WatchedLayer, WatchRecord
-from bnaudit.wording import counted, duration, quoted_names, relative, times
+from bnaudit.wording import counted, duration, percentage, quoted_names, relative, times
 
 WITHOUT_COMPILING = (
     "Calls under torch.compile cannot be seen. To judge them, run the script once without compiling:"
@@ -98,7 +98,7 @@ class Conclusion:
         worst = next(layer for layer in self.judged if layer.name in names)
         return (
             f"{counted(len(names), 'layer')} {'have' if names[1:] else 'has'} small errors, "
-            f"{relative(worst.error)} at most, which are unlikely to harm the run"
+            f"{percentage(worst.error or 0)} at most, which are unlikely to harm the run"
         )
 
     @property
@@ -110,13 +110,16 @@ class Conclusion:
             others = f", and {counted(len(self.harmful) - 1, 'other problem')}" if self.harmful[1:] else ""
             return heading(self.harmful[0]) + others
         if self.slight:
-            return f"Not every layer is as accurate as it can be: {self._slightly_off()}"
+            return (
+                "Nothing harmful was found, but a pass needs every layer to be "
+                f"accurate: {self._slightly_off()}"
+            )
         if not self.judged:
             hint = "" if self.doubts or len(self._record.ops) == len(NORMS) else "; for other norms, use --op"
             return f"No {subject} call was judged, so this run shows nothing{hint}"
         if self.doubts:
             return f"No fault was found in {layers}, but not all that ran could be judged"
-        return f"{layers}, accurate on every call that was judged"
+        return f"No NaN, inf or stalled statistic was seen, and {layers} proved accurate on each call judged"
 
     @property
     def shown(self) -> list[Problem]:
@@ -129,7 +132,7 @@ class Conclusion:
         if record.skipped_steps and not record.non_finite:
             yield (
                 f"Gradients overflowed in {counted(record.skipped_steps, 'step')} and never reached the "
-                "weights, as when loss scaling skips a step. That is no fault."
+                "weights, as when loss scaling skips a step."
             )
         for layer in (each for each in self.judged if each.grade == "accurate"):
             for name in [name for name in FULL_SIZE if (layer.errors.get(name) or 0) > BROKEN_ABOVE][:1]:
@@ -182,7 +185,10 @@ class Conclusion:
         )
         judged = f"it judged {calls:,} of {counted(seen, 'call')} of {counted(len(record.layers), 'layer')}"
         counts = f"In {' and '.join(steps)} (forward passes, counted from 0), {judged}. " if steps else ""
-        return f"{counts}That took {duration(record.own_seconds)} of {duration(record.seconds)}.{ending}"
+        return (
+            f"{counts}Judging took {duration(record.own_seconds)} of the run's "
+            f"{duration(record.seconds)}.{ending}"
+        )
 
     def screen(self, width: int = WIDTH) -> str:
         rank = "" if self._record.rank is None else f", rank {self._record.rank}"

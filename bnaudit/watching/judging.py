@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bnaudit.cases.case import Conventions
 from bnaudit.conclusion.phrases import is_below_fp16
@@ -17,8 +17,11 @@ from bnaudit.norms.outputs import BACKWARD, RUNNING_STATISTICS
 from bnaudit.results import OutputError
 from bnaudit.results.workloads import Grading, graded_outputs
 from bnaudit.tracing.call import CapturedCall, dense_array
+from bnaudit.tracing.drift import FRAGILE_ROUNDOFFS
+from bnaudit.tracing.modules import HALVES
 
 _ENOUGH_VALUES = 1024  # of a channel, to rank it by its statistics
+_LEAST_OFFSET = 16  # |mean|/std, below which rounding x is within the limit
 _SLIGHT = 10  # times
 
 
@@ -85,16 +88,24 @@ def headrooms(call: CapturedCall, var: Tensor) -> dict[str, float]:
     return {name: 1 / size for name, size in sizes.items() if 0 < size < math.inf}
 
 
-def cost_of_rounding_x(call: CapturedCall, mean: Tensor, var: Tensor) -> float:
-    """The relative error of y that x's own rounding has caused, if that was to nearest.
+def cost_of_rounding_x(
+    call: CapturedCall, mean: Tensor, var: Tensor, model: nn.Module | None
+) -> tuple[float, torch.dtype]:
+    """The relative error of y from x's rounding, or 0 if that is within the limit; and the 16-bit dtype.
 
     It is spread evenly over one ULP of the mean. A constant channel is left out, since it may be exact.
     """
-    if call.x.itemsize != 2 or not OPS[call.op].centred:
-        return 0.0
-    ulp = mean.abs().log2().floor().exp2() * torch.finfo(call.x.dtype).eps
+    if not OPS[call.op].centred or not ((mean.square() > _LEAST_OFFSET**2 * var) & (var > 0)).any():
+        return 0.0, call.x.dtype
+    # An x that was widened on its way here has no more digits for that.
+    own = (tensor.dtype for tensor in (model.parameters() if model else ()))
+    dtype = next((each for each in (call.x.dtype, call.autocast, *own) if each in HALVES), None)
+    if dtype is None or not torch.equal(call.x.to(dtype).to(call.x.dtype), call.x):
+        return 0.0, call.x.dtype
+    ulp = mean.abs().log2().floor().exp2() * torch.finfo(dtype).eps
     shares = (ulp.square() / 12 / (var + call.eps)).clamp(max=1) * (var > 0)
-    return float(shares.nan_to_num(0).mean().sqrt())
+    error = float(shares.nan_to_num(0).mean().sqrt())
+    return error if error > FRAGILE_ROUNDOFFS * torch.finfo(dtype).eps / 2 else 0.0, dtype
 
 
 def _without(call: CapturedCall, names: tuple[str, ...]) -> CapturedCall:

@@ -2,22 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bnaudit.floats.formats import parse_format
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import BACKWARD
 from bnaudit.results import OutputError, worst_verdict
 from bnaudit.results.measurement import why_inconclusive
-from bnaudit.results.workloads import GRADES, Grading
+from bnaudit.results.workloads import GRADES, Grading, grade_of
 from bnaudit.tracing.boundary import Formula
 from bnaudit.tracing.call import OWN_CODE, CapturedCall
-from bnaudit.tracing.drift import FRAGILE_ROUNDOFFS
 from bnaudit.watching.drift import ExactCopy
 from bnaudit.watching.judging import Judged, cost_of_rounding_x, headrooms, is_slight, rough_statistics
 from bnaudit.watching.layer_names import Site
@@ -110,6 +109,7 @@ class LayerWatch:
     has_odd_statistics: bool = False  # it keeps them itself, and they are no moving averages
     may_stall_unseen: bool = False  # it keeps them in 16 bits, and its momentum is not known
     stall_source: Source | None = None  # of a hand-written layer
+    is_off_in_forward: bool = False
     is_module: bool = False
     worst_call: Replay | None = None  # on which its kernel was off
     lost_digits: LostDigits | None = None
@@ -161,6 +161,7 @@ class LayerWatch:
         moment: Moment,
         stream: Stream,
         channels: int | Sequence[int] | None,
+        model: Callable[[], nn.Module | None] | None = None,
     ) -> Taken:
         """Copy the channels that are named; or else the next few in turn, and the one furthest from 0."""
         (mean, var), width = rough_statistics(call), call.units
@@ -176,7 +177,7 @@ class LayerWatch:
             channels = sorted({*turn, int((mean.square() / (var + call.eps)).nan_to_num(0).argmax())})
         room = headrooms(call, var)
         self._headrooms |= {name: min(each, self._headrooms.get(name, each)) for name, each in room.items()}
-        self._note_rounding(call, moment, mean, var)
+        self._note_rounding(call, moment, mean, var, model() if model else None)
         facts, least = facts_of(call, kernel), min(room.values(), default=math.inf)
         return Taken(
             call.part(channels), channels, moment, facts, least, stream, Source.of(call, stream.formula)
@@ -187,12 +188,16 @@ class LayerWatch:
             self._sound_at[kind, moment.training] = moment.step
         return Onset(*moment, self._sound_at.get((kind, moment.training))) if is_off else None
 
-    def _note_rounding(self, call: CapturedCall, moment: Moment, mean: Tensor, var: Tensor) -> None:
-        error, fmt = cost_of_rounding_x(call, mean, var), parse_format(call.x.dtype)
-        onset = self._began("input", moment, error > FRAGILE_ROUNDOFFS * fmt.unit_roundoff)
+    def _note_rounding(
+        self, call: CapturedCall, moment: Moment, mean: Tensor, var: Tensor, model: nn.Module | None
+    ) -> None:
+        error, dtype = cost_of_rounding_x(call, mean, var, model)
+        onset = self._began("input", moment, error > 0)
         if onset and (not (before := self.lost_digits) or error > before.error):
             offset = float((mean.abs() / (var + call.eps).sqrt())[var > 0].nan_to_num(0).max())
-            self.lost_digits = LostDigits(error, offset, fmt.name, before.onset if before else onset)
+            self.lost_digits = LostDigits(
+                error, offset, parse_format(dtype).name, before.onset if before else onset
+            )
 
     def record(self, taken: Taken, judged: Judged | None) -> Grading | None:
         taken.stream.owed.add("y")
@@ -236,6 +241,7 @@ class LayerWatch:
         self._verdict = worst_verdict([self._verdict, *(error.verdict for error in errors.values())])
         self._rounding = max(self._rounding or 0.0, errors["y"].rounding)
         is_off = grading.grade != "accurate"
+        self.is_off_in_forward |= grade_of("y", errors["y"], errors["y"].rounding).grade != "accurate"
         is_harmful = is_off and not is_slight(grading.error, errors["y"].rounding)
         for kind, holds in (("slight", is_off), ("kernel", is_harmful)):
             onset, first = self._began(kind, moment, holds), self._onsets.get(kind)

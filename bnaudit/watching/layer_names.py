@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bnaudit.tracing.intercept_calls import hear_results_of
 from bnaudit.tracing.modules import ROOT, float_tensors, unwrapped
 from bnaudit.tracing.nested_tensors import map_tensors, tensors_in
 from bnaudit.tracing.norm_layers import possible_ops
@@ -110,6 +111,7 @@ class Names:
             numbered = f"{kind}#{kinds[kind] + 1}" if kinds[kind] else kind
             prefix = next(free, f"{numbered}:" if self._roots else "")
             self._roots[prefix] = weakref.ref(root)
+        hear_results_of(root)
         for name, module in root.named_modules():
             self._known.setdefault(
                 id(module), _Known(weakref.ref(module), prefix + (name or ROOT), self._roots[prefix])

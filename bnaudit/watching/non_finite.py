@@ -9,16 +9,21 @@ from torch import Tensor
 
 from bnaudit.norms.outputs import RUNNING_STATISTICS
 from bnaudit.tracing.call import CapturedCall
+from bnaudit.tracing.modules import ROOT
 from bnaudit.tracing.tensors import readable_parts
 from bnaudit.watching.judging import is_finite, total
 from bnaudit.watching.layer_names import Site
-from bnaudit.watching.records import Moment, NonFinite
+from bnaudit.watching.records import OUTPUT, Explanation, Moment, NonFinite
 from bnaudit.watching.snapshot import Snapshot
 
 # Reading a device's answer waits for its queue. So checks are read together, on copies of this much.
 _MOST_BYTES, _MOST_CHECKS = 1 << 28, 256
 _CHANNELS_EXAMINED = 4
-_HALVINGS = 32  # of a loss scale, which starts at 2^16
+_IN_BACKWARD = Explanation(
+    hint="No NaN or inf was seen in that forward pass, so look at the loss and the gradients. "
+    "In fp16, use a GradScaler, which skips such a step."
+)
+_HALVINGS = 24  # of a loss scale, which starts at 2^16
 
 Tensors = dict[str, Tensor]
 Examine = Callable[
@@ -71,7 +76,7 @@ class NonFiniteWatch:
         self._spoiled: Moment | None = None  # all that follows in this step has it from there
         self._pass = -1
         self._in_a_row = 0  # steps whose gradients have overflowed
-        self._latest: Snapshot | None = None  # of a pass whose gradients did
+        self.spoiled_outputs: dict[bool, tuple[int, int]] = {}  # by the mode: how many, and the last step
         self.snapshot: Snapshot | None = None  # of the pass of the first event
 
     @property
@@ -108,6 +113,20 @@ class NonFiniteWatch:
             _telling(call, gradients, "dweight") or list(gradients.values()),
             lambda: self._in_backward(site, moment, call, dy, gradients),
         )
+
+    def output(self, site: Site, moment: Moment, autocast: torch.dtype | None, outputs: list[Tensor]) -> None:
+        """Of the whole model, which may mask with -inf on purpose."""
+        self.read()
+        parts = [part for y in outputs for part in readable_parts(y) if part.numel() and part.itemsize > 1]
+        if all(part.amax().item() < math.inf for part in parts):
+            return
+        self.spoiled_outputs[moment.training] = (
+            self.spoiled_outputs.get(moment.training, (0, 0))[0] + 1,
+            moment.step,
+        )
+        if not self.events:
+            self.snapshot, self._spoiled = Snapshot.of(site, moment, parts[0].device.type, autocast), moment
+            self._add(NonFinite(ROOT, *moment, False, OUTPUT))
 
     def _defers(self, given: Tensor) -> bool:
         """Whether this call's check waits. It then needs copies, which the run cannot change or free."""
@@ -169,19 +188,22 @@ class NonFiniteWatch:
             return
         follows = self._spoiled is not None and self._spoiled.step == moment.step - 1
         self._spoiled, made, self._in_a_row = moment, is_finite(dy), self._in_a_row + 1 if follows else 1
-        # Loss scaling explains later overflows, until it has had the time to lower its scale.
-        if not self.events and (not (self.skipped_steps or self._overflow) or self._in_a_row == _HALVINGS):
-            self._latest = Snapshot.of(site, moment, dy.device.type, call.autocast)
         self.skipped_steps += self._overflow is not None
-        event = NonFinite(site.name, *moment, made, output if made else "dy", backward=True, op=call.op)
+        event = NonFinite(
+            site.name,
+            *moment,
+            made,
+            output if made else "dy",
+            backward=True,
+            op=call.op,
+            explanation=_IN_BACKWARD,
+        )
         self._overflow = _Overflow(event, site, dy.dtype == torch.float16)
 
     def _follow_overflow(self, *, is_last: bool = False) -> None:
         assert self._overflow
         event, root = self._overflow.event, self._overflow.site.root
         parameters = list(model.parameters()) if root and (model := root()) is not None else []
-        if not self.events:
-            self.snapshot = self._latest
         if not _are_finite(parameters):
             self._add(replace(event, detail="; it reached the weights"))
         elif self._in_a_row == _HALVINGS:
@@ -196,6 +218,13 @@ class NonFiniteWatch:
         else:
             self._add(event)
         self._overflow = None
+
+    def with_extents(self) -> tuple[NonFinite, ...]:
+        extents = (self.spoiled_outputs.get(event.training, (0, 0)) for event in self.events)
+        return tuple(
+            replace(event, outputs_spoiled=count, last_spoiled=last)
+            for event, (count, last) in zip(self.events, extents, strict=True)
+        )
 
     def finish(self) -> None:
         self.read()

@@ -41,7 +41,7 @@ def _drift(layer: WatchedLayer) -> Curve:
 _PICTURES = {
     "stall": _Picture(
         "Drift of the running statistics",
-        "from an exact copy, in the worst of the channels followed.",
+        "from an exact copy. It drops to 0 each time that the copy starts again on other channels.",
         "standard deviations",
         _drift,
         {"limit": STALL_LIMIT},

@@ -9,7 +9,7 @@ from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import GRADES
 from bnaudit.watching.judging import is_slight
 from bnaudit.watching.records import Explanation, Moment, NonFinite, Onset, WatchedLayer
-from bnaudit.wording import counted, digits, number, percentage, relative
+from bnaudit.wording import counted, digits, number, percentage
 
 _KINDS = ("non_finite", "stall", "kernel", "input", "slight")  # in the order of harm
 
@@ -61,6 +61,11 @@ def _non_finite(event: NonFinite, layer: WatchedLayer | None) -> Problem:
     where = f", from {origin!r}" if origin else sources.get(cause, "")
     title = f"NaN or inf at {Moment(event.step, event.training)}{where}"
     evidence = f"{event.describe()[0].upper()}{event.describe()[1:]}."
+    if event.outputs_spoiled:
+        steps = counted(event.outputs_spoiled, "step")
+        evidence += (
+            f" The model's output was not finite in {steps}, the last being step {event.last_spoiled:,}."
+        )
     return Problem("non_finite", (event.layer,), title, None, evidence, explanation, -event.step)
 
 
@@ -74,7 +79,7 @@ def _stall(layers: list[WatchedLayer]) -> Problem:
         f"At step {worst.step:,}, {worst.statistic}[{worst.channel}] of {names[0]!r} is "
         f"{digits(worst.got, worst.exact)}, "
         f"but should be {digits(worst.exact, worst.got)}, which moves its output in eval mode "
-        f"by {number(worst.shift)} std."
+        f"by {number(worst.shift)} standard deviations."
     )
     onset = _first(list(map(_stall_onset, layers)))
     return Problem("stall", tuple(names), title, onset, evidence, worst.explanation, worst.shift)
@@ -100,8 +105,8 @@ def _kernel(layers: list[WatchedLayer]) -> Problem:
     if facts:
         call += [f"{facts.n:,} values in each {OPS[worst.op].unit}"]
         call += [f"|mean|/std {number(facts.offset)}"] if OPS[worst.op].centred else []
-    error = "NaN or inf" if worst.error is None else f"a relative error of {relative(worst.error)}"
-    beside = "" if worst.error is None else f", where rounding alone costs {relative(worst.rounding)}"
+    error = "NaN or inf" if worst.error is None else f"a relative error of {percentage(worst.error)}"
+    beside = "" if worst.error is None else f", where rounding alone costs {percentage(worst.rounding or 0)}"
     moment = Moment(worst.step, not facts or facts.training)
     evidence = f"At {moment}, {worst.name!r} has {error} in {worst.output}{beside} ({', '.join(call)})."
     title = f"{worst.output} of {_subject(layers)} is {size}"
@@ -160,8 +165,11 @@ def with_conclusions(layers: Sequence[WatchedLayer], events: Sequence[NonFinite]
         own = next((problem for problem in problems if layer.name in problem.layers), None)
         if not own:
             return layer
-        onsets = [made.get(layer.name), _kernel_onset(layer), _stall_onset(layer)]
-        first = _first([*onsets, layer.lost_digits.onset if layer.lost_digits else None])
+        onsets = {
+            "stall": _stall_onset(layer),
+            "input": layer.lost_digits.onset if layer.lost_digits else None,
+        }
+        first = made[layer.name] if own.kind == "non_finite" else onsets.get(own.kind, _kernel_onset(layer))
         step, explanation = first.step if first else None, own.explanation
         return replace(layer, first_step=step, cause=explanation.cause, remedy=explanation.remedy)
 

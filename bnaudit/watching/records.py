@@ -7,6 +7,8 @@ from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.tracing.drift import STALL_LIMIT
 from bnaudit.wording import counted
 
+OUTPUT = "output"  # the tensor of a NaN that no norm met
+
 
 class Moment(NamedTuple):
     """A pass of the model, counted from 0 in training and in eval apart."""
@@ -111,7 +113,7 @@ class Drift:
 
 @dataclass(frozen=True)
 class NonFinite:
-    """A NaN or inf, where a norm first met it."""
+    """A NaN or inf, where it was first seen."""
 
     layer: str
     step: int
@@ -121,11 +123,15 @@ class NonFinite:
     backward: bool = False
     detail: str = ""
     op: str = BATCH_NORM
+    outputs_spoiled: int = 0  # steps of its mode in which the model's output held one, and the last of them
+    last_spoiled: int = 0
     origin: str = ""  # the module that made it, where a replay showed that
     explanation: Explanation = Explanation()
 
     def describe(self) -> str:
         where = f"at {Moment(self.step, self.training)}{', in the backward pass' if self.backward else ''}"
+        if self.tensor == OUTPUT:
+            return f"the model's output held NaN or inf {where}, though no norm had received any"
         what = f"NaN or inf in {self.tensor}"
         received = f"received {what}," if self.backward else f"was the first norm to receive {what},"
         event = f"made {what} from finite inputs" if self.made else received

@@ -1,7 +1,6 @@
 """A copy of a model and its batch, from the pass in which something went wrong, to run again later."""
 
 import io
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, redirect_stdout
 from copy import deepcopy
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from bnaudit.casting.arithmetic import Arithmetic
 from bnaudit.casting.dispatch import Interceptor
-from bnaudit.casting.isolation import OriginalGuard, private_copy, seeded
+from bnaudit.casting.isolation import private_copy, seeded
 from bnaudit.errors import InputError
 from bnaudit.tracing.modules import HALVES, float_tensors
 from bnaudit.tracing.nested_tensors import floats_in, map_floats, map_tensors, tensors_in
@@ -45,7 +44,6 @@ class Snapshot:
     inputs: Any = ((), {})
     device: str = "cpu"
     autocast: torch.dtype | None = None
-    original: "weakref.ref[nn.Module] | None" = None
 
     @classmethod
     def of(cls, site: Site, moment: Moment, device: str, autocast: torch.dtype | None) -> "Snapshot":
@@ -65,7 +63,7 @@ class Snapshot:
             )
         except (InputError, RuntimeError, TypeError):
             return cls(moment, "the model or its batch cannot be copied")
-        return cls(moment, "", *copies, device, autocast, site.root)
+        return cls(moment, "", *copies, device, autocast)
 
     @property
     def low(self) -> torch.dtype | None:
@@ -95,7 +93,6 @@ class Snapshot:
                     lambda _, given, y, name=name: observer(name, True, floats_in(y))
                 )
             for context in (
-                OriginalGuard((self.original and self.original()) or nn.Identity()),
                 _NoCollectives(),
                 Arithmetic(),
                 seeded(seed),

@@ -249,7 +249,7 @@ class Watch:
                     *watcher.coverage.unseen(watcher.layers),
                     *self._references.unused(layer.kind for layer in layers),
                 ),
-                non_finite=tuple(watcher.non_finite.events),
+                non_finite=watcher.non_finite.with_extents(),
                 skipped_steps=watcher.non_finite.skipped_steps,
                 steps={
                     mode: max((each.steps[key] for each in layers), default=0) for mode, key in steps.items()

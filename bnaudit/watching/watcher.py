@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -92,6 +93,7 @@ class Watcher(Listener):
         self._unfit: dict[str, str] = {}  # why, by layer
         self.ops = ops
         self._is_open = True
+        self._latest_call: tuple[Site, Moment, torch.dtype | None] | None = None  # with its autocast
         self._routines: dict[int, Routine] = {}  # by the id of the running variance
         self._latest_site: Site | None = None  # of a call whose gradients will be heard
         self._next_in_turn = lru_cache(1)(self._whose_turn)
@@ -151,6 +153,12 @@ class Watcher(Listener):
         self._has_seen_dynamo |= TracingContext.try_get() is not None
         self._tell_news()
 
+    def returned(self, module: nn.Module, result: Any) -> None:
+        if self._latest_call and (root := self._latest_call[0].root) and root() is module:
+            latest, self._latest_call = self._latest_call, None
+            self.non_finite.output(*latest, floats_in(result))
+            self._tell_news()
+
     def compiling(self) -> None:
         self.coverage.has_compiled = True
         self._tell_news()
@@ -176,6 +184,7 @@ class Watcher(Listener):
         self._streams += kind not in layer.streams
         stream, is_repeat = layer.streams.setdefault(kind, Stream()), torch._C._current_graph_task_id() != -1
         moment = layer.count(site, replace(call, training=whole.module.training), is_new_step=not is_repeat)
+        self._latest_call = site, moment, call.autocast
         self.non_finite.forward(site, moment, call, lambda call, output: "")
         made = {(event.layer, event.step) for event in self.non_finite.events if event.made}
         is_due = (site.name, moment.step) in made or self._is_due(stream, moment)
@@ -246,6 +255,11 @@ class Watcher(Listener):
         if live.has_own_backward:
             wanted = [name for name, tensor in live.inputs.items() if tensor.requires_grad]
             layer.has_own_backward |= "dx" in wanted or (bool(wanted) and site.is_training)
+        self._latest_call = None if is_repeat else (site, moment, call.autocast)
+        if known is None and site.is_module and not is_boundary and site.kind not in OPS[call.op].modules:
+            layer.remarks.add(
+                "only its call of PyTorch's operator is judged; a reference would cover the rest"
+            )
         self._follow_statistics(layer, call, moment, stream.formula)
         kernel, taken = _kernel_of(call, live.y), None
         if sample := self._due_sample(live, call, stream, moment):
@@ -256,7 +270,7 @@ class Watcher(Listener):
                 channels = range(call.units) if sample == "whole" else self._channels
                 stream.retries += stream.is_behind
                 stream.due = moment.step + (self._every or LEAST_GAP)
-                taken = stream.waiting = layer.take(call, kernel, moment, stream, channels)
+                taken = stream.waiting = layer.take(call, kernel, moment, stream, channels, site.root)
                 if layer.lost_digits and not self.snapshot:
                     self.snapshot = Snapshot.of(site, moment, x.device.type, call.autocast)
                 self._samples += 1
@@ -464,5 +478,5 @@ class Watcher(Listener):
             for stream in layer.streams.values():
                 with self.quietly():
                     self._judge(layer, stream.waiting)
-        self._is_open, self._latest_site = False, None
+        self._is_open, self._latest_site, self._latest_call = False, None, None
         self.coverage.close()

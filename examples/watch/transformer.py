@@ -1,4 +1,4 @@
-"""A small transformer whose loss turns into NaN under fp16 autocast.
+"""A small transformer whose loss is NaN under fp16 autocast.
 
 bnaudit watch examples/watch/transformer.py
 """
@@ -45,8 +45,8 @@ class Transformer(nn.Module):
 
 model = Transformer()
 for block in model.blocks:  # as after long training, in which attention logits grow
-    block.attention.qkv.weight.data[: 2 * WIDTH] *= 60
-optimiser, scaler = torch.optim.Adam(model.parameters(), 0.01), torch.amp.GradScaler("cpu")
+    block.attention.qkv.weight.data[: 2 * WIDTH] *= 100
+optimiser, scaler = torch.optim.Adam(model.parameters(), 0.001), torch.amp.GradScaler("cpu")
 for step in range(150):
     ids = torch.randint(SYMBOLS, (8, LENGTH))
     with torch.autocast("cpu", dtype=torch.float16):

@@ -67,3 +67,16 @@ def test_a_pattern_stands_only_for_exactly_the_names_that_it_matches():
         ["blocks.*.mlp"],
         every[1:],
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensor")
+@pytest.mark.parametrize("name", ["linear2", "self_attn", "self_attn.out_proj", "norm1"])
+@torch.no_grad()
+def test_torchs_own_encoder_still_runs_in_inference_with_a_padding_mask(name):
+    model = seeded(
+        lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
+    ).eval()
+    x, padding = seeded(lambda: torch.randn(2, 5, 8)), torch.arange(5).expand(2, -1) > 3
+    exact = model(x, src_key_padding_mask=padding)
+    got = bnaudit.keep_fp32(model, f"layers.0.{name}", "fp16")(x.half(), src_key_padding_mask=padding)
+    assert torch.allclose(got[:, :4].float(), exact[:, :4], atol=0.01)

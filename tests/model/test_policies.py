@@ -266,3 +266,8 @@ def test_keeping_nothing_is_not_silent():
     model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
     with pytest.warns(UserWarning, match=r"no batch-norm layer.*layers=\['1', \.\.\.\]"):
         bnaudit.keep_batchnorm_fp32(model, "bf16")
+
+
+def test_an_output_that_is_masked_with_minus_inf_has_finite_gradients():
+    model = Custom(lambda m, x: m.bn(x).masked_fill(x > 1, -torch.inf), bn=nn.BatchNorm2d(3))
+    assert bnaudit.audit_model(model, inputs()).result(mode="train").policy("cast").gradient_error < 0.01

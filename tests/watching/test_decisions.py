@@ -19,9 +19,8 @@ OLD = Path(__file__).with_name("watch_v1.json")
 
 
 def applied(code, model):
-    names = {"model": model, "torch": torch}
-    exec(code, names)
-    return names.get("forward", model)
+    exec(code, {"model": model, "torch": torch})
+    return model
 
 
 def distance(got, exact):
@@ -68,7 +67,7 @@ def test_a_kernels_error_has_its_first_step_and_the_facts_of_its_own_call():
     x = normal(8, 4, 5, 5) + 700
     exact = copy.deepcopy(model).double().train()(x.double())
     assert distance(model.train()(x), exact) > 1e-2
-    model[0].forward = applied(layer.explanation.fixes[0].code, model).__get__(model[0])
+    applied(layer.explanation.fixes[0].code, model)
     assert distance(model(x), exact) < 1e-4
 
 
@@ -154,7 +153,16 @@ def test_an_overflow_is_traced_to_the_module_that_made_it_and_each_fix_holds(
     fresh[1].left.weight.data *= 1e5
     exact = copy.deepcopy(fresh).double()(x.double())
     with torch.autocast("cpu", torch.half, enabled=autocast):
-        assert distance(applied(event["explanation"]["fixes"][1]["code"], fresh)(x), exact) < 0.01
+        assert (
+            distance(
+                applied(
+                    next(fix["code"] for fix in event["explanation"]["fixes"] if "keep_fp32" in fix["code"]),
+                    fresh,
+                )(x),
+                exact,
+            )
+            < 0.01
+        )
 
 
 def test_a_nan_that_fp32_gives_too_is_not_put_down_to_fp16():
@@ -178,7 +186,7 @@ def test_an_overflow_after_the_last_norm_is_found_though_every_step_is_skipped()
     model[3].weight.data *= 1e5
     optimiser = torch.optim.SGD(model.parameters(), 0.1)
     with watch(model, every=100) as watched:
-        for _ in range(40):
+        for _ in range(3):
             with torch.autocast("cpu", torch.half):
                 loss = model(normal(32, 8)).float().logsumexp(1).mean()
             optimiser.zero_grad()
@@ -187,6 +195,59 @@ def test_an_overflow_after_the_last_norm_is_found_though_every_step_is_skipped()
             scaler.update()
     event = watched.summary()["non_finite"][0]
     assert (watched.outcome, event["origin"], event["step"]) == ("fail", "3", 0)
+    assert (event["outputs_spoiled"], event["last_spoiled"]) == (3, 2)
+
+
+def test_gradients_that_overflow_whatever_the_loss_scale_fail_the_run():
+    model = nn.Sequential(nn.LayerNorm(8))
+    with watch(model, every=100) as watched:
+        for _ in range(30):
+            model(normal(4, 8)).backward(torch.full((4, 8), torch.inf))
+            model.zero_grad()
+    assert (watched.outcome, watched.summary()["non_finite"][0]["step"]) == ("fail", 0)
+
+
+def test_running_the_model_again_leaves_all_that_its_forward_can_reach():
+    generator, log = torch.Generator().manual_seed(0), []
+
+    class Noisy(Product):
+        def forward(self, x):
+            log.append(torch.rand(1, generator=generator).item())
+            return super().forward(x * 1e3)
+
+    model = nn.Sequential(Noisy(), nn.LayerNorm(8)).half()
+    with watch(model) as watched:
+        model(normal(32, 8).half())
+        state = generator.get_state()
+    assert watched.summary()["non_finite"][0]["origin"] == "0"
+    assert len(log) == 1 and torch.equal(generator.get_state(), state)
+
+
+def test_widening_an_input_does_not_bring_its_digits_back():
+    class Widening(nn.Module):
+        def forward(self, x):
+            return x.float()
+
+    torch.manual_seed(0)
+    model, causes = nn.Sequential(nn.Linear(8, 8), Widening(), nn.BatchNorm1d(8)), []
+    model[0].bias.data += 100
+    for is_mixed in (True, False):
+        with watch(model) as watched, torch.autocast("cpu", enabled=is_mixed):
+            model(normal(256, 8))
+        causes.append(watched.layers[0].cause)
+    assert causes == ["input_rounding", None]
+
+
+def test_a_new_forward_goes_only_to_the_layers_that_it_was_tried_on():
+    def build():
+        faulty = [ByHand(4, lambda y: 1.02 * y) for _ in range(4)]
+        return nn.Sequential(*faulty, ByHand(4, torch.relu))
+
+    with watch(model := build()) as watched:
+        model(normal(8, 4, 5, 5))
+    with watch(applied(watched.layers[0].explanation.fixes[0].code, model)) as again:
+        assert model(normal(8, 4, 5, 5)).min() == 0
+    assert again.passed
 
 
 def test_a_nan_between_samples_is_placed_exactly_in_a_deep_network():

@@ -82,7 +82,9 @@ class KernelJudge(ExitStack):
         (executor, every), left_out = self._started[call.op], self.not_run(fmt.name)
         chosen = [path for path in every if self._globs or self._own or path.name == call.kernel]
         errors: list[KernelError] = []
-        for params in PARAMS[:1] if fmt.name == "fp32" else PARAMS:
+        # A kept norm computes in fp32, unless it is a batch norm.
+        kinds = PARAMS if self._globs or self._own or call.op == BATCH_NORM else PARAMS[1:]
+        for params in PARAMS[:1] if fmt.name == "fp32" else kinds:
             if paths := [path for path in chosen if path.name not in left_out and params in path.params]:
                 errors += self._measure(executor, call, fmt, params, paths)
         return tuple(errors)

@@ -76,12 +76,7 @@ def advise(
     if verdict == "all_safe":
         outcome, text = _when_within_bounds(found, needed, is_random)
     elif verdict == "keep":
-        stalls = any(layer.stalls for layer in found.layers)
-        unseen = (
-            "their running statistics can stall" if stalls else "PyTorch's CPU kernel for them is inaccurate"
-        )
-        why = bounds.missed(cast) or unseen
-        outcome, text = "fail", f"Casting the norms harms the model: {why}."
+        outcome, text = "fail", _when_norms_harm(found, bounds)
     else:
         outcome, text = "fail", _when_not_enough(found, bounds, modules)
     code = code_of(best) if best else ""
@@ -110,6 +105,16 @@ def _when_within_bounds(found: Assessment, needed: int, is_random: bool) -> tupl
             f"No harm was proved, but {seen} cannot show that the cast is safe. About {needed:,} would do."
         )
     return "pass", "Casting the whole model, norms and all, is safe on this data."
+
+
+def _when_norms_harm(found: Assessment, bounds: Bounds) -> str:
+    if missed := bounds.missed(found.policy("cast")):
+        return f"Casting the norms harms the model: {missed}."
+    if any(layer.stalls for layer in found.layers):
+        return (
+            f"In {found.dtype}, the norms' running statistics can stall, which spoils the model in eval mode."
+        )
+    return "On the CPU, the cast norms run an inaccurate kernel. A GPU's kernels were not tested."
 
 
 def _when_not_enough(found: Assessment, bounds: Bounds, modules: Keep) -> str:

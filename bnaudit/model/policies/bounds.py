@@ -7,7 +7,7 @@ from bnaudit.floats.formats import FORMATS
 from bnaudit.model.records import PolicyResult
 from bnaudit.model.request import AuditRequest
 from bnaudit.tracing.drift import STALL_LIMIT
-from bnaudit.wording import counted, number, percentage
+from bnaudit.wording import counted, number, percent, percentage
 
 # With no bound from the user, casting is harmful if it makes the output this much worse than keeping all.
 # Below the floor that factor is noise, and above the ceiling the model is not fit for the format at all.
@@ -72,7 +72,10 @@ class Bounds:
             return "the output holds NaN or inf"
         changed, total = result.changed, result.classified
         if changed and _true_share(changed / total, total)[0] > self.changed_share:
-            return _changes(result)
+            return (
+                f"{_changes(result)}, or {percent(changed / total)}, where "
+                f"{MOST_CHANGED[result.unit]:.0%} is the bound"
+            )
         for name, figure, bound, shown in (
             ("output error", result.error, self.error, percentage),
             ("KL divergence", result.kl_divergence, self.kl_divergence, number),

@@ -62,7 +62,9 @@ class Policies:
         runner = Runner(
             model, input_dtype, around, self.request.native, FP16_LOSS_SCALE if scales else 1.0, scales
         )
-        return PolicyRun(PolicyResult(policy, detail, kept=tuple(kept)), runner)
+        sizes = [(parameter.numel(), parameter.dtype != low) for parameter in model.parameters()]
+        share = sum(size for size, is_kept in sizes if is_kept) / max(sum(size for size, _ in sizes), 1)
+        return PolicyRun(PolicyResult(policy, detail, kept=tuple(kept), kept_share=share), runner)
 
     @cached_property
     def _operators(self) -> tuple[str, ...]:

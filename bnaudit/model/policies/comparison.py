@@ -163,6 +163,7 @@ class PolicyRun:
             drift=tuple(self._drift),
             drift_layer=self._drift_layer,
             kept=blank.kept,
+            kept_share=blank.kept_share,
             classified=classified,
             kl_divergence=tokens.kl_divergence,
             perplexity=tokens.perplexity(),

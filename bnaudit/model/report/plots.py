@@ -27,7 +27,7 @@ def _by_layer(
     for (name, level), dashes in zip(levels.items(), ("--", ":", "-."), strict=False):
         entries[name] = ax.axhline(place(level), color=LIGHT["muted"], linestyle=dashes, linewidth=1)
     for at, layer in zip(numbers, result.layers, strict=True):
-        if layer.fragile:
+        if layer.fragile and (layer.stalls or not layer.own_kernel_error):
             entries["at risk"] = ax.axvspan(at - 0.4, at + 0.4, color=LIGHT["heat1"], linewidth=0, zorder=0)
     ax.set(xlim=(0.4, len(numbers) + 0.6), xlabel="layer, in the order of the calls")
     legend_above(ax, entries)

@@ -53,7 +53,9 @@ def _loss(outputs: Sequence[Tensor], batch: Batch, seed: int) -> Tensor:
         return nn.functional.cross_entropy(scores[:, :-1].flatten(0, 1), batch.tokens[:, 1:].flatten().long())
     generator = torch.Generator().manual_seed(seed)
     projections: list[Tensor] = [
-        (y * torch.randn(y.shape, generator=generator)).sum() / max(y.numel(), 1) ** 0.5 for y in wide
+        (y.masked_fill(y.isneginf(), 0) * torch.randn(y.shape, generator=generator)).sum()
+        / max(y.numel(), 1) ** 0.5
+        for y in wide
     ]
     return sum(projections[1:], projections[0])
 

@@ -26,7 +26,7 @@ from bnaudit.watching.diagnosis.names import named, selection
 from bnaudit.watching.layer import LayerWatch
 from bnaudit.watching.records import Explanation, Fix
 from bnaudit.watching.replay.base import TRIED, Replay
-from bnaudit.wording import relative
+from bnaudit.wording import percentage
 
 _MOST_DIAGNOSES = 6
 _ALIKE = 30  # times: how far the error on generated values may be from the call's own
@@ -44,6 +44,7 @@ _OF_LAYOUT = (
     "Its kernel for this memory layout is less accurate than the contiguous one.",
 )
 _OF_PARAMETERS = "low_precision_arithmetic", "Its parameters and statistics are in 16 bits."
+_NEW_FORWARD = "for layer in {layers}:\n    layer.forward = forward.__get__(layer)"
 _ONCE = "Run this once the model is built and cast:"
 _CONTIGUOUS_X = (
     "for layer in {layers}:\n    layer.register_forward_pre_hook(lambda _, args: args[0].contiguous())"
@@ -135,7 +136,9 @@ def _filled(code: str, fields: dict[str, str]) -> str:
     return code.replace("{names}", fields["names"]).replace("{layers}", fields["layers"])
 
 
-def _explain(layer: LayerWatch, replay: Replay, others: Sequence[LayerWatch]) -> None:
+def _explain(
+    layer: LayerWatch, replay: Replay, others: Sequence[LayerWatch], every: Sequence[LayerWatch]
+) -> None:
     """Also those of the others whose own worst call the same change fixes."""
     own, moment = layer.worst_grading, layer.worst_moment
     if replay.attempt().grade == "accurate":
@@ -145,12 +148,14 @@ def _explain(layer: LayerWatch, replay: Replay, others: Sequence[LayerWatch]) ->
         )
         layer.explanations["kernel"] = Explanation(hint=hint)
         return
-    part = "backward" if own.output.startswith("d") else "forward"
+    part = "forward" if layer.is_off_in_forward else "backward"
     cause = (
         "faulty_code",
         f"Its own {part} pass is at fault, since PyTorch's operator is accurate on the same call.",
     )
-    rewritten = _Change(cause, f"Replace the forward of {layer.kind} with:", replay.plain_forward)
+    rewritten = _Change(
+        cause, f"Use PyTorch's operator in it. {_ONCE}", f"{replay.plain_forward}\n{_NEW_FORWARD}"
+    )
     stall = layer.explanations.get("stall", Explanation())
     needed = [_Change(_OF_PARAMETERS, fix.words, fix.code) for fix in stall.fixes if fix.code]  # in any case
     changes = (*needed, *_CHANGES, *([rewritten] if replay.plain_forward else []), _IN_FP64)
@@ -160,12 +165,12 @@ def _explain(layer: LayerWatch, replay: Replay, others: Sequence[LayerWatch]) ->
     )
     if change := next((change for change in changes if _fixed(replay, change)), None):
         alike += [each for each in others if not each.worst_call or _fixed(each.worst_call, change)]
-        before = "NaN or inf" if own.trouble else relative(own.error)
+        before = "NaN or inf" if own.trouble else percentage(own.error or 0)
         tried = (
             f"On the worst call, that of {layer.name!r} at {moment}, the error of {own.output} goes "
             f"from {before} to rounding error."
         )
-        fix = Fix(change.words, _filled(change.code, selection(alike)), tried)
+        fix = Fix(change.words, _filled(change.code, selection(alike, every)), tried)
         if not layer.is_module:
             fix = Fix(change.words.replace(_ONCE, "Where you call it, write:"), change.on_arguments, tried)
         explanation = Explanation(*change.cause, (fix,))
@@ -190,5 +195,8 @@ def explain_kernels(layers: Sequence[LayerWatch]) -> None:
             return
         assert first.worst_call
         _explain(
-            first, first.worst_call, [each for each in left if each is not first and each.code == first.code]
+            first,
+            first.worst_call,
+            [each for each in left if each is not first and each.code == first.code],
+            layers,
         )

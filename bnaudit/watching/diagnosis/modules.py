@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from bnaudit.casting.keeping import keep_fp32
 from bnaudit.casting.search import MOST_RUNS, as_patterns, fewest_modules, numbers_as_wildcards
 from bnaudit.floats.formats import parse_format
 from bnaudit.watching.diagnosis.names import as_code
-from bnaudit.watching.records import Fix
 from bnaudit.watching.snapshot import Snapshot
 from bnaudit.wording import quoted_names
 
@@ -17,13 +18,16 @@ Change = Callable[[nn.Module], object]
 _SECONDS = 30  # for the search
 
 
+class ModelChange(NamedTuple):
+    words: str
+    code: str
+    change: Change
+    low: torch.dtype | None = None  # in place of the run's own
+
+
 def fp32_modules(
-    snapshot: Snapshot,
-    is_fixed: Callable[[Change], bool],
-    tried: Callable[[Change], str],
-    *,
-    in_every_block: bool = False,
-) -> Fix | None:
+    snapshot: Snapshot, is_fixed: Callable[[Change], bool], *, in_every_block: bool = False
+) -> ModelChange | None:
     rest = parse_format(snapshot.low).name if snapshot.low and not snapshot.autocast else None
 
     def keeping(names: list[str]) -> Change:
@@ -44,8 +48,8 @@ def fp32_modules(
     alike = [name for name, _ in snapshot.model.named_modules() if numbers_as_wildcards(name) in patterns]
     names = as_patterns(alike if in_every_block and is_enough(alike) else names, snapshot.model)
     when = (
-        "On the fp32 model, run this in place of the cast:" if rest else "Run this once the model is built:"
+        "Run this in place of the line that casts the model:" if rest else "Run this once the model is built:"
     )
     arguments = f', rest="{rest}"' if rest else ""
     code = f"import bnaudit\nbnaudit.keep_fp32(model, {as_code(names)}{arguments})"
-    return Fix(f"Compute {quoted_names(names) or 'the norms'} in fp32. {when}", code, tried(keeping(names)))
+    return ModelChange(f"Compute {quoted_names(names) or 'the norms'} in fp32. {when}", code, keeping(names))

@@ -19,10 +19,10 @@ def as_code(names: Sequence[str]) -> str:
     return json.dumps(list(names), ensure_ascii=False)
 
 
-def selection(layers: Sequence[LayerWatch]) -> dict[str, str]:
-    """Code for a list of their names, and for the layers themselves. Many go by their class."""
-    if len(layers) > _MOST_NAMED:
-        names = as_code(list(dict.fromkeys(layer.kind for layer in layers)))
+def selection(layers: Sequence[LayerWatch], every: Sequence[LayerWatch]) -> dict[str, str]:
+    """Code for a list of their names, and for the layers. A whole class of many goes by its name."""
+    if len(layers) > _MOST_NAMED and len(layers) == sum(each.kind == layers[0].kind for each in every):
+        names = as_code([layers[0].kind])
         return {"names": names, "layers": f"(m for m in model.modules() if type(m).__name__ in {names})"}
     return named([in_model(layer.name) for layer in layers])
 

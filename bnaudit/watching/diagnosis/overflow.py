@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bnaudit.casting.dispatch import Interceptor, operator_name
 from bnaudit.casting.keeping import keep_batchnorm_fp32
@@ -13,14 +13,15 @@ from bnaudit.floats.formats import FP16
 from bnaudit.tracing.modules import ROOT
 from bnaudit.tracing.nested_tensors import floats_in, map_floats
 from bnaudit.tracing.norm_layers import is_batch_norm
-from bnaudit.watching.diagnosis.modules import Change, fp32_modules
+from bnaudit.watching.diagnosis.modules import Change, ModelChange, fp32_modules
 from bnaudit.watching.judging import is_finite
-from bnaudit.watching.records import Explanation, Fix, NonFinite
+from bnaudit.watching.records import Explanation, Fix
 from bnaudit.watching.snapshot import Snapshot
 from bnaudit.wording import number, percentage
 
 _OPERATORS = dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), "a matrix product")
 _OPERATORS |= {"add": "a sum", "mul": "a product", "_to_copy": "a value that is cast to fp16"}
+_NEAR_FP32 = 0.02
 _SEEDS = 3  # dropout's masks are not the run's own
 
 
@@ -63,40 +64,41 @@ def _place(crossing: _Crossing, snapshot: Snapshot) -> str:
     return f"{crossing.running or ROOT!r} ({type(snapshot.model.get_submodule(crossing.running)).__name__})"
 
 
-def _distance(got: Sequence[Tensor], exact: Sequence[Tensor]) -> str:
+def _distance(got: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     errors = ((a.double() - b.double()).norm() / b.double().norm() for a, b in zip(got, exact, strict=True))
-    return percentage(max((float(error.nan_to_num(0)) for error in errors), default=0.0))
+    return max((float(error.nan_to_num(0)) for error in errors), default=0.0)
+
+
+def _in_bf16(snapshot: Snapshot) -> ModelChange:
+    words = "Use bf16, which has the range of fp32."
+    if snapshot.autocast:
+        code = f'with torch.autocast("{snapshot.device}", dtype=torch.bfloat16):'
+        return ModelChange(f"{words} The GradScaler can stay:", code, lambda model: None, torch.bfloat16)
+    words += " Cast the inputs to it too, and the model with:"
+    if any(map(is_batch_norm, snapshot.model.modules())):
+        code = 'import bnaudit\nbnaudit.keep_batchnorm_fp32(model, "bf16")'
+        return ModelChange(
+            words, code, lambda model: keep_batchnorm_fp32(model.float(), "bf16"), torch.bfloat16
+        )
+    return ModelChange(words, "model.to(torch.bfloat16)", nn.Module.bfloat16, torch.bfloat16)
 
 
 def _fixes(snapshot: Snapshot, seed: int, wide: _Trace) -> tuple[Fix, ...]:
-    exact, batch = snapshot.run_in_fp32(seed), f"On the batch of {snapshot.moment}"
+    """bf16 comes first, since it holds however far values grow, unless it is itself far from fp32."""
 
     def is_fixed(change: Change, low: torch.dtype | None = None) -> bool:
         snapshot.run(change, low, seed, trace := _Trace())
         return _first_lost(trace, wide) is None
 
-    def tried(change: Change, low: torch.dtype | None = None) -> str:
-        distance = _distance(snapshot.run(change, low, seed), exact)
-        return f"{batch}, the model's output is then finite, and {distance} from its output in fp32."
-
-    def to_bf16(model: torch.nn.Module) -> object:
-        if snapshot.autocast:
-            return model
-        return keep_batchnorm_fp32(model.float(), "bf16") if has_statistics else model.to(torch.bfloat16)
-
-    has_statistics, fixes = any(map(is_batch_norm, snapshot.model.modules())), []
-    if snapshot.low == torch.float16 and is_fixed(to_bf16, torch.bfloat16):
-        words = "Use bf16, which has the range of fp32. Cast the inputs to it too, and the model with:"
-        code = (
-            'import bnaudit\nbnaudit.keep_batchnorm_fp32(model, "bf16")'
-            if has_statistics
-            else "model.to(torch.bfloat16)"
-        )
-        if snapshot.autocast:
-            words = "Use bf16, which has the range of fp32, and needs no GradScaler:"
-            code = f'with torch.autocast("{snapshot.device}", dtype=torch.bfloat16):'
-        fixes.append(Fix(words, code, tried(to_bf16, torch.bfloat16)))
-    return (*fixes, *filter(None, [fp32_modules(snapshot, is_fixed, tried, in_every_block=True)]))
+    exact, wider = snapshot.run_in_fp32(seed), _in_bf16(snapshot)
+    changes = [wider] if snapshot.low == torch.float16 and is_fixed(wider.change, wider.low) else []
+    changes += filter(None, [fp32_modules(snapshot, is_fixed, in_every_block=True)])
+    distances = {each: _distance(snapshot.run(each.change, each.low, seed), exact) for each in changes}
+    tried = "On the batch of {}, the model's output is then finite, and {} from its output in fp32."
+    return tuple(
+        Fix(each.words, each.code, tried.format(snapshot.moment, percentage(distances[each])))
+        for each in sorted(changes, key=lambda each: max(distances[each], _NEAR_FP32))
+    )
 
 
 def _first_lost(own: _Trace, wide: _Trace) -> int | None:
@@ -122,7 +124,7 @@ def _from_weights(name: str, snapshot: Snapshot) -> Explanation:
     )
 
 
-def explain_non_finite(event: NonFinite, snapshot: Snapshot) -> tuple[str, Explanation]:
+def explain_non_finite(snapshot: Snapshot) -> tuple[str, Explanation]:
     """The module that made it, if one did, and why."""
     if snapshot.why_missing:
         return "", Explanation(
@@ -137,7 +139,7 @@ def explain_non_finite(event: NonFinite, snapshot: Snapshot) -> tuple[str, Expla
         )
         return "", Explanation("non_finite_input", words, hint=hint)
     spoiled = (name for name, parameter in snapshot.model.named_parameters() if not is_finite(parameter))
-    if not event.backward and (name := next(spoiled, "")):
+    if name := next(spoiled, ""):
         return "", _from_weights(name, snapshot)
     for seed in range(_SEEDS):
         snapshot.run(seed=seed, observer=(own := _Trace()))
@@ -164,10 +166,4 @@ def explain_non_finite(event: NonFinite, snapshot: Snapshot) -> tuple[str, Expla
                 "values that have diverged."
             )
             return first.running or ROOT, Explanation("invalid_operation", words, hint=hint)
-    if event.backward:
-        hint = "The forward pass of that step is finite, so look at the loss and the gradients."
-        scaling = (
-            " In fp16, use a GradScaler, which skips such a step." if snapshot.low == torch.float16 else ""
-        )
-        return "", Explanation(hint=hint + scaling)
     return "", Explanation(hint="It did not come back when that pass was run again on the CPU.")

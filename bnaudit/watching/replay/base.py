@@ -14,11 +14,9 @@ TRIED = "layer"  # the name of the copy, in the model that a fix is tried on
 
 
 def changed(layer: nn.Module, code: str) -> nn.Module:
-    """After the very code that is offered. A `forward` that it defines takes the place of the layer's own."""
+    """After the very code that is offered."""
     names: dict[str, Any] = {"model": nn.ModuleDict({TRIED: layer}), "torch": torch}
     exec(code, names)
-    if "forward" in names:
-        layer.forward = names["forward"].__get__(layer)
     return layer
 
 

@@ -1,7 +1,7 @@
 """A few channels or rows of a call of one of the five norms, by torch's operator or by hand."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -189,11 +189,10 @@ class NormReplay(Replay):
 
     def _as_function(self, *arguments: Any) -> Tensor:
         named = dict(zip(OPS[self.op].arguments, arguments, strict=True))
-        vectors: Mapping[str, Tensor] = {
-            name: named.get(name)
-            for name in self._call.vectors
-            if not (self._call.training and name in RUNNING_STATISTICS)
-        }  # type: ignore[misc]
+        needed = (
+            name for name in self._call.vectors if not (self._call.training and name in RUNNING_STATISTICS)
+        )
+        vectors: dict[str, Any] = {name: named.get(name) for name in needed}
         assert self._template is not None
         is_fixed = not eps_name(self._template) and not math.isclose(named["eps"], self._call.eps)
         has_others = any(named.get(name) is not None for name in ("weight", "bias") if name not in vectors)
@@ -201,7 +200,7 @@ class NormReplay(Replay):
             raise NotImplementedError
         x, settings = named["x"], {"eps": named["eps"], "training": named.get("training", True)}
         layer = self._layer(
-            replace(self._call, x=x, vectors=dict(vectors), groups=named.get("num_groups", 0), **settings)
+            replace(self._call, x=x, vectors=vectors, groups=named.get("num_groups", 0), **settings)
         )
         return self._forward(layer, x).to(x.dtype)
 
