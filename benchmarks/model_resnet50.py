@@ -47,7 +47,7 @@ def speed(folder):
 
 def memory(folder):
     for samples in ("4", "16"):
-        audit(folder, "--batch-size", "2", "--samples", samples)
+        audit(folder, "--batch-size", "2", "--samples", samples, "--no-train")
 
 
 def report(folder):

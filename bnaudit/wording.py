@@ -50,6 +50,11 @@ def percentage(error: float) -> str:
     return relative(error) if error >= 0.00995 else f"{Decimal(f'{100 * error:.2g}'):f}%"
 
 
+def short_percentage(error: float) -> str:
+    """For a figure that stands beside much larger ones."""
+    return percentage(error) if error >= 1e-6 else "under 0.0001%"
+
+
 def capped(value: float | None) -> str:
     """A count of ULPs, or a ratio. Beside an exact answer of 0 it is some 1e40, so large ones are cut off."""
     return ">1e9" if value is not None and abs(value) > 1e9 else number(value)

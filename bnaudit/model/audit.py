@@ -108,14 +108,14 @@ def audit_model(
         passes = [start("eval"), *([start("train")] if train else [])]
         bar.start("auditing", source.length and source.length + bool(train) * max(source.length, steps))
         left_out, first = _stream(source.batches(loaded), passes, request.steps, bar)
-        untrained = ""
+        results, untrained = [result for each in passes for result in each.assessments(source.is_random)], ""
         if train is None:
             try:
                 _stream(iter([first]), [training := start("train")], 1, bar)
+                results += training.assessments(source.is_random)
                 passes.append(training)
             except (InputError, NothingMeasuredError) as error:
                 untrained = f"Training was not audited, since {error}."
-        results = tuple(result for each in passes for result in each.assessments(source.is_random))
     if request.max_accuracy_drop is not None and not results[0].labelled:
         raise InputError(
             "a bound on the accuracy drop needs labels, and an output of shape (samples, classes)"
@@ -123,7 +123,7 @@ def audit_model(
     return ModelAudit(
         model=loaded.name,
         data=_data(source, passes[0], bool(results[0].labelled)),
-        results=results,
+        results=tuple(results),
         unaudited=_unaudited(passes),
         warnings=(
             *_warnings(loaded, source),

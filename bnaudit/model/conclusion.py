@@ -6,11 +6,21 @@ from collections.abc import Callable, Iterator
 from bnaudit.conclusion.phrases import Line
 from bnaudit.conclusion.screen import WIDTH, labelled, wrapped
 from bnaudit.model.layers.kernel_totals import kernel_columns
+from bnaudit.model.policies.bounds import CEILING
 from bnaudit.model.records import Assessment, AuditRecord, PolicyResult
 from bnaudit.model.request import AuditRequest
 from bnaudit.norms.ops import OPS
 from bnaudit.results.tally import grouped
-from bnaudit.wording import counted, joined, number, percent, percentage, printable, quoted_names
+from bnaudit.wording import (
+    counted,
+    joined,
+    number,
+    percent,
+    percentage,
+    printable,
+    quoted_names,
+    short_percentage,
+)
 
 _WITH_REASONS = 2
 _SHOWN = 3  # entries of any one list; the report has the rest
@@ -24,12 +34,12 @@ def figures_of(policy: PolicyResult, result: Assessment) -> dict[str, str]:
     """By heading. A language model's output error is left out, since it says nothing of its predictions."""
     is_language, kept = policy.kl_divergence is not None, policy.agreement
     every = {
-        "output error": "" if is_language else _figure(policy.error, percentage),
+        "output error": "" if is_language else _figure(policy.error, short_percentage),
         f"same {policy.top}": _figure(kept, percent if is_language else lambda _: policy.same_class),
         "KL divergence": _figure(policy.kl_divergence, number),
         "perplexity": _figure(policy.perplexity, "{:,.2f}".format),
         f"accuracy on {result.labelled:,}": _figure(policy.accuracy, percent),
-        "gradient error": _figure(policy.gradient_error, percentage),
+        "gradient error": _figure(policy.gradient_error, short_percentage),
         "drift in std": _figure(policy.drift[-1] if policy.drift else None, number),
     }
     return {heading: text for heading, text in every.items() if text}
@@ -70,6 +80,12 @@ def _fix(result: Assessment, request: AuditRequest) -> Iterator[Line]:
                 "Cost",
                 f"{share} of the weights stay in fp32, with the norms' and any that are tied to these.",
             )
+    if advice.code and (error := advice.checked.gradient_error or 0) > CEILING:
+        yield Line(
+            "Note",
+            f"Even so the gradients are off by {percentage(error)}. Only a training "
+            "run shows if that matters.",
+        )
     if advice.verdict == "keep" and result.mode == "eval" and advice.layers[_SHOWN:] and not request.advise:
         yield Line("Hint", "Fewer layers may do; --advise searches for them.")
     is_ruined = any(layer.is_ruined_on_arrival and OPS[layer.op].spans_batch for layer in result.layers)

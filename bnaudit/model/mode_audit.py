@@ -213,7 +213,10 @@ class ModeAudit:
         return list(dict.fromkeys(candidates))
 
     def assessments(self, is_random: bool) -> list[Assessment]:
-        return [self._assess(dtype, is_random) for dtype in self._request.dtypes]
+        """It then frees its copies of the model."""
+        found = [self._assess(dtype, is_random) for dtype in self._request.dtypes]
+        del self._policy_runs, self._exact, self._plain, self._fp32, self._pristine
+        return found
 
     def _code(self, result: PolicyResult, dtype: str) -> str:
         names = json.dumps(as_patterns(result.kept, self._pristine), ensure_ascii=False)

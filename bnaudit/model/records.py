@@ -8,6 +8,7 @@ from bnaudit.model.request import AuditRequest
 from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.results import worst_verdict
 from bnaudit.results.severity import Severity, is_visible
+from bnaudit.results.workloads import BROKEN_ABOVE
 from bnaudit.tracing.drift import FRAGILE_ROUNDOFFS
 from bnaudit.wording import counted, number, percentage
 
@@ -110,10 +111,11 @@ class Layer:
     @property
     def own_kernel_error(self) -> KernelError | None:
         """That of the kernel which the cast layer runs, if it is large and keeping the layer avoids it."""
+        most_ulps = max(FRAGILE_ROUNDOFFS, BROKEN_ABOVE / FORMATS[self.dtype].unit_roundoff)
         large = {
             error.params: error
             for error in self.kernels
-            if error.path == self.kernel and error.verdict == "wrong" and error.size_ulps > FRAGILE_ROUNDOFFS
+            if error.path == self.kernel and error.verdict == "wrong" and error.size_ulps > most_ulps
         }
         # Any other norm computes in fp32 once it is kept.
         return None if self.op == BATCH_NORM and "fp32" in large else large.get("cast")

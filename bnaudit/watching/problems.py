@@ -9,7 +9,7 @@ from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import GRADES
 from bnaudit.watching.judging import is_slight
 from bnaudit.watching.records import Explanation, Moment, NonFinite, Onset, WatchedLayer
-from bnaudit.wording import counted, digits, number, percentage
+from bnaudit.wording import counted, digits, number, percentage, short_percentage
 
 _KINDS = ("non_finite", "stall", "kernel", "input", "slight")  # in the order of harm
 
@@ -62,10 +62,8 @@ def _non_finite(event: NonFinite, layer: WatchedLayer | None) -> Problem:
     title = f"NaN or inf at {Moment(event.step, event.training)}{where}"
     evidence = f"{event.describe()[0].upper()}{event.describe()[1:]}."
     if event.outputs_spoiled:
-        steps = counted(event.outputs_spoiled, "step")
-        evidence += (
-            f" The model's output was not finite in {steps}, the last being step {event.last_spoiled:,}."
-        )
+        steps, last = counted(event.outputs_spoiled, "step"), f"step {event.last_spoiled:,}"
+        evidence += f" The model's output was not finite in at least {steps}, the last being {last}."
     return Problem("non_finite", (event.layer,), title, None, evidence, explanation, -event.step)
 
 
@@ -106,7 +104,9 @@ def _kernel(layers: list[WatchedLayer]) -> Problem:
         call += [f"{facts.n:,} values in each {OPS[worst.op].unit}"]
         call += [f"|mean|/std {number(facts.offset)}"] if OPS[worst.op].centred else []
     error = "NaN or inf" if worst.error is None else f"a relative error of {percentage(worst.error)}"
-    beside = "" if worst.error is None else f", where rounding alone costs {percentage(worst.rounding or 0)}"
+    beside = (
+        "" if worst.error is None else f", where rounding alone costs {short_percentage(worst.rounding or 0)}"
+    )
     moment = Moment(worst.step, not facts or facts.training)
     evidence = f"At {moment}, {worst.name!r} has {error} in {worst.output}{beside} ({', '.join(call)})."
     title = f"{worst.output} of {_subject(layers)} is {size}"

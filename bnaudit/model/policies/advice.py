@@ -9,6 +9,7 @@ from bnaudit.model.request import AuditRequest
 from bnaudit.wording import counted, percentage, quoted_names
 
 Keep = tuple[str, ...]
+_FEW = 3
 
 
 def keep_for(layers: Iterable[Layer]) -> Keep:
@@ -65,6 +66,8 @@ def advise(
     cast, kept = found.policy("cast"), found.policy("bn_fp32")
     bounds = Bounds.of(kept, found.dtype, request)
     chosen = sorted((r for r in found.policies if r.policy == "chosen"), key=lambda r: len(r.kept))
+    if found.mode == "train" and not request.advise:  # where many are at risk, the rest may be later on
+        chosen = [result for result in chosen if len(result.kept) <= _FEW]
     best = next((result for result in (cast, *chosen, kept) if is_enough(result, bounds, found.layers)), None)
     verdict = "all_safe" if best is cast else "keep" if best else "not_enough"
     layers = (best or kept).kept

@@ -112,6 +112,6 @@ def samples_needed(result: PolicyResult, samples: int) -> int:
 
     def is_clear(count: int) -> bool:
         low, high = _true_share(result.changed / total, count)
-        return not low <= limit < high
+        return not low <= limit < high and _true_share(0, count)[1] <= limit
 
     return 0 if is_clear(total) else next((n for n in _COUNTS if n > total and is_clear(n)), _COUNTS[-1])
