@@ -44,15 +44,11 @@ class _Values:
         self.distinct = distinct
         self._scorers: dict[object, RepeatScorer | ReferenceScorer] = {}
         self._laid_out: dict[object, StridedCase] = {}
-        self._whole: Case | None = None
+        self.whole = cache(distinct.whole)  # no method, which a scorer would hold in a cycle with this
 
     @cached_property
     def digest(self) -> str:
         return digest(self.distinct)
-
-    def whole(self) -> Case:
-        self._whole = self._whole or self.distinct.whole()
-        return self._whole
 
     def strided(self, recipe: Recipe, *, differentiates: bool, one_copy: bool, timed: bool) -> StridedCase:
         """The last one is kept, since neighbouring calls often differ only in their path or threads."""

@@ -4,6 +4,7 @@ A dispatch mode, as in capture.py, would slow every operator, and change which k
 So this wraps operators such as torch.batch_norm, which torch's layers call, and the classes that do not.
 """
 
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +28,7 @@ from bnaudit.tracing.boundary import Boundary, UnreadableLayerError, at_boundary
 from bnaudit.tracing.call import CapturedCall, in_rows
 from bnaudit.tracing.gradients import cut_off
 from bnaudit.tracing.norm_layers import held_vectors, is_vector, possible_ops, role_of
-from bnaudit.tracing.tensors import autocast_for, detached, is_readable
+from bnaudit.tracing.tensors import are_readable, autocast_for, detached, is_traced
 from bnaudit.wording import joined
 
 _OPERATORS = {op: getattr(torch, op) for op in NORMS}
@@ -64,7 +65,7 @@ class Listener:
         """A call of one of `ops`, or of a hand-written layer."""
 
     def counts_as_routine(self, x: Tensor, running_var: Tensor) -> bool:
-        """Asked after a batch norm's training call, with the user's modes off. If so, it is not `heard`."""
+        """Asked before a batch norm's training call. If so, it is `heard` only if it makes a NaN or inf."""
         return False
 
     def hidden(self, op: str, is_training: bool) -> None:
@@ -84,7 +85,7 @@ class Listener:
         """A layer's own code loses something, whatever its arithmetic is like."""
 
     def returned(self, module: nn.Module, result: Any) -> None:
-        """A module of a class that was given to `hear_results_of`."""
+        """A module that was given to `hear_results_of`."""
 
     def built(self, module: nn.Module, vector: Tensor) -> None:
         """A module that may become a normalisation is about to get this vector."""
@@ -103,6 +104,7 @@ class _Thread(threading.local):
 
 _listeners: list[Listener] = []
 _patches, _thread, _wrapped_classes, _model_classes = ExitStack(), _Thread(), set[type](), set[type]()
+_models: set[int] = set()  # the ids of those whose results are wanted
 os.register_at_fork(after_in_child=_listeners.clear)  # a forked worker has nobody to tell
 
 
@@ -160,8 +162,39 @@ def _is_a_run(x: object) -> bool:
         return isinstance(x, Tensor) and not x.is_meta and not torch._C._is_tracing()
 
 
+def _is_routine(arguments: tuple[Any, ...]) -> bool:
+    """Of a batch norm. The listener has seen tensors just like these, so they are readable."""
+    if len(arguments) < len(_OF_CHANNELS) or len(_listeners) != 1 or _thread.is_telling or is_traced():
+        return False
+    x, _, _, _, running_var, training, *_ = arguments
+    is_plain = type(x) is type(running_var) is Tensor and not (
+        torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    )
+    return is_plain and training and _listeners[0].counts_as_routine(x, running_var)
+
+
 def _through_operator(op: str, *arguments: Any, **keywords: Any) -> Any:
-    run = partial(_OPERATORS[op], *arguments, **keywords)
+    if op != BATCH_NORM or not _is_routine(arguments):
+        return _in_full(op, partial(_OPERATORS[op], *arguments, **keywords), arguments, keywords)
+    y = _OPERATORS[op](*arguments, **keywords)
+    if not math.isfinite(arguments[4].sum().item()):
+        # The statistics were finite until now, which is all that is asked of their earlier values here.
+        return _in_full(op, lambda: y, arguments, keywords, earlier=torch.zeros_like)
+    _thread.operator_calls, _thread.last_input = (
+        _thread.operator_calls + 1,
+        (arguments[0].dtype, arguments[3]),
+    )
+    _thread.differentiable_calls += y.requires_grad
+    return y
+
+
+def _in_full(
+    op: str,
+    run: Callable[[], Any],
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+    earlier: Callable[[Tensor], Tensor] = Tensor.clone,
+) -> Any:
     named = dict(zip(_ARGUMENTS[op], arguments, strict=False)) | keywords
     if _thread.is_telling or not _is_a_run(x := named.get("input")):
         return run()
@@ -169,19 +202,14 @@ def _through_operator(op: str, *arguments: Any, **keywords: Any) -> Any:
     vectors = {name: named[name] for name in VECTORS if named.get(name) is not None}
     _thread.last_input = named["input"].dtype, vectors.get("running_mean")
     updates = bool(named.get("training", named.get("use_input_stats")))
-    if not all(map(is_readable, (x, *vectors.values()))):
+    if not are_readable((x, *vectors.values())):
         is_training = named.get("training", torch.is_grad_enabled())
         _tell(lambda listener: listener.hidden(op, bool(is_training)), op)
         return run()
     updated = {name: vectors[name] for name in RUNNING_STATISTICS if updates and name in vectors}
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        before = {name: detached(vector).clone() for name, vector in updated.items()}
+        before = {name: earlier(detached(vector)) for name, vector in updated.items()}
     y = run()
-    if op == BATCH_NORM and "running_var" in updated and len(_listeners) == 1:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            if _listeners[0].counts_as_routine(named["input"], updated["running_var"]):
-                _thread.differentiable_calls += y.requires_grad
-                return y
     # An autograd.Function turns off forward-mode gradients too, which no_grad does not.
     has_own_backward = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
@@ -231,7 +259,7 @@ class _Passage:
             self._given = [each for each in (*arguments, *keywords.values()) if isinstance(each, Tensor)]
             self._arguments = arguments, keywords
             self._calls = _thread.operator_calls, _thread.differentiable_calls
-            if all(map(is_readable, (*self._given, *held_vectors(module).values()))):
+            if are_readable((*self._given, *held_vectors(module).values())):
                 _tell(note)
 
     def leave(self, module: nn.Module, arguments: object, y: Any) -> None:
@@ -263,7 +291,7 @@ class _Passage:
             each.requires_grad for each in outputs
         )
         calls_operator, vectors = _thread.operator_calls > self._calls[0], held_vectors(module)
-        is_plain = all(map(is_readable, (*self._given, *outputs, *vectors.values())))
+        is_plain = are_readable((*self._given, *outputs, *vectors.values()))
         is_claimed, whole = listener.claims(module), LayerCall(module, *self._arguments, y)
         if (
             is_plain
@@ -366,13 +394,14 @@ def _tell_of_result(module: nn.Module, result: Any) -> None:
 
 def hear_results_of(model: nn.Module) -> None:
     """From its next call on. A hook would show in the model, and turn off some of torch's fast paths."""
+    _models.add(id(model))
     if not _listeners or isinstance(model, torch.jit.ScriptModule) or type(model) in _model_classes:
         return
     tell_of_result = torch.compiler.disable(_tell_of_result)
 
     def call(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         result = unwrapped(self, *arguments, **keywords)
-        if not torch.compiler.is_dynamo_compiling():
+        if not torch.compiler.is_dynamo_compiling() and id(self) in _models:
             tell_of_result(self, result)
         return result
 
@@ -407,6 +436,7 @@ def listening(listener: Listener) -> Iterator[None]:
     if not _listeners:
         _patches.callback(_wrapped_classes.clear)
         _patches.callback(_model_classes.clear)
+        _patches.callback(_models.clear)
         _patches.enter_context(register_module_buffer_registration_hook(_on_tensor))
         _patches.enter_context(register_module_parameter_registration_hook(_on_tensor))
         _patches.enter_context(register_module_module_registration_hook(_on_child))

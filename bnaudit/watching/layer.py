@@ -121,6 +121,7 @@ class LayerWatch:
     )  # by the kind of problem, and the mode
     _ill_conditioned: str = ""  # where an input first was
     _pass: int = -1
+    _is_counted: bool = False  # its latest call was, as routine
     _seen: int = 0
     _units: int = 0
     _n: int = 0
@@ -137,6 +138,7 @@ class LayerWatch:
 
     def count(self, site: Site, call: CapturedCall, *, is_new_step: bool) -> Moment:
         """Take note of a call. Checkpointing makes one again, in the same step."""
+        is_counted, self._is_counted = self._is_counted and site.during.number == self._pass, False
         if (is_new_step and site.during.number != self._pass) or not self.steps[site.is_training]:
             self._pass = site.during.number
             self.steps[site.is_training] += 1
@@ -144,13 +146,13 @@ class LayerWatch:
         if call.x.numel() > math.prod(self.shapes.get(mode, (0,))):
             self.shapes[mode] = tuple(call.x.shape)
             self._units, self._n = max(self._units, call.units), max(self._n, call.n)
-        self._seen, self.is_module = self._seen + 1, site.is_module
+        self._seen, self.is_module = self._seen + (not is_counted), site.is_module
         return Moment(self.steps[site.is_training] - 1, site.is_training)
 
     def count_in(self, training_pass: int) -> bool:
         """Count a call like the last, unless the layer has run in this pass, so that the next may be on."""
         if is_new := training_pass != self._pass:
-            self._pass, self._seen = training_pass, self._seen + 1
+            self._pass, self._seen, self._is_counted = training_pass, self._seen + 1, True
             self.steps[True] += 1
         return is_new
 

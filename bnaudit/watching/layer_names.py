@@ -18,7 +18,7 @@ from bnaudit.tracing.intercept_calls import hear_results_of
 from bnaudit.tracing.modules import ROOT, float_tensors, unwrapped
 from bnaudit.tracing.nested_tensors import map_tensors, tensors_in
 from bnaudit.tracing.norm_layers import possible_ops
-from bnaudit.tracing.tensors import is_readable
+from bnaudit.tracing.tensors import are_readable
 
 _METHODS = ("_call_impl", "forward")
 _PASS = "<bnaudit pass>"  # among the locals of the outermost module's frame, so that it ends with the pass
@@ -80,7 +80,7 @@ def _inputs_of(model: nn.Module | None, frames: list[FrameType]) -> Any:
     for frame in reversed(frames):
         if frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is model:
             given = frame.f_locals["args"], frame.f_locals["kwargs"]
-            return map_tensors(Tensor.detach, given) if all(map(is_readable, tensors_in(given))) else None
+            return map_tensors(Tensor.detach, given) if are_readable(tensors_in(given)) else None
     return None
 
 

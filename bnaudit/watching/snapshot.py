@@ -17,7 +17,7 @@ from bnaudit.casting.isolation import private_copy, seeded
 from bnaudit.errors import InputError
 from bnaudit.tracing.modules import HALVES, float_tensors
 from bnaudit.tracing.nested_tensors import floats_in, map_floats, map_tensors, tensors_in
-from bnaudit.tracing.tensors import is_readable
+from bnaudit.tracing.tensors import are_readable
 from bnaudit.watching.layer_names import Site
 from bnaudit.watching.records import Moment
 
@@ -50,7 +50,7 @@ class Snapshot:
         model, inputs = site.root() if site.root else None, site.during.inputs
         if model is None or inputs is None:
             return cls(moment, "the model was not called as model(...), on plain tensors")
-        if not all(map(is_readable, float_tensors(model).values())):
+        if not are_readable(float_tensors(model).values()):
             return cls(moment, "the model is sharded")
         size = sum(parameter.numel() for parameter in model.parameters())
         room = min(_MOST_PARAMETERS, psutil.virtual_memory().available // _BYTES_NEEDED)

@@ -1,6 +1,5 @@
 """Deciding which calls to judge, and judging them, without the run's noticing."""
 
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +42,7 @@ from bnaudit.wording import one_line
 
 TIME_SHARE, FREE_SECONDS = 0.01, 0.5  # that sampling may take of a run
 LEAST_GAP = 4  # steps between two samples of a layer
-_FOLLOWED_AT_ONCE = 4  # layers with fp32 statistics, which hardly ever stall
+_FOLLOWED_AT_ONCE = 3  # layers with fp32 statistics, which hardly ever stall
 _MOST_WAITING = 1 << 27  # elements, in the samples that are kept whole until their gradients come
 _MOST_KEPT = 1 << 25  # elements, in the worst calls that wait for a diagnosis
 _MOST_TROUBLES = 5
@@ -219,9 +218,7 @@ class Watcher(Listener):
         if self._is_due(routine.stream, moment) or layer in self._next_in_turn(moment, len(self.layers)):
             return False
         is_repeat = torch._C._current_graph_task_id() != -1
-        return (
-            not is_repeat and math.isfinite(running_var.sum().item()) and layer.count_in(site.during.number)
-        )
+        return not (is_repeat or self.non_finite.events) and layer.count_in(site.during.number)
 
     def heard(self, live: LiveCall) -> None:
         x = live.call.x
