@@ -81,6 +81,8 @@ def test_timms_fused_activation_and_torchvisions_frozen_layer():
 
 def test_detr_gets_advice_on_its_frozen_layers(folder):
     """Its backbone is timm's."""
-    result = bnaudit.audit_model("hf:facebook/detr-resnet-50", str(folder), samples=1, **QUICK).result()
+    result = bnaudit.audit_model(
+        "hf:facebook/detr-resnet-50", str(folder), samples=1, op="batch_norm", train=False, **QUICK
+    ).result()
     assert [layer.kernel for layer in result.layers] == ["its own code"] * 53
     assert result.advice.checked.error < 0.05 and result.advice.text

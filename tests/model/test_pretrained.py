@@ -133,3 +133,22 @@ def test_a_watch_names_the_first_layer_in_channels_last_alone():
                 optimiser.step()
         at_fault[layout] = [layer.name for layer in watched.layers if layer.grade != "accurate"]
     assert (at_fault[torch.channels_last][:1], at_fault[torch.contiguous_format]) == (["0"], [])
+
+
+@pytest.mark.parametrize(
+    ("script", "cast", "is_well"),
+    [
+        ("fine_tune.py", "model.to(torch.bfloat16)\n", lambda last: float(last.split()[-1].rstrip("%")) > 90),
+        ("transformer.py", "", lambda last: float(last.split()[-1]) < 0.1),
+    ],
+)
+def test_the_fix_that_a_watch_gives_mends_the_example(script, cast, is_well, capsys):
+    source = (Path(__file__).parents[2] / "examples" / "watch" / script).read_text()
+    with bnaudit.watch(quiet=True) as watched:
+        exec(source, {})
+    assert not is_well(capsys.readouterr().out.splitlines()[-1])
+    summary = watched.summary()
+    (first, *_) = summary["non_finite"] or [summary["layers"][0]["drift"]]
+    code, place = first["explanation"]["fixes"][0]["code"], cast or "optimiser, scaler ="
+    exec(source.replace(place, f"{code}\n{'' if cast else place}"), {})
+    assert is_well(capsys.readouterr().out.splitlines()[-1])

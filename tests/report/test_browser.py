@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from report.made_up import AWKWARD, NAN, full_run, graded_run, measured, on_workload, with_defect
 
+import bnaudit
 from bnaudit.report import write_report
 from bnaudit.store import read_run
 
@@ -229,3 +230,14 @@ def test_the_page_and_its_plots_follow_the_colour_scheme(browser, awkward):
         page.emulate_media(color_scheme="dark")
         assert brightness("body", "backgroundColor") < 50
         assert "invert(1)" in chart.evaluate("e => getComputedStyle(e).filter")
+
+
+@pytest.mark.parametrize("name", ["watch", "resnet50"])
+def test_a_watch_and_an_audit_show_their_verdict_and_code_within_a_phones_width(name, browser, tmp_path):
+    bnaudit.load(STORED.with_name(name)).to_html(tmp_path / "index.html")
+    tab = browser.new_page(viewport={"width": 390, "height": 844})
+    tab.goto((tmp_path / "index.html").as_uri())
+    assert tab.evaluate("document.documentElement.scrollWidth") == 390
+    assert tab.locator(".outcome").first.bounding_box()["y"] < 300
+    assert tab.locator("header pre.script").first.inner_text().startswith("import bnaudit\n")
+    tab.close()
