@@ -4,7 +4,7 @@ import copy
 import random
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import chain
 from typing import Any
 
@@ -73,6 +73,19 @@ class OriginalGuard(Interceptor):
                 "so an audit would change the original; reach the layers through `self`"
             )
         return func(*args, **(kwargs or {}))
+
+
+class _NoCollectives(Interceptor):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise InputError("it needs the other ranks")
+        return func(*args, **(kwargs or {}))
+
+
+def without_collectives() -> AbstractContextManager[object]:
+    """Stops a copy before it waits for other ranks, which run no such copy."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return _NoCollectives() if is_distributed else nullcontext()
 
 
 def set_mode(model: nn.Module, mode: str) -> nn.Module:

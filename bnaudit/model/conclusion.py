@@ -141,7 +141,9 @@ def caveats(audit: AuditRecord) -> list[Line]:
         lines.append(Line("Not audited", "training"))
     elif len(audit.asked_for) < len(audit.results):
         samples = counted(audit.results[-1].samples, "sample")
-        lines.append(Line("Note", f"Training was audited on the first {samples}; --train uses all the data."))
+        lines.append(
+            Line("Note", f"Training was audited on {samples} of the first batch; --train uses all the data.")
+        )
     return lines
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from bnaudit.casting.isolation import private_copy
+from bnaudit.casting.isolation import private_copy, without_collectives
 from bnaudit.norms.ops import OPS
 from bnaudit.tracing.boundary import Boundary, Formula, UnreadableLayerError, vectors_now
 from bnaudit.tracing.call import CapturedCall, in_rows
@@ -29,7 +29,7 @@ def _apart(task: Callable[[], T], x: Tensor) -> T:
     """In a new thread, since this one is deep in the run's own autograd, autocast and dispatch modes."""
 
     def run() -> T:
-        with unheard(), torch.random.fork_rng([x.device] if x.is_cuda else []):
+        with unheard(), without_collectives(), torch.random.fork_rng([x.device] if x.is_cuda else []):
             return task()
 
     with ThreadPoolExecutor(1) as thread:

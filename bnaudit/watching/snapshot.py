@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from bnaudit.casting.arithmetic import Arithmetic
 from bnaudit.casting.dispatch import Interceptor
-from bnaudit.casting.isolation import private_copy, seeded
+from bnaudit.casting.isolation import private_copy, seeded, without_collectives
 from bnaudit.errors import InputError
 from bnaudit.tracing.modules import HALVES, float_tensors
 from bnaudit.tracing.nested_tensors import floats_in, map_floats, map_tensors, tensors_in
@@ -27,13 +27,6 @@ _BYTES_NEEDED = 24  # for each parameter: three copies in fp32, and as much agai
 Observer = Callable[
     [str, bool, list[Tensor]], None
 ]  # hears a module's name, whether it is leaving, and the tensors
-
-
-class _NoCollectives(Interceptor):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise InputError("its forward pass needs the other ranks")
-        return func(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +86,7 @@ class Snapshot:
                     lambda _, given, y, name=name: observer(name, True, floats_in(y))
                 )
             for context in (
-                _NoCollectives(),
+                without_collectives(),
                 Arithmetic(),
                 seeded(seed),
                 torch.no_grad(),

@@ -202,6 +202,32 @@ def test_a_sharded_model_that_overflows_trains_to_the_same_bits_on_either_route(
     assert events[0] == events[1] and events[0][0][0]["step"] == 11
 
 
+COLLECTIVE = """
+import torch
+from watching.test_decisions import GatedNorm, gated
+
+def formula(layer, x, gate):
+    if layer.is_shared:
+        torch.distributed.all_reduce(total)
+        total.add_(1)
+    return gated(layer, x, gate)
+
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+total, model = torch.zeros(1), torch.nn.ModuleList(GatedNorm(formula) for _ in range(2))
+for layer, is_shared in zip(model, (True, False)):
+    layer.is_shared = is_shared
+    layer(torch.randn(4, 32), torch.randn(4, 32)).sum().backward()
+print(total.item())
+"""
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_layer_never_joins_a_collective(python, tmp_path):
+    assert python(COLLECTIVE, *WATCH, "train.py").stdout == "1.0\n"
+    summary = summary_in(tmp_path / "seen")
+    assert [layer["calls"] for layer in summary["layers"]] == [0, 1] and summary["outcome"] == "inconclusive"
+
+
 @pytest.mark.slow
 def test_each_rank_writes_its_own(tmp_path):
     (tmp_path / "train.py").write_text(

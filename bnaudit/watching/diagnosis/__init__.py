@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from bnaudit.casting.isolation import own_settings
+from bnaudit.casting.isolation import own_settings, without_collectives
 from bnaudit.system.forking import in_a_fork
 from bnaudit.tracing.intercept_calls import unheard
 from bnaudit.watching.diagnosis.kernel_errors import explain_kernels
@@ -57,6 +57,7 @@ def diagnose(watcher: Watcher) -> None:
     with (
         own_settings(0, torch.get_num_threads()),
         unheard(),
+        without_collectives(),
         torch.enable_grad(),
         np.errstate(all="ignore"),
         warnings.catch_warnings(action="ignore"),
