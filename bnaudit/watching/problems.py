@@ -9,7 +9,7 @@ from bnaudit.results.tally import grouped
 from bnaudit.results.workloads import GRADES
 from bnaudit.watching.judging import is_slight
 from bnaudit.watching.records import Explanation, Moment, NonFinite, Onset, WatchedLayer
-from bnaudit.wording import counted, digits, number, percentage, short_percentage
+from bnaudit.wording import counted, number, percentage, short_percentage
 
 _KINDS = ("non_finite", "stall", "kernel", "input", "slight")  # in the order of harm
 
@@ -73,12 +73,7 @@ def _stall(layers: list[WatchedLayer]) -> Problem:
     worst = drifts[names[0]]
     stalls = worst.stalled or worst.explanation.cause == "stalled_statistics"
     title = f"the running statistics of {_subject(layers)} {'stall' if stalls else 'drift'}"
-    evidence = (
-        f"At step {worst.step:,}, {worst.statistic}[{worst.channel}] of {names[0]!r} is "
-        f"{digits(worst.got, worst.exact)}, "
-        f"but should be {digits(worst.exact, worst.got)}, which moves its output in eval mode "
-        f"by {number(worst.shift)} standard deviations."
-    )
+    evidence = worst.describe(names[0])
     onset = _first(list(map(_stall_onset, layers)))
     return Problem("stall", tuple(names), title, onset, evidence, worst.explanation, worst.shift)
 

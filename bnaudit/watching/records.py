@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.tracing.drift import STALL_LIMIT
-from bnaudit.wording import counted
+from bnaudit.wording import counted, digits, number
 
 OUTPUT = "output"  # the tensor of a NaN that no norm met
 
@@ -109,6 +109,14 @@ class Drift:
     @property
     def matters(self) -> bool:
         return self.shift > STALL_LIMIT
+
+    def describe(self, layer: str = "") -> str:
+        where = f"{self.statistic}[{self.channel}]{layer and f' of {layer!r}'}"
+        return (
+            f"At step {self.step:,}, {where} is {digits(self.got, self.exact)}, but should be "
+            f"{digits(self.exact, self.got)}, which moves its output in eval mode by "
+            f"{number(self.shift)} standard deviations."
+        )
 
 
 @dataclass(frozen=True)
