@@ -16,8 +16,8 @@ from bnaudit.wording import percentage
 
 _CAUSE = "input_rounding"
 _WORDS = (
-    "The kernel is not at fault. Its input varies little around a large mean, and 16 bits cannot hold both, "
-    "so no change to the norm alone can help."
+    "These digits are lost before the kernel runs. Its input varies little around a large mean, "
+    "and 16 bits cannot hold both, so no change to the norm alone can help."
 )
 _CENTRE = "If the offset is in the data, subtract it before the cast to 16 bits."
 

@@ -110,7 +110,7 @@ def _first_lost(own: _Trace, wide: _Trace) -> int | None:
 
 
 def _from_weights(name: str, snapshot: Snapshot) -> Explanation:
-    words = f"The parameter {name!r} already held it, so an earlier optimiser step put it there."
+    words = f"The parameter {name!r} already held it before the pass began."
     if snapshot.model.get_parameter(name).dtype != torch.float16:
         return Explanation(
             "non_finite_weights", words, hint="Clip the gradients, or lower the learning rate."
@@ -118,8 +118,8 @@ def _from_weights(name: str, snapshot: Snapshot) -> Explanation:
     return Explanation(
         "non_finite_weights",
         words,
-        hint="The weights are in fp16, where Adam's eps and squared gradients round to 0, "
-        "so that it divides 0 by 0. "
+        hint="The weights are in fp16. If you use Adam, its eps and squared gradients "
+        "can round to 0 there, so that it divides 0 by 0. "
         "Leave the model in fp32, and train under torch.autocast with a GradScaler.",
     )
 
