@@ -55,10 +55,6 @@ class AuditRequest:
         return self.max_error is not None or self.max_accuracy_drop is not None
 
     @property
-    def modes(self) -> tuple[str, ...]:
-        return ("eval",) if self.train is False else ("eval", "train")
-
-    @property
     def ops(self) -> tuple[str, ...]:
         return (self.op,) if self.op else tuple(NORMS)
 

@@ -57,7 +57,7 @@ def _non_finite(event: NonFinite, layer: WatchedLayer | None) -> Problem:
     if explanation is own and not own.words:
         explanation = replace(own, cause=event.explanation.cause, words=event.explanation.words)
     origin, cause = event.origin or (event.layer if event.made else ""), explanation.cause
-    sources = {"non_finite_input": ", from the data", "non_finite_weights": ", from an optimiser step"}
+    sources = {"non_finite_input": ", from the data", "non_finite_weights": ", in the weights"}
     where = f", from {origin!r}" if origin else sources.get(cause, "")
     title = f"NaN or inf at {Moment(event.step, event.training)}{where}"
     evidence = f"{event.describe()[0].upper()}{event.describe()[1:]}."
