@@ -223,7 +223,7 @@ class PolicyResult:
 
 @dataclass(frozen=True)
 class Advice:
-    """How to cast the model. `code` was run on all the data, and gave `checked`."""
+    """How to cast the model. `checked` is what `code` gave on the data."""
 
     verdict: str  # on the norms: `all_safe`, `keep`, or `not_enough` where keeping them all misses a bound
     layers: tuple[str, ...]

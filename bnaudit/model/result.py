@@ -45,9 +45,9 @@ class ModelAudit(AuditRecord):
 
     @property
     def outcome(self) -> str:
-        """Of casting everything, in the worst of those: `pass`, `fail` or `inconclusive`."""
+        """The worst for a plain cast: `pass`, `fail`, or `inconclusive`, as it is where nothing was cast."""
         outcomes = {result.advice.outcome for result in self.asked_for if result.advice}
-        return next((word for word in ("fail", "inconclusive") if word in outcomes), "pass")
+        return next((word for word in ("fail", "inconclusive", "pass") if word in outcomes), "inconclusive")
 
     @property
     def failures(self) -> tuple[str, ...]:

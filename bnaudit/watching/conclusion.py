@@ -95,10 +95,10 @@ class Conclusion:
 
     def _slightly_off(self) -> str:
         names = [name for problem in self.slight for name in problem.layers]
-        worst = next(layer for layer in self.judged if layer.name in names)
+        largest = max(layer.error or 0 for layer in self.judged if layer.name in names)
         return (
             f"{counted(len(names), 'layer')} {'have' if names[1:] else 'has'} small errors, "
-            f"{percentage(worst.error or 0)} at most, which are unlikely to harm the run"
+            f"{percentage(largest)} at most, which are unlikely to harm the run"
         )
 
     @property
@@ -154,7 +154,7 @@ class Conclusion:
             lines += [Line("Next", WITHOUT_COMPILING), Line("", eager_command(record.command), True)]
         for _, *others in self._by_fix.values():
             lines += (
-                Line("Also", f"{heading(each)}. The fix above was tried on that, and removes it too.")
+                Line("Also", f"{heading(each)}. The same change removed that in a trial of its own.")
                 for each in others
             )
         if self.harmful and self.slight:

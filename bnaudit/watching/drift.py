@@ -46,7 +46,7 @@ class _Window:
         self.index = torch.tensor(channels, device=call.x.device)
         self.gap = torch.zeros_like(_wide(_both(call.vectors, self.index)))
         self.unmoved = torch.zeros_like(self.gap)
-        self.unread: dict[int, tuple[Tensor, Tensor]] = {}  # by step: the layer's own statistics, and the gap
+        self.unread: list[tuple[int, Tensor, Tensor]] = []  # the step, the layer's statistics, and the gap
         self.first: FirstOfWindow | None = None  # of its calls with 16-bit statistics
 
     def take(self, call: CapturedCall, step: int) -> None:
@@ -60,13 +60,14 @@ class _Window:
         exact = (before - self.gap).lerp_(torch.stack([mean, var]), call.momentum)
         self.gap = (now - exact).nan_to_num_(0, 0, 0)  # a NaN is reported on its own
         self.unmoved += now == before
-        self.unread[step] = now, self.gap
+        self.unread.append((step, now, self.gap))
         self.steps += 1
 
     def read(self) -> list[Drift]:
         """The furthest channel at each step since the last time."""
-        steps, pairs, self.unread = list(self.unread), list(self.unread.values()), {}
-        now, gap = (torch.stack(each, 1).cpu() for each in zip(*pairs, strict=True))
+        steps, *tensors = zip(*self.unread, strict=True)
+        self.unread = []
+        now, gap = (torch.stack(each, 1).cpu() for each in tensors)
         each, unmoved = shifts(now, now - gap, self.eps).nan_to_num(0, 0, 0).numpy(), self.unmoved.tolist()
         got, exact, drifts = now.numpy(), (now - gap).numpy(), []
         for row, step in enumerate(steps):

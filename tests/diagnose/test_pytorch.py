@@ -79,7 +79,7 @@ def test_what_a_kernel_has_from_pytorch_is_said_to_be_pytorchs(paths):
     (finding,) = (f for f in run.findings if f.id in shared.findings and f.path == "kernel.torch_in_eval")
     assert "PyTorch's own kernel fails this case too" in finding.evidence
     # A script that rests on memory outside its tensors sets that memory.
-    misreads = [f for f in run.findings if "as though they were contiguous" in f.title]
+    misreads = [f for f in run.findings if "when they are not contiguous" in f.title]
     assert misreads
     for misread in misreads:
         assert ("guarded(" in misread.script) == (misread.smallest.recipe.strides.parameters == "expanded")

@@ -108,7 +108,7 @@ def _of_vectors(which: str, symptom: Symptom) -> Proof:
         "stride_handling",
         f"With {name} made contiguous, {symptom.output} comes out right on the same values.",
         which,
-        title=f"It reads {name} as though they were contiguous",
+        title=f"It misreads {name} when they are not contiguous",
         remedy=f"Index {name} by their own stride, or make them contiguous first.",
     )
 

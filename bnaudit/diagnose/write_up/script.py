@@ -19,7 +19,7 @@ from bnaudit.diagnose.proof import Proof
 from bnaudit.diagnose.symptom import Symptom
 from bnaudit.diagnose.write_up.reference_script import reference_script
 from bnaudit.diagnose.write_up.script_tensors import Source, laid_out
-from bnaudit.diagnose.write_up.script_verdicts import around_call, comparing_calls
+from bnaudit.diagnose.write_up.script_verdicts import around_call, at_first_wrong_element, comparing_calls
 from bnaudit.diagnose.write_up.try_workarounds import code_for
 from bnaudit.norms.ops import BATCH_NORM, OPS
 from bnaudit.norms.outputs import (
@@ -223,7 +223,9 @@ def standalone_script(
     if calls > 1:
         before, after = list[str](), comparing_calls(lab, case, call, calls)
     else:
-        before, after = around_call(lab, symptom, case, call, value)
+        is_misread = proof and proof.cause == "stride_handling"
+        checked = at_first_wrong_element(lab, symptom) if is_misread else symptom
+        before, after = around_call(lab, checked, case, call, value)
     if is_torch:
         setting = f"torch.set_num_threads({threads})"
     else:

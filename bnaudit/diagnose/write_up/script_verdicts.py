@@ -4,9 +4,9 @@ import numpy as np
 
 from bnaudit.cases.calls import SMALLER_SIZES
 from bnaudit.cases.case import Case
-from bnaudit.diagnose.lab import Lab
-from bnaudit.diagnose.symptom import Symptom
-from bnaudit.floats.arrays import format_of, round_to
+from bnaudit.diagnose.lab import CHEAP, Lab
+from bnaudit.diagnose.symptom import CLEAR, Symptom
+from bnaudit.floats.arrays import decode, format_of, round_to
 from bnaudit.floats.formats import Format
 from bnaudit.measure.plain import PlainMeasure
 from bnaudit.norms.outputs import (
@@ -39,6 +39,21 @@ def _allowance(lab: Lab, symptom: Symptom, case: Case, stored: Format) -> float:
     alone = {name: t.take([channel], int(t.ndim > 1)) for name, t in case.tensors().items()}
     allowances = PlainMeasure(case.with_tensors(alone), lab.conventions).allowance(output, stored)
     return float(allowances[(index[0], 0, *index[2:]) if output in FULL_SIZE else 0])
+
+
+def at_first_wrong_element(lab: Lab, symptom: Symptom) -> Symptom:
+    """For a kernel that may read freed memory, of which the allocator overwrites only the start for sure."""
+    output, m = symptom.output, symptom.measurement
+    trial = lab.trial(symptom.recipe, output) if not symptom.fault and m.recipe.elements <= CHEAP else None
+    if not trial:
+        return symptom
+    got, exact = trial.arrays[output], trial.measure.exact[output]
+    is_near = np.abs(decode(got) - exact) <= CLEAR * trial.measure.allowance(output, format_of(got))
+    if is_near.all():
+        return symptom
+    index = tuple(map(int, np.argwhere(~is_near)[0]))
+    error = symptom.error.but(index=index, exact=float(exact[index]))
+    return Symptom(m.but(outputs=m.outputs | {output: error}), output)
 
 
 def comparing_calls(lab: Lab, case: Case, call: list[str], calls: int, tolerance: float = 1e-4) -> list[str]:

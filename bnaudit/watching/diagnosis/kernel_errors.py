@@ -26,7 +26,7 @@ from bnaudit.watching.diagnosis.names import named, selection
 from bnaudit.watching.layer import LayerWatch
 from bnaudit.watching.records import Explanation, Fix
 from bnaudit.watching.replay.base import TRIED, Replay
-from bnaudit.wording import percentage
+from bnaudit.wording import percentage, quoted_names
 
 _MOST_DIAGNOSES = 6
 _ALIKE = 30  # times: how far the error on generated values may be from the call's own
@@ -139,7 +139,7 @@ def _filled(code: str, fields: dict[str, str]) -> str:
 def _explain(
     layer: LayerWatch, replay: Replay, others: Sequence[LayerWatch], every: Sequence[LayerWatch]
 ) -> None:
-    """Also those of the others whose own worst call the same change fixes."""
+    """Also those of the others whose own worst call the same change fixes, or was too large to keep."""
     own, moment = layer.worst_grading, layer.worst_moment
     if replay.attempt().grade == "accurate":
         hint = (
@@ -170,6 +170,8 @@ def _explain(
             f"On the worst call, that of {layer.name!r} at {moment}, the error of {own.output} goes "
             f"from {before} to rounding error."
         )
+        if untried := [each.name for each in alike if not each.worst_call]:
+            tried += f" It was not tried on {quoted_names(untried)}, whose code is the same."
         fix = Fix(change.words, _filled(change.code, selection(alike, every)), tried)
         if not layer.is_module:
             fix = Fix(change.words.replace(_ONCE, "Where you call it, write:"), change.on_arguments, tried)

@@ -19,6 +19,7 @@ _WORDS = (
     "These digits are lost before the kernel runs. Its input varies little around a large mean, "
     "and 16 bits cannot hold both, so no change to the norm alone can help."
 )
+_NO_BETTER_IN_FP32 = "An fp32 copy of the model does little better on the same batch."
 _CENTRE = "If the offset is in the data, subtract it before the cast to 16 bits."
 
 
@@ -64,7 +65,7 @@ def explain_lost_digits(layers: Sequence[LayerWatch], snapshot: Snapshot | None)
         if name in before:
             return Explanation(_CAUSE, _WORDS, fixes) if fixes else untried
         if name in exact and layer.lost_digits and layer.lost_digits.onset.step == snapshot.moment.step:
-            return Explanation(_CAUSE, f"{_WORDS} The model's own input was already rounded.", hint=_CENTRE)
+            return Explanation(_CAUSE, f"{_WORDS} {_NO_BETTER_IN_FP32}", hint=_CENTRE)
         return untried
 
     return list(map(explanation, layers))
