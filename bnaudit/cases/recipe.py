@@ -1,6 +1,7 @@
 """Recipes: the few integers and names that stand for a whole set of input tensors."""
 
 import math
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 import msgspec
@@ -159,7 +160,7 @@ class StorageOffsets(Record, frozen=True):
         return self.changed_fields()
 
 
-class Recipe(Record, frozen=True):
+class Recipe(Record, frozen=True, dict=True, cache_hash=True):
     """Everything that `bnaudit.inputs.expand` needs to build the same bits on any machine."""
 
     dtype: str = "fp32"
@@ -228,7 +229,7 @@ class Recipe(Record, frozen=True):
         if self.normalized_axes > 1 and OPS[self.op].has_channels:
             raise InputError(f"{self.op} has no normalized_shape")
 
-    @property
+    @cached_property
     def grouping(self) -> Grouping:
         return grouping(self.op, self.shape, self.groups, self.training)
 
@@ -240,7 +241,7 @@ class Recipe(Record, frozen=True):
     def parameter_format(self) -> Format:
         return FP32 if self.params == "fp32" else self.format
 
-    @property
+    @cached_property
     def channels(self) -> int:
         """The length of the weight."""
         return self.shape[OPS[self.op].axis]
@@ -277,16 +278,16 @@ class Recipe(Record, frozen=True):
     def rank(self) -> int:
         return len(self.shape) + self.normalized_axes - 1
 
-    @property
+    @cached_property
     def elements(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def n(self) -> int:
         """The number of values that share a mean and a variance."""
         return self.grouping.n
 
-    @property
+    @cached_property
     def layout(self) -> str:
         return self.strides.layout
 
@@ -294,13 +295,13 @@ class Recipe(Record, frozen=True):
     def mode(self) -> str:
         return "train" if self.training else "eval"
 
-    @property
+    @cached_property
     def parameters(self) -> tuple[str, ...]:
         """Those of PARAMETERS that the call is given."""
         own = () if self.weights == "absent" else OPS[self.op].parameters
         return tuple(name for name in own if name != self.omitted)
 
-    @property
+    @cached_property
     def absent(self) -> tuple[str, ...]:
         """Those of OPTIONAL_TENSORS that the call goes without."""
         op = OPS[self.op]
@@ -350,7 +351,7 @@ class Recipe(Record, frozen=True):
         """About log2 of the largest channel's values."""
         return self.scale + max(self.offset - 1, 0).bit_length()
 
-    @property
+    @cached_property
     def range(self) -> str:
         """The narrowest range that holds this recipe."""
         smallest = self.scale - self.spread
@@ -386,12 +387,12 @@ class Recipe(Record, frozen=True):
             and not (self.call_axes or self.omitted)
         )
 
-    @property
+    @cached_property
     def call_axes(self) -> tuple[str, ...]:
         """Those of CALL_AXES in which it differs from a plain call."""
         return tuple(axis for axis in CALL_AXES if getattr(self, axis) != PLAIN_CALL[axis])
 
-    @property
+    @cached_property
     def call_kinds(self) -> tuple[str, ...]:
         """Those of CALL_KINDS that it is."""
         if not (self.omitted or self.call_axes):

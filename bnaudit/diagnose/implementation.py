@@ -1,5 +1,6 @@
 """Diagnosing one implementation: the paths that run one function, in every dtype."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,7 +22,7 @@ from bnaudit.diagnose.write_up.signature_mismatch import of_mismatch
 from bnaudit.executor import Executor
 from bnaudit.inputs import call_options, further_calls
 from bnaudit.inputs.presets import PRESETS
-from bnaudit.results import Measurement, PathInfo, RunData, Tally
+from bnaudit.results import Measurement, PathInfo, Plan, RunData, Tally
 from bnaudit.results.call_facts import facts_of
 from bnaudit.results.tally import grouped
 from bnaudit.system.progress import Progress
@@ -39,9 +40,11 @@ class Diagnosed:
 
 
 def implementations(run: RunData) -> list[list[PathInfo]]:
-    """The paths that were measured, with those that run one function together."""
+    """The paths that were measured, with those that run one function together, from the most work."""
     measured = {m.path for m in run.measurements if not m.is_declined}
-    return list(grouped((p for p in run.paths if p.name in measured), lambda p: p.backend or p.name).values())
+    failing = Counter(m.path for m in run.measurements if m.exceeds())
+    groups = grouped((p for p in run.paths if p.name in measured), lambda p: p.backend or p.name)
+    return sorted(groups.values(), key=lambda paths: -sum(failing[path.name] for path in paths))
 
 
 def _is_chosen(run: RunData, m: Measurement) -> bool:
@@ -62,13 +65,18 @@ def _worse(failures: Sequence[Measurement], known: Sequence[Measurement]) -> lis
 class _Loop:
     """Takes one lab's failures through cluster, prove and induce, for as long as that finds anything new."""
 
-    def __init__(self, lab: Lab, cases: Columns, progress: Progress) -> None:
-        self._lab, self._cases, self._progress = lab, cases, progress
+    def __init__(self, lab: Lab, progress: Progress) -> None:
+        self._lab, self._progress = lab, progress
+        self.cases: Columns = {}  # the run's, which break ties between conditions
+        self.failures: list[Failure] = []
         self._patience = PRESETS[lab.plan.preset].patience
         self._proofs_left, self._fruitless = _PROOFS_FOR_EACH_PATIENCE * self._patience, 0
         self._given_up: set[Symptom] = set()
 
-    def explain(self, failures: Sequence[Failure], defects: Defects) -> Defects:
+    def explain(self, measurements: Sequence[Measurement], defects: Defects) -> Defects:
+        """Those that it has had before are not added again."""
+        failures, had = self.failures, {id(failure[0].measurement) for failure in self.failures}
+        failures += clearest_first(m for m in measurements if id(m) not in had)
         while True:
             for done, failure in enumerate(failures):
                 while symptom := self._unaccounted(failure, defects):
@@ -81,7 +89,7 @@ class _Loop:
                 self._progress.detail(
                     f"testing when defect {untested.index(number) + 1} of {len(untested)} shows"
                 )
-                defects = challenge(self._lab, defects.by_number[number], defects, self._cases)
+                defects = challenge(self._lab, defects.by_number[number], defects, self.cases)
 
     def _unaccounted(self, failure: Failure, defects: Defects) -> Symptom | None:
         owners = cluster(failure, defects)
@@ -99,11 +107,11 @@ class _Loop:
             self._given_up.add(symptom)
             return defects
         is_new = defect.number not in defects.by_number
-        defects = induce(lab, defect.with_member(symptom), defects, self._cases)
+        defects = induce(lab, defect.with_member(symptom), defects, self.cases)
         if not is_new:
             return defects
         defects = without_explained(lab, defects.by_number[defect.number], defects)
-        return induce(lab, defects.by_number[defect.number], defects, self._cases)
+        return induce(lab, defects.by_number[defect.number], defects, self.cases)
 
     def _proved(self, symptom: Symptom, defects: Defects) -> Defect | None:
         """None once proofs keep finding what is already known."""
@@ -115,44 +123,72 @@ class _Loop:
         return defect
 
 
-@np.errstate(all="ignore")  # a faulty kernel's outputs may be anything
-def diagnose(executor: Executor, run: RunData, paths: Sequence[PathInfo], progress: Progress) -> Diagnosed:
-    known = [m for path in paths for t in run.targets if t.path == path.name for m in run.counted(t)]
-    if paths[0].signature_mismatch:
-        return Diagnosed([of_mismatch(Lab(executor, paths, run.plan), known)] if known else [], [])
-    varies = any(not m.repeatable or m.fault == "second_call" for m in known)
-    groups = grouped(sorted(paths, key=lambda path: path.fused), lambda path: path.fused)
-    labs = [Lab(executor, group, run.plan, twice=varies) for group in groups.values()]
-    # In an order of their own, so that it does not matter how the sweep's work was split.
-    measured = sorted((m for m in known if not m.is_declined), key=lambda m: (m.path, repr(m.recipe)))
-    if varying := nondeterminism(labs, measured):
-        return Diagnosed([varying], [])
-    # The cases for the ways of calling are many on few shapes, and would outvote the others on any size.
-    varied = [m for m in measured if m.series not in (call_options.SERIES, further_calls.SERIES)] or measured
-    cases = columns([facts_of(m.recipe, m.threads) for m in varied[:: len(varied) // _TIE_BREAKERS + 1]])
+class Investigation:
+    """The diagnosis of one implementation. It can `begin` on a part of a run, while the rest is measured."""
 
-    def met(*among: Lab) -> list[Measurement]:
-        return [m for lab in among for m in lab.failures() if _is_chosen(run, m)]
+    def __init__(self, executor: Executor, plan: Plan, paths: Sequence[PathInfo], progress: Progress) -> None:
+        self._executor, self._paths, self._progress = executor, paths, progress
+        groups = grouped(sorted(paths, key=lambda path: path.fused), lambda path: path.fused)
+        self._labs = [Lab(executor, group, plan) for group in groups.values()]
+        self._loops = {lab: _Loop(lab, progress) for lab in self._labs}
+        self._defects = Defects()
 
-    defects, failures, added = Defects(), dict[Lab, list[Failure]](), list[Measurement]()
-    for lab in labs:
-        loop, failures[lab] = (
-            _Loop(lab, cases, progress),
-            clearest_first(m for m in measured if lab.runs(m.path)),
+    def _known(self, run: RunData) -> list[Measurement]:
+        """In an order of their own, so that it does not matter how the sweep's work was split."""
+        targets = (target for path in self._paths for target in run.targets if target.path == path.name)
+        known = sorted((m for t in targets for m in run.counted(t)), key=lambda m: (m.path, repr(m.recipe)))
+        for lab in self._labs:
+            lab.twice = any(not m.repeatable or m.fault == "second_call" for m in known)
+        return known
+
+    def _explain(self, lab: Lab, measured: Sequence[Measurement]) -> None:
+        # The cases for the ways of calling are many on few shapes, and would outvote the others on any size.
+        varied = [
+            m for m in measured if m.series not in (call_options.SERIES, further_calls.SERIES)
+        ] or measured
+        loop = self._loops[lab]
+        loop.cases = columns(
+            [facts_of(m.recipe, m.threads) for m in varied[:: len(varied) // _TIE_BREAKERS + 1]]
         )
-        defects = loop.explain(failures[lab], defects)
-        # The experiments may have met another defect.
-        unexplained = [m for m in met(lab) if not defects.touching(m)]
-        unexplained.sort(key=lambda m: m.severity_in(), reverse=True)
-        if more := list({id(m): m for m in (*_worse(met(lab), known), *unexplained[:_UNEXPLAINED])}.values()):
-            added += more
-            failures[lab] += clearest_first(more)
-            defects = loop.explain(failures[lab], defects)
-    assigned: dict[Defect, list[Symptom]] = {defect: [] for defect in defects}
-    for lab in labs:
-        for defect, symptoms in assign(failures[lab], defects.of_paths(lab.path.fused)).items():
-            assigned[defect] += symptoms
-    added += _worse(met(*labs), [*known, *added])
-    progress.detail("writing the examples and scripts")
-    diagnoses = WriteUp(labs, defects, assigned).diagnoses()
-    return Diagnosed(with_conventions_tried(labs[0], diagnoses, [*measured, *added]), added)
+        self._defects = loop.explain([m for m in measured if lab.runs(m.path)], self._defects)
+
+    @np.errstate(all="ignore")  # a faulty kernel's outputs may be anything
+    def begin(self, run: RunData) -> None:
+        """Fused paths wait, since they are taken to have all the defects of the others."""
+        measured = [m for m in self._known(run) if not m.is_declined]
+        if not self._paths[0].signature_mismatch and not nondeterminism(self._labs, measured):
+            self._explain(self._labs[0], measured)
+
+    @np.errstate(all="ignore")
+    def finish(self, run: RunData) -> Diagnosed:
+        known, labs, added = self._known(run), self._labs, list[Measurement]()
+        if self._paths[0].signature_mismatch:
+            return Diagnosed([of_mismatch(labs[0], known)] if known else [], [])
+        measured = [m for m in known if not m.is_declined]
+        if varying := nondeterminism(labs, measured):
+            return Diagnosed([varying], [])
+
+        def met(*among: Lab) -> list[Measurement]:
+            return [m for lab in among for m in lab.failures() if _is_chosen(run, m)]
+
+        for lab in labs:
+            self._explain(lab, measured)
+            # The experiments may have met another defect.
+            unexplained = [m for m in met(lab) if not self._defects.touching(m)]
+            unexplained.sort(key=lambda m: m.severity_in(), reverse=True)
+            if more := list(
+                {id(m): m for m in (*_worse(met(lab), known), *unexplained[:_UNEXPLAINED])}.values()
+            ):
+                added += more
+                self._defects = self._loops[lab].explain(more, self._defects)
+        defects = self._defects
+        assigned: dict[Defect, list[Symptom]] = {defect: [] for defect in defects}
+        for lab in labs:
+            for defect, symptoms in assign(
+                self._loops[lab].failures, defects.of_paths(lab.path.fused)
+            ).items():
+                assigned[defect] += symptoms
+        added += _worse(met(*labs), [*known, *added])
+        self._progress.detail("writing the examples and scripts")
+        diagnoses = WriteUp(labs, defects, assigned).diagnoses(self._executor)
+        return Diagnosed(with_conventions_tried(labs[0], diagnoses, [*measured, *added]), added)

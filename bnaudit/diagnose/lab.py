@@ -138,11 +138,10 @@ class Trial:
 class Lab:
     """Runs each recipe on whichever of `paths` takes it. They are one function, on different layouts."""
 
-    def __init__(
-        self, executor: Executor, paths: Sequence[PathInfo], plan: Plan, *, twice: bool = False
-    ) -> None:
+    def __init__(self, executor: Executor, paths: Sequence[PathInfo], plan: Plan) -> None:
         self.path, self.plan, self.op = paths[0], plan, OPS[plan.op]
-        self._paths, self._executor, self._twice = paths, executor, twice
+        self._paths, self._executor = paths, executor
+        self.twice = False  # whether to make each call twice, for a kernel whose second call may differ
         self.layouts = tuple(dict.fromkeys(layout for path in paths for layout in path.layouts))
         self.conventions = Conventions(**self.path.conventions)
         self._formulas: Sequence[tuple[Conditions, Hashable]] = ()
@@ -162,7 +161,7 @@ class Lab:
     def observe(self, recipes: Sequence[Recipe], **options: Any) -> list[Observation]:
         """Run the recipes one after the other in one process. `options` are those of a Job."""
         calls = tuple(Call(self.path_for(recipe).name, recipe) for recipe in recipes)
-        options = {"stage": "diagnosis", "twice": self._twice, **options}
+        options = {"stage": "diagnosis", "twice": self.twice, **options}
         return self._executor.observe(Job(calls, self.plan.threads, **options))
 
     def path_for(self, recipe: Recipe) -> PathInfo:

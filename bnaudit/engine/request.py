@@ -48,6 +48,7 @@ class SweepRequest:
     shape: Any = None
     workload: object = None
     every_layer: bool = False
+    time: bool = False
     preset: str | None = None
     seed: int | None = None
     threads: int | None = None

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
-from threading import Semaphore
-from typing import Any, TypeVar
+from threading import Lock, Semaphore
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from bnaudit.cases.recipe import AUTOGRAD_MODES, LAYOUTS, TRAINED, Recipe
 from bnaudit.diagnose.write_up.merging import filed
+from bnaudit.engine.backlog import Backlog
 from bnaudit.engine.capacity import how_many_fit, why_no_room
 from bnaudit.engine.first_calls import FirstCalls
+from bnaudit.engine.preview import Preview
 from bnaudit.executor import Call, Job, Supervisor
 from bnaudit.inputs import further_calls, grid, huge_cases, workloads
 from bnaudit.inputs.grid import GridPoint
@@ -19,19 +22,49 @@ from bnaudit.norms.ops import OPS
 from bnaudit.results import Measurement, PathInfo, RunData, Target
 from bnaudit.results.declarations import undeclared_limits
 from bnaudit.results.measurement import DEVICE_FULL, OF_ANOTHER_CALL
+from bnaudit.results.tally import grouped
 from bnaudit.store import RunFolder
 from bnaudit.system.progress import Progress
 
+if TYPE_CHECKING:
+    from bnaudit.diagnose.implementation import Investigation
+
 T = TypeVar("T")
 Answer = TypeVar("Answer")
-GRID, SEARCH, WORKLOADS, DIAGNOSIS = "hard inputs", "searching for worse", "real networks", "finding causes"
-_LARGEST_SIDE_BY_SIDE = 1 << 30  # elements
+GRID, SEARCH, DIAGNOSIS = "hard inputs", "searching for worse", "finding causes"
+LARGE_CASES, WRITE_UP = "large inputs and real networks", "writing up"
+_TINY, _SMALL, _LARGEST_SIDE_BY_SIDE = 1 << 13, 1 << 20, 1 << 30  # elements
+_CALL, _BATCH = 1 << 16, 1 << 21  # what any call costs, and what a batch may, in elements
 _OUT_OF_MEMORY = re.compile("SIGKILL|MemoryError|allocate|out of memory")
 _REPEAT_EVERY = 3  # state that one call leaves to the next shows on most inputs
 
 
+def _is_small(case: Call | Measurement) -> bool:
+    """These come first. The search and the diagnosis go on from them while the others are measured."""
+    return case.recipe.elements <= _SMALL and case.recipe.values != TRAINED
+
+
+def _in_batches(jobs: Iterable[Job]) -> list[Job]:
+    """Joined into jobs of some tens of milliseconds. Tiny cases come first, and extreme ones last."""
+
+    def kind(job: Job) -> tuple[bool, bool, str, bool]:
+        recipe = job.calls[0].recipe
+        return recipe.range == "extreme", recipe.elements > _TINY, job.series, job.twice
+
+    batches: list[Job] = []
+    for _, alike in sorted(grouped(jobs, kind).items(), key=lambda pair: pair[0][:2]):
+        size = _BATCH
+        for job in alike:
+            if size >= _BATCH:
+                batches.append(replace(job, calls=()))
+                size = 0
+            batches[-1] = replace(job, calls=batches[-1].calls + job.calls)
+            size += sum(call.recipe.elements + _CALL for call in job.calls)
+    return batches
+
+
 class RunBuilder:
-    """A run in the making."""
+    """A run in the making. `measure_grid` and `measure_workloads` leave work for `finish_measuring`."""
 
     def __init__(
         self, run: RunData, executor: Supervisor, folder: RunFolder | None, progress: Progress
@@ -39,6 +72,12 @@ class RunBuilder:
         self._run, self._executor, self._folder, self._progress = run, executor, folder, progress
         self._plan, self._preset = run.plan, PRESETS[run.plan.preset]
         self._measurements = list(run.measurements)
+        self._lock, self._backlog = Lock(), Backlog(executor.slots)
+        self._alone: list[Job] = []  # that need all the memory, or would be slowed while they are timed
+        self._investigations: dict[tuple[str, ...], Investigation] = {}
+
+    def close(self) -> None:
+        self._backlog.close()
 
     @property
     def run(self) -> RunData:
@@ -46,22 +85,33 @@ class RunBuilder:
         return replace(self._run, measurements=tuple(self._measurements), remarks=remarks)
 
     def _change(self, **changes: Any) -> None:
-        self._run = replace(self._run, **changes)
+        with self._lock:
+            self._run = replace(self._run, **changes)
 
     def _add(self, measurements: Sequence[Measurement]) -> None:
-        before, observed = self._run, self._executor.environments
-        new = {m.environment for m in measurements if m.environment} - before.environments.keys()
-        loaded = self._executor.modules
-        paths = tuple(p.but(modules=loaded.get(p.name, {}) | p.modules) for p in before.paths)
-        if new or paths != before.paths:
-            self._change(
-                environments=before.environments | {key: observed[key] for key in sorted(new)}, paths=paths
-            )
+        with self._lock:
+            before, observed = self._run, self._executor.environments
+            keys = sorted({m.environment for m in measurements if m.environment} - before.environments.keys())
+            loaded = self._executor.modules
+            paths = tuple(p.but(modules=loaded.get(p.name, {}) | p.modules) for p in before.paths)
+            if keys or paths != before.paths:
+                environments = before.environments | {key: observed[key] for key in keys}
+                self._run = replace(before, environments=environments, paths=paths)
+                if self._folder:
+                    self._folder.describe(self._run)
             if self._folder:
-                self._folder.describe(self._run)
-        if self._folder:
-            self._folder.append(measurements)
-        self._measurements += measurements
+                self._folder.append(measurements)
+            self._measurements += measurements
+
+    def _measure(self, job: Job) -> None:
+        self._add(self._executor.measure(job))
+
+    def _queue(self, jobs: Iterable[Job]) -> None:
+        self._backlog.add(partial(self._measure, job) for job in jobs)
+
+    def _small_part(self) -> RunData:
+        run = self.run
+        return replace(run, measurements=tuple(filter(_is_small, run.measurements)))
 
     def _share(self, items: Sequence[T]) -> Sequence[T]:
         """This shard's part of the work."""
@@ -101,30 +151,42 @@ class RunBuilder:
             ):
                 twice = point.series == "narrow" or point.recipes[0].seed % _REPEAT_EVERY == 0
                 jobs.append(Job(tuple(missing), self._plan.threads, "grid", point.series, twice=twice))
-        alone = [
-            job
-            for job in jobs
-            if job.calls[0].recipe.elements > _LARGEST_SIDE_BY_SIDE and not self._plan.shapes
-        ]
-        for measurements in self._each(
-            GRID, self._executor.measure, [job for job in jobs if job not in alone]
-        ):
-            self._add(measurements)
-        for job in filter(self._fits, alone):
-            self._add([m for m in self._executor.measure(job) if not self._ran_out_of_memory(m)])
-        self._measure_other_calls()
+        small = _in_batches(job for job in jobs if _is_small(job.calls[0]))
+        self._queue(small)
+        for job in (job for job in jobs if not _is_small(job.calls[0])):
+            if job.calls[0].recipe.elements <= _LARGEST_SIDE_BY_SIDE or self._plan.shapes:
+                self._queue([job])
+            elif self._fits(job):
+                self._alone.append(job)
+        preview = Preview(self._executor, self._run, self._progress)
+        for _ in self._progress.track(GRID, self._backlog.finish(len(small)), len(small)):
+            preview.look_at(self._measurements)
+        self._measure_other_calls(self._small_part().measurements)
 
-    def _measure_other_calls(self) -> None:
+    def finish_measuring(self) -> None:
+        def each_job() -> Iterator[None]:
+            yield from self._backlog.finish(len(self._backlog))
+            while self._alone:
+                job = self._alone.pop(0)
+                self._add([m for m in self._executor.measure(job) if not self._ran_out_of_memory(m)])
+                yield
+
+        for _ in self._progress.track(LARGE_CASES, each_job(), len(self._backlog) + len(self._alone)):
+            pass
+        self._measure_other_calls(self._measurements)
+
+    def _measure_other_calls(self, among: Sequence[Measurement]) -> None:
         """Where a kernel broke in a call that only goes with a case, that call becomes a case."""
         done = {Call(m.path, m.recipe) for m in self._measurements}
-        declined = [m for m in self._measurements if m.message == OF_ANOTHER_CALL]
+        declined = [m for m in among if m.message == OF_ANOTHER_CALL]
         calls = {Call(m.path, other) for m in declined for other in further_calls.other_calls(m.recipe)}
         if missing := tuple(sorted(calls - done, key=repr)):
-            self._add(self._executor.measure(Job(missing, self._plan.threads, "grid", further_calls.SERIES)))
+            self._measure(Job(missing, self._plan.threads, "grid", further_calls.SERIES))
 
     def _ran_out_of_memory(self, m: Measurement) -> bool:
         """What a kernel needs beside its tensors cannot be known beforehand, and is no defect."""
-        if is_short := m.verdict == "crashed" and bool(_OUT_OF_MEMORY.search(m.message)):
+        is_huge = m.recipe.elements > _LARGEST_SIDE_BY_SIDE and m.stage == "grid"
+        if is_short := is_huge and m.verdict == "crashed" and bool(_OUT_OF_MEMORY.search(m.message)):
             self._remark(f"{m.path} ran out of memory on the shape {m.recipe.shape}, so that was not tested.")
         return is_short
 
@@ -168,7 +230,7 @@ class RunBuilder:
             else:
                 self._add(measurements)
         for job in crowded:
-            self._add(self._executor.measure(job))
+            self._measure(job)
         return True
 
     def _kinds(self) -> list[tuple[str, str]]:
@@ -176,7 +238,7 @@ class RunBuilder:
 
     def _alive(self) -> list[Target]:
         """The targets that the grid measured something on."""
-        measured = {m.target for m in self._measurements if m.outputs}
+        measured = {m.target for m in self._small_part().measurements if m.outputs}
         return [target for target in self._run.targets if target in measured]
 
     def search(self) -> None:
@@ -193,27 +255,28 @@ class RunBuilder:
             self._add(measurements)
             self._change(searched=self._run.searched + tried)
 
+    def _in_each_implementation(
+        self, stage: str, run: RunData, step: "Callable[[Investigation, RunData], Answer]"
+    ) -> list[Answer]:
+        from bnaudit.diagnose.implementation import Investigation, implementations
+
+        def task(paths: list[PathInfo]) -> Answer:
+            new = Investigation(self._executor, run.plan, paths, self._progress)
+            return step(self._investigations.setdefault(tuple(path.name for path in paths), new), run)
+
+        return list(self._each(stage, task, implementations(run)))
+
+    def begin_diagnosis(self) -> None:
+        self._in_each_implementation(DIAGNOSIS, self._small_part(), lambda own, run: own.begin(run))
+
     def diagnose(self) -> None:
-        from bnaudit.diagnose.implementation import Diagnosed, diagnose, implementations
-
-        run = self.run
-
-        def task(paths: list[PathInfo]) -> Diagnosed:
-            return diagnose(self._executor, run, paths, self._progress)
-
-        def failing(paths: list[PathInfo]) -> int:
-            return sum(m.exceeds() for m in run.measurements if any(m.path == p.name for p in paths))
-
-        answers = list(self._each(DIAGNOSIS, task, sorted(implementations(run), key=failing, reverse=True)))
+        answers = self._in_each_implementation(WRITE_UP, self.run, lambda own, run: own.finish(run))
         self._add([m for answer in answers for m in answer.measurements])
         filing = filed([found for answer in answers for found in answer.diagnoses])
         self._change(**filing._asdict())
 
-    def measure_workloads(self, earlier: Sequence[Measurement] = ()) -> None:
-        """Measure and time each layer, one call at a time since they would slow each other.
-
-        `earlier` are the timed cases of a run that this one imitates. They set the thread counts.
-        """
+    def measure_workloads(self, earlier: Sequence[Measurement] = (), *, timed: bool = False) -> None:
+        """`earlier` are the layers of a run that this one imitates. They set the thread counts."""
         plan, cores = self._plan, min((int(e["cores"]) for e in self._run.environments.values()), default=1)
         counts = {m.threads for m in earlier} or ({plan.threads} if plan.pins_threads else {1, cores})
         layers = [
@@ -222,13 +285,17 @@ class RunBuilder:
             for shape in workload.layers
             for kind in self._kinds()
         ]
-        jobs = [self._timed(name, self._layer_calls(values, sorted(counts))) for name, values in layers]
+        jobs = [self._layer_job(name, self._layer_calls(values, sorted(counts))) for name, values in layers]
         # Timed cases of a run that has no workloads count toward a verdict like any other.
         for m in {(m.recipe, m.threads): m for m in earlier if m.recipe.values != TRAINED}.values():
-            jobs.append(self._timed(m.series, ((path, m.recipe, m.threads) for path in self._paths)))
-        jobs = [job for job in self._share(jobs) if job.calls and self._fits(job)]
-        for measurements in self._progress.track(WORKLOADS, map(self._executor.measure, jobs), len(jobs)):
-            self._add(measurements)
+            jobs.append(self._layer_job(m.series, ((path, m.recipe, m.threads) for path in self._paths)))
+        is_timed = timed or any(path.accelerated for path in self._paths)
+        for job in (job for job in self._share(jobs) if job.calls and self._fits(job)):
+            recipe = job.calls[0].recipe
+            if is_timed or how_many_fit(recipe.shape, [recipe.dtype], ()) < self._executor.slots:
+                self._alone.append(replace(job, timed=timed))
+            else:
+                self._queue([job])
 
     def _layer_calls(self, values: Recipe, counts: Sequence[int]) -> Iterator[tuple[PathInfo, Recipe, int]]:
         # Beside a path that has no backward pass, the others are timed without theirs too.
@@ -239,7 +306,7 @@ class RunBuilder:
                     (path, recipe, n) for n in (counts if path.device == "cpu" else [self._plan.threads])
                 )
 
-    def _timed(self, series: str, wanted: Iterable[tuple[PathInfo, Recipe, int]]) -> Job:
+    def _layer_job(self, series: str, wanted: Iterable[tuple[PathInfo, Recipe, int]]) -> Job:
         # The count is part of the recipe, so that diagnosis and replay use it too.
         calls = (
             Call(path.name, recipe.but(threads=0 if threads == self._plan.threads else threads))

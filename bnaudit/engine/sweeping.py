@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -12,7 +12,7 @@ from bnaudit.engine.capacity import workers_for
 from bnaudit.engine.first_calls import first_calls
 from bnaudit.engine.merging import difference
 from bnaudit.engine.request import SweepRequest, cases_digest, cases_of, points_of
-from bnaudit.engine.stages import DIAGNOSIS, GRID, SEARCH, WORKLOADS, RunBuilder
+from bnaudit.engine.stages import DIAGNOSIS, GRID, LARGE_CASES, SEARCH, WRITE_UP, RunBuilder
 from bnaudit.errors import InputError
 from bnaudit.executor import Supervisor, open_executor
 from bnaudit.inputs.grid import GridPoint, grid
@@ -75,19 +75,21 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
             run = _continued(earlier, run)
         if folder:
             folder.begin(run)
-        builder = RunBuilder(run, executor, folder, progress)
+        builder = stack.enter_context(closing(RunBuilder(run, executor, folder, progress)))
         builder.take(tried)
         # On a GPU the real layers come first, since its time may run out or the grid's odd cases end a path.
         if has_steps := not plan.like and builder.measure_steps():
-            builder.measure_workloads()
-        searches, has_layers_left = not plan.like and not plan.shapes, plan.workloads and not has_steps
-        ahead = {GRID: True, SEARCH: searches, WORKLOADS: has_layers_left, DIAGNOSIS: True}
-        progress.stages = [stage for stage, is_due in ahead.items() if is_due]
+            builder.measure_workloads(timed=request.time)
+            builder.finish_measuring()
+        searches = not plan.like and not plan.shapes
+        progress.stages = [GRID, *([SEARCH] if searches else []), DIAGNOSIS, LARGE_CASES, WRITE_UP]
         builder.measure_grid(points)
+        if not has_steps:
+            builder.measure_workloads(cases_of(model, plan, timed=True) if model else (), timed=request.time)
         if searches:
             builder.search()
-        if not has_steps:
-            builder.measure_workloads(cases_of(model, plan, timed=True) if model else ())
+        builder.begin_diagnosis()
+        builder.finish_measuring()
         builder.diagnose()
         builder.advise()
         builder.spot_check()

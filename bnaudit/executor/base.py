@@ -36,6 +36,7 @@ class Job:
     values: "Case | None" = None  # contiguous tensors to use in place of the recipes' own
     keep_outputs: bool = False
     twice: bool = True  # call again on small cases, to see whether the first call left something behind
+    timed: bool = False  # on the CPU too. A GPU's workloads always are
     workaround: str = ""  # a key of bnaudit.paths.workarounds.CHANGES, to make before each call
     on_torch: bool = False  # PyTorch's own kernel stands in for each path, on the path's device
     declared: Options = ()  # of bnaudit.kernel, to try in place of a kernel's own

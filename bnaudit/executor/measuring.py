@@ -207,11 +207,9 @@ class Measurer:
             values.scorer(path),
             path.backward and recipe.autograd == "enabled",
         )
+        is_timed = job.stage == "timing" and (job.timed or path.accelerated)
         strided = values.strided(
-            recipe,
-            differentiates=differentiates,
-            one_copy=_takes_one_copy(path, recipe, job),
-            timed=job.stage == "timing",
+            recipe, differentiates=differentiates, one_copy=_takes_one_copy(path, recipe, job), timed=is_timed
         )
         if path.reference and job.as_source:
             return Observation(blank, environment, source=path.reference.source(strided.copy()[0]))
@@ -249,7 +247,7 @@ class Measurer:
 
         first = FirstCall(m, kept, lambda: _as_asked(values.whole(), differentiates), scorer, call)
         try:
-            if job.stage == "timing":
+            if is_timed:
                 seconds, outputs = outputs.seconds, Outputs({})  # which frees their memory
                 m = m.but(seconds=self._time(path, strided, threads, seconds))
             elif recipe.follow_up:

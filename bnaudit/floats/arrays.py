@@ -26,7 +26,7 @@ def bits(array: Array) -> Array:
 
 
 def same_bits(a: Array, b: Array) -> bool:
-    return a.dtype == b.dtype and bool(np.array_equal(bits(a), bits(b)))
+    return a.dtype == b.dtype and a.shape == b.shape and bool((bits(a) == bits(b)).all())
 
 
 def decode(array: Array) -> Array:

@@ -87,6 +87,7 @@ def assert_accurate(
         builder = RunBuilder(RunData(plan, paths, tuple(targets)), executor, None, Progress())
         builder.take(tried)
         builder.measure_grid(points)
+        builder.finish_measuring()
         if Outcome(replace(builder.run, complete=True), strictness).rejected:
             builder.diagnose()
         builder.advise()

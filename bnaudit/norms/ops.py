@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib import import_module
 from typing import Any, Literal, NamedTuple, cast
 
@@ -36,12 +36,12 @@ class Op:
         """PyTorch's own."""
         return cast(Callable[..., Any], getattr(import_module("torch.nn.functional"), self.name))
 
-    @property
+    @cached_property
     def has_running(self) -> bool:
         """Whether it can have running statistics, and so an eval mode."""
         return "running_mean" in self.arguments
 
-    @property
+    @cached_property
     def vectors(self) -> tuple[str, ...]:
         return tuple(n for n in ("running_mean", "running_var", "weight", "bias") if n in self.arguments)
 
@@ -49,12 +49,12 @@ class Op:
     def parameters(self) -> tuple[str, ...]:
         return ("weight", "bias") if self.centred else ("weight",)
 
-    @property
+    @cached_property
     def spans_batch(self) -> bool:
         """Whether a mean is taken over every sample. Otherwise each sample has statistics of its own."""
         return self.over == "batch"
 
-    @property
+    @cached_property
     def has_channels(self) -> bool:
         """Whether x is (N, C, ...). Otherwise it is rows along its last axis."""
         return self.over != "last axis"
@@ -72,7 +72,7 @@ class Op:
     def least_rank(self) -> int:
         return 3 if self.over == "image" else 2
 
-    @property
+    @cached_property
     def axis(self) -> int:
         """That its parameters lie along."""
         return 1 if self.has_channels else -1
@@ -87,11 +87,12 @@ class Op:
         """The option of bnaudit.kernel that declares the fused form."""
         return "fused_add_relu" if self.fuses_relu else "fused_add"
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[str, ...]:
         """Every tensor that a call may be given."""
         return "x", *self.vectors, "dy", *(("z",) if self.fuses_relu else ("z", "dsum"))
 
+    @cache  # noqa: B019  (the ops last as long as the process)
     def outputs(self, fused: bool) -> tuple[str, ...]:
         """Every output that a complete kernel has. Each needs the input that it is named after."""
         inputs = [name for name in self.inputs if fused or name != "z"]

@@ -14,6 +14,7 @@ from bnaudit.norms.outputs import OUTPUTS, RUNNING_STATISTICS
 from bnaudit.results.measurement import DEVICE_FULL
 
 _ONLY_IN_ML_DTYPES = ("bfloat16", "float8")  # how their names start
+_USER_DEFINED = 2  # as NumPy marks those dtypes. Asking for the name is far slower
 
 
 def moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
@@ -26,13 +27,13 @@ def _memory(array: Array, before: int, after: int) -> torch.Tensor:
     size = array.itemsize
     spans = ((n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True))
     length = 1 + sum(spans) // size if array.size else 0
-    start = as_strided(array, (2,), (-before * size,))[1:]
+    start = as_strided(array, (2,), (-before * size,))[1:] if before else array
     return to_torch(as_strided(start, (before + length + after,), (size,)))
 
 
 def to_torch(array: Array) -> torch.Tensor:
     """It shares the array's memory."""
-    if array.dtype.name.startswith(_ONLY_IN_ML_DTYPES):
+    if array.dtype.isbuiltin == _USER_DEFINED:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
 
@@ -40,12 +41,12 @@ def to_torch(array: Array) -> torch.Tensor:
 def _placed(case: Case, name: str, device: str) -> tuple[torch.Tensor, torch.Tensor]:
     """A tensor with its strides and storage offset, and the memory around it. On the CPU that is shared."""
     array, offset, after = getattr(case, name), case.storage_offsets.get(name, 0), case.guards.get(name, 0)
-    before = GUARD if after else 0
+    before = GUARD if after and device != "cpu" else 0  # the host's own guard zone stays where it is
     # Tensor.to would make a tensor dense and drop its offset, so move the memory beneath it instead.
     memory = _memory(array, before + offset, after)
     memory = memory if device == "cpu" else moved(memory, device)
     strides = [stride // array.itemsize for stride in array.strides]
-    storage = memory.untyped_storage()[before * array.itemsize :]
+    storage = memory.untyped_storage()[before * array.itemsize :] if before else memory.untyped_storage()
     return memory.new_empty(0).set_(storage, offset, array.shape, strides), memory
 
 

@@ -10,8 +10,8 @@ from bnaudit.cases.recipe import COUNTED_RANGES, LAYOUTS, MODES, PARAMS, RANGES,
 from bnaudit.norms.ops import BATCH_NORM, OPS, Op
 from bnaudit.norms.outputs import (
     BACKWARD,
+    GRADIENT_OF,
     OUTPUT_NAMES,
-    OUTPUTS,
     RUNNING_STATISTICS,
     SAVED_STATISTICS,
     in_order,
@@ -227,33 +227,31 @@ def _declines(measured: Sequence[Recipe], declined: Sequence[Recipe]) -> Iterato
         yield f"{joined([*named, *others])} (declined)"
 
 
-def _is_owed(name: str, recipe: Recipe, fused: bool) -> bool:
-    """Whether a complete kernel gives this output for the case."""
-    output = OUTPUTS[name]
-    if name not in OPS[recipe.op].outputs(fused):
-        return False
-    if output.role == "running":
-        return (
-            recipe.training and recipe.running != "absent" and recipe.n > 1 and recipe.autograd == "enabled"
-        )
-    if output.role == "gradient":
-        exists = output.input in recipe.parameters or not output.per_channel
-        return exists and recipe.autograd == "enabled" and output.input not in recipe.frozen
-    return output.role == "result" or (recipe.training and recipe.n > 1 and recipe.autograd == "enabled")
+def _owed(recipe: Recipe, fused: bool) -> set[str]:
+    """The outputs that a complete kernel gives for the case."""
+    owed = {"y", "x_plus_z"}
+    if recipe.autograd == "enabled":
+        wanted = {"x", "z", *recipe.parameters}.difference(recipe.frozen)
+        owed.update(name for name, tensor in GRADIENT_OF.items() if tensor in wanted)
+        if recipe.training and recipe.n > 1:
+            owed.update(SAVED_STATISTICS, () if recipe.running == "absent" else RUNNING_STATISTICS)
+    return owed.intersection(OPS[recipe.op].outputs(fused))
 
 
 def _missing_outputs(answered: Sequence[Attempt], path: PathInfo) -> Iterator[str]:
     if path.example:
         yield from [] if path.backward else [f"gradients ({path.example.why_no_gradients})"]
         return
+    kinds = Counter(
+        (a.recipe.training, frozenset(_owed(a.recipe, path.fused)), frozenset(a.output_names))
+        for a in answered
+    )
     for group, names in _OUTPUT_GROUPS.items():
-        owing = [
-            (a, owed) for a in answered if (owed := {n for n in names if _is_owed(n, a.recipe, path.fused)})
-        ]
-        short = [attempt for attempt, owed in owing if not owed <= set(attempt.output_names)]
-        given = {(a.recipe.training, name) for a, owed in owing for name in owed if name in a.output_names}
-        never = _among(OUTPUT_NAMES, {n for _, owed in owing for n in owed} - {name for _, name in given})
-        modes = {attempt.recipe.training for attempt in short} - {training for training, _ in given}
+        given = {(training, name) for training, owed, had in kinds for name in owed & had if name in names}
+        short = {kind: own for kind in kinds if (own := (kind[1] - kind[2]).intersection(names))}
+        lacking = frozenset().union(*short.values())
+        never = _among(OUTPUT_NAMES, lacking - {name for _, name in given})
+        modes = {training for training, _, _ in short} - {training for training, _ in given}
         if not short or (names is SAVED_STATISTICS and not given):  # those are optional, but not by halves
             continue
         if not given:
@@ -264,8 +262,8 @@ def _missing_outputs(answered: Sequence[Attempt], path: PathInfo) -> Iterator[st
         elif never:
             yield f"{joined(never)} (not returned)"
         else:
-            lacking = _among(OUTPUT_NAMES, (n for a, owed in owing for n in owed if n not in a.output_names))
-            yield f"{joined(lacking, 'or')} in {counted(len(short), 'case')} (not returned)"
+            cases = counted(sum(kinds[kind] for kind in short), "case")
+            yield f"{joined(_among(OUTPUT_NAMES, lacking), 'or')} in {cases} (not returned)"
 
 
 def _declared_limits(path: PathInfo, plan: Plan) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Container, Sequence
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
@@ -9,7 +10,7 @@ from msgspec import Meta
 from bnaudit.cases.recipe import MOST_THREADS, Recipe
 from bnaudit.floats.formats import Format
 from bnaudit.norms.outputs import EVERY, SAVED_STATISTICS
-from bnaudit.results.severity import LIMIT, WRONG_SHARE, Severity, is_visible, worst_verdict
+from bnaudit.results.severity import LIMIT, VERDICT_RANKS, WRONG_SHARE, Severity, is_visible, worst_verdict
 from bnaudit.system.records import Record
 from bnaudit.wording import gist, joined, number
 
@@ -90,7 +91,7 @@ class Target(NamedTuple):
         return f"{self.path} {self.dtype}{' (cast parameters)' if self.chosen_params == 'cast' else ''}"
 
 
-class OutputError(Record, frozen=True):
+class OutputError(Record, frozen=True, gc=False):
     """How far one output is from exact. Every figure is finite, and is taken over the finite elements."""
 
     verdict: str
@@ -156,7 +157,7 @@ def why_inconclusive(outputs: Sequence[str], offset: float, n: int) -> str:
     )
 
 
-class Measurement(Record, frozen=True):
+class Measurement(Record, frozen=True, dict=True):
     path: str
     recipe: Recipe
     verdict: str  # one of MEASURED_VERDICTS, or `unsupported`
@@ -177,7 +178,7 @@ class Measurement(Record, frozen=True):
     seconds: float | None = None  # timing stage only
     environment: str = ""  # a key of RunData.environments
 
-    @property
+    @cached_property
     def target(self) -> Target:
         return Target(self.path, self.recipe.dtype, self.recipe.params)
 
@@ -228,18 +229,27 @@ class Measurement(Record, frozen=True):
         error = self.outputs[output]
         return error.share or error.size_ulps * self.recipe.format.unit_roundoff
 
+    @cached_property
+    def _severity(self) -> Severity:
+        return self.severity_in(self.outputs)
+
     def severity_in(self, outputs: Container[str] = EVERY) -> Severity:
         """The worst verdict, fault and ratio among these outputs. Trouble with the whole call is in each."""
-        errors = [error for name, error in self.outputs.items() if name in outputs]
-        verdict = self.verdict if self.fault or not self.outputs else worst_verdict(e.verdict for e in errors)
-        fault = self.fault or any(e.fault for e in errors)
-        return Severity.of(verdict, fault, max((e.ratio for e in errors), default=None))
+        if outputs is EVERY:
+            return self._severity
+        rank, fault, ratio = -1, bool(self.fault), 0.0
+        for name, error in self.outputs.items():
+            if name in outputs:
+                rank, ratio = max(rank, VERDICT_RANKS[error.verdict]), max(ratio, error.ratio)
+                fault = fault or bool(error.fault)
+        if self.fault or not self.outputs:
+            return Severity.of(self.verdict, fault, ratio)
+        return Severity(rank, fault, ratio)
 
     def exceeds(self, limit: float = LIMIT, outputs: Container[str] = EVERY) -> bool:
         """Whether this fails a check with the user's own limit, on the outputs they chose."""
-        if self.verdict == "crashed" or self.fault:
-            return True
-        return any(error.exceeds(limit) for name, error in self.outputs.items() if name in outputs)
+        severity = self.severity_in(outputs)
+        return self.verdict == "crashed" or severity.fault or severity.ratio > limit
 
     def to_json(self) -> dict[str, Any]:
         outputs = {name: error.changed_fields() for name, error in self.outputs.items()}

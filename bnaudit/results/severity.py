@@ -9,7 +9,7 @@ LIMIT_BITS = math.log2(LIMIT)
 WRONG_SHARE = 0.01  # over the limit and off by this share of the output's size is `wrong`, not just `lossy`
 MEASURED_VERDICTS = ("sound", "lossy", "wrong", "crashed")  # from best to worst
 GRAVE_VERDICTS = ("wrong", "crashed")
-_RANKS = {verdict: rank for rank, verdict in enumerate(MEASURED_VERDICTS)}
+VERDICT_RANKS = {verdict: rank for rank, verdict in enumerate(MEASURED_VERDICTS)}
 
 
 class Severity(NamedTuple):
@@ -24,7 +24,7 @@ class Severity(NamedTuple):
 
     @classmethod
     def of(cls, verdict: str, fault: object = False, ratio: float | None = None) -> "Severity":
-        return cls(_RANKS.get(verdict, -1), bool(fault) or verdict == "crashed", ratio or 0.0)
+        return cls(VERDICT_RANKS.get(verdict, -1), bool(fault) or verdict == "crashed", ratio or 0.0)
 
     @property
     def verdict(self) -> str:
@@ -37,7 +37,9 @@ class Severity(NamedTuple):
 
 def worst_verdict(verdicts: Iterable[str]) -> str:
     """The worst of those that were measured. Declining every case is `unsupported`, and never a pass."""
-    return max((v for v in verdicts if v in _RANKS), key=_RANKS.__getitem__, default="unsupported")
+    return max(
+        (v for v in verdicts if v in VERDICT_RANKS), key=VERDICT_RANKS.__getitem__, default="unsupported"
+    )
 
 
 def is_visible(verdict: str, size_ulps: float) -> bool:

@@ -82,7 +82,9 @@ class Strictness(Record, frozen=True, kw_only=True):
         return {name: error for name, error in m.outputs.items() if name in self.outputs}
 
     def rejects_call(self, m: Measurement) -> bool:
-        return m.exceeds(outputs=()) or any(map(self.rejects, self.errors_in(m).values()))
+        if m.exceeds(math.inf if self.limit is None else self.limit, self.outputs):
+            return True
+        return self.max_ulp is not None and any(map(self.is_over_ulps, self.errors_in(m).values()))
 
     def severity(self, m: Measurement) -> Severity:
         """A sort key, in the unit of the user's limit."""

@@ -27,27 +27,20 @@ class Tally:
 
     @classmethod
     def of(cls, measurements: Sequence[Measurement], outputs: Container[str] = EVERY) -> "Tally":
-        rated = [(s, m) for m in measurements if (s := m.severity_in(outputs)).verdict != "unsupported"]
-        picked = [[error for name, error in m.outputs.items() if name in outputs] for _, m in rated]
-        errors = [error for group in picked for error in group]
+        rated = [(s, m) for m in measurements if (s := m.severity_in(outputs)).rank >= 0]
+        names = [name for name in {name for _, m in rated for name in m.outputs} if name in outputs]
+        picked = [(m, name, e) for name in names for _, m in rated if (e := m.outputs.get(name))]
+        over = [(m, name, e) for m, name, e in picked if e.exceeds()]
         severity, worst = max(rated, key=lambda pair: pair[0], default=(Severity.of("unsupported"), None))
         return cls(
             verdict=severity.verdict,
-            worst_ratio=max((e.ratio for e in errors if e.has_finite), default=None),
+            worst_ratio=max((e.ratio for _, _, e in picked if e.has_finite), default=None),
             cases=len(rated),
-            failing=sum(s.verdict != "sound" for s, _ in rated),
+            failing=sum(s.rank > 0 for s, _ in rated),
             declined=sum(m.verdict == "unsupported" for m in measurements),
-            non_finite=sum(any(e.non_finite for e in group) for group in picked),
-            size_ulps=max((e.size_ulps for e in errors if e.exceeds()), default=0.0),
-            share=max(
-                (
-                    m.share_in(n)
-                    for _, m in rated
-                    for n, e in m.outputs.items()
-                    if n in outputs and e.exceeds()
-                ),
-                default=0.0,
-            ),
+            non_finite=len({id(m) for m, _, e in over if e.non_finite}),
+            size_ulps=max((e.size_ulps for _, _, e in over), default=0.0),
+            share=max((m.share_in(name) for m, name, _ in over), default=0.0),
             worst=worst,
         )
 

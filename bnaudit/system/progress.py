@@ -21,6 +21,7 @@ class Progress:
     def __init__(self) -> None:
         self.prefix = ""  # of each stage's name, for a job that goes through its stages several times
         self.stages: list[str] = []  # that the job will go through, if that is known
+        self.is_shown = False
 
     def start(self, stage: str, total: int | None = None) -> None:
         """Begin a stage of `total` steps."""
@@ -30,6 +31,9 @@ class Progress:
 
     def detail(self, text: str) -> None:
         """Say what is running within the step."""
+
+    def say(self, text: str) -> None:
+        """Show a line that stays."""
 
     def track(self, stage: str, items: Iterable[T], total: int) -> Iterator[T]:
         """Yield the items as the steps of a stage."""
@@ -45,7 +49,7 @@ class _Bar(Progress):
     def __init__(self, bar: "rich.progress.Progress") -> None:
         super().__init__()
         self._bar, self._task = bar, bar.add_task("", total=None, detail="")
-        self._logged = time.monotonic()
+        self._logged, self.is_shown = time.monotonic(), True
 
     def start(self, stage: str, total: int | None = None) -> None:
         place = f"stage {self.stages.index(stage) + 1} of {len(self.stages)}:" if stage in self.stages else ""
@@ -61,6 +65,9 @@ class _Bar(Progress):
     def detail(self, text: str) -> None:
         self._bar.update(self._task, detail=printable(text))
         self._log()
+
+    def say(self, text: str) -> None:
+        self._bar.console.print(printable(text), soft_wrap=True)
 
     def _log(self) -> None:
         if self._bar.disable and time.monotonic() > self._logged + _LOG_SECONDS:

@@ -37,6 +37,9 @@ def command(
     every_layer: Annotated[
         bool, typer.Option("--every-layer", help="Run all of each workload's layers, whatever the preset.")
     ] = False,
+    time: Annotated[
+        bool, typer.Option("--time", help="Time the workloads on the CPU too, which runs them one by one.")
+    ] = False,
     preset: options.Preset = None,
     seed: options.Seed = None,
     threads: options.Threads = None,
@@ -92,6 +95,7 @@ def command(
         shape=shape,
         workload=workload,
         every_layer=every_layer,
+        time=time,
         preset=preset,
         seed=seed,
         threads=threads,

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
+
 from bnaudit.cases.recipe import COUNTED_RANGES, LAYOUTS, NEARLY_EQUAL_VALUES
 from bnaudit.diagnose.causes import CAUSES
 from bnaudit.diagnose.defect import Defect, Defects
@@ -17,6 +19,7 @@ from bnaudit.diagnose.write_up.merging import Diagnosis, Example
 from bnaudit.diagnose.write_up.script import standalone_script
 from bnaudit.diagnose.write_up.smallest_example import smallest
 from bnaudit.diagnose.write_up.try_workarounds import Failure, best_workaround, fixed_by
+from bnaudit.executor import Executor
 from bnaudit.norms.outputs import FULL_SIZE, GRADIENT_SUFFIX, SAVED_STATISTICS, STAGES
 from bnaudit.paths.workarounds import CHANGES
 from bnaudit.results import Finding, RootCause, Target
@@ -332,9 +335,14 @@ class WriteUp:
         )
         return Diagnosis(cause, examples, defect.proof.convention)
 
-    def diagnoses(self) -> list[Diagnosis]:
+    def diagnoses(self, executor: Executor) -> list[Diagnosis]:
+        """They are written side by side."""
         with_cases = (defect for defect, symptoms in self._assigned.items() if symptoms)
-        return [
-            self._diagnosis(root, members)
-            for root, members in grouped(with_cases, self._defects.root_of).items()
-        ]
+        families = grouped(with_cases, self._defects.root_of)
+
+        @np.errstate(all="ignore")  # which holds for one thread
+        def task(root: Defect) -> tuple[Defect, Diagnosis]:
+            return root, self._diagnosis(root, families[root])
+
+        written = dict(executor.each(task, families))
+        return [written[root] for root in families]

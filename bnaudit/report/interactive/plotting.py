@@ -91,7 +91,7 @@ class Plots:
     def speed(self, *, ax: Axes | None = None) -> Axes:
         """Each path's ratio against its time on the workloads, for one dtype and the passes that all have."""
         found = timing_tables(self._data)
-        _require(found, "timings")
+        _require(found, "timings; sweep with --time, or time=True")
         if len({table.dtype for table in found}) > 1:
             raise InputError(f"this plot shows one dtype: use run.select(dtype={found[0].dtype!r}).plot")
         table = max(found, key=lambda table: len(table.paths))
