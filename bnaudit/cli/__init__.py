@@ -1,5 +1,6 @@
 """The `bnaudit` command. Each module in `commands` is a subcommand, and imports its needs only when run."""
 
+import atexit
 import gc
 import io
 import os
@@ -120,4 +121,5 @@ def main() -> None:
     )
     sys.setswitchinterval(0.0005)  # or a worker's answer waits 5 ms for a thread that is computing
     gc.set_threshold(20_000, 20, 100)  # a run's many records hold no cycles, and are slow to search for them
+    atexit.register(gc.freeze)  # nor need they be searched as the interpreter ends
     sys.exit(run(sys.argv[1:]))

@@ -91,7 +91,7 @@ def _write_case(folder: Path, case: Case, recipe: Recipe) -> None:
     folder.mkdir()
     for name, array in (as_written(case, recipe) | scalars).items():
         dense = np.asarray(array, order="C")
-        np.save(folder / f"{name}.npy", bits(dense) if dense.dtype == BF16.long_name else dense)
+        np.save(folder / f"{name}.npy", bits(dense) if dense.dtype.name == BF16.long_name else dense)
 
 
 def _make_room(out: Path, needed: int, overwrite: bool) -> None:

@@ -12,7 +12,7 @@ from bnaudit.cases.case import VECTORS, Case
 from bnaudit.dumps.names import FULL_SIZE_KEYS, KEY_OF_OUTPUT, OUTPUT_OF_KEY, SAVED_KEYS
 from bnaudit.dumps.settings import CallSettings
 from bnaudit.errors import InputError
-from bnaudit.floats.arrays import Array, decode, encode, format_of, is_float, round_to
+from bnaudit.floats.arrays import Array, decode, dtype_named, encode, format_of, is_float, round_to
 from bnaudit.floats.formats import BF16, FORMATS, Format
 from bnaudit.norms.ops import OPS
 from bnaudit.norms.outputs import BACKWARD, RUNNING_STATISTICS
@@ -50,12 +50,12 @@ def to_array(name: str, value: Any, settings: CallSettings) -> Array:
     if not array.flags.aligned or any(stride % (array.itemsize or 1) for stride in array.strides):
         array = array.copy()
     if array.itemsize == 2 and kind == "V" and not array.dtype.names:  # as np.save leaves bfloat16
-        return array.view(BF16.long_name)
+        return array.view(dtype_named(BF16.long_name))
     if array.itemsize == 2 and kind in "iu":
         if settings.dtype not in ("bf16", "fp16"):
             choices = f"{settings.option('dtype', 'bf16')} or {settings.option('dtype', 'fp16')}"
             raise InputError(f"{name} holds 16-bit integers; if those are the bits of floats, pass {choices}")
-        return array.view(FORMATS[settings.dtype].long_name)
+        return array.view(dtype_named(FORMATS[settings.dtype].long_name))
     if kind in "iu" and name in VECTORS:  # such as weight=[1, 1]
         return array.astype(np.float64)
     if not is_float(array):
@@ -70,7 +70,7 @@ def narrowed(array: Array, fmt: Format) -> Array | None:
     head = decode(array.flat[:64])  # which usually settles it
     if not np.array_equal(round_to(head, fmt), head, equal_nan=True):
         return None
-    result = np.empty_like(array, fmt.long_name)
+    result = np.empty_like(array, dtype_named(fmt.long_name))
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     with np.nditer([array, result], flags, [["readonly"], ["writeonly"]], buffersize=_PIECE) as pieces:
         for source, target in pieces:

@@ -32,24 +32,26 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Answer = TypeVar("Answer")
 GRID, SEARCH, DIAGNOSIS = "hard inputs", "searching for worse", "finding causes"
-LARGE_CASES, WRITE_UP = "large inputs and real networks", "writing up"
+WORKLOADS, WRITE_UP = "real networks", "writing up"
 _TINY, _SMALL, _LARGEST_SIDE_BY_SIDE = 1 << 13, 1 << 20, 1 << 30  # elements
 _CALL, _BATCH = 1 << 16, 1 << 21  # what any call costs, and what a batch may, in elements
 _OUT_OF_MEMORY = re.compile("SIGKILL|MemoryError|allocate|out of memory")
 _REPEAT_EVERY = 3  # state that one call leaves to the next shows on most inputs
 
 
-def _is_small(case: Call | Measurement) -> bool:
-    """These come first. The search and the diagnosis go on from them while the others are measured."""
-    return case.recipe.elements <= _SMALL and case.recipe.values != TRAINED
+def _is_small(m: Measurement) -> bool:
+    return m.recipe.elements <= _SMALL and m.stage != "timing"
+
+
+def _size(job: Job) -> int:
+    return min(call.recipe.elements for call in job.calls)
 
 
 def _in_batches(jobs: Iterable[Job]) -> list[Job]:
     """Joined into jobs of some tens of milliseconds. Tiny cases come first, and extreme ones last."""
 
     def kind(job: Job) -> tuple[bool, bool, str, bool]:
-        recipe = job.calls[0].recipe
-        return recipe.range == "extreme", recipe.elements > _TINY, job.series, job.twice
+        return job.calls[0].recipe.range == "extreme", _size(job) > _TINY, job.series, job.twice
 
     batches: list[Job] = []
     for _, alike in sorted(grouped(jobs, kind).items(), key=lambda pair: pair[0][:2]):
@@ -74,6 +76,7 @@ class RunBuilder:
         self._measurements = list(run.measurements)
         self._lock, self._backlog = Lock(), Backlog(executor.slots)
         self._alone: list[Job] = []  # that need all the memory, or would be slowed while they are timed
+        self._large_cases = 0  # the grid's jobs at the head of the backlog
         self._investigations: dict[tuple[str, ...], Investigation] = {}
 
     def close(self) -> None:
@@ -109,9 +112,10 @@ class RunBuilder:
     def _queue(self, jobs: Iterable[Job]) -> None:
         self._backlog.add(partial(self._measure, job) for job in jobs)
 
-    def _small_part(self) -> RunData:
+    def _part(self, holds: Callable[[Measurement], bool]) -> RunData:
+        """Later stages go on from a part that is complete, so they do not depend on how far the rest is."""
         run = self.run
-        return replace(run, measurements=tuple(filter(_is_small, run.measurements)))
+        return replace(run, measurements=tuple(filter(holds, run.measurements)))
 
     def _share(self, items: Sequence[T]) -> Sequence[T]:
         """This shard's part of the work."""
@@ -151,17 +155,18 @@ class RunBuilder:
             ):
                 twice = point.series == "narrow" or point.recipes[0].seed % _REPEAT_EVERY == 0
                 jobs.append(Job(tuple(missing), self._plan.threads, "grid", point.series, twice=twice))
-        small = _in_batches(job for job in jobs if _is_small(job.calls[0]))
+        small = _in_batches(job for job in jobs if _size(job) <= _SMALL)
         self._queue(small)
-        for job in (job for job in jobs if not _is_small(job.calls[0])):
-            if job.calls[0].recipe.elements <= _LARGEST_SIDE_BY_SIDE or self._plan.shapes:
+        for job in (job for job in jobs if _size(job) > _SMALL):
+            if _size(job) <= _LARGEST_SIDE_BY_SIDE or self._plan.shapes:
                 self._queue([job])
             elif self._fits(job):
                 self._alone.append(job)
+        self._large_cases = len(self._backlog) - len(small)
         preview = Preview(self._executor, self._run, self._progress)
         for _ in self._progress.track(GRID, self._backlog.finish(len(small)), len(small)):
             preview.look_at(self._measurements)
-        self._measure_other_calls(self._small_part().measurements)
+        self._measure_other_calls(self._part(_is_small).measurements)
 
     def finish_measuring(self) -> None:
         def each_job() -> Iterator[None]:
@@ -171,7 +176,7 @@ class RunBuilder:
                 self._add([m for m in self._executor.measure(job) if not self._ran_out_of_memory(m)])
                 yield
 
-        for _ in self._progress.track(LARGE_CASES, each_job(), len(self._backlog) + len(self._alone)):
+        for _ in self._progress.track(WORKLOADS, each_job(), len(self._backlog) + len(self._alone)):
             pass
         self._measure_other_calls(self._measurements)
 
@@ -238,7 +243,7 @@ class RunBuilder:
 
     def _alive(self) -> list[Target]:
         """The targets that the grid measured something on."""
-        measured = {m.target for m in self._small_part().measurements if m.outputs}
+        measured = {m.target for m in self._part(_is_small).measurements if m.outputs}
         return [target for target in self._run.targets if target in measured]
 
     def search(self) -> None:
@@ -267,7 +272,12 @@ class RunBuilder:
         return list(self._each(stage, task, implementations(run)))
 
     def begin_diagnosis(self) -> None:
-        self._in_each_implementation(DIAGNOSIS, self._small_part(), lambda own, run: own.begin(run))
+        """On the small cases, and then on the grid's large ones, while the workloads are measured."""
+        self._in_each_implementation(DIAGNOSIS, self._part(_is_small), lambda own, run: own.begin(run))
+        for _ in self._backlog.finish(self._large_cases):
+            pass
+        in_grid = self._part(lambda m: m.stage != "timing")
+        self._in_each_implementation(DIAGNOSIS, in_grid, lambda own, run: own.begin(run))
 
     def diagnose(self) -> None:
         answers = self._in_each_implementation(WRITE_UP, self.run, lambda own, run: own.finish(run))

@@ -12,10 +12,10 @@ from bnaudit.engine.capacity import workers_for
 from bnaudit.engine.first_calls import first_calls
 from bnaudit.engine.merging import difference
 from bnaudit.engine.request import SweepRequest, cases_digest, cases_of, points_of
-from bnaudit.engine.stages import DIAGNOSIS, GRID, LARGE_CASES, SEARCH, WRITE_UP, RunBuilder
+from bnaudit.engine.stages import DIAGNOSIS, GRID, SEARCH, WORKLOADS, WRITE_UP, RunBuilder
 from bnaudit.errors import InputError
 from bnaudit.executor import Supervisor, open_executor
-from bnaudit.inputs.grid import GridPoint, grid
+from bnaudit.inputs.grid import grid
 from bnaudit.norms.ops import OPS
 from bnaudit.paths.base import KernelPath
 from bnaudit.paths.importing import file_digest, folder_of
@@ -44,13 +44,14 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
                 f"cannot resume {request.out}: {edited} has changed since; sweep again with --overwrite"
             )
         model = store.read_run(request.like) if request.like else None
-        plan, points = _planned(request, earlier, model)
+        plan = _planned(request, earlier, model)
         shard = request.chosen_shard() or (earlier.shard if earlier else None)
         executor = stack.enter_context(_executor(request, plan, request.paths(earlier or model), in_workers))
         progress.start("starting")
+        points = points_of(model, plan) if model else grid(plan)  # while the workers start
         is_open = request.kernel is not None and not (request.op or earlier or model)
         if is_open and (own := executor.own_plan(plan)).op != plan.op:
-            plan = own if OPS[own.op].has_reference else _planned(replace(request, op=own.op), None, None)[0]
+            plan = own if OPS[own.op].has_reference else _planned(replace(request, op=own.op), None, None)
             points = grid(plan)
             if OPS[own.op].has_reference and "workloads" in plan.named:
                 raise InputError("a kernel with a reference has no workloads; give its sizes with --shape")
@@ -82,7 +83,7 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
             builder.measure_workloads(timed=request.time)
             builder.finish_measuring()
         searches = not plan.like and not plan.shapes
-        progress.stages = [GRID, *([SEARCH] if searches else []), DIAGNOSIS, LARGE_CASES, WRITE_UP]
+        progress.stages = [GRID, *([SEARCH] if searches else []), DIAGNOSIS, WORKLOADS, WRITE_UP]
         builder.measure_grid(points)
         if not has_steps:
             builder.measure_workloads(cases_of(model, plan, timed=True) if model else (), timed=request.time)
@@ -106,21 +107,18 @@ def _edited_module(run: RunData) -> str:
     return next((file for file, digest in files if file_digest(file) not in ("", digest)), "")
 
 
-def _planned(
-    request: SweepRequest, earlier: RunData | None, model: RunData | None
-) -> tuple[Plan, list[GridPoint]]:
+def _planned(request: SweepRequest, earlier: RunData | None, model: RunData | None) -> Plan:
     basis = earlier or model
     plan = request.with_workloads(request.plan(basis.plan if basis else None), is_inherited=bool(basis))
     if model is None:
         if plan.like:
             raise InputError("this run took its cases from another, so resuming it needs the same --like")
-        return plan, grid(plan)
+        return plan
     if not model.whole:
         raise InputError(
             f"{request.like} is not a whole run, so --like would cover too little; resume or merge it first"
         )
-    points = points_of(model, plan)
-    return plan.but(like=cases_digest(points)), points
+    return plan.but(like=cases_digest(points_of(model, plan)))
 
 
 def _executor(

@@ -17,6 +17,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
+from bnaudit.cases.recipe import Recipe
 from bnaudit.errors import InputError
 from bnaudit.executor.base import Job
 from bnaudit.executor.worker_process import ENTERED
@@ -43,7 +44,6 @@ class _Server:
         import torch
 
         from bnaudit.executor.measuring import Measurer
-        from bnaudit.measure.scorer import warm_up
         from bnaudit.paths import resolve
 
         self._connection, self._clock = connection, mmap.mmap(clock, ENTERED.size)
@@ -57,8 +57,6 @@ class _Server:
         torch.set_flush_denormal(False)  # importing a kernel may have turned it on
         if any(path.device == "cuda" for path in self._paths) and torch.cuda.is_available():
             torch.cuda.set_device(slot % torch.cuda.device_count())
-        if slot == 1:
-            warm_up()  # on first use, while worker 0 compiles the generator
         gc.freeze()  # or every full collection would walk all of torch and numba
 
     @contextmanager
@@ -94,6 +92,7 @@ def main() -> None:
     gc.disable()  # imports make no garbage worth the search
     with suppress(Exception):  # at once, while the parent talks to another worker; a failure comes up again
         import_module("bnaudit.executor.measuring")
+        import_module("bnaudit.inputs").expand(Recipe())  # which loads numba's own parts
     gc.enable()
     with suppress(EOFError, ConnectionError):
         while True:

@@ -1,8 +1,8 @@
 """NumPy arrays in the four formats, and rounding to them. ml_dtypes supplies bfloat16."""
 
+from functools import cache
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -10,15 +10,28 @@ from bnaudit.floats.formats import BF16, FORMATS, Format
 
 Array = NDArray[Any]
 
-_BY_DTYPE = {np.dtype(f.long_name): f for f in FORMATS.values()}
+
+@cache
+def dtype_named(name: str) -> np.dtype[Any]:
+    """By NumPy's name for it, or that of ml_dtypes, which takes half a second to import."""
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # noqa: F401  (teaches NumPy these names)
+    return np.dtype(name)
+
+
+@cache
+def _format(dtype: np.dtype[Any]) -> Format | None:
+    return next((f for f in FORMATS.values() if f.long_name == dtype.name and dtype.isnative), None)
 
 
 def is_float(array: Array) -> bool:
-    return array.dtype in _BY_DTYPE
+    return _format(array.dtype) is not None
 
 
 def format_of(array: Array) -> Format:
-    return _BY_DTYPE[array.dtype]
+    if not (fmt := _format(array.dtype)):
+        raise KeyError(array.dtype)
+    return fmt
 
 
 def bits(array: Array) -> Array:
@@ -48,7 +61,7 @@ def encode(values: ArrayLike, fmt: Format) -> Array:
         if fmt == BF16:  # which ml_dtypes reaches by way of fp32, and so would round twice
             spacing = ulp(wide, fmt)
             wide = np.asarray(np.rint(wide / spacing) * spacing)
-        return wide.astype(fmt.long_name)
+        return wide.astype(dtype_named(fmt.long_name))
 
 
 def round_to(values: ArrayLike, fmt: Format) -> Array:

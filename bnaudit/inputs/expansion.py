@@ -10,7 +10,7 @@ import numpy as np
 from bnaudit.cases.calls import EMPTY_BATCH, NON_FINITE
 from bnaudit.cases.case import Case, repeated
 from bnaudit.cases.recipe import DISTINCT_CHANNELS, OUTLIER_FEATURES, TRAINED, Recipe
-from bnaudit.floats.arrays import Array, decode, encode
+from bnaudit.floats.arrays import Array, decode, dtype_named, encode
 from bnaudit.floats.formats import FP64, Format
 from bnaudit.inputs import generator
 from bnaudit.norms.ops import BATCH_NORM, OPS
@@ -46,7 +46,7 @@ def _fill(
     draw: tuple[str, int, int],
     echo: tuple[str, int, float] = ("normal", 0, 0.0),
 ) -> Array:
-    tensor, channels = np.empty(shape, fmt.long_name), np.empty((2, shape[1]))
+    tensor, channels = np.empty(shape, dtype_named(fmt.long_name)), np.empty((2, shape[1]))
     channels[0], channels[1] = centres, widths
     generator.fill(
         tensor.ctypes.data,

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from bnaudit.cases.case import GUARD, AuditLimitError, Case, Outputs, first_channels
 from bnaudit.cases.strides import element_strides
-from bnaudit.floats.arrays import Array
+from bnaudit.floats.arrays import Array, dtype_named
 from bnaudit.floats.tensors import equal_bits
 from bnaudit.norms.outputs import OUTPUTS, RUNNING_STATISTICS
 from bnaudit.results.measurement import DEVICE_FULL
@@ -65,7 +65,9 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach()
     tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).cpu().resolve_neg()
     if (name := str(tensor.dtype).removeprefix("torch.")).startswith(_ONLY_IN_ML_DTYPES):
-        return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(name)
+        return (
+            tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(dtype_named(name))
+        )
     return tensor.numpy()
 
 

@@ -43,6 +43,7 @@ FORMAT = StoredFormat(
 )
 HEADER, MEASUREMENTS, SCRIPTS = "run.json", "measurements.jsonl", "repro"
 _COMPRESSED, _LOCK = f"{MEASUREMENTS}.gz", ".bnaudit.lock"
+_GZIP_LEVEL = 3  # higher ones take twice as long, to save a tenth
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 RUN_FOLDER = FolderKind(
     FileKind("a run", f'"{FORMAT.name}"'), HEADER, (MEASUREMENTS, _COMPRESSED, REPORT, SCRIPTS)
@@ -174,16 +175,18 @@ class RunFolder:
                 rest = rest[self._stream.write(rest) :]
 
     def finish(self, run: RunData) -> None:
-        """Write the scripts, the files that they read, the bug reports, and then the header."""
+        """Write the scripts and what goes with them, compress the measurements, and then write the header."""
         from bnaudit.conclusion.bug_report import bug_report  # only here, since it loads every path
 
         assert self._stream, "begin() comes first"
         scripts = {finding.repro: finding.script.encode() for finding in run.findings if finding.repro}
         scripts |= {root.bug_report: bug_report(run, root).encode() for root in run.root_causes}
         with writing(self.path):
-            os.fsync(self._stream.fileno())
             for name, content in (scripts | run.attachments).items():
                 write_atomically(self.path / SCRIPTS / Path(name).name, content)
+            plain = self.path / MEASUREMENTS
+            write_atomically(self.path / _COMPRESSED, gzip.compress(plain.read_bytes(), _GZIP_LEVEL, mtime=0))
+            plain.unlink()
         write_atomically(self.path / HEADER, _header(run))
 
     def close(self) -> None:
@@ -244,7 +247,7 @@ def _read_measurements(folder: Path, header: _Header) -> Iterator[Measurement]:
     file = folder / MEASUREMENTS if (folder / MEASUREMENTS).exists() else folder / _COMPRESSED
     if not file.exists():
         if header.complete:
-            raise FORMAT.damage(folder, f"it has no {MEASUREMENTS}")
+            raise FORMAT.damage(folder, f"it has no {_COMPRESSED}")
         return
     targets = set(header.targets)
     try:
