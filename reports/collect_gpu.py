@@ -19,7 +19,6 @@ from refresh import ROOT, pack
 from bnaudit import store
 from bnaudit.conclusion.record import Conclusion
 from bnaudit.conclusion.screen import screen
-from bnaudit.report import write_report
 from bnaudit.report.assembly import environment
 from bnaudit.wording import code_block
 
@@ -46,7 +45,6 @@ def prepared(archive, folder, *, is_published):
         run = store.read_run(place)
         if any(m.outputs for m in run.measurements):
             measured += 1
-            write_report([run], place / store.REPORT)
             pack(place)
         else:
             shutil.rmtree(place)  # its log says why

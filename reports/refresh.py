@@ -5,12 +5,14 @@
 With no step named, it takes all four. The last two need Playwright and the `notebooks` extra.
 """
 
-import gzip
-import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+
+from bnaudit import store
+from bnaudit.report import write_report
 
 ROOT = Path(__file__).resolve().parent.parent
 RUN = Path("reports/cpu")
@@ -27,21 +29,15 @@ def run():
 
 
 def pack(folder):
-    plain = folder / "measurements.jsonl"
-    *whole, _ = plain.read_text().split("\n")  # a sweep that was killed may have left half a line
-    lines = "".join(map(thinned, whole))
-    plain.with_suffix(".jsonl.gz").write_bytes(gzip.compress(lines.encode(), mtime=0))
-    plain.unlink()
+    """Leave out each sound output's worst element. Those are in no report, and are a quarter of the file."""
 
+    def thinned(error):
+        return error.but(index=(), got=None, exact=None) if error.verdict == "sound" else error
 
-def thinned(line):
-    """A sound output's worst element is in no report, and such elements are a quarter of the file."""
-    measurement = json.loads(line)
-    for error in measurement["outputs"].values():
-        if error["verdict"] == "sound":
-            for key in ("index", "got", "exact"):
-                error.pop(key, None)
-    return json.dumps(measurement, separators=(",", ":")) + "\n"
+    run = store.read_run(folder)
+    kept = (m.but(outputs={name: thinned(e) for name, e in m.outputs.items()}) for m in run.measurements)
+    store.write_run(folder, replace(run, measurements=tuple(kept)), overwrite=True)
+    write_report([run], folder / store.REPORT)
 
 
 def page():

@@ -53,7 +53,7 @@ def kernel_file(folder, condition="False", action="pass"):
 @pytest.fixture
 def outcomes(bnaudit_command, project, monkeypatch, in_this_process):
     """Yields each front end's name, whether it passed, and all that it said."""
-    for stage in ("diagnose", "spot_check"):
+    for stage in ("begin_diagnosis", "diagnose", "spot_check"):
         monkeypatch.setattr(f"bnaudit.engine.stages.RunBuilder.{stage}", lambda _: None)
     monkeypatch.setattr("bnaudit.cli.summary.write_report", lambda *_: None)
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from bnaudit.diagnose.induce_conditions import challenge, induce, is_tested
 from bnaudit.diagnose.lab import Lab
 from bnaudit.diagnose.nondeterminism import nondeterminism
 from bnaudit.diagnose.prove_cause import confirm, prove, without_explained
-from bnaudit.diagnose.symptom import Symptom
+from bnaudit.diagnose.symptom import CLEAR, Symptom
 from bnaudit.diagnose.write_up.conventions import with_conventions_tried
 from bnaudit.diagnose.write_up.merging import Diagnosis
 from bnaudit.diagnose.write_up.root_cause import WriteUp
@@ -78,8 +79,9 @@ class _Loop:
         failures, had = self.failures, {id(failure[0].measurement) for failure in self.failures}
         failures += clearest_first(m for m in measurements if id(m) not in had)
         while True:
-            for done, failure in enumerate(failures):
-                while symptom := self._unaccounted(failure, defects):
+            # An error that is barely over the limit is a poor example, even in a call that is far off.
+            for least, (done, failure) in product((CLEAR, 0), enumerate(failures)):
+                while symptom := self._unaccounted(failure, defects, least):
                     self._progress.detail(f"{counted(len(failures) - done, 'failing case')} left to explain")
                     defects = self._trace(symptom, defects)
             untested = [defect.number for defect in defects if not is_tested(defect)]
@@ -91,11 +93,10 @@ class _Loop:
                 )
                 defects = challenge(self._lab, defects.by_number[number], defects, self.cases)
 
-    def _unaccounted(self, failure: Failure, defects: Defects) -> Symptom | None:
+    def _unaccounted(self, failure: Failure, defects: Defects, least: float) -> Symptom | None:
         owners = cluster(failure, defects)
-        return next(
-            (symptom for symptom in failure if not owners[symptom] and symptom not in self._given_up), None
-        )
+        left = (symptom for symptom in failure if not owners[symptom] and symptom not in self._given_up)
+        return next((symptom for symptom in left if symptom.capped_ratio >= least), None)
 
     def _trace(self, symptom: Symptom, defects: Defects) -> Defects:
         lab = self._lab

@@ -117,14 +117,13 @@ class _Search:
     def tried(self, root: Defect, anchor: Symptom, recipes: Iterable[Recipe]) -> Defect:
         """With these neighbours of `anchor` run."""
         near, shown = root.neighbourhood, self.shown(root)
-        tried, cleared, suspects = set(near.tried), list(near.cleared), list(near.suspects)
-        budget = _BUDGET - sum(recipe.elements for recipe in tried)
-        for recipe in recipes:
-            if recipe in tried or recipe in shown or recipe.elements > budget:
-                continue
-            tried.add(recipe)
-            budget -= recipe.elements
-            m = self.lab.measure(recipe)
+        cleared, suspects, new = list(near.cleared), list(near.suspects), list[Recipe]()
+        budget = _BUDGET - sum(recipe.elements for recipe in near.tried)
+        for recipe in dict.fromkeys(recipes):
+            if recipe not in near.tried and recipe not in shown and recipe.elements <= budget:
+                new.append(recipe)
+                budget -= recipe.elements
+        for m in self.lab.measure_all(new):
             if not m or m.is_declined or ((m.fault or not m.outputs) and not anchor.fault):
                 continue
             if m.skipped_follow_up and not anchor.seen_in(m):
@@ -136,7 +135,7 @@ class _Search:
             own = anchor.seen_in(m) if anchor.output in m.outputs else seen
             if not own or own.capped_ratio < anchor.capped_ratio / ALIKE:
                 cleared.append(m)
-        return _noting(root, tried=frozenset(tried), cleared=tuple(cleared), suspects=tuple(suspects))
+        return _noting(root, tried=near.tried.union(new), cleared=tuple(cleared), suspects=tuple(suspects))
 
     def _is_anothers(self, root: Defect, symptom: Symptom) -> bool:
         """Whether another defect applies, and has been seen to cause an error of this size."""

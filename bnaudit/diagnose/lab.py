@@ -196,12 +196,17 @@ class Lab:
         remembered: T = self._remembered[key]
         return remembered
 
+    def measure_all(self, recipes: Sequence[Recipe]) -> list[Measurement | None]:
+        """Measure each recipe once, in one job. None where the path cannot be asked."""
+        recipes = list(map(self.fitted, recipes))
+        new = dict.fromkeys(recipe for recipe in recipes if recipe not in self._measured)
+        if asked := list(filter(self.can_run, new)):
+            new |= {seen.measurement.recipe: seen.measurement for seen in self.observe(asked)}
+        self._measured |= new
+        return [self._measured[recipe] for recipe in recipes]
+
     def measure(self, recipe: Recipe) -> Measurement | None:
-        """Measure the recipe, once. None if the path cannot be asked."""
-        if (recipe := self.fitted(recipe)) not in self._measured:
-            answers = self.observe([recipe]) if self.can_run(recipe) else []
-            self._measured[recipe] = answers[0].measurement if answers else None
-        return self._measured[recipe]
+        return self.measure_all([recipe])[0]
 
     def worked_around(self, recipe: Recipe, change: str) -> Measurement | None:
         """The same values with one of the caller's CHANGES, judged as the recipe's own."""

@@ -5,7 +5,7 @@ from bnaudit.diagnose.cluster_failures import cluster, distance
 from bnaudit.diagnose.defect import Defect, Defects
 from bnaudit.diagnose.experiments import Explanation, explain, explain_a_clearer_view
 from bnaudit.diagnose.experiments.overflow import is_gone_in_fp32, is_overflow_of_variance
-from bnaudit.diagnose.lab import Lab
+from bnaudit.diagnose.lab import CHEAP, Lab
 from bnaudit.diagnose.proof import Proof
 from bnaudit.diagnose.shared_fix import in_same_code, parent_of, special_call_of
 from bnaudit.diagnose.simplify import affordable, simplified
@@ -100,6 +100,14 @@ def _taken_for(symptom: Symptom, found: Explanation, defects: Defects) -> Defect
     return min(there, key=lambda d: (not d.applies(symptom.measurement), distance(d, symptom)), default=None)
 
 
+def _on_a_small_input(lab: Lab, found: Explanation) -> Symptom:
+    """A formula that it took a large input to notice may fit a slighter error on a small one."""
+    symptom, experiment, proof = found
+    is_large = proof.formula and symptom.recipe.elements > CHEAP
+    small = (symptom.seen_in(lab.measure(r)) for r in lab.on_plain_shapes(symptom.recipe) if is_large)
+    return next((seen for seen in small if seen and experiment.again(lab, seen, proof)), symptom)
+
+
 def prove(lab: Lab, symptom: Symptom, defects: Defects) -> Defect:
     """The defect behind a symptom, known or new. The experiments run on the plainest input that shows it."""
     simple = _source(_simplified(lab, symptom, defects), defects)
@@ -116,6 +124,7 @@ def prove(lab: Lab, symptom: Symptom, defects: Defects) -> Defect:
         known = same[0].confirmed_in(simple, proof)
     if known:
         return known.blamed_for(symptom)
+    confirmed, simple = (simple,), _on_a_small_input(informed, found)
     parent = parent_of(defects, lab, simple, proof)
     return Defect(
         number=defects.next_number,
@@ -125,7 +134,7 @@ def prove(lab: Lab, symptom: Symptom, defects: Defects) -> Defect:
         stage=proof.stage,
         is_fused=lab.path.fused,
         parent=parent.number if parent else None,
-        confirmed=(simple,),
+        confirmed=tuple(dict.fromkeys((*confirmed, simple))),
         attributed=(symptom,),
     )
 

@@ -73,7 +73,7 @@ class Symptom:
     def severity(self) -> Severity:
         return self.error.severity if self.output else Severity.of(self.measurement.verdict, fault=True)
 
-    @property
+    @cached_property
     def capped_ratio(self) -> float:
         return capped_ratio(self.error) if self.output else GROSS
 

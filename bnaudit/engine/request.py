@@ -96,6 +96,7 @@ class SweepRequest:
             "preset": self.preset and self.preset.lower(),
             "shapes": parse_shapes(self.shape),
             "threads": self.threads,
+            "timed": self.time,
         }
         chosen = {key: value for key, value in chosen.items() if value}
         if self.like and basis and chosen.get("op", basis.op) != basis.op:

@@ -31,8 +31,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Answer = TypeVar("Answer")
-GRID, SEARCH, DIAGNOSIS = "hard inputs", "searching for worse", "finding causes"
-WORKLOADS, WRITE_UP = "real networks", "writing up"
+STAGES = (
+    GRID := "hard inputs",
+    DIAGNOSIS := "finding causes",
+    SEARCH := "larger and harder inputs",
+    MORE_CAUSES := "finding their causes",
+    WORKLOADS := "real networks",
+    WRITE_UP := "writing up",
+)
 _TINY, _SMALL, _LARGEST_SIDE_BY_SIDE = 1 << 13, 1 << 20, 1 << 30  # elements
 _CALL, _BATCH = 1 << 16, 1 << 21  # what any call costs, and what a batch may, in elements
 _OUT_OF_MEMORY = re.compile("SIGKILL|MemoryError|allocate|out of memory")
@@ -40,7 +46,7 @@ _REPEAT_EVERY = 3  # state that one call leaves to the next shows on most inputs
 
 
 def _is_small(m: Measurement) -> bool:
-    return m.recipe.elements <= _SMALL and m.stage != "timing"
+    return m.recipe.elements <= _SMALL and m.stage == "grid"
 
 
 def _size(job: Job) -> int:
@@ -76,7 +82,7 @@ class RunBuilder:
         self._measurements = list(run.measurements)
         self._lock, self._backlog = Lock(), Backlog(executor.slots)
         self._alone: list[Job] = []  # that need all the memory, or would be slowed while they are timed
-        self._large_cases = 0  # the grid's jobs at the head of the backlog
+        self._hard_inputs_left = 0  # the tasks in the backlog that come before the workloads
         self._investigations: dict[tuple[str, ...], Investigation] = {}
 
     def close(self) -> None:
@@ -162,7 +168,7 @@ class RunBuilder:
                 self._queue([job])
             elif self._fits(job):
                 self._alone.append(job)
-        self._large_cases = len(self._backlog) - len(small)
+        self._hard_inputs_left = len(self._backlog) - len(small)
         preview = Preview(self._executor, self._run, self._progress)
         for _ in self._progress.track(GRID, self._backlog.finish(len(small)), len(small)):
             preview.look_at(self._measurements)
@@ -251,14 +257,18 @@ class RunBuilder:
 
         alive = self._alive()
 
-        def task(kind: tuple[str, str]) -> tuple[list[Measurement], int]:
+        def task(kind: tuple[str, str]) -> None:
             paths = [path for path in self._paths if Target(path.name, *kind) in alive]
-            return climb(self._executor, paths, self._plan, *kind, self._preset.search_examples)
+            measurements, tried = climb(
+                self._executor, paths, self._plan, *kind, self._preset.search_examples
+            )
+            self._add(measurements)
+            with self._lock:
+                self._run = replace(self._run, searched=self._run.searched + tried)
 
         kinds = [(dtype, params) for dtype in self._plan.dtypes for params in self._plan.params_for(dtype)]
-        for measurements, tried in self._each(SEARCH, task, self._share(kinds)):
-            self._add(measurements)
-            self._change(searched=self._run.searched + tried)
+        self._backlog.add(partial(task, kind) for kind in self._share(kinds))
+        self._hard_inputs_left = len(self._backlog)
 
     def _in_each_implementation(
         self, stage: str, run: RunData, step: "Callable[[Investigation, RunData], Answer]"
@@ -272,12 +282,14 @@ class RunBuilder:
         return list(self._each(stage, task, implementations(run)))
 
     def begin_diagnosis(self) -> None:
-        """On the small cases, and then on the grid's large ones, while the workloads are measured."""
+        """On the grid's small cases, and then on all the hard inputs, while what follows is measured."""
         self._in_each_implementation(DIAGNOSIS, self._part(_is_small), lambda own, run: own.begin(run))
-        for _ in self._backlog.finish(self._large_cases):
+        for _ in self._progress.track(
+            SEARCH, self._backlog.finish(self._hard_inputs_left), self._hard_inputs_left
+        ):
             pass
-        in_grid = self._part(lambda m: m.stage != "timing")
-        self._in_each_implementation(DIAGNOSIS, in_grid, lambda own, run: own.begin(run))
+        hard = self._part(lambda m: m.stage != "timing")
+        self._in_each_implementation(MORE_CAUSES, hard, lambda own, run: own.begin(run))
 
     def diagnose(self) -> None:
         answers = self._in_each_implementation(WRITE_UP, self.run, lambda own, run: own.finish(run))
@@ -285,7 +297,7 @@ class RunBuilder:
         filing = filed([found for answer in answers for found in answer.diagnoses])
         self._change(**filing._asdict())
 
-    def measure_workloads(self, earlier: Sequence[Measurement] = (), *, timed: bool = False) -> None:
+    def measure_workloads(self, earlier: Sequence[Measurement] = ()) -> None:
         """`earlier` are the layers of a run that this one imitates. They set the thread counts."""
         plan, cores = self._plan, min((int(e["cores"]) for e in self._run.environments.values()), default=1)
         counts = {m.threads for m in earlier} or ({plan.threads} if plan.pins_threads else {1, cores})
@@ -299,11 +311,11 @@ class RunBuilder:
         # Timed cases of a run that has no workloads count toward a verdict like any other.
         for m in {(m.recipe, m.threads): m for m in earlier if m.recipe.values != TRAINED}.values():
             jobs.append(self._layer_job(m.series, ((path, m.recipe, m.threads) for path in self._paths)))
-        is_timed = timed or any(path.accelerated for path in self._paths)
         for job in (job for job in self._share(jobs) if job.calls and self._fits(job)):
             recipe = job.calls[0].recipe
+            is_timed = plan.timed or any(self._run.path_info(call.path).accelerated for call in job.calls)
             if is_timed or how_many_fit(recipe.shape, [recipe.dtype], ()) < self._executor.slots:
-                self._alone.append(replace(job, timed=timed))
+                self._alone.append(job)
             else:
                 self._queue([job])
 
@@ -323,7 +335,7 @@ class RunBuilder:
             for path, recipe, threads in wanted
             if path.accepts(recipe)
         )
-        return Job(tuple(calls), self._plan.threads, "timing", series, twice=False)
+        return Job(tuple(calls), self._plan.threads, "timing", series, twice=False, timed=self._plan.timed)
 
     def _fits(self, job: Job) -> bool:
         recipe = job.calls[0].recipe

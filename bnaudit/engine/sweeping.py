@@ -12,7 +12,7 @@ from bnaudit.engine.capacity import workers_for
 from bnaudit.engine.first_calls import first_calls
 from bnaudit.engine.merging import difference
 from bnaudit.engine.request import SweepRequest, cases_digest, cases_of, points_of
-from bnaudit.engine.stages import DIAGNOSIS, GRID, SEARCH, WORKLOADS, WRITE_UP, RunBuilder
+from bnaudit.engine.stages import STAGES, RunBuilder
 from bnaudit.errors import InputError
 from bnaudit.executor import Supervisor, open_executor
 from bnaudit.inputs.grid import grid
@@ -80,15 +80,14 @@ def sweep(request: SweepRequest, progress: Progress | None = None, *, in_workers
         builder.take(tried)
         # On a GPU the real layers come first, since its time may run out or the grid's odd cases end a path.
         if has_steps := not plan.like and builder.measure_steps():
-            builder.measure_workloads(timed=request.time)
+            builder.measure_workloads()
             builder.finish_measuring()
-        searches = not plan.like and not plan.shapes
-        progress.stages = [GRID, *([SEARCH] if searches else []), DIAGNOSIS, WORKLOADS, WRITE_UP]
+        progress.stages = list(STAGES)
         builder.measure_grid(points)
-        if not has_steps:
-            builder.measure_workloads(cases_of(model, plan, timed=True) if model else (), timed=request.time)
-        if searches:
+        if not plan.like and not plan.shapes:
             builder.search()
+        if not has_steps:
+            builder.measure_workloads(cases_of(model, plan, timed=True) if model else ())
         builder.begin_diagnosis()
         builder.finish_measuring()
         builder.diagnose()

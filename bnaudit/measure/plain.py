@@ -109,16 +109,13 @@ class PlainMeasure:
 
         def half_ulp(values: Array) -> Array:
             """What a declared rounding to the data's format may cost."""
-            roundoff = case.format.unit_roundoff * conventions.rounds_before_weight
-            return np.asarray(roundoff * (abs(values) + case.format.smallest_normal))
+            return np.asarray(case.format.unit_roundoff * (abs(values) + case.format.smallest_normal))
 
         def rounded(values: Array) -> Array:
             """That rounding itself, for sums: half a ULP for each term would excuse a 16-bit accumulator.
 
             Overflow is left to the scorer, which then judges no gradient.
             """
-            if not conventions.rounds_before_weight:
-                return values
             step = ulp(values, case.format)
             return np.asarray(np.rint(values / step) * step)
 
@@ -150,7 +147,9 @@ class PlainMeasure:
             "running_mean": abs(old_mean) + case.momentum * s_mean.mean(0) + flipped * abs(mean.mean(0)),
             "running_var": abs(old_var) + bessel * (case.momentum * s_var + flipped * var).mean(0),
         }
-        excused = {"y": abs(weight) * half_ulp(xh) + ("bias" in given) * half_ulp(weight * xh)}
+        excused = {}
+        if conventions.rounds_before_weight:
+            excused["y"] = abs(weight) * half_ulp(xh) + ("bias" in given) * half_ulp(weight * xh)
         if conventions.saves_variance and case.training:
             exact["save_invstd"] = var.ravel()
         if "dx" in exact:
@@ -162,6 +161,7 @@ class PlainMeasure:
                 through_variance = s_xh * abs(m(weight * dy * xh)) + (abs(xh) + slack * s_xh) * m(g * s_xh)
                 s["dx"] += r * (g + m(g) * centred + through_variance) + tiny * abs(c)
             s["dz"] = abs(dy) if spans_batch else s["dx"]
+        if "dx" in exact and conventions.rounds_before_weight:
             # In a sum, a declared rounding counts as what it comes to. Only unsure terms get a bound.
             sure = is_sure(weight * dy, g)
             moved, bound = sure * (rounded(weight * dy) - weight * dy), ~sure * half_ulp(g)

@@ -162,6 +162,7 @@ class Plan(Record, frozen=True):
     named: tuple[str, ...] = ()  # the fields above that the user chose
     op: str = BATCH_NORM
     groups: int = 0  # of a group norm, on the user's shapes; 0 for as many of 32 as divide the channels
+    timed: bool = False  # the workloads are timed on the CPU too
 
     def __post_init__(self) -> None:
         for kind, given, known in (

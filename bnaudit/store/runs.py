@@ -184,9 +184,13 @@ class RunFolder:
         with writing(self.path):
             for name, content in (scripts | run.attachments).items():
                 write_atomically(self.path / SCRIPTS / Path(name).name, content)
-            plain = self.path / MEASUREMENTS
-            write_atomically(self.path / _COMPRESSED, gzip.compress(plain.read_bytes(), _GZIP_LEVEL, mtime=0))
-            plain.unlink()
+            os.fsync(self._stream.fileno())
+            if run.complete:
+                plain = self.path / MEASUREMENTS
+                write_atomically(
+                    self.path / _COMPRESSED, gzip.compress(plain.read_bytes(), _GZIP_LEVEL, mtime=0)
+                )
+                plain.unlink()
         write_atomically(self.path / HEADER, _header(run))
 
     def close(self) -> None:

@@ -3,13 +3,12 @@
 python reports/frameworks/make.py [OPTION...]    # further options of `bnaudit sweep`, such as --dtype fp32
 """
 
-import gzip
 import subprocess
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from refresh import ROOT, bnaudit, thinned
+from refresh import ROOT, bnaudit, pack
 
 RUN = Path("reports/frameworks")
 PATHS = ("torch.cpu.c*", "torch.compile.*", "onnxruntime.*", "flax.*", "keras.*", "paddle.*")
@@ -21,13 +20,6 @@ def sweep():
     bnaudit("sweep", *paths, *OPTIONS.split(), *sys.argv[1:], "--out", str(RUN), "--overwrite")
 
 
-def pack():
-    plain = ROOT / RUN / "measurements.jsonl"
-    lines = "".join(map(thinned, plain.read_text().splitlines()))
-    plain.with_suffix(".jsonl.gz").write_bytes(gzip.compress(lines.encode(), mtime=0))
-    plain.unlink()
-
-
 def confirm():
     with (ROOT / RUN / "confirmed.md").open("w") as table:
         command = [sys.executable, "benchmarks/frameworks_confirm.py", RUN]
@@ -36,5 +28,5 @@ def confirm():
 
 if __name__ == "__main__":
     sweep()
-    pack()
+    pack(ROOT / RUN)
     confirm()

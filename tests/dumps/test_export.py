@@ -1,5 +1,6 @@
 """`bnaudit export`, and `bnaudit check` on a program's answers."""
 
+import gzip
 import json
 import shutil
 import subprocess
@@ -151,7 +152,7 @@ def test_a_case_may_be_declined(answered, first, blank, judged):
     shutil.copytree(blank / first.name, first)
     (first / "unsupported.txt").write_text("too small\r\n", encoding="utf-8-sig")
     assert judged(answered, "--out", "run") == (0, "sound", [])
-    stored = json.loads(Path("run/measurements.jsonl").read_text().splitlines()[0])
+    stored = json.loads(gzip.decompress(Path("run/measurements.jsonl.gz").read_bytes()).splitlines()[0])
     assert (stored["verdict"], stored["message"]) == ("unsupported", "too small")
 
 

@@ -1,5 +1,6 @@
 """However a sweep is interrupted or split, its grid comes out the same."""
 
+import gzip
 import re
 import resource
 import signal
@@ -84,7 +85,7 @@ def test_the_suggested_command_is_as_strict(bnaudit_command, hold):
 
 @pytest.mark.slow
 def test_a_sweep_that_ran_out_of_room_resumes(bnaudit_command, unbroken):
-    room = (unbroken / store.MEASUREMENTS).stat().st_size // 2
+    room = len(gzip.decompress((unbroken / "measurements.jsonl.gz").read_bytes())) // 2
     with start(
         *SWEEP, "--out", "run", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
     ) as command:

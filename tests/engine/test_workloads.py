@@ -40,6 +40,7 @@ def graded(*kernels, **options):
         machine = {"here": {"cores": "2"}}
         builder = RunBuilder(RunData(plan, paths, targets, environments=machine), executor, None, Progress())
         builder.measure_workloads()
+        builder.finish_measuring()
     return replace(builder.run, complete=True)
 
 
@@ -183,7 +184,12 @@ def test_the_error_is_measured_on_each_thread_count_and_in_each_layout():
         {"contiguous": "accurate", "channels_last": grade} for grade in ("accurate", "broken")
     ]
     assert run.results[0].verdict == "wrong"
-    assert all(m.seconds for m in run.measurements)
+
+
+@pytest.mark.parametrize("time", [False, True])
+def test_layers_on_the_cpu_are_timed_only_when_that_is_asked_for(time):
+    run = graded(F.batch_norm, shape=SMALL, time=time)
+    assert {bool(m.seconds) for m in run.measurements} == {time}
 
 
 def test_a_path_that_cannot_be_asked_is_not_run_and_says_why():

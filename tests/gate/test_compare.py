@@ -19,8 +19,8 @@ def sweep(folder, share=0.0, name="mine", when=lambda x: True, declared=None, **
 
     # The grid is all that these tests need.
     with pytest.MonkeyPatch.context() as patch:
-        for stage in ("diagnose", "measure_workloads", "spot_check"):
-            patch.setattr(f"bnaudit.engine.stages.RunBuilder.{stage}", lambda *_: None)
+        for stage in ("begin_diagnosis", "diagnose", "measure_workloads", "spot_check"):
+            patch.setattr(f"bnaudit.engine.stages.RunBuilder.{stage}", lambda *_, **__: None)
         patch.setattr("bnaudit.api.write_report", lambda *_: None)
         bnaudit.sweep(bnaudit.kernel(kernel, name=name, **declared or {}), out=folder, **options or SMALL)
     return folder
@@ -172,7 +172,8 @@ def test_what_is_named_must_be_compared(tmp_path, compare):
 
 
 def test_a_new_kernel_that_is_wrong_does_not_go_unsaid(old, tmp_path, compare, monkeypatch):
-    monkeypatch.setattr("bnaudit.engine.stages.RunBuilder.diagnose", lambda _: None)
+    for stage in ("begin_diagnosis", "diagnose"):
+        monkeypatch.setattr(f"bnaudit.engine.stages.RunBuilder.{stage}", lambda _: None)
     kernels = [bnaudit.kernel(lambda *a: SOUND["two_pass"](*a), name="mine")]
     kernels += [bnaudit.kernel(lambda *a: 2 * SOUND["two_pass"](*a), name=name) for name in "ab"]
     bnaudit.sweep(kernels, like=old, out=tmp_path / "new")

@@ -17,7 +17,8 @@ IN_THE_CALL = "def {}(*a):\n    import impl\n    return impl.bn(*a)\n"
 @pytest.fixture(autouse=True)
 def without_bytecode_or_diagnosis(monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr("bnaudit.engine.stages.RunBuilder.diagnose", lambda _: None)
+    for stage in ("begin_diagnosis", "diagnose"):
+        monkeypatch.setattr(f"bnaudit.engine.stages.RunBuilder.{stage}", lambda _: None)
 
 
 def version(folder, name, factor, wrapper):

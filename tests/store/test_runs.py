@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -38,7 +39,8 @@ def test_a_released_run_opens_whole(tmp_path, sample):
     assert header["findings"]
     del header["written_by"], header["version"], header["measure_version"]
     assert_holds(json.loads((tmp_path / store.HEADER).read_text()), header)
-    now, stored = ((folder / store.MEASUREMENTS).read_text().splitlines() for folder in (tmp_path, sample))
+    now = gzip.decompress((tmp_path / "measurements.jsonl.gz").read_bytes()).splitlines()
+    stored = (sample / store.MEASUREMENTS).read_text().splitlines()
     assert_holds([*map(json.loads, now)], [*map(json.loads, stored)])
 
 

@@ -3,26 +3,16 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from itertools import count
-from random import Random
-from typing import Any, TypeVar
-
-import hypothesis
-from hypothesis import Phase
-from hypothesis import strategies as st
-from hypothesis.errors import Flaky, NoSuchExample
+from typing import Any
 
 from bnaudit.cases.recipe import COUNTED_RANGES, Recipe
 from bnaudit.diagnose.lab import Lab, with_row_count
 from bnaudit.diagnose.symptom import Symptom
-from bnaudit.inputs.hypothesis_runs import HOME, settings_for
 from bnaudit.norms.outputs import is_gradient
 
 _PERIODS = (1, 2, 3, 5, 8, 13, 31)
 _SPELLED_OUT = 64  # elements
 _OTHER_SEEDS = 16
-_QUICK, _TRIES, _TRIES_IF_SLOW = 1 << 14, 20, 4  # elements; and Hypothesis's own tries, after bisection
 
 
 def _up_to(size: int, least: int = 1) -> list[int]:
@@ -65,8 +55,7 @@ def smallest(lab: Lab, start: Symptom, keeps_cause: Callable[[Symptom], bool]) -
         seen = start.as_bad_in(lab.measure(recipe))
         return seen if seen and seen.is_non_finite == start.is_non_finite and keeps_cause(seen) else None
 
-    tries = _TRIES if own.elements <= _QUICK else _TRIES_IF_SLOW
-    rungs = shrink([*sizes, *axes.values()], lambda rungs: bool(shows(built(rungs))), own.seed, tries)
+    rungs = shrink([*sizes, *axes.values()], lambda rungs: bool(shows(built(rungs))))
     best = shows(built(rungs)) or start
     if best.recipe.rows > 2 and best.recipe.n <= _SPELLED_OUT and not lab.path.compiles:
         # Many channels may only be there to give one the right values, which another seed can do too.
@@ -88,46 +77,14 @@ def smallest(lab: Lab, start: Symptom, keeps_cause: Callable[[Symptom], bool]) -
     return best
 
 
-T = TypeVar("T")
+def shrink(ladders: Sequence[Sequence[Any]], still_fails: Callable[[list[Any]], bool]) -> list[Any]:
+    """One rung of each ladder, as low as bisection gets while `still_fails`. It does at the top."""
+    rungs = [ladder[-1] for ladder in ladders]
+    for index, ladder in [*enumerate(ladders)] * 2:  # one may come down only once another has
 
+        def fails_at(rung: Any, index: int = index) -> bool:
+            return still_fails([*rungs[:index], rung, *rungs[index + 1 :]])
 
-class _EnoughShrinking(BaseException):
-    """Stops shrinking, which Hypothesis cannot limit. It would take an Exception for a failing example."""
-
-
-def shrink(
-    ladders: Sequence[Sequence[T]], still_fails: Callable[[list[T]], bool], seed: int, most_tries: int
-) -> list[T]:
-    """One rung of each ladder, as low as Hypothesis can get while `still_fails`. It does at the top."""
-    # Bisecting each ladder first is far cheaper, and leaves Hypothesis the gains that need several at once.
-    tops = [ladder[-1] for ladder in ladders]
-    shortened = []
-    for index, ladder in enumerate(ladders):
-
-        def fails_at(rung: T, index: int = index) -> bool:
-            return still_fails([*tops[:index], rung, *tops[index + 1 :]])
-
-        lowest = 0 if fails_at(ladder[0]) else bisect_left(ladder, True, 1, len(ladder) - 1, key=fails_at)
-        tops[index] = ladder[lowest]
-        shortened.append(ladder[: lowest + 1])
-    best, tries = [len(ladder) - 1 for ladder in shortened], count()
-
-    def rungs_at(indices: Sequence[int]) -> list[T]:
-        return [ladder[i] for i, ladder in zip(indices, shortened, strict=True)]
-
-    def fails(drawn: tuple[int, ...]) -> bool:
-        nonlocal best
-        if next(tries) == most_tries:
-            raise _EnoughShrinking
-        # Most draws land past the top rung and are held there, so Hypothesis starts from the known failure.
-        indices = [min(i, len(ladder) - 1) for i, ladder in zip(drawn, shortened, strict=True)]
-        if failed := still_fails(rungs_at(indices)):
-            best = min(best, indices)
-        return failed
-
-    draws = st.tuples(*(st.integers(0, 8 * (len(ladder) - 1)) for ladder in shortened))
-    with HOME.elsewhere(), suppress(NoSuchExample, Flaky, _EnoughShrinking):
-        hypothesis.find(
-            draws, fails, settings=settings_for(20, Phase.generate, Phase.shrink), random=Random(seed)
-        )
-    return rungs_at(best)
+        top = ladder.index(rungs[index])
+        rungs[index] = ladder[0 if fails_at(ladder[0]) else bisect_left(ladder, True, 1, top, key=fails_at)]
+    return rungs

@@ -87,6 +87,7 @@ def stepped(host):
     )
     builder.measure_steps()
     builder.measure_workloads()
+    builder.finish_measuring()
     return builder.run
 
 
