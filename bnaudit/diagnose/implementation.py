@@ -63,6 +63,12 @@ def _worse(failures: Sequence[Measurement], known: Sequence[Measurement]) -> lis
     return [m for m in worst if m and m.severity_in().rank > ranks.get(m.target, -1)]
 
 
+def _tie_breakers(measured: Sequence[Measurement]) -> Columns:
+    # The cases for the ways of calling are many on few shapes, and would outvote the others on any size.
+    varied = [m for m in measured if m.series not in (call_options.SERIES, further_calls.SERIES)] or measured
+    return columns([facts_of(m.recipe, m.threads) for m in varied[:: len(varied) // _TIE_BREAKERS + 1]])
+
+
 class _Loop:
     """Takes one lab's failures through cluster, prove and induce, for as long as that finds anything new."""
 
@@ -143,15 +149,8 @@ class Investigation:
         return known
 
     def _explain(self, lab: Lab, measured: Sequence[Measurement]) -> None:
-        # The cases for the ways of calling are many on few shapes, and would outvote the others on any size.
-        varied = [
-            m for m in measured if m.series not in (call_options.SERIES, further_calls.SERIES)
-        ] or measured
-        loop = self._loops[lab]
-        loop.cases = columns(
-            [facts_of(m.recipe, m.threads) for m in varied[:: len(varied) // _TIE_BREAKERS + 1]]
-        )
-        self._defects = loop.explain([m for m in measured if lab.runs(m.path)], self._defects)
+        self._loops[lab].cases = _tie_breakers(measured)
+        self._defects = self._loops[lab].explain([m for m in measured if lab.runs(m.path)], self._defects)
 
     @np.errstate(all="ignore")  # a faulty kernel's outputs may be anything
     def begin(self, run: RunData) -> None:
@@ -177,17 +176,14 @@ class Investigation:
             # The experiments may have met another defect.
             unexplained = [m for m in met(lab) if not self._defects.touching(m)]
             unexplained.sort(key=lambda m: m.severity_in(), reverse=True)
-            if more := list(
-                {id(m): m for m in (*_worse(met(lab), known), *unexplained[:_UNEXPLAINED])}.values()
-            ):
-                added += more
-                self._defects = self._loops[lab].explain(more, self._defects)
+            more = {id(m): m for m in (*_worse(met(lab), known), *unexplained[:_UNEXPLAINED])}
+            added += more.values()
+            if more:
+                self._defects = self._loops[lab].explain(list(more.values()), self._defects)
         defects = self._defects
         assigned: dict[Defect, list[Symptom]] = {defect: [] for defect in defects}
-        for lab in labs:
-            for defect, symptoms in assign(
-                self._loops[lab].failures, defects.of_paths(lab.path.fused)
-            ).items():
+        for lab, loop in self._loops.items():
+            for defect, symptoms in assign(loop.failures, defects.of_paths(lab.path.fused)).items():
                 assigned[defect] += symptoms
         added += _worse(met(*labs), [*known, *added])
         self._progress.detail("writing the examples and scripts")

@@ -1,10 +1,11 @@
-"""Naming a kernel's first defect while its sweep goes on. The run's results do not rest on this."""
+"""Naming a kernel's first defect while its sweep goes on. The run's own diagnosis comes later."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from bnaudit.cases.recipe import COUNTED_RANGES
+from bnaudit.diagnose.symptom import CLEAR, Symptom
 from bnaudit.executor import Executor
 from bnaudit.results import Measurement, PathInfo, RunData
 from bnaudit.system.progress import Progress
@@ -23,10 +24,8 @@ class Preview:
         new = measurements[self._seen :]
         self._seen += len(new)
         for m in new:
-            is_telling = (
-                m.verdict in ("wrong", "crashed") and not m.fatal and m.recipe.range in COUNTED_RANGES
-            )
-            if self._tries_left.get(m.path) and is_telling:
+            is_clear = m.exceeds(CLEAR) and not m.fatal and m.recipe.range in COUNTED_RANGES
+            if is_clear and self._tries_left.get(m.path):
                 self._tries_left[m.path] -= 1
                 if found := self._cause(self._run.path_info(m.path), m):
                     self._tries_left[m.path] = 0
@@ -39,12 +38,12 @@ class Preview:
         from bnaudit.diagnose.lab import Lab
         from bnaudit.diagnose.nondeterminism import nondeterminism
         from bnaudit.diagnose.prove_cause import prove
-        from bnaudit.diagnose.symptom import Symptom
 
         lab = Lab(self._executor, [path], self._run.plan)
         if nondeterminism([lab], [failure]):
             return ""
-        proof = prove(lab, Symptom.all_in(failure)[0], Defects()).proof
+        symptom = next(each for each in Symptom.all_in(failure) if each.capped_ratio > CLEAR)
+        proof = prove(lab, symptom, Defects()).proof
         if proof.cause == "unknown":
             return ""
         return f"Found so far in {title_of(self._run, path.name)}: {proof.title}. {proof.remedy}"

@@ -4,25 +4,23 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from threading import Lock, Semaphore
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from bnaudit.cases.recipe import AUTOGRAD_MODES, LAYOUTS, TRAINED, Recipe
 from bnaudit.diagnose.write_up.merging import filed
 from bnaudit.engine.backlog import Backlog
 from bnaudit.engine.capacity import how_many_fit, why_no_room
 from bnaudit.engine.first_calls import FirstCalls
+from bnaudit.engine.jobs import grid_job, in_batches, layer_jobs, size_of, step_jobs, without
 from bnaudit.engine.preview import Preview
 from bnaudit.executor import Call, Job, Supervisor
-from bnaudit.inputs import further_calls, grid, huge_cases, workloads
+from bnaudit.inputs import further_calls, huge_cases, workloads
 from bnaudit.inputs.grid import GridPoint
 from bnaudit.inputs.presets import PRESETS
 from bnaudit.norms.ops import OPS
 from bnaudit.results import Measurement, PathInfo, RunData, Target
 from bnaudit.results.declarations import undeclared_limits
 from bnaudit.results.measurement import DEVICE_FULL, OF_ANOTHER_CALL
-from bnaudit.results.tally import grouped
 from bnaudit.store import RunFolder
 from bnaudit.system.progress import Progress
 
@@ -39,40 +37,25 @@ STAGES = (
     WORKLOADS := "real networks",
     WRITE_UP := "writing up",
 )
-_TINY, _SMALL, _LARGEST_SIDE_BY_SIDE = 1 << 13, 1 << 20, 1 << 30  # elements
-_CALL, _BATCH = 1 << 16, 1 << 21  # what any call costs, and what a batch may, in elements
+_SMALL, _LARGEST_SIDE_BY_SIDE = 1 << 20, 1 << 30  # elements
 _OUT_OF_MEMORY = re.compile("SIGKILL|MemoryError|allocate|out of memory")
-_REPEAT_EVERY = 3  # state that one call leaves to the next shows on most inputs
 
 
 def _is_small(m: Measurement) -> bool:
     return m.recipe.elements <= _SMALL and m.stage == "grid"
 
 
-def _size(job: Job) -> int:
-    return min(call.recipe.elements for call in job.calls)
-
-
-def _in_batches(jobs: Iterable[Job]) -> list[Job]:
-    """Joined into jobs of some tens of milliseconds. Tiny cases come first, and extreme ones last."""
-
-    def kind(job: Job) -> tuple[bool, bool, str, bool]:
-        return job.calls[0].recipe.range == "extreme", _size(job) > _TINY, job.series, job.twice
-
-    batches: list[Job] = []
-    for _, alike in sorted(grouped(jobs, kind).items(), key=lambda pair: pair[0][:2]):
-        size = _BATCH
-        for job in alike:
-            if size >= _BATCH:
-                batches.append(replace(job, calls=()))
-                size = 0
-            batches[-1] = replace(job, calls=batches[-1].calls + job.calls)
-            size += sum(call.recipe.elements + _CALL for call in job.calls)
-    return batches
+def _how_many_fit(job: Job) -> int:
+    recipe = job.calls[0].recipe
+    return how_many_fit(recipe.shape, [recipe.dtype], ())
 
 
 class RunBuilder:
-    """A run in the making. `measure_grid` and `measure_workloads` leave work for `finish_measuring`."""
+    """A run in the making.
+
+    `measure_grid` returns once its small cases are done. Its others, the `search` and the workloads go on
+    in the background, in that order, until `finish_measuring`.
+    """
 
     def __init__(
         self, run: RunData, executor: Supervisor, folder: RunFolder | None, progress: Progress
@@ -123,6 +106,9 @@ class RunBuilder:
         run = self.run
         return replace(run, measurements=tuple(filter(holds, run.measurements)))
 
+    def _done(self) -> set[Call]:
+        return {Call(m.path, m.recipe) for m in self.run.measurements}
+
     def _share(self, items: Sequence[T]) -> Sequence[T]:
         """This shard's part of the work."""
         index, count = self._run.shard or (1, 1)
@@ -138,7 +124,7 @@ class RunBuilder:
 
     def take(self, tried: Sequence[FirstCalls]) -> None:
         """Keep what the first calls showed. A shard leaves their crashes to the one whose cases they are."""
-        done = {Call(m.path, m.recipe) for m in self._measurements}
+        done = self._done()
         for first in tried:
             shard, kept = self._run.shard, first.refusals
             if not shard or shard[0] == 1:
@@ -151,28 +137,28 @@ class RunBuilder:
             self._change(remarks=(*self._run.remarks, *undeclared_limits(self.run)))
 
     def measure_grid(self, points: Sequence[GridPoint]) -> None:
-        done = {Call(m.path, m.recipe) for m in self._measurements}
-        jobs, paths = [], self._paths
-        for point in self._share(points):
-            calls = (Call(p.name, recipe) for p in paths for recipe in grid.as_given(point, p, self._plan))
-            # Calls in one layout stay together, since they share its tensors.
-            if missing := sorted(
-                (call for call in calls if call not in done), key=lambda c: LAYOUTS.index(c.recipe.layout)
-            ):
-                twice = point.series == "narrow" or point.recipes[0].seed % _REPEAT_EVERY == 0
-                jobs.append(Job(tuple(missing), self._plan.threads, "grid", point.series, twice=twice))
-        small = _in_batches(job for job in jobs if _size(job) <= _SMALL)
+        every = without(self._done(), (grid_job(p, self._paths, self._plan) for p in self._share(points)))
+        small = in_batches(job for job in every if size_of(job) <= _SMALL)
         self._queue(small)
-        for job in (job for job in jobs if _size(job) > _SMALL):
-            if _size(job) <= _LARGEST_SIDE_BY_SIDE or self._plan.shapes:
+        for job in (job for job in every if size_of(job) > _SMALL):
+            if size_of(job) <= _LARGEST_SIDE_BY_SIDE or self._plan.shapes:
                 self._queue([job])
             elif self._fits(job):
                 self._alone.append(job)
-        self._hard_inputs_left = len(self._backlog) - len(small)
         preview = Preview(self._executor, self._run, self._progress)
         for _ in self._progress.track(GRID, self._backlog.finish(len(small)), len(small)):
             preview.look_at(self._measurements)
+        self._hard_inputs_left = len(self._backlog)
         self._measure_other_calls(self._part(_is_small).measurements)
+
+    def measure_workloads(self, earlier: Sequence[Measurement] = ()) -> None:
+        every = self._share(list(layer_jobs(self._run, self._paths, earlier)))
+        for job in (job for job in every if job.calls and self._fits(job)):
+            is_timed = job.timed or any(self._run.path_info(call.path).accelerated for call in job.calls)
+            if is_timed or _how_many_fit(job) < self._executor.slots:
+                self._alone.append(job)
+            else:
+                self._queue([job])
 
     def finish_measuring(self) -> None:
         def each_job() -> Iterator[None]:
@@ -182,16 +168,14 @@ class RunBuilder:
                 self._add([m for m in self._executor.measure(job) if not self._ran_out_of_memory(m)])
                 yield
 
-        for _ in self._progress.track(WORKLOADS, each_job(), len(self._backlog) + len(self._alone)):
-            pass
+        list(self._progress.track(WORKLOADS, each_job(), len(self._backlog) + len(self._alone)))
         self._measure_other_calls(self._measurements)
 
     def _measure_other_calls(self, among: Sequence[Measurement]) -> None:
         """Where a kernel broke in a call that only goes with a case, that call becomes a case."""
-        done = {Call(m.path, m.recipe) for m in self._measurements}
         declined = [m for m in among if m.message == OF_ANOTHER_CALL]
         calls = {Call(m.path, other) for m in declined for other in further_calls.other_calls(m.recipe)}
-        if missing := tuple(sorted(calls - done, key=repr)):
+        if missing := tuple(sorted(calls - self._done(), key=repr)):
             self._measure(Job(missing, self._plan.threads, "grid", further_calls.SERIES))
 
     def _ran_out_of_memory(self, m: Measurement) -> bool:
@@ -205,30 +189,11 @@ class RunBuilder:
         self._change(remarks=(*self._run.remarks, text))
 
     def measure_steps(self) -> bool:
-        """Step up the workloads' values at full size, with the same bits for each path that can afford it.
-
-        Returns whether there was any to do.
-        """
-        plan, done = self._plan, {Call(m.path, m.recipe) for m in self._measurements}
-        paths = [path for path in self._paths if path.accelerated and not path.compiles]
-        jobs = []
-        for (workload, shape), kind in product(workloads.stepped_layers(plan), self._kinds()):
-            for step in workloads.steps_from(workloads.values_of(workload, shape, *kind, plan)):
-                calls = (
-                    Call(p.name, r)
-                    for p in paths
-                    for r in workloads.in_layouts(step, p, plan)
-                    if p.accepts(r)
-                )
-                if step.range in plan.ranges and (
-                    ordered := sorted(calls, key=lambda call: call.recipe.layout)
-                ):
-                    jobs.append(Job(tuple(ordered), plan.threads, "grid", workloads.STEPS, twice=False))
-        jobs = [replace(j, calls=tuple(c for c in j.calls if c not in done)) for j in self._share(jobs)]
-        if not (jobs := [job for job in jobs if job.calls and self._fits(job)]):
+        """Returns whether there was any to do."""
+        every = without(self._done(), self._share(list(step_jobs(self._run, self._paths))))
+        if not (jobs := list(filter(self._fits, every))):
             return False
-        recipes = (job.calls[0].recipe for job in jobs)
-        room = Semaphore(min(how_many_fit(recipe.shape, [recipe.dtype], ()) for recipe in recipes))
+        room = Semaphore(min(map(_how_many_fit, jobs)))
 
         def task(job: Job) -> tuple[Job, list[Measurement]]:
             with room:
@@ -244,25 +209,15 @@ class RunBuilder:
             self._measure(job)
         return True
 
-    def _kinds(self) -> list[tuple[str, str]]:
-        return list(dict.fromkeys((target.dtype, target.params) for target in self._run.targets))
-
-    def _alive(self) -> list[Target]:
-        """The targets that the grid measured something on."""
-        measured = {m.target for m in self._part(_is_small).measurements if m.outputs}
-        return [target for target in self._run.targets if target in measured]
-
     def search(self) -> None:
         from bnaudit.engine.search import climb
 
-        alive = self._alive()
+        alive = {m.target for m in self._part(_is_small).measurements if m.outputs}
 
         def task(kind: tuple[str, str]) -> None:
             paths = [path for path in self._paths if Target(path.name, *kind) in alive]
-            measurements, tried = climb(
-                self._executor, paths, self._plan, *kind, self._preset.search_examples
-            )
-            self._add(measurements)
+            records, tried = climb(self._executor, paths, self._plan, *kind, self._preset.search_examples)
+            self._add(records)
             with self._lock:
                 self._run = replace(self._run, searched=self._run.searched + tried)
 
@@ -284,10 +239,8 @@ class RunBuilder:
     def begin_diagnosis(self) -> None:
         """On the grid's small cases, and then on all the hard inputs, while what follows is measured."""
         self._in_each_implementation(DIAGNOSIS, self._part(_is_small), lambda own, run: own.begin(run))
-        for _ in self._progress.track(
-            SEARCH, self._backlog.finish(self._hard_inputs_left), self._hard_inputs_left
-        ):
-            pass
+        left = self._hard_inputs_left
+        list(self._progress.track(SEARCH, self._backlog.finish(left), left))
         hard = self._part(lambda m: m.stage != "timing")
         self._in_each_implementation(MORE_CAUSES, hard, lambda own, run: own.begin(run))
 
@@ -296,46 +249,6 @@ class RunBuilder:
         self._add([m for answer in answers for m in answer.measurements])
         filing = filed([found for answer in answers for found in answer.diagnoses])
         self._change(**filing._asdict())
-
-    def measure_workloads(self, earlier: Sequence[Measurement] = ()) -> None:
-        """`earlier` are the layers of a run that this one imitates. They set the thread counts."""
-        plan, cores = self._plan, min((int(e["cores"]) for e in self._run.environments.values()), default=1)
-        counts = {m.threads for m in earlier} or ({plan.threads} if plan.pins_threads else {1, cores})
-        layers = [
-            (workload.name, workloads.values_of(workload, shape, *kind, plan))
-            for workload in plan.workloads
-            for shape in workload.layers
-            for kind in self._kinds()
-        ]
-        jobs = [self._layer_job(name, self._layer_calls(values, sorted(counts))) for name, values in layers]
-        # Timed cases of a run that has no workloads count toward a verdict like any other.
-        for m in {(m.recipe, m.threads): m for m in earlier if m.recipe.values != TRAINED}.values():
-            jobs.append(self._layer_job(m.series, ((path, m.recipe, m.threads) for path in self._paths)))
-        for job in (job for job in self._share(jobs) if job.calls and self._fits(job)):
-            recipe = job.calls[0].recipe
-            is_timed = plan.timed or any(self._run.path_info(call.path).accelerated for call in job.calls)
-            if is_timed or how_many_fit(recipe.shape, [recipe.dtype], ()) < self._executor.slots:
-                self._alone.append(job)
-            else:
-                self._queue([job])
-
-    def _layer_calls(self, values: Recipe, counts: Sequence[int]) -> Iterator[tuple[PathInfo, Recipe, int]]:
-        # Beside a path that has no backward pass, the others are timed without theirs too.
-        passes = {path.backward for path in self._paths if values.dtype not in path.unavailable}
-        for path, mode in product(self._paths, AUTOGRAD_MODES[: len(passes)]):
-            for recipe in workloads.in_layouts(values.but(autograd=mode), path, self._plan):
-                yield from (
-                    (path, recipe, n) for n in (counts if path.device == "cpu" else [self._plan.threads])
-                )
-
-    def _layer_job(self, series: str, wanted: Iterable[tuple[PathInfo, Recipe, int]]) -> Job:
-        # The count is part of the recipe, so that diagnosis and replay use it too.
-        calls = (
-            Call(path.name, recipe.but(threads=0 if threads == self._plan.threads else threads))
-            for path, recipe, threads in wanted
-            if path.accepts(recipe)
-        )
-        return Job(tuple(calls), self._plan.threads, "timing", series, twice=False, timed=self._plan.timed)
 
     def _fits(self, job: Job) -> bool:
         recipe = job.calls[0].recipe

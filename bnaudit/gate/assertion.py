@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bnaudit.conclusion.outcome import Outcome
 from bnaudit.conclusion.record import Conclusion
 from bnaudit.conclusion.screen import screen
 from bnaudit.engine.first_calls import first_calls
@@ -88,7 +87,8 @@ def assert_accurate(
         builder.take(tried)
         builder.measure_grid(points)
         builder.finish_measuring()
-        if Outcome(replace(builder.run, complete=True), strictness).rejected:
+        judged = (m for m in builder.run.measurements if m.recipe.range in strictness.ranges)
+        if any(map(strictness.rejects_call, judged)):
             builder.diagnose()
         builder.advise()
         run = replace(builder.run, complete=True)
