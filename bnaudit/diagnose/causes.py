@@ -81,7 +81,7 @@ CAUSES = {
     "variance_convention": Cause(
         "logic",
         "The biased and the unbiased variance are confused",
-        "Divide the squared deviations by their count n, in both passes. Only running_var divides by n - 1.",
+        "Normalise by the variance over n, not n - 1, in both passes. For torch.var, pass correction=0.",
     ),
     "momentum_convention": Cause(
         "logic",

@@ -1,49 +1,52 @@
-"""Naming a kernel's first defect while its sweep goes on. The run's own diagnosis comes later."""
+"""Telling of a kernel's first clear failure while its sweep goes on. The run's own diagnosis comes later."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from bnaudit.cases.recipe import COUNTED_RANGES
+from bnaudit.conclusion.path_names import title_of
 from bnaudit.diagnose.symptom import CLEAR, Symptom
 from bnaudit.executor import Executor
-from bnaudit.results import Measurement, PathInfo, RunData
+from bnaudit.results import Measurement, RunData
 from bnaudit.system.progress import Progress
 
-_TRIES = 3  # for each kernel
+_TRIES = 3  # failures of one kernel, whose cause is sought
+_LARGEST = 1 << 16  # elements. On more, the experiments would hold the sweep up
 
 
 class Preview:
-    def __init__(self, executor: Executor, run: RunData, progress: Progress) -> None:
-        self._executor, self._run, self._progress, self._seen = executor, run, progress, 0
-        kernels = (p for p in run.paths if p.is_kernel and not p.signature_mismatch and progress.is_shown)
-        self._tries_left = {path.name: _TRIES for path in kernels}
+    def __init__(self, executor: Executor, progress: Progress) -> None:
+        self._executor, self._progress, self._seen = executor, progress, 0
+        self._tries: Counter[str] = Counter()
 
-    def look_at(self, measurements: Sequence[Measurement]) -> None:
+    def look_at(self, run: RunData, measurements: Sequence[Measurement]) -> None:
         """`measurements` is a list that grows."""
-        new = measurements[self._seen :]
+        new = measurements[self._seen :] if self._progress.is_shown else []
         self._seen += len(new)
-        for m in new:
-            is_clear = m.exceeds(CLEAR) and not m.fatal and m.recipe.range in COUNTED_RANGES
-            if is_clear and self._tries_left.get(m.path):
-                self._tries_left[m.path] -= 1
-                if found := self._cause(self._run.path_info(m.path), m):
-                    self._tries_left[m.path] = 0
-                    self._progress.say(found)
+        for m in (m for m in new if m.exceeds(CLEAR) and m.recipe.range in COUNTED_RANGES):
+            path = run.path_info(m.path)
+            if not path.is_kernel or path.signature_mismatch or self._tries[m.path] >= _TRIES:
+                continue
+            symptom = next(each for each in Symptom.all_in(m) if each.capped_ratio > CLEAR)
+            is_cheap = m.recipe.elements <= _LARGEST and not m.fatal
+            found = self._cause(run, symptom) if is_cheap else ""
+            self._tries[m.path] += _TRIES if found or not is_cheap else 1
+            if self._tries[m.path] >= _TRIES:
+                what = f"{symptom.output} is off" if symptom.output else "A call fails"
+                found = found or f"{what}, on {m.recipe.describe()}. The cause is not known yet."
+                self._progress.say(f"Found so far in {title_of(run, m.path)}: {found}")
 
     @np.errstate(all="ignore")  # a faulty kernel's outputs may be anything
-    def _cause(self, path: PathInfo, failure: Measurement) -> str:
-        from bnaudit.conclusion.path_names import title_of
+    def _cause(self, run: RunData, symptom: Symptom) -> str:
         from bnaudit.diagnose.defect import Defects
         from bnaudit.diagnose.lab import Lab
         from bnaudit.diagnose.nondeterminism import nondeterminism
         from bnaudit.diagnose.prove_cause import prove
 
-        lab = Lab(self._executor, [path], self._run.plan)
-        if nondeterminism([lab], [failure]):
+        lab = Lab(self._executor, [run.path_info(symptom.measurement.path)], run.plan)
+        if nondeterminism([lab], [symptom.measurement]):
             return ""
-        symptom = next(each for each in Symptom.all_in(failure) if each.capped_ratio > CLEAR)
         proof = prove(lab, symptom, Defects()).proof
-        if proof.cause == "unknown":
-            return ""
-        return f"Found so far in {title_of(self._run, path.name)}: {proof.title}. {proof.remedy}"
+        return "" if proof.cause == "unknown" else f"{proof.title}. Fix: {proof.remedy}"

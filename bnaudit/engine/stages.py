@@ -33,9 +33,10 @@ STAGES = (
     GRID := "hard inputs",
     DIAGNOSIS := "finding causes",
     SEARCH := "larger and harder inputs",
-    MORE_CAUSES := "finding their causes",
+    MORE_CAUSES := "explaining what those found",
     WORKLOADS := "real networks",
     WRITE_UP := "writing up",
+    SPOT_CHECK := "checking the reference",
 )
 _SMALL, _LARGEST_SIDE_BY_SIDE = 1 << 20, 1 << 30  # elements
 _OUT_OF_MEMORY = re.compile("SIGKILL|MemoryError|allocate|out of memory")
@@ -66,6 +67,7 @@ class RunBuilder:
         self._lock, self._backlog = Lock(), Backlog(executor.slots)
         self._alone: list[Job] = []  # that need all the memory, or would be slowed while they are timed
         self._hard_inputs_left = 0  # the tasks in the backlog that come before the workloads
+        self._preview = Preview(executor, progress)
         self._investigations: dict[tuple[str, ...], Investigation] = {}
 
     def close(self) -> None:
@@ -100,6 +102,10 @@ class RunBuilder:
 
     def _queue(self, jobs: Iterable[Job]) -> None:
         self._backlog.add(partial(self._measure, job) for job in jobs)
+
+    def _follow(self, stage: str, steps: Iterable[None], total: int) -> None:
+        for _ in self._progress.track(stage, steps, total):
+            self._preview.look_at(self._run, self._measurements)
 
     def _part(self, holds: Callable[[Measurement], bool]) -> RunData:
         """Later stages go on from a part that is complete, so they do not depend on how far the rest is."""
@@ -145,9 +151,7 @@ class RunBuilder:
                 self._queue([job])
             elif self._fits(job):
                 self._alone.append(job)
-        preview = Preview(self._executor, self._run, self._progress)
-        for _ in self._progress.track(GRID, self._backlog.finish(len(small)), len(small)):
-            preview.look_at(self._measurements)
+        self._follow(GRID, self._backlog.finish(len(small)), len(small))
         self._hard_inputs_left = len(self._backlog)
         self._measure_other_calls(self._part(_is_small).measurements)
 
@@ -168,7 +172,7 @@ class RunBuilder:
                 self._add([m for m in self._executor.measure(job) if not self._ran_out_of_memory(m)])
                 yield
 
-        list(self._progress.track(WORKLOADS, each_job(), len(self._backlog) + len(self._alone)))
+        self._follow(WORKLOADS, each_job(), len(self._backlog) + len(self._alone))
         self._measure_other_calls(self._measurements)
 
     def _measure_other_calls(self, among: Sequence[Measurement]) -> None:
@@ -240,7 +244,7 @@ class RunBuilder:
         """On the grid's small cases, and then on all the hard inputs, while what follows is measured."""
         self._in_each_implementation(DIAGNOSIS, self._part(_is_small), lambda own, run: own.begin(run))
         left = self._hard_inputs_left
-        list(self._progress.track(SEARCH, self._backlog.finish(left), left))
+        self._follow(SEARCH, self._backlog.finish(left), left)
         hard = self._part(lambda m: m.stage != "timing")
         self._in_each_implementation(MORE_CAUSES, hard, lambda own, run: own.begin(run))
 
@@ -265,6 +269,6 @@ class RunBuilder:
 
         if OPS[self._plan.op].has_reference:  # whose formula mpmath does not have
             return
-        self._progress.start("checking the reference")
+        self._progress.start(SPOT_CHECK)
         measured = [m for m in self._measurements if m.outputs] or self._measurements[:1]
         self._change(spot_check=spot_check((m.recipe for m in measured), self._preset.spot_checks))

@@ -34,7 +34,7 @@ from bnaudit.wording import joined
 REPEATED_UP_TO = 1 << 18  # elements; larger cases are called once
 _KEPT_ON_DEVICE = 1 << 24  # elements
 _TIMED_CALLS = 3  # at most, of which the quickest counts
-_TIMED_ONCE_FROM = 0.05  # seconds: in a call so long, a cold cache hardly shows
+_LONG_CALL = 0.05  # seconds: in a call so long, a cold cache hardly shows
 
 
 class _Values:
@@ -276,10 +276,8 @@ class Measurer:
     ) -> float | None:
         if path.accelerated:  # which makes its further calls itself, without moving the tensors again
             return first
-        # A first call on a new shape may compile or tune, which only the built-in CPU paths never do.
-        least = 2 if path.code or path.compiles or path.on_request or path.device != "cpu" else 1
-        times = [first]
-        while len(times) < (least if (times[-1] or 0) >= _TIMED_ONCE_FROM else _TIMED_CALLS):
+        times = [first]  # which may have had to compile, to tune, or to get memory from the system
+        while len(times) < (2 if (times[-1] or 0) >= _LONG_CALL else _TIMED_CALLS):
             times.append(self._call(path, strided, threads).seconds)
         return min(filter(None, times), default=None)
 

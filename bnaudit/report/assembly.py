@@ -29,6 +29,8 @@ def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
     run = runs[-1]
     outputs = [EVERY_OUTPUT, *outputs_in(run.measurements)]
     details = [Detail.of(run, result) for result in run.results if run.by_target[result.target]]
+    # Without --time, a stored run's calls on the CPU were timed too few times to tell paths apart.
+    shows_times = run.plan.timed or any(run.path_info(d.result.path).accelerated for d in details)
     return render(
         "report.html",
         run=run,
@@ -44,10 +46,7 @@ def report_page(runs: Sequence[RunData], names: Sequence[str]) -> str:
         script_data=_script_data(run),
         outputs=outputs,
         offset_maps=offset_maps(run, outputs),
-        # A CPU's calls are timed too few times to tell paths apart.
-        timing_tables=timing_tables(run)
-        if any(run.path_info(d.result.path).accelerated for d in details)
-        else [],
+        timing_tables=timing_tables(run) if shows_times else [],
         step_tables=list(step_tables(run)),
         details=details,
         growth_charts=charts.growth_charts(run),

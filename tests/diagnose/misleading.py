@@ -112,3 +112,23 @@ def adds_eps_after_rescaling(x, normalized_shape, weight, eps):
     """On small values it looks as though it took max(var, eps)."""
     h = x.double()
     return _rms(h / h.detach().abs().amax(-1, keepdim=True), weight, eps).to(x.dtype)
+
+
+@bnaudit.kernel(op="layer_norm", normalized_axes=1, requires="parameters")
+def unbiased(x, normalized_shape, weight, bias, eps):
+    h = x.double()
+    deviations = h - h.mean(-1, keepdim=True)
+    var = deviations.square().sum(-1, keepdim=True) / (x.shape[-1] - 1)
+    return (deviations * torch.rsqrt(var + eps) * weight.double() + bias.double()).to(x.dtype)
+
+
+_WEIGHTS = {}
+
+
+@bnaudit.kernel(op="rms_norm", normalized_axes=1, requires="parameters")
+def caches_its_weight(x, normalized_shape, weight, eps):
+    h, own = x.double(), weight.double()
+    first = _WEIGHTS.setdefault(len(weight), own.detach().clone())
+    return (h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps) * (first + own - own.detach())).to(
+        x.dtype
+    )

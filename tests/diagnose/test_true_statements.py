@@ -59,6 +59,17 @@ def test_a_factor_that_shrinks_with_n_is_named_as_a_count():
     assert root.title == "It divides the sum of dy * x_hat in dx by n - 1, not by n"
 
 
+def test_an_unbiased_variance_is_one_defect_though_it_gives_nan_on_one_value():
+    root = only_defect(misleading.unbiased, **ROWS | {"shape": [(6, 35), (6, 1)]})
+    assert root.title == "It normalises with the unbiased variance"
+
+
+def test_a_weight_that_is_cached_by_its_width_is_named_and_its_script_shows_it(tmp_path, run_script):
+    root = only_defect(misleading.caches_its_weight, **ROWS, out=tmp_path / "run")
+    assert root.cause == "state_corruption"
+    assert run_script(tmp_path / "run" / root.repro) == 1
+
+
 def test_a_one_pass_variance_is_no_convention_and_has_nothing_to_do_with_dy():
     run = bnaudit.sweep(misleading.one_pass, **IMAGES | {"layout": None})
     assert [(root.cause, root.if_declared) for root in run.root_causes] == [("one_pass_variance", None)]

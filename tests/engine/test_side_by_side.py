@@ -9,8 +9,12 @@ from support.commands import SMALL, kernels
 import bnaudit
 from bnaudit.engine.backlog import Backlog
 from bnaudit.engine.jobs import grid_job, in_batches
+from bnaudit.engine.request import SweepRequest
+from bnaudit.engine.sweeping import sweep
 from bnaudit.inputs.grid import grid
 from bnaudit.results import PathInfo, Plan
+from bnaudit.selftest.catalogue import SOUND
+from bnaudit.system.progress import progress_bar
 
 
 def test_with_one_slot_nothing_runs_until_it_is_asked_for():
@@ -61,6 +65,19 @@ def test_a_kernels_first_defect_is_named_before_the_verdict(bnaudit_command, nam
     early = [line for line in done.err.splitlines() if line.startswith("Found so far")]
     assert len(early) == lines
     assert all(bnaudit.load("run").root_causes[0].title in line for line in early)
+
+
+def test_a_failure_is_told_early_even_where_its_cause_is_not_known(capsys):
+    def kernel(x, *arguments):
+        return SOUND["two_pass"](x, *arguments).tanh()
+
+    request = SweepRequest(
+        kernel=kernel, dtype="fp32", preset="quick", shape=(3, 4, 5, 7), layout="contiguous"
+    )
+    with progress_bar() as progress:
+        sweep(request, progress, in_workers=False)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "y is off, on fp32 x of shape (3, 4, 5, 7)" in line and line.endswith("not known yet.")
 
 
 @pytest.mark.slow

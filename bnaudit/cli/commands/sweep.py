@@ -38,7 +38,8 @@ def command(
         bool, typer.Option("--every-layer", help="Run all of each workload's layers, whatever the preset.")
     ] = False,
     time: Annotated[
-        bool, typer.Option("--time", help="Time the workloads on the CPU too, which runs them one by one.")
+        bool,
+        typer.Option("--time", help="Time the workloads on the CPU too, for the report. It takes longer."),
     ] = False,
     preset: options.Preset = None,
     seed: options.Seed = None,

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import cycle
 
 from bnaudit.cases.recipe import Recipe, Strides
 from bnaudit.diagnose.experiments.call_options import DEPENDS_ON_HISTORY
@@ -14,6 +15,7 @@ from bnaudit.results.measurement import FAULTS
 from bnaudit.wording import gist
 
 _VARIES = 1.5  # times: more than atomic additions change a large error between calls
+_NEW_WIDTHS = cycle(range(131, 255, 2))  # no case of the grid has these, so nothing is cached for them yet
 # Each is the difference between two calls, which thus is the experiment. The evidence follows the output.
 _OF_FOLLOW_UPS = {
     "spread": Proof("non_finite_handling", "is right until another {unit} gets a NaN or inf.", "spread"),
@@ -109,9 +111,27 @@ def _errors_by_history(lab: Lab, recipe: Recipe, output: str) -> tuple[float, fl
     return (low, high) if high > _VARIES * low else None
 
 
+def _is_right_only_at_first(lab: Lab, recipe: Recipe, output: str) -> bool:
+    """On each new width, whichever of two inputs comes first is right, and the other is wrong."""
+    small = lab.on_plain_shapes(recipe)[-1]
+    for seeds in ((1, 2), (2, 1), (1, 2)):
+        shape = list(small.shape)
+        shape[lab.op.axis] = next(_NEW_WIDTHS)
+        pair = [small.but(shape=tuple(shape), seed=seed) for seed in seeds]
+        calls = lab.observe(pair) if lab.can_run(pair[0]) and lab.is_quick(pair[0]) else []
+        errors = (seen.measurement.outputs.get(output) for seen in calls)
+        if [error and error.verdict for error in errors] != ["sound", "wrong"]:
+            return False
+    return True
+
+
 def _by_history(lab: Lab, symptom: Symptom) -> Outcome:
     """If results depend on earlier calls, no other experiment holds."""
     recipe, output = plain(symptom.recipe), symptom.output
+    kind = "first call", recipe.dtype, recipe.params, recipe.layout, recipe.training, recipe.absent, output
+    if symptom.is_wrong and lab.once(kind, lambda: _is_right_only_at_first(lab, recipe, output)):
+        words = f"On three new widths, {output} is right in the first call, and wrong on the next input."
+        return replace(DEPENDS_ON_HISTORY, evidence=words)
     if recipe.elements > 4 * CHEAP or not (errors := _errors_by_history(lab, recipe, output)):
         return None
     if recipe.layout == "strided" and not _errors_by_history(lab, recipe.but(strides=Strides()), output):

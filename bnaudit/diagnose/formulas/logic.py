@@ -39,7 +39,7 @@ def conventions(shape: Shape) -> Iterator[Variant]:
             factor = count / (count - 1) if count > 1 else otherwise
             yield tracks(f"corrects running_var by {name} / ({name} - 1), not by n / (n - 1)", bessel=factor)
     yield variants_of("variance_convention", "statistics")(
-        "normalises with the unbiased variance", used_variance=lambda var: var * bessel
+        "normalises with the unbiased variance", used_variance=lambda var: var * n / (n - 1)
     )
     yield variants_of("variance_convention", "statistics")(
         "divides the squares by n - 1, and corrects running_var again", variance_count=max(n - 1, 1)
