@@ -7,6 +7,7 @@ The parts are commands, shares and scaling. It needs a git checkout, and idle co
 
 import argparse
 import os
+import re
 import resource
 import shutil
 import statistics
@@ -27,7 +28,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("bnaudit", "reference/bnaudit_reference")
 QUICK = "sweep --dtype fp16 --preset quick --out run --kernel bnaudit.selftest.catalogue:"
 DEFAULT, FAULTY, SOUND = "sweep --dtype fp16 --out run", f"{QUICK}one_pass_variance", f"{QUICK}two_pass"
-DEFECT = "in one pass"
+DEFECT = re.compile(r"in one pass|\(one_pass_variance")  # as each version names it
 
 # It times one call of each front end in its own process, and adds up the time spent inside the kernel.
 SHARES = """
@@ -119,7 +120,7 @@ def measure(environment, arguments, start=("-m", "bnaudit")):
         seconds = time.perf_counter() - began
         if process.returncode not in (0, 1):
             sys.exit("".join(line for _, line in lines))
-        first = next((at for at, line in lines if DEFECT in line), float("nan"))
+        first = next((at for at, line in lines if DEFECT.search(line)), float("nan"))
         size = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
         return Figures(seconds, cpu_seconds() - cpu, first, peak / 1e9, size / 1e6)
 

@@ -92,7 +92,11 @@ def main() -> None:
     gc.disable()  # imports make no garbage worth the search
     with suppress(Exception):  # at once, while the parent talks to another worker; a failure comes up again
         import_module("bnaudit.executor.measuring")
-        import_module("bnaudit.inputs").expand(Recipe())  # which loads numba's own parts
+        # Either loads numba's own parts. On a first run, the two are compiled side by side.
+        if slot % 2:
+            import_module("bnaudit.measure.scorer").warm_up()
+        else:
+            import_module("bnaudit.inputs").expand(Recipe())
     gc.enable()
     with suppress(EOFError, ConnectionError):
         while True:

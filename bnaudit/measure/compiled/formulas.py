@@ -92,7 +92,6 @@ def settle_variance(channel: Pointer, settings: Pointer) -> None:
     channel[MEAN + LEAST_SIZE] = math.sqrt(var[0])
     _put_output(channel, VAR, var, s_var, eps)  # a variance is only ever used with eps added
     _put_output(channel, INVSTD, dd.inverse_sqrt(dd.add(var, (eps, 0.0))), r_upper * channel[RHO], 0.0)
-    _settle_updates(channel, settings)
 
 
 @jit.strict
@@ -101,11 +100,11 @@ def settle_averages(channel: Pointer, settings: Pointer, samples: int) -> None:
     for column in (MEAN, VAR):
         sizes = channel[column + SENSITIVITY] / samples, channel[column + LEAST_SIZE] / samples
         _put_output(channel, column, dd.divide(pair(channel, column), float(samples)), sizes[0], sizes[1])
-    _settle_updates(channel, settings)
+    settle_updates(channel, settings)
 
 
 @jit.strict
-def _settle_updates(channel: Pointer, settings: Pointer) -> None:
+def settle_updates(channel: Pointer, settings: Pointer) -> None:
     n = settings[N]
     bessel = (1.0, 0.0) if settings[BIASED] or n == 1 else dd.divide((n, 0.0), n - 1)
     _settle_running(channel, settings, NEW_MEAN, channel[OLD_MEAN], MEAN, (1.0, 0.0))

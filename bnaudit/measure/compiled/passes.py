@@ -129,6 +129,8 @@ def _run(
                     f.settle_mean(channel, settings)
                 elif step == DEVIATIONS:
                     f.settle_variance(channel, settings)
+                    if affine is None:  # a row has no running statistics of its own
+                        f.settle_updates(channel, settings)
                 if step == JUDGE:
                     _close(work, channel, settings, tallies, row)
                 elif step != VALUES and has(tensors, DY):
