@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import bnaudit
+from bnaudit.selftest.faulty_arithmetic import SerialSum
 from bnaudit.selftest.two_pass import TwoPass
 
 _CHANCE = random.Random(0)
@@ -105,6 +106,14 @@ class TakesSavedInverseStdForVariance(TwoPass):
 
     def gradient_sums(self, dy, xh):
         return super().gradient_sums(dy, xh * self.factor)
+
+
+class AddsItsBlocksInOrder(SerialSum):
+    """A block of 16 small terms is large enough to count beside a large one, though each alone is not."""
+
+    def total(self, rows):
+        blocks = F.pad(rows, (0, -rows.shape[1] % 16)).unflatten(1, (-1, 16)).sum(2)
+        return super().total(blocks)
 
 
 @bnaudit.kernel(op="rms_norm")

@@ -1,5 +1,7 @@
 """Each of these kernels invites a false cause, condition or workaround."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from diagnose import misleading
@@ -7,6 +9,7 @@ from diagnose import misleading
 import bnaudit
 from bnaudit.cases.recipe import Recipe
 from bnaudit.diagnose.choosing_conditions import columns, induced
+from bnaudit.paths import registered
 from bnaudit.results.call_facts import facts_of
 
 QUICK = {"preset": "quick", "workload": "none", "layout": "contiguous"}
@@ -113,6 +116,26 @@ def test_sums_of_a_few_rows_in_16_bits_are_named():
     causes = {root.cause for root in run.root_causes}
     assert ("low_precision_accumulation" in causes) == (bias.grad[0] != 4096)
     assert "unknown" not in causes
+
+
+@pytest.mark.slow
+def test_a_long_sum_of_blocks_is_named_as_one():
+    options = QUICK | {"shape": (4, 2, 256, 256), "dtype": "fp32"}
+    assert only_defect(misleading.AddsItsBlocksInOrder(), **options).cause == "serial_summation"
+
+
+def test_the_fix_for_a_missing_gradient_is_to_compute_it(monkeypatch, in_this_process):
+    path = registered()["torch.cpu.contiguous"]
+
+    def run(case):
+        outputs = path.run(case)
+        if "dweight" in outputs.arrays:
+            outputs.arrays["dweight"] = None
+        return outputs
+
+    monkeypatch.setitem(registered(), path.name, replace(path, run=run))
+    (root,) = bnaudit.sweep(path=path.name, **IMAGES | {"dtype": "fp32"}).root_causes
+    assert (root.title, root.remedy) == ("It gives no dweight", "Compute dweight for these calls too.")
 
 
 def _zeroed(y, x):

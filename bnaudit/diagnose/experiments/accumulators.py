@@ -4,6 +4,7 @@ So what is missing from such a sum counts the terms that share an accumulator, a
 that go missing tells its format.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ _LONG_ENOUGH = 4096  # values, for a first probe: even 128 lanes then have a cha
 _LARGE = 2.0**14  # near the top of fp16, which leaves the most room beneath it
 _NARROW_GAP = 12  # bits below the large term: lost in fp16 and bf16, and kept in fp32
 _KEPT_BITS = 3  # terms so many bits above those that an accumulator absorbs are added exactly
+# Where blocks are summed first, a whole block must be below the last digit. A tree then loses a few blocks.
+_BLOCK_BITS = (0, 4, 8, 12)
 _EXACT_IN_16_BITS = 128  # terms of ±1
 _BEYOND_LUCK = 8  # channels
 _SUM_NAMES = {
@@ -190,11 +193,13 @@ def _by_length(lab: Lab, symptom: Symptom) -> Outcome:
     sums = _sums_behind(output, own)
     if output in ("dweight", "dx"):
         sums += _sums_behind("y", own)
-    for probed in dict.fromkeys((lab.shorter(own, max(n // _LONG_ENOUGH, 1), output), own)):
-        if loss := _first_loss(lab, probed, sums, gap, _SHORTEST_CHAIN):
+    lengths = dict.fromkeys((lab.shorter(own, max(n // _LONG_ENOUGH, 1), output), own))
+    for bits, probed in product(_BLOCK_BITS, lengths):
+        least = _SHORTEST_CHAIN << bits
+        if least <= _length(probed, output) and (loss := _first_loss(lab, probed, sums, gap + bits, least)):
             break
     else:
-        return REFUTED
+        return None  # it acts as a long sum does, so that is not ruled out
     if _loss(lab, _probe(probed), loss.output, _NARROW_GAP, _SHORTEST_CHAIN):
         return None  # the accumulator is narrow, which matters more than its length
     kept = _loss(lab, _probe(probed), loss.output, gap - _KEPT_BITS, _SHORTEST_CHAIN)

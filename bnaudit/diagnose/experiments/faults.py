@@ -88,6 +88,9 @@ def _by_fault(lab: Lab, symptom: Symptom) -> Outcome:
         return Proof("state_corruption", words, fault, stage="running_update", title=title, remedy=remedy)
     if fault == "single_value":
         return _by_more_values(lab, symptom)
+    if fault == "missing":
+        title, remedy = f"It gives no {symptom.output}", f"Compute {symptom.output} for these calls too."
+        return Proof("output_format", f"{title}.", fault, title=title, remedy=remedy)
     if fault:
         title = f"{symptom.output} has {FAULTS[fault]}"
         return Proof("output_format", f"{title}.", fault, title=title)
