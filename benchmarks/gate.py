@@ -1,13 +1,12 @@
 """The figures in docs/gate.md. Each part runs real pytest processes on a scratch project.
 
-python benchmarks/gate.py speed reruns swaps faults instructions
+python benchmarks/gate.py reruns swaps faults instructions
 python benchmarks/gate.py upgrade --other-python /path/to/a/python/with/another/torch
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -31,7 +30,7 @@ def test_torch(bn_audit, path, dtype):
 
 
 def run_pytest(folder, *arguments, python=sys.executable, **variables):
-    """Each test's outcome, seconds and gate figures, by name, as JUnit XML gives them."""
+    """Each test's outcome and gate figures, by name, as JUnit XML gives them."""
     xml = folder / "junit.xml"
     xml.unlink(missing_ok=True)
     command = [python, "-m", "pytest", "-q", "-p", "bnaudit.pytest_plugin", f"--junitxml={xml}", *arguments]
@@ -42,7 +41,6 @@ def run_pytest(folder, *arguments, python=sys.executable, **variables):
     return {
         case.get("name"): {
             "failed": case.find("failure") is not None,
-            "seconds": float(case.get("time")),
             **{p.get("name").rpartition(".")[2]: p.get("value") for p in case.iter("property")},
         }
         for case in ElementTree.parse(xml).iter("testcase")
@@ -58,30 +56,6 @@ def tally(results):
         f"{total(results, key):,} {key}" for key in ("compared", "worse", "better", "not_comparable")
     )
     return f"{total(results, 'failed')} of {len(results)} gates failed; {counts}"
-
-
-def speed(folder, options):
-    (folder / "test_bn.py").write_text(
-        HEADER
-        + """
-KERNELS = {"torch": torch.nn.functional.batch_norm, "two_pass": SOUND["two_pass"]}
-
-def test_first(bn_audit):
-    bn_audit(KERNELS["torch"], "fp16")
-
-@pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_bn(bn_audit, dtype, kernel):
-    bn_audit(KERNELS[kernel], dtype)
-"""
-    )
-    run_pytest(folder, "--bnaudit-update")
-    runs = [run_pytest(folder) for _ in range(3)]
-    for name, result in runs[0].items():
-        seconds = statistics.median(run[name]["seconds"] for run in runs)
-        size = next(f for f in folder.rglob("*.json") if f.name.startswith(name)).stat().st_size
-        print(f"{name}: {seconds:.1f} s, {result['compared']} cases compared, {size / 1000:.0f} kB")
-    print("The first also loads the scorer.")
 
 
 def reruns(folder, options):
@@ -176,7 +150,7 @@ def upgrade(folder, options):
     )
 
 
-PARTS = {part.__name__: part for part in (speed, reruns, swaps, faults, instructions, upgrade)}
+PARTS = {part.__name__: part for part in (reruns, swaps, faults, instructions, upgrade)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -19,6 +19,7 @@ from bnaudit.wording import counted
 
 Model = TypeVar("Model", bound=nn.Module)
 
+REPLACE_THE_CAST = "Run this in place of the line that casts the model:"
 STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 

@@ -66,7 +66,7 @@ Layouts = Annotated[
     list[str] | None,
     Option("--layout", metavar="NAME", help="contiguous, channels_last or strided.  [default: all]"),
 ]
-Preset = Annotated[str | None, Option(metavar="NAME", help="quick, default or deep.")]
+Preset = Annotated[str | None, Option(metavar="NAME", help="quick, default or deep.  [default: default]")]
 Seed = Annotated[int | None, Option(metavar="N", help="Other random values.  [default: 0]")]
 Threads = Annotated[int | None, Option(metavar="N", help="Threads for each kernel call.  [default: 1]")]
 Jobs = Annotated[

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
+from bnaudit.casting.keeping import REPLACE_THE_CAST
 from bnaudit.conclusion.phrases import Line
 from bnaudit.conclusion.screen import WIDTH, labelled, wrapped
 from bnaudit.model.layers.kernel_totals import kernel_columns
@@ -67,7 +68,7 @@ def _fix(result: Assessment, request: AuditRequest) -> Iterator[Line]:
     if advice.code:
         names = advice.modules or advice.layers
         what = "the norms" if advice.checked.policy == "bn_fp32" and names[_SHOWN:] else quoted_names(names)
-        yield Line("Fix", f"Keep {what} in fp32. Run this in place of the line that casts the model:")
+        yield Line("Fix", f"Keep {what} in fp32. {REPLACE_THE_CAST}")
         yield Line("", f"import bnaudit\n{advice.code}", is_code=True)
         since = advice.checked.detail if advice.modules else ""
         tried = f"That code was run on this data{since and f' {since}'}, and met the bounds"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from bnaudit.casting.keeping import keep_fp32
+from bnaudit.casting.keeping import REPLACE_THE_CAST, keep_fp32
 from bnaudit.casting.search import MOST_RUNS, as_patterns, fewest_modules, numbers_as_wildcards
 from bnaudit.floats.formats import parse_format
 from bnaudit.watching.diagnosis.names import as_code
@@ -47,9 +47,7 @@ def fp32_modules(
     patterns = list(map(numbers_as_wildcards, names))
     alike = [name for name, _ in snapshot.model.named_modules() if numbers_as_wildcards(name) in patterns]
     names = as_patterns(alike if in_every_block and is_enough(alike) else names, snapshot.model)
-    when = (
-        "Run this in place of the line that casts the model:" if rest else "Run this once the model is built:"
-    )
+    when = REPLACE_THE_CAST if rest else "Run this once the model is built:"
     arguments = f', rest="{rest}"' if rest else ""
     code = f"import bnaudit\nbnaudit.keep_fp32(model, {as_code(names)}{arguments})"
     return ModelChange(f"Compute {quoted_names(names) or 'the norms'} in fp32. {when}", code, keeping(names))

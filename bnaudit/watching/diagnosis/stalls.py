@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from bnaudit.casting.keeping import REPLACE_THE_CAST
 from bnaudit.floats.formats import parse_format
 from bnaudit.norms.ops import BATCH_NORM
 from bnaudit.tracing.drift import STALL_LIMIT, shifts
@@ -34,7 +35,7 @@ def explain_stalls(layers: Sequence[LayerWatch]) -> None:
         kinds = as_code(list(dict.fromkeys(each.kind for each in narrow)))
         is_usual = all(each.op == BATCH_NORM for each in narrow)
         fix = Fix(
-            "Keep the norms in fp32. Run this in place of the line that casts the model:",
+            f"Keep the norms in fp32. {REPLACE_THE_CAST}",
             keep.format("" if is_usual else f", layers={kinds}"),
             f"Over {counted(steps, 'repeat')} of one call of {layer.name!r}, the statistics end "
             f"{number(before)} std off as they are, and {number(after)} std off with this change.",
