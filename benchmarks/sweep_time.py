@@ -125,9 +125,15 @@ def measure(environment, arguments, start=("-m", "bnaudit")):
         return Figures(seconds, cpu_seconds() - cpu, first, peak / 1e9, size / 1e6)
 
 
+def first_run_adds(environment):
+    """The later run follows at once, since a shared machine's speed drifts."""
+    shutil.rmtree(environment["XDG_CACHE_HOME"], ignore_errors=True)
+    return measure(environment, FAULTY).seconds - measure(environment, FAULTY).seconds
+
+
 def commands(options, folder, now):
     both = install(options.against, folder / "before"), now
-    first_runs = [measure(each, FAULTY).seconds for each in both]
+    first_runs = [statistics.median(first_run_adds(each) for _ in range(options.repeats)) for each in both]
     medians = {}
     for arguments in (DEFAULT, FAULTY, SOUND):
         pairs = [[measure(each, arguments) for each in both] for _ in range(options.repeats)]  # in turns
@@ -140,7 +146,7 @@ def commands(options, folder, now):
         "a quick sweep of a faulty kernel, s": [each.seconds for each in faulty],
         "its first defect on the screen, s": [each.first_defect for each in faulty],
         "a quick sweep of a sound kernel, s": [each.seconds for each in sound],
-        "what the first run adds, s": [a - b.seconds for a, b in zip(first_runs, faulty, strict=True)],
+        "what the first run adds, s": first_runs,
         "the default sweep's use of the cores, %": [
             100 * each.cpu_seconds / each.seconds / usable_cores() for each in default
         ],
