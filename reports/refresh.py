@@ -61,7 +61,7 @@ def notebooks():
     import nbformat
     from nbclient import NotebookClient
 
-    for file in sorted((ROOT / "notebooks").glob("[1235]*.ipynb")):
+    for file in sorted((ROOT / "notebooks").glob("*.ipynb")):
         notebook = nbformat.read(file, as_version=4)
         NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": file.parent}}).execute()
         nbformat.write(notebook, file)
