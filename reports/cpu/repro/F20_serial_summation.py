@@ -12,6 +12,6 @@ dy = None
 if "--workaround" in sys.argv:
     x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05, z=z)
-got, expected = running_var[0].item(), 0.03407600285463783
+got, expected = running_var[0].item(), 0.03407600285463786
 print(f"running_var[0]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 2.01e-07 else 1)  # the most that rounding can explain

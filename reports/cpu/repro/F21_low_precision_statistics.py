@@ -1,15 +1,16 @@
-# It rounds the mean to 16 bits. This script exits 1 while the defect is there.
+# It rounds the mean and 1/std to 16 bits. This script exits 1 while the defect is there.
 import sys, torch
 from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-x = torch.tensor([[[[9.625]]], [[[8.0625]]]], dtype=torch.bfloat16)
-weight, bias = torch.ones(1, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.bfloat16)
-running_mean, running_var = torch.zeros(1, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.bfloat16)
+x = torch.tensor([[[4.25], [-0.75]], [[2.0625], [-1.6]]], dtype=torch.bfloat16)
+weight, bias = torch.ones(2, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.bfloat16)
+running_mean, running_var = torch.zeros(2, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.bfloat16)
+x = x.permute(0, 2, 1).clone(memory_format=torch.contiguous_format).permute(0, 2, 1)
 if "--workaround" in sys.argv:
     weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))
-    if weight is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))
+    if weight is bias is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-got, expected = y[1, 0, 0, 0].item(), -0.999991808100662
-print(f"y[1, 0, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.00202 else 1)  # the most that rounding can explain
+got, expected = y[0, 1, 0].item(), 0.9999724209709268
+print(f"y[0, 1, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.00197 else 1)  # the most that rounding can explain

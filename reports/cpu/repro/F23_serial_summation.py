@@ -10,6 +10,6 @@ dy = z = None
 if "--workaround" in sys.argv:
     x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-got, expected = y[0, 1, 19, 6].item(), -0.6738390387920862
+got, expected = y[0, 1, 19, 6].item(), -0.6738390387920865
 print(f"y[0, 1, 19, 6]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 0.00196 else 1)  # the most that rounding can explain

@@ -1,16 +1,15 @@
 # Long sums lose digits, since they use too few accumulators. This script exits 1 while the defect is there.
-import sys, torch
+import sys, numpy, torch
 from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-x = torch.tensor([[0.0, 0.0, 1.493, 0.0, 0.0, 1.164, 0.934, 0.1521]], dtype=torch.float16).repeat(1, 2081)[:, :16641].reshape(1, 9, 43, 43).transpose(0, 1).clone(memory_format=torch.contiguous_format)
-weight, bias = torch.ones(1), torch.zeros(1)
-running_mean, running_var = torch.zeros(1), torch.zeros(1)
-x = x.new_full((9, 1, 43, 86), 77)[..., ::2].copy_(x)
+x = torch.tensor(numpy.load(__file__.removesuffix(".py") + ".npz")["x"], dtype=torch.float16)
+weight, bias = torch.ones(2), torch.zeros(2)
+running_mean, running_var = torch.zeros(2), torch.zeros(2)
 dy = z = None
 if "--workaround" in sys.argv:
     x, dy, z, weight, bias, running_mean, running_var = (t if t is None else t.to(torch.float64) for t in (x, dy, z, weight, bias, running_mean, running_var))
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-got, expected = running_var[0].item(), 0.034108638652615986
-print(f"running_var[0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 2.02e-07 else 1)  # the most that rounding can explain
+got, expected = y[24, 1, 25, 5].item(), -0.6701721665339433
+print(f"y[24, 1, 25, 5]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.000249 else 1)  # the most that rounding can explain

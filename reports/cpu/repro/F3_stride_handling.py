@@ -13,6 +13,6 @@ if "--workaround" in sys.argv:
 x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
 y.backward(dy)
-got, expected = x.grad[0, 0, 1, 0, 1].item(), -0.969389543912146
-print(f"dx[0, 0, 1, 0, 1]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 1.53e-05 else 1)  # the most that rounding can explain
+got, expected = x.grad[0, 0, 0, 0, 0].item(), -1.7034216587118762
+print(f"dx[0, 0, 0, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 2.02e-05 else 1)  # the most that rounding can explain

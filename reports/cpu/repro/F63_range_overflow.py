@@ -1,17 +1,16 @@
-# A sum or product of the backward pass overflows. This script exits 1 while the defect is there.
+# The variance overflows or underflows. This script exits 1 while the defect is there.
 import sys, torch
 from torch.nn.functional import batch_norm
 
 torch.set_num_threads(1)
-x = torch.tensor([[217.75, 217.125], [-202.875, -205.125]], dtype=torch.float16).repeat(1, 131072)[:, :262144].reshape(2, 4, 256, 256).transpose(0, 1).clone(memory_format=torch.contiguous_format)
-dy = torch.tensor([[2.1, 5.04], [4.242, 4.93]], dtype=torch.float16).repeat(1, 131072)[:, :262144].reshape(2, 4, 256, 256).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+x = torch.tensor([[[[-2.89e-05, -9.8e-05]], [[-1.5e-06, -1.85e-05]]]], dtype=torch.float16)
 weight, bias = torch.ones(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
 running_mean, running_var = torch.zeros(2, dtype=torch.float16), torch.zeros(2, dtype=torch.float16)
 x = x.clone(memory_format=torch.channels_last)
-dy = dy.clone(memory_format=torch.channels_last)
-x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()
-y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05)
-y.backward(dy)
-got, expected = weight.grad[0].item(), -385260.27517885336
-print(f"dweight[0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 3.86e+03 or got == float("-inf") else 1)  # the most that rounding can explain
+if "--workaround" in sys.argv:
+    weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))
+    if weight is bias is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))
+y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-12)
+got, expected = y[0, 1, 0, 0].item(), 0.9931404832090891
+print(f"y[0, 1, 0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.000252 else 1)  # the most that rounding can explain

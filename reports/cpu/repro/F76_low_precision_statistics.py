@@ -1,16 +1,16 @@
-# It rounds the mean to 16 bits. This script exits 1 while the defect is there.
+# It rounds the mean and 1/std to 16 bits. This script exits 1 while the defect is there.
 import sys, torch
 def batch_norm(*arguments, z):
     return torch.relu(torch.nn.functional.batch_norm(*arguments) + z)
 
 torch.set_num_threads(1)
-x = torch.tensor([[[[108.75, 108.2]]]], dtype=torch.float16)
-z = torch.tensor([[[[1.263, -0.02864]]]], dtype=torch.float16)
+x = torch.tensor([[[[13.38, 12.82, 15.12, 13.38]]]], dtype=torch.float16)
+z = torch.tensor([[[[1.263, -0.02864, 0.765, -1.839]]]], dtype=torch.float16)
 weight = bias = running_mean = running_var = None
 if "--workaround" in sys.argv:
     weight, bias, running_mean, running_var = (t if t is None else t.float() for t in (weight, bias, running_mean, running_var))
-    if weight is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))
+    if weight is bias is None: weight, bias = (x.new_full(x.shape[1:2], v).float() for v in (1, 0))
 y = batch_norm(x, running_mean, running_var, weight, bias, True, 0.1, 1e-05, z=z)
-got, expected = y[0, 0, 0, 0].item(), 2.2626321086160583
+got, expected = y[0, 0, 0, 0].item(), 0.9233380215306162
 print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.00319 else 1)  # the most that rounding can explain
+sys.exit(0 if abs(got - expected) <= 0.000316 else 1)  # the most that rounding can explain
