@@ -12,62 +12,62 @@ Prepared = tuple  # what computes the outputs, its name, and the threads that it
 RUNNING_STATISTICS = ('running_mean', 'running_var')
 
 
-def import_paddle() -> Any:
-    import warnings
+@lru_cache(64)
+def keras_step(shape: tuple[int, ...], training: bool, xla: bool, **options: Any) -> tuple[Any, Any]:
+    import keras
+    import tensorflow as tf
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No ccache")
-        import paddle
+    layer = keras.layers.BatchNormalization(**options)
+    layer.build(shape)
 
-    paddle.disable_signal_handler()  # or it reports every SIGTERM as a crash of its own
-    return paddle
+    def step(x: Any, dy: Any) -> dict[str, Any]:
+        parameters = {"dweight": layer.gamma, "dbias": layer.beta}
+        leaves = {"dx": x} | {name: each.value for name, each in parameters.items() if each is not None}
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x, training=training)
+        outputs = {
+            "y": y,
+            "running_mean": layer.moving_mean.value,
+            "running_var": layer.moving_variance.value,
+        }
+        return outputs if dy is None else outputs | tape.gradient(y, leaves, dy)
 
-
-def paddle_tensors(paddle: Any, call: SimpleNamespace, gpu: bool) -> dict[str, Any]:
-    tensors = {}
-    for name in ("x", "weight", "bias", "running_mean", "running_var", "dy", "z"):
-        if (array := getattr(call, name)) is not None:
-            # Shared memory shows a kernel's writes to an input. But Paddle's sums depend on alignment, so it
-            # must be aligned as Paddle's own is.
-            shared = not gpu and array.ctypes.data % 64 == 0
-            place = paddle.CUDAPlace(0) if gpu else paddle.CPUPlace()
-            tensors[name] = paddle.Tensor(value=array, place=place, zero_copy=shared)
-            tensors[name].stop_gradient = call.dy is None or name in ("running_mean", "running_var", "dy")
-    return tensors
-
-
-def with_gradients(paddle: Any, outputs: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
-    if "dy" not in tensors:
-        return outputs
-    names = [name for name in ("x", "weight", "bias", "z") if name in tensors]
-    gradients = paddle.grad(outputs["y"], [tensors[name] for name in names], tensors["dy"])
-    return outputs | {f"d{name}": gradient for name, gradient in zip(names, gradients, strict=True)}
+    return layer, tf.function(step, jit_compile=True, autograph=False) if xla else step
 
 
-def prepare_paddle(call: SimpleNamespace, data_format: str) -> Prepared:
-    paddle = import_paddle()
-    if call.dtype != call.parameter_dtype:
-        raise NotImplementedError("Paddle's CPU kernel wants its parameters in the data's dtype")
-    paddle.set_device("cpu")
-    paddle.base.core.set_num_threads(call.threads)
-    tensors = paddle_tensors(paddle, call, gpu=False)
-    running = {name: tensors[name] for name in ("running_mean", "running_var")}
+def prepare_keras(call: SimpleNamespace, xla: bool) -> Prepared:
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    import keras
+    import tensorflow as tf
 
-    def compute() -> dict[str, Any]:
-        y = paddle.nn.functional.batch_norm(
-            tensors["x"],
-            running["running_mean"],
-            running["running_var"],
-            tensors.get("weight"),
-            tensors.get("bias"),
-            training=call.training,
-            momentum=1.0 - call.momentum,
-            epsilon=call.eps,
-            data_format=data_format,
-        )
-        return with_gradients(paddle, {"y": y, **running}, tensors)
-
-    return compute, f"paddle.nn.functional.batch_norm, {data_format}", call.threads
+    if keras.backend.backend() != "tensorflow":
+        raise NotImplementedError(f"this process has already loaded Keras on {keras.backend.backend()}")
+    if call.dtype == "float64" != call.parameter_dtype:
+        raise NotImplementedError("Keras has no policy for float64 data with float32 parameters")
+    tf.get_logger().setLevel("ERROR")  # or it warns that each shape is traced anew
+    try:
+        tf.config.threading.set_intra_op_parallelism_threads(call.threads)
+        tf.config.set_visible_devices([], "GPU")
+    except RuntimeError:
+        pass  # TensorFlow has started, and keeps its first settings
+    layer, step = keras_step(
+        call.x.shape,
+        call.training,
+        xla,
+        momentum=1 - call.momentum,
+        epsilon=call.eps,
+        scale=call.weight is not None,
+        center=call.bias is not None,
+        dtype=call.dtype if call.dtype == call.parameter_dtype else f"mixed_{call.dtype}",
+    )
+    layer.set_weights(
+        [v for v in (call.weight, call.bias, call.running_mean, call.running_var) if v is not None]
+    )
+    x, dy = tf.constant(call.x), None if call.dy is None else tf.constant(call.dy)
+    implementation = f"keras.layers.BatchNormalization on TensorFlow, {'XLA' if xla else 'eager'}"
+    return lambda: step(x, dy), implementation, tf.config.threading.get_intra_op_parallelism_threads()
 
 
 def call_library(
@@ -84,37 +84,47 @@ def call_library(
     )
     axis = -1 if call.op in ("layer_norm", "rms_norm") else channel_axis
     tracked, ones = call.running_mean is not None, np.ones(call.x.shape[axis])
-    if call.weight is None and not tracked:
+    if call.weight is None and call.bias is None and not tracked:
         call.parameter_dtype = call.dtype
     # Every one of these libraries requires running statistics.
     statistics = (call.running_mean, call.running_var) if tracked else (0 * ones, ones)
     call.running_mean, call.running_var = (np.array(v, call.parameter_dtype) for v in statistics)
+    shape, sizes = call.x.shape, call.normalized_shape
+    for name in ("x", "dy", "weight", "bias") if sizes[1:] else ():
+        if (tensor := getattr(call, name)) is not None:
+            setattr(call, name, tensor.reshape(*tensor.shape[:-1], *sizes))
     compute, implementation, threads = prepare(call)
     start = time.perf_counter()
     computed = compute()
     seconds = time.perf_counter() - start
     wanted = [name for name in computed if tracked or name not in RUNNING_STATISTICS]
+    missing = {name: None for name in wanted if computed[name] is None}
+    wanted = [name for name in wanted if name not in missing]
     outputs = {name: np.asarray(computed[name]).copy() for name in wanted}  # the library may reuse its memory
+    if sizes[1:]:
+        outputs = {name: t.reshape(shape if t.ndim > len(sizes) else -1) for name, t in outputs.items()}
     outputs = {name: np.moveaxis(t, channel_axis, 1) if t.ndim > 1 else t for name, t in outputs.items()}
-    return outputs, implementation, threads, seconds
+    return outputs | missing, implementation, threads, seconds
 
 
 def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, eps, dtype, parameter_dtype):
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_paddle, data_format='NHWC'), call, channel_axis=-1)[0]
+    call.normalized_shape = globals().get("NORMALIZED_SHAPE", x.shape[-1:])
+    return call_library(partial(prepare_keras, xla=False), call, channel_axis=-1)[0]
 
 THREADS, ONLY_Y = 1, False
-x = numpy.tile(numpy.float64([[446387.25]]), 1024)[:, :1024].reshape(1, 1024).swapaxes(0, 1).copy()
-x[0, 0] = 447387.59375
-weight, bias = numpy.ones(1), numpy.zeros(1)
-running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
+x = numpy.tile(numpy.float64([[1984797.0], [-1697431.125]]), 1024)[:, :1024].reshape(2, 1024).swapaxes(0, 1).copy()
+x[0, 0] = 1985796.0
+x[0, 1] = -1696431.75
+weight, bias = numpy.ones(2), numpy.zeros(2)
+running_mean, running_var = numpy.zeros(2), numpy.zeros(2)
 dy = z = None
 dtype, parameter_dtype = 'float32', 'float32'
 if "--workaround" in sys.argv:
     dtype = parameter_dtype = "float64"
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][0, 0].item(), 31.98437101963153
-print(f"y[0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.121 else 1)  # the most that rounding can explain
+got, expected = outputs["y"][1, 0].item(), -0.03126526981348051
+print(f"y[1, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.247 else 1)  # the most that rounding can explain

@@ -1,19 +1,4 @@
-# Batch norm in Keras's BatchNormalization on TensorFlow, one operator at a time: Long sums lose digits, since they use too few accumulators
-
-## What happens
-
-- **Seen in:** Keras eager, in fp32
-- **When:** only when x is channels-last or H·W = 1, and the number of values per channel ≥ 128
-- **Example:** y\[1, 0\] is 0.6289, but should be -0.03127 (fp32 x of shape (1024, 2), an outlier in each channel, \|mean\|/std about 2,097,152, channels-last)
-- **At worst:** dweight is off by over 100% of its usual size
-- **Impact:** none was seen on sample layers sized as in ResNet-50 and 4 other networks
-- **Workaround:** Run the layer in fp64, and cast the results back
-- **Fix:** Sum in blocks and add the blocks pairwise, or accumulate in fp64.
-
-## To reproduce
-
-```python
-# Long sums lose digits, since they use too few accumulators. This script exits 1 while the defect is there.
+# An empty batch gives a wrong result. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -36,9 +21,8 @@ def keras_step(shape: tuple[int, ...], training: bool, xla: bool, **options: Any
     layer.build(shape)
 
     def step(x: Any, dy: Any) -> dict[str, Any]:
-        leaves = {"dx": x} | (
-            {"dweight": layer.gamma.value, "dbias": layer.beta.value} if layer.scale else {}
-        )
+        parameters = {"dweight": layer.gamma, "dbias": layer.beta}
+        leaves = {"dx": x} | {name: each.value for name, each in parameters.items() if each is not None}
         with tf.GradientTape() as tape:
             tape.watch(x)
             y = layer(x, training=training)
@@ -68,18 +52,19 @@ def prepare_keras(call: SimpleNamespace, xla: bool) -> Prepared:
         tf.config.set_visible_devices([], "GPU")
     except RuntimeError:
         pass  # TensorFlow has started, and keeps its first settings
-    affine = call.weight is not None
     layer, step = keras_step(
         call.x.shape,
         call.training,
         xla,
         momentum=1 - call.momentum,
         epsilon=call.eps,
-        scale=affine,
-        center=affine,
+        scale=call.weight is not None,
+        center=call.bias is not None,
         dtype=call.dtype if call.dtype == call.parameter_dtype else f"mixed_{call.dtype}",
     )
-    layer.set_weights(([call.weight, call.bias] if affine else []) + [call.running_mean, call.running_var])
+    layer.set_weights(
+        [v for v in (call.weight, call.bias, call.running_mean, call.running_var) if v is not None]
+    )
     x, dy = tf.constant(call.x), None if call.dy is None else tf.constant(call.dy)
     implementation = f"keras.layers.BatchNormalization on TensorFlow, {'XLA' if xla else 'eager'}"
     return lambda: step(x, dy), implementation, tf.config.threading.get_intra_op_parallelism_threads()
@@ -99,58 +84,44 @@ def call_library(
     )
     axis = -1 if call.op in ("layer_norm", "rms_norm") else channel_axis
     tracked, ones = call.running_mean is not None, np.ones(call.x.shape[axis])
-    if call.weight is None and not tracked:
+    if call.weight is None and call.bias is None and not tracked:
         call.parameter_dtype = call.dtype
     # Every one of these libraries requires running statistics.
     statistics = (call.running_mean, call.running_var) if tracked else (0 * ones, ones)
     call.running_mean, call.running_var = (np.array(v, call.parameter_dtype) for v in statistics)
+    shape, sizes = call.x.shape, call.normalized_shape
+    for name in ("x", "dy", "weight", "bias") if sizes[1:] else ():
+        if (tensor := getattr(call, name)) is not None:
+            setattr(call, name, tensor.reshape(*tensor.shape[:-1], *sizes))
     compute, implementation, threads = prepare(call)
     start = time.perf_counter()
     computed = compute()
     seconds = time.perf_counter() - start
     wanted = [name for name in computed if tracked or name not in RUNNING_STATISTICS]
+    missing = {name: None for name in wanted if computed[name] is None}
+    wanted = [name for name in wanted if name not in missing]
     outputs = {name: np.asarray(computed[name]).copy() for name in wanted}  # the library may reuse its memory
+    if sizes[1:]:
+        outputs = {name: t.reshape(shape if t.ndim > len(sizes) else -1) for name, t in outputs.items()}
     outputs = {name: np.moveaxis(t, channel_axis, 1) if t.ndim > 1 else t for name, t in outputs.items()}
-    return outputs, implementation, threads, seconds
+    return outputs | missing, implementation, threads, seconds
 
 
 def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, eps, dtype, parameter_dtype):
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_keras, xla=False), call, channel_axis=-1)[0]
+    call.normalized_shape = globals().get("NORMALIZED_SHAPE", x.shape[-1:])
+    return call_library(partial(prepare_keras, xla=True), call, channel_axis=-1)[0]
 
 THREADS, ONLY_Y = 1, False
-x = numpy.tile(numpy.float64([[1984797.0], [-1697431.125]]), 1024)[:, :1024].reshape(2, 1024).swapaxes(0, 1).copy()
-x[0, 0] = 1985796.0
-x[0, 1] = -1696431.75
-weight, bias = numpy.ones(2), numpy.zeros(2)
-running_mean, running_var = numpy.zeros(2), numpy.zeros(2)
+x = numpy.float64([[[[-0.2366773784160614]], [[-0.1941821426153183]], [[0.13279426097869873]], [[2.097506046295166]]], [[[-0.8029303550720215]], [[-2.420438051223755]], [[-0.4996609091758728]], [[-0.16090266406536102]]]])
+weight, bias = numpy.ones(4), numpy.zeros(4)
+running_mean, running_var = numpy.zeros(4), numpy.zeros(4)
+x = x[:0]
 dy = z = None
 dtype, parameter_dtype = 'float32', 'float32'
-if "--workaround" in sys.argv:
-    dtype = parameter_dtype = "float64"
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][1, 0].item(), -0.03126526981348051
-print(f"y[1, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.247 else 1)  # the most that rounding can explain
-```
-
-With `--workaround`, the script applies the workaround.
-
-## Evidence for the cause
-
-After one large term, the sum for the mean loses 1,022 of its 1,024 terms, and not when that term comes last. Here y is right once the values are integers that add up exactly, and also with 8 terms.
-
-## Versions
-
-- cpu: AMD EPYC
-- instructions: AVX512
-- cores: 2
-- system: Linux x86\_64
-- python: 3.11.7
-- torch: 2.13.0+cpu
-- numpy: 2.4.6
-- bnaudit: 0.1.0
-- keras: 3.16.0
-- tensorflow: 2.22.1
+got, expected = outputs["running_mean"][0].item(), 0.0
+print(f"running_mean[0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0 else 1)  # the most that rounding can explain

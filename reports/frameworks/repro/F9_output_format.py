@@ -1,18 +1,4 @@
-# Batch norm in Paddle's CPU kernel on NHWC tensors: One value per channel gives a wrong answer
-
-## What happens
-
-- **Seen in:** Paddle NHWC, in fp32
-- **When:** only when the number of values per channel = 1
-- **Example:** x = -0.23667738 gives y = -0.2367, but should give 0 (fp32 x of shape (1, 1, 1, 1), channels-last)
-- **At worst:** y is off by over 100% of its usual size
-- **Impact:** none was seen on sample layers sized as in ResNet-50 and 4 other networks
-- **Fix:** With n = 1 in training, return the bias or raise an error.
-
-## To reproduce
-
-```python
-# One value per channel gives a wrong answer. This script exits 1 while the defect is there.
+# It gives no dbias. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -98,51 +84,43 @@ def call_library(
     )
     axis = -1 if call.op in ("layer_norm", "rms_norm") else channel_axis
     tracked, ones = call.running_mean is not None, np.ones(call.x.shape[axis])
-    if call.weight is None and not tracked:
+    if call.weight is None and call.bias is None and not tracked:
         call.parameter_dtype = call.dtype
     # Every one of these libraries requires running statistics.
     statistics = (call.running_mean, call.running_var) if tracked else (0 * ones, ones)
     call.running_mean, call.running_var = (np.array(v, call.parameter_dtype) for v in statistics)
+    shape, sizes = call.x.shape, call.normalized_shape
+    for name in ("x", "dy", "weight", "bias") if sizes[1:] else ():
+        if (tensor := getattr(call, name)) is not None:
+            setattr(call, name, tensor.reshape(*tensor.shape[:-1], *sizes))
     compute, implementation, threads = prepare(call)
     start = time.perf_counter()
     computed = compute()
     seconds = time.perf_counter() - start
     wanted = [name for name in computed if tracked or name not in RUNNING_STATISTICS]
+    missing = {name: None for name in wanted if computed[name] is None}
+    wanted = [name for name in wanted if name not in missing]
     outputs = {name: np.asarray(computed[name]).copy() for name in wanted}  # the library may reuse its memory
+    if sizes[1:]:
+        outputs = {name: t.reshape(shape if t.ndim > len(sizes) else -1) for name, t in outputs.items()}
     outputs = {name: np.moveaxis(t, channel_axis, 1) if t.ndim > 1 else t for name, t in outputs.items()}
-    return outputs, implementation, threads, seconds
+    return outputs | missing, implementation, threads, seconds
 
 
 def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, eps, dtype, parameter_dtype):
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
+    call.normalized_shape = globals().get("NORMALIZED_SHAPE", x.shape[-1:])
     return call_library(partial(prepare_paddle, data_format='NHWC'), call, channel_axis=-1)[0]
 
 THREADS, ONLY_Y = 1, False
-x = numpy.float64([[[[-0.2366773784160614]]]])
-weight, bias = numpy.ones(1), numpy.zeros(1)
+x = numpy.float64([[[[-0.2366773784160614, -0.8029303550720215]]]])
+dy = numpy.float64([[[[-2.0003106594085693, 0.9383776187896729]]]])
+bias = numpy.zeros(1)
 running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
-dy = z = None
+weight = z = None
 dtype, parameter_dtype = 'float32', 'float32'
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][0, 0, 0, 0].item(), 0.0
-print(f"y[0, 0, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.000286 else 1)  # the most that rounding can explain
-```
-
-## Evidence for the cause
-
-With n = 1, y is off by 27,000 times what rounding explains; with n = 12 it is right.
-
-## Versions
-
-- cpu: AMD EPYC
-- instructions: AVX512
-- cores: 2
-- system: Linux x86\_64
-- python: 3.11.7
-- torch: 2.13.0+cpu
-- numpy: 2.4.6
-- bnaudit: 0.1.0
-- paddle: 3.3.1
+print("dbias: got", outputs["dbias"], "and expected a tensor")
+sys.exit(1 if outputs["dbias"] is None else 0)

@@ -1,18 +1,3 @@
-# Batch norm in Flax's layer with its defaults: The variance is computed in one pass, like E\[x²\] − E\[x\]², which cancels
-
-## What happens
-
-- **Seen in:** Flax default, in fp32
-- **When:** only in training, when \|mean\|/std ≥ 8
-- **Example:** x = \[217.72597, 217.15971\] gives y = \[1.013, -1.013\], but should give \[0.9999, -0.9999\] (one channel of fp32 x of shape (2, 4, 1, 1), channels-last)
-- **At worst:** running\_var is off by over 100% of its usual size
-- **Impact:** none was seen on sample layers sized as in ResNet-50 and 4 other networks
-- **Workaround:** Pass use\_fast\_variance=False
-- **Fix:** Subtract the mean before squaring, or use Welford's algorithm.
-
-## To reproduce
-
-```python
 # The variance is computed in one pass, like E[x²] − E[x]², which cancels. This script exits 1 while the defect is there.
 import sys, numpy
 import os
@@ -56,14 +41,15 @@ def prepare_flax(call: SimpleNamespace, fast_variance: bool) -> Prepared:
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", call.dtype == "float64")
-    affine = call.weight is not None
+    last = tuple(range(-len(call.normalized_shape), 0))
+    axes = {"reduction_axes": last, "feature_axes": last}
     kind, own = {
         "batch_norm": (
             "BatchNorm",
             {"use_running_average": not call.training, "momentum": 1 - call.momentum},
         ),
-        "layer_norm": ("LayerNorm", {}),
-        "rms_norm": ("RMSNorm", {}),
+        "layer_norm": ("LayerNorm", axes),
+        "rms_norm": ("RMSNorm", axes),
         "group_norm": ("GroupNorm", {"num_groups": call.groups}),
         "instance_norm": ("InstanceNorm", {}),
     }[call.op]
@@ -72,9 +58,9 @@ def prepare_flax(call: SimpleNamespace, fast_variance: bool) -> Prepared:
         epsilon=call.eps,
         dtype=call.dtype,
         param_dtype=call.parameter_dtype,
-        use_scale=affine,
+        use_scale=call.weight is not None,
         use_fast_variance=fast_variance,
-        **own | ({} if call.op == "rms_norm" else {"use_bias": affine}),
+        **own | ({} if call.op == "rms_norm" else {"use_bias": call.bias is not None}),
     )
     parameters = {name: v for name, v in (("scale", call.weight), ("bias", call.bias)) if v is not None}
     # Flax keeps its statistics wide, whatever param_dtype is.
@@ -99,25 +85,34 @@ def call_library(
     )
     axis = -1 if call.op in ("layer_norm", "rms_norm") else channel_axis
     tracked, ones = call.running_mean is not None, np.ones(call.x.shape[axis])
-    if call.weight is None and not tracked:
+    if call.weight is None and call.bias is None and not tracked:
         call.parameter_dtype = call.dtype
     # Every one of these libraries requires running statistics.
     statistics = (call.running_mean, call.running_var) if tracked else (0 * ones, ones)
     call.running_mean, call.running_var = (np.array(v, call.parameter_dtype) for v in statistics)
+    shape, sizes = call.x.shape, call.normalized_shape
+    for name in ("x", "dy", "weight", "bias") if sizes[1:] else ():
+        if (tensor := getattr(call, name)) is not None:
+            setattr(call, name, tensor.reshape(*tensor.shape[:-1], *sizes))
     compute, implementation, threads = prepare(call)
     start = time.perf_counter()
     computed = compute()
     seconds = time.perf_counter() - start
     wanted = [name for name in computed if tracked or name not in RUNNING_STATISTICS]
+    missing = {name: None for name in wanted if computed[name] is None}
+    wanted = [name for name in wanted if name not in missing]
     outputs = {name: np.asarray(computed[name]).copy() for name in wanted}  # the library may reuse its memory
+    if sizes[1:]:
+        outputs = {name: t.reshape(shape if t.ndim > len(sizes) else -1) for name, t in outputs.items()}
     outputs = {name: np.moveaxis(t, channel_axis, 1) if t.ndim > 1 else t for name, t in outputs.items()}
-    return outputs, implementation, threads, seconds
+    return outputs | missing, implementation, threads, seconds
 
 
 def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, eps, dtype, parameter_dtype):
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
+    call.normalized_shape = globals().get("NORMALIZED_SHAPE", x.shape[-1:])
     return call_library(partial(prepare_flax, fast_variance=True), call, channel_axis=-1)[0]
 
 THREADS, ONLY_Y = 1, False
@@ -132,22 +127,3 @@ outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-0
 got, expected = outputs["y"][1, 0, 0, 0].item(), -0.999937631210201
 print(f"y[1, 0, 0, 0]: got {got}, expected {expected}")
 sys.exit(0 if abs(got - expected) <= 0.0044 else 1)  # the most that rounding can explain
-```
-
-## Evidence for the cause
-
-Moving exact deviations from mean 0 to \|mean\|/std = 2,943 puts the variance off by 100%, though the mean is right. With each channel's mean taken off, y is right here too.
-
-## Versions
-
-- cpu: AMD EPYC
-- instructions: AVX512
-- cores: 2
-- system: Linux x86\_64
-- python: 3.11.7
-- torch: 2.13.0+cpu
-- numpy: 2.4.6
-- bnaudit: 0.1.0
-- flax: 0.12.8
-- jax: 0.10.2
-- jaxlib: 0.10.2

@@ -1,4 +1,4 @@
-# Long sums lose digits, since they use too few accumulators. This script exits 1 while the defect is there.
+# Long sums lose digits, since they use one accumulator for each channel. This script exits 1 while the defect is there.
 import sys, numpy
 import os
 import time
@@ -19,7 +19,9 @@ def onnx_model(call: SimpleNamespace, after_conv: bool) -> Any:
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), like.shape)
 
     ones = np.ones_like(call.running_mean)
-    weight, bias = (ones, 0 * ones) if call.weight is None else (call.weight, call.bias)  # ONNX requires both
+    ones = ones.reshape(call.normalized_shape) if call.normalized_shape[1:] else ones
+    weight = ones if call.weight is None else call.weight  # ONNX requires both, but in a layer norm
+    bias = 0 * ones if call.bias is None else call.bias
     constants = {"weight": weight, "bias": bias, "mean": call.running_mean, "var": call.running_var}
     outputs = {"y": call.x} | ({"running_mean": ones, "running_var": ones} if call.training else {})
     attributes = {
@@ -29,13 +31,14 @@ def onnx_model(call: SimpleNamespace, after_conv: bool) -> Any:
     }
     operator, opset, own = {
         "batch_norm": ("BatchNormalization", 15, attributes),
-        "layer_norm": ("LayerNormalization", 17, {}),
-        "rms_norm": ("RMSNormalization", 23, {}),
+        "layer_norm": ("LayerNormalization", 17, {"axis": -len(call.normalized_shape)}),
+        "rms_norm": ("RMSNormalization", 23, {"axis": -len(call.normalized_shape)}),
         "group_norm": ("GroupNormalization", 21, {"num_groups": call.groups}),
         "instance_norm": ("InstanceNormalization", 15, {}),
     }[call.op]
     if call.op != "batch_norm":
-        constants = {"weight": weight} | ({} if call.op == "rms_norm" else {"bias": bias})
+        has_no_bias = call.op in ("layer_norm", "rms_norm") and call.bias is None
+        constants = {"weight": weight} | ({} if has_no_bias else {"bias": bias})
         outputs, attributes = {"y": call.x}, {"epsilon": float(call.eps), **own}
     inputs = ["convolved" if after_conv else "x", *constants]
     nodes = [helper.make_node(operator, inputs, list(outputs), **attributes)]
@@ -98,36 +101,46 @@ def call_library(
     )
     axis = -1 if call.op in ("layer_norm", "rms_norm") else channel_axis
     tracked, ones = call.running_mean is not None, np.ones(call.x.shape[axis])
-    if call.weight is None and not tracked:
+    if call.weight is None and call.bias is None and not tracked:
         call.parameter_dtype = call.dtype
     # Every one of these libraries requires running statistics.
     statistics = (call.running_mean, call.running_var) if tracked else (0 * ones, ones)
     call.running_mean, call.running_var = (np.array(v, call.parameter_dtype) for v in statistics)
+    shape, sizes = call.x.shape, call.normalized_shape
+    for name in ("x", "dy", "weight", "bias") if sizes[1:] else ():
+        if (tensor := getattr(call, name)) is not None:
+            setattr(call, name, tensor.reshape(*tensor.shape[:-1], *sizes))
     compute, implementation, threads = prepare(call)
     start = time.perf_counter()
     computed = compute()
     seconds = time.perf_counter() - start
     wanted = [name for name in computed if tracked or name not in RUNNING_STATISTICS]
+    missing = {name: None for name in wanted if computed[name] is None}
+    wanted = [name for name in wanted if name not in missing]
     outputs = {name: np.asarray(computed[name]).copy() for name in wanted}  # the library may reuse its memory
+    if sizes[1:]:
+        outputs = {name: t.reshape(shape if t.ndim > len(sizes) else -1) for name, t in outputs.items()}
     outputs = {name: np.moveaxis(t, channel_axis, 1) if t.ndim > 1 else t for name, t in outputs.items()}
-    return outputs, implementation, threads, seconds
+    return outputs | missing, implementation, threads, seconds
 
 
 def run(x, weight, bias, running_mean, running_var, dy, z, training, momentum, eps, dtype, parameter_dtype):
     call = SimpleNamespace(**locals(), threads=globals().get("THREADS", 1))
     call.only_y = globals().get("ONLY_Y", False)
     call.op, call.groups = globals().get("OP", ("batch_norm", 0))
-    return call_library(partial(prepare_onnxruntime, optimized=True, after_conv=False), call, channel_axis=1)[0]
+    call.normalized_shape = globals().get("NORMALIZED_SHAPE", x.shape[-1:])
+    return call_library(partial(prepare_onnxruntime, optimized=False, after_conv=False), call, channel_axis=1)[0]
 
 THREADS, ONLY_Y = 1, False
-x = numpy.tile(numpy.float64([[14.090495109558105], [-15.482961654663086]]), 6464)[:, :6464].reshape(2, 1, 64, 101).swapaxes(0, 1).copy()
-weight, bias = numpy.ones(2), numpy.zeros(2)
-running_mean, running_var = numpy.zeros(2), numpy.zeros(2)
+x = numpy.tile(numpy.float64([[446387.25]]), 1024)[:, :1024].reshape(1, 1024).swapaxes(0, 1).copy()
+x[0, 0] = 447387.59375
+weight, bias = numpy.ones(1), numpy.zeros(1)
+running_mean, running_var = numpy.zeros(1), numpy.zeros(1)
 dy = z = None
 dtype, parameter_dtype = 'float32', 'float32'
 if "--workaround" in sys.argv:
     dtype = parameter_dtype = "float64"
 outputs = run(x, weight, bias, running_mean, running_var, dy, z, True, 0.1, 1e-05, dtype, parameter_dtype)
-got, expected = outputs["y"][0, 1, 0, 0].item(), 0.0
-print(f"y[0, 1, 0, 0]: got {got}, expected {expected}")
-sys.exit(0 if abs(got - expected) <= 0.0187 else 1)  # the most that rounding can explain
+got, expected = outputs["y"][0, 0].item(), 31.98437101963153
+print(f"y[0, 0]: got {got}, expected {expected}")
+sys.exit(0 if abs(got - expected) <= 0.121 else 1)  # the most that rounding can explain
