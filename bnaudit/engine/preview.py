@@ -23,7 +23,7 @@ class Preview:
 
     def look_at(self, run: RunData, measurements: Sequence[Measurement]) -> None:
         """`measurements` is a list that grows."""
-        new = measurements[self._seen :] if self._progress.is_shown else []
+        new = measurements[self._seen :] if self._progress.shows_early_findings else []
         self._seen += len(new)
         for m in (m for m in new if m.exceeds(CLEAR) and m.recipe.range in COUNTED_RANGES):
             path = run.path_info(m.path)

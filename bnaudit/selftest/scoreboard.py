@@ -110,6 +110,7 @@ def _entries(run: RunData, kernels: dict[str, TwoPass], compare: bool) -> Iterat
 def selftest(request: SweepRequest, patterns: Sequence[str], compare: bool, progress: Progress) -> Scoreboard:
     """Sweep each kernel in the dtypes where its fault applies. `compare` adds the usual checks."""
     chosen, entries = chosen_kernels(patterns), list[KernelScore]()
+    progress.shows_early_findings = False  # every defect here is planted
     for dtype in request.plan().dtypes:
         if not (kernels := {name: kernel for name, kernel in chosen.items() if dtype in kernel.dtypes}):
             continue

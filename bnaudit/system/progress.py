@@ -21,7 +21,7 @@ class Progress:
     def __init__(self) -> None:
         self.prefix = ""  # of each stage's name, for a job that goes through its stages several times
         self.stages: list[str] = []  # that the job will go through, if that is known
-        self.is_shown = False
+        self.shows_early_findings = False
 
     def start(self, stage: str, total: int | None = None) -> None:
         """Begin a stage of `total` steps."""
@@ -49,7 +49,7 @@ class _Bar(Progress):
     def __init__(self, bar: "rich.progress.Progress") -> None:
         super().__init__()
         self._bar, self._task = bar, bar.add_task("", total=None, detail="")
-        self._logged, self.is_shown = time.monotonic(), True
+        self._logged, self.shows_early_findings = time.monotonic(), True
 
     def start(self, stage: str, total: int | None = None) -> None:
         place = f"stage {self.stages.index(stage) + 1} of {len(self.stages)}:" if stage in self.stages else ""

@@ -36,7 +36,9 @@ def test_the_selftest_can_fail(cause, verdict, named, words):
 @pytest.mark.slow
 def test_the_usual_checks_stand_beside_bnaudit(capsys):
     assert cli.run(["selftest", "--dtype", "fp32", "--only", "two_pass,clamped_one_pass", "--json"]) == 0
-    checks = json.loads(capsys.readouterr().out)["checks"]
+    out, err = capsys.readouterr()
+    assert "Found so far" not in err
+    checks = json.loads(out)["checks"]
     assert checks["bnaudit"] == {"caught": 1, "false_alarms": 0}
     assert checks["assert_close_narrow"] == {"caught": 0, "false_alarms": 0}
     assert checks["assert_close_wide"] == {"caught": 1, "false_alarms": 1}
