@@ -20,6 +20,8 @@ from bnaudit.report.stepped_layers import step_tables
 from bnaudit.results import RunData
 from bnaudit.results.regression import Rule
 
+_MOST_EMBEDDED_BYTES = 1_000_000  # of all the scripts' inputs together, so that the page stays small
+
 
 def notebook_display(run: RunData) -> str:
     return render("notebook.html", run=run, conclusion=Conclusion.of(run), phrases=phrases, advice=advice)
@@ -71,9 +73,14 @@ def environment(run: RunData) -> dict[str, str]:
 
 
 def _script_data(run: RunData) -> dict[str, str]:
-    """By finding, the .npz that its script reads, in base64."""
-    files = {f.id: run.attachments.get(f.data_file) for f in run.findings}
-    return {name: b64encode(content).decode() for name, content in files.items() if content}
+    """By finding, the .npz that its script reads, in base64. The smallest are taken while there is room."""
+    files = {f.id: content for f in run.findings if (content := run.attachments.get(f.data_file))}
+    embedded, room = {}, _MOST_EMBEDDED_BYTES
+    for name, content in sorted(files.items(), key=lambda item: len(item[1])):
+        room -= len(content)
+        if room >= 0:
+            embedded[name] = b64encode(content).decode()
+    return embedded
 
 
 def _series(runs: Sequence[RunData], names: Sequence[str]) -> dict[str, object]:

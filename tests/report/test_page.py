@@ -71,6 +71,17 @@ def test_no_figure_on_the_page_is_impossible():
     assert not re.search(r"bits lost|\de\+?[1-9]\d", text, re.IGNORECASE)
 
 
+def test_inputs_that_would_swell_the_page_are_named_and_left_in_the_folder():
+    sizes = {"F1": 700_000, "F2": 600_000, "F3": 10}
+    findings = tuple(
+        finding(id, measured(y=99.0), title=id, script="pass", repro=f"repro/{id}.py") for id in sizes
+    )
+    files = {f"repro/{id}.npz": bytes(size) for id, size in sizes.items()}
+    page = page_of(run_of([measured(y=99.0)], findings=findings, attachments=files))
+    assert [id for id in sizes if page[id].all("a", download=f"{id}.npz")] == ["F2", "F3"]
+    assert [id for id in sizes if f"repro/{id}.npz" in page[id].text] == ["F1"]
+
+
 def test_a_finding_says_what_it_takes_to_reproduce_it():
     texts = {"script": 'numpy.load(stem + ".npz")', "repro": "repro/F1_long.py"}
     findings = (
